@@ -1,0 +1,60 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Newer generators emit code that protobuf 6.31.1, the oldest that TensorFlow allows, refuses.
+GENERATOR := grpcio-tools==1.74.0
+WIRE := client/teletensor/_wire
+
+.PHONY: demo test test-slow lint bench generate check-generated clean
+
+demo: .venv/.server
+	$(BIN)/teletensor demo
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.server
+	$(BIN)/teletensor bench
+
+generate: .venv/generated
+	cp .venv/generated/teletensor/v1/worker_pb2.py* $(WIRE)/
+
+check-generated: .venv/generated
+	@for file in worker_pb2.py worker_pb2.pyi; do \
+		cmp -s .venv/generated/teletensor/v1/$$file $(WIRE)/$$file || \
+			{ echo "$(WIRE)/$$file is stale: run make generate"; exit 1; }; \
+	done
+
+clean:
+	rm -rf .venv dist
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.server: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[server]'
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[server,examples,dev]'
+	touch $@ .venv/.server
+
+# The generator needs an older protobuf than the rest, so it has an environment of its own.
+.venv/generator/.ready: Makefile | $(BIN)/python
+	$(PYTHON) -m venv .venv/generator
+	.venv/generator/bin/python -m pip install --quiet $(GENERATOR)
+	touch $@
+
+.venv/generated: protos/teletensor/v1/worker.proto .venv/generator/.ready
+	rm -rf $@ $@.new && mkdir $@.new
+	.venv/generator/bin/python -m grpc_tools.protoc -I protos --python_out=$@.new --pyi_out=$@.new $<
+	mv $@.new $@

@@ -1,0 +1,1 @@
+"""Array functions and operators, made of TensorFlow's ops."""

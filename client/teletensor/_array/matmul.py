@@ -1,0 +1,91 @@
+"""Matrix products, with NumPy's rules for vectors and stacks."""
+
+from functools import lru_cache
+from typing import Any
+
+from teletensor._array.ops import beside, cast, ints, known_shape, op
+from teletensor._array.promotion import operands
+from teletensor._array.shapes import broadcast, differ
+from teletensor._core.handle import Dims
+from teletensor._core.tensor import Tensor
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+
+
+def matmul(x1: Any, x2: Any, /) -> Tensor:
+    """The matrix product. A 1-D operand is a vector, and leading axes broadcast."""
+    (a, b), dtype = operands("matmul", x1, x2)
+    if dtype._kind not in ("bool", "int", "uint", "float", "complex"):
+        raise InvalidTypeError(f"matmul: needs a numeric dtype, not {dtype}")
+    native = dtype._kind in ("float", "complex") or dtype in (dtypes.int32, dtypes.int64)
+    left, right = known_shape(a), known_shape(b)
+    if left == () or right == ():
+        raise InvalidArgumentError(f"matmul: operands need at least one axis: {left} and {right}")
+    shape = None if left is None or right is None else _product_shape(left, right)
+    if native and a.dtype is b.dtype and left and right and min(len(left), len(right)) >= 2:
+        return _multiply(a, b)
+    with beside("matmul", a, b):
+        working = dtype if native else dtypes.int64  # It wraps around as the narrow type would.
+        a, b = cast(a, working), cast(b, working)
+        if left is None or right is None:
+            return cast(_with_unknown_rank(a, b), dtype)
+        dropped = []
+        if len(left) == 1:
+            a = op("ExpandDims", a, ints(0), shape=(1, *left))
+            dropped.append(-2)
+        if len(right) == 1:
+            b = op("ExpandDims", b, ints(1), shape=(*right, 1))
+            dropped.append(-1)
+        product = _multiply(a, b)
+        if dropped:
+            product = op("Squeeze", product, shape=shape, squeeze_dims=tuple(dropped))
+        return cast(product, dtype)
+
+
+@lru_cache(maxsize=1024)
+def _product_shape(left: Dims, right: Dims) -> Dims:
+    if differ(left[-1], right[-2:][0]):
+        raise InvalidArgumentError(f"matmul: inner dimensions differ: {left} and {right}")
+    try:
+        batch = broadcast("matmul", left[:-2], right[:-2])
+    except InvalidArgumentError:
+        raise InvalidArgumentError(
+            f"matmul: leading dimensions do not broadcast: {left} and {right}"
+        ) from None
+    return (*(batch or ()), *left[-2:-1], *right[1:][-1:])
+
+
+def _multiply(a: Tensor, b: Tensor) -> Tensor:
+    shape = _product_shape(known_shape(a), known_shape(b))
+    return op("MatMul" if len(shape) == 2 else "BatchMatMulV2", a, b, shape=shape)
+
+
+def _with_unknown_rank(a: Tensor, b: Tensor) -> Tensor:
+    """Leaves it to the worker to find out which operands are vectors."""
+
+    def shape_of(x: Tensor) -> Tensor:
+        shape = known_shape(x)
+        if shape is not None and None not in shape:
+            return ints([dim or 0 for dim in shape])
+        return op("Shape", x, shape=(None,), out_type=dtypes.int64)
+
+    def part(shape: Tensor, start: int, stop: int = 1 << 30) -> Tensor:
+        if shape._handle.value is not None:
+            return ints(shape._handle.value[start:stop].tolist())
+        return op("StridedSlice", shape, ints([start]), ints([stop]), ints([1]), shape=(None,))
+
+    def reshape(x: Tensor, *parts: Tensor) -> Tensor:
+        shape = parts[0] if len(parts) == 1 else op("ConcatV2", list(parts), ints(0), shape=(None,))
+        return op("Reshape", x, shape, shape=None)
+
+    def at_least(shape: Tensor, rank: int) -> Tensor:
+        return op("BroadcastArgs", shape, ints([1] * rank), shape=(None,))
+
+    left, right = shape_of(a), shape_of(b)
+    if len(known_shape(a) or ()) < 2:
+        a = reshape(a, at_least(left, 2))
+    if len(known_shape(b) or ()) < 2:
+        b = reshape(b, part(right, 0, 1), at_least(part(right, 1), 1))
+    product = op("BatchMatMulV2", a, b, shape=None)
+    columns = part(part(right, 1), -1)
+    return reshape(product, part(shape_of(product), 0, -2), part(left, -2, -1), columns)

@@ -1,0 +1,100 @@
+"""Queuing ops whose result shapes the client has worked out."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from teletensor._core.attr_values import read_attr
+from teletensor._core.device import Backend, Device
+from teletensor._core.dispatch import dispatch, place
+from teletensor._core.handle import Constant, Handle, Shape, literal
+from teletensor._core.opdefs import InputCodes, bind
+from teletensor._core.raw_ops import current_catalog
+from teletensor._core.scope import DeviceScope, current_scope, default_context
+from teletensor._core.signature import Signature
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._wire import dtypes
+from teletensor._wire.dtypes import DType
+
+Input = Tensor | list[Tensor]
+
+
+@lru_cache(maxsize=4096)
+def signature_of(
+    name: str, codes: InputCodes, attrs: tuple[tuple[str, Any], ...] = ()
+) -> Signature:
+    definition = current_catalog()[name]
+    given = tuple((key, read_attr(name, definition.attrs[key], value)) for key, value in attrs)
+    return bind(definition, codes, given)
+
+
+def ops(
+    name: str,
+    *inputs: Input,
+    shapes: Sequence[Shape],
+    device: Device | str | None = None,
+    **attrs: Any,
+) -> list[Tensor]:
+    """Queues an op. A list input is given as a list, and a list attr as a tuple."""
+    handles: list[Handle] = []
+    codes: list[int | tuple[int, ...]] = []
+    for each in inputs:
+        if isinstance(each, list):
+            handles += [tensor._handle for tensor in each]
+            codes.append(tuple(tensor.dtype._code for tensor in each))
+        else:
+            handles.append(each._handle)
+            codes.append(handles[-1].dtype._code)
+    signature = signature_of(name, tuple(codes), tuple(attrs.items()))
+    return list(map(wrap, dispatch(signature, handles, shapes, device)))
+
+
+def op(name: str, *inputs: Input, shape: Shape, **attrs: Any) -> Tensor:
+    return ops(name, *inputs, shapes=(shape,), **attrs)[0]
+
+
+def known_shape(x: Tensor) -> Shape:
+    """As much of the shape as the client knows without asking."""
+    return x._handle.shape
+
+
+def constant(value: Any, dtype: DType) -> Tensor:
+    """An operand with no device. It must not be returned to the program."""
+    return wrap(literal(np.array(value, dtype.dtype), dtype))
+
+
+@lru_cache(maxsize=4096)
+def _ints(values: Any) -> Constant:
+    return Constant(dtypes.int64, np.array(values, np.int64))
+
+
+def ints(values: int | Sequence[int]) -> Tensor:
+    """Axes, sizes or indices as an operand."""
+    return wrap(_ints(values if isinstance(values, int) else tuple(values)))
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    """`x` itself, if it has that dtype."""
+    handle = x._handle
+    if handle.dtype is dtype:
+        return x
+    if handle.device is None and handle.value is not None:
+        return wrap(literal(handle.value.astype(dtype.dtype), dtype))
+    if dtype is dtypes.bool and handle.dtype._kind == "complex":  # Cast reads only the real part.
+        return op("NotEqual", x, constant(0, handle.dtype), shape=handle.shape)
+    return op("Cast", x, shape=handle.shape, DstT=dtype)
+
+
+def context_of(*operands: Any) -> Backend:
+    for each in operands:
+        if isinstance(each, Tensor) and each._handle.device is not None:
+            return each._handle.device._context
+    return default_context()
+
+
+def beside(name: str, *tensors: Tensor) -> AbstractContextManager[None]:
+    """Keeps the steps of one function on the device where a single op on `tensors` would run."""
+    return DeviceScope(place(name, [each._handle for each in tensors], current_scope().device))

@@ -1,0 +1,1 @@
+"""The `teletensor` command."""

@@ -1,0 +1,143 @@
+"""The cases, written once for every contestant. Each waits for its result and checks it."""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from teletensor._wire.codec import Array
+
+CHAIN_OPS = 10_000
+_FETCHES = 300
+_BULK_ELEMENTS = (256 << 20) // 4
+
+
+class Contestant:
+    """A way to compute on two workers, numbered 0 and 1."""
+
+    name: str
+    remote = True  # If not, it has no transfers to time.
+    add: Callable[[Any, Any], Any]
+
+    def on(self, worker: int) -> AbstractContextManager[Any]:
+        """Where `add` runs, for those that need telling."""
+        return nullcontext()
+
+    def put(self, array: Array, worker: int) -> Any:
+        raise NotImplementedError
+
+    def get(self, x: Any) -> Array:
+        raise NotImplementedError
+
+    def move(self, x: Any, worker: int) -> Any:
+        raise NotImplementedError
+
+    def last(self, x: Any, worker: int) -> float:
+        """The last element of a vector on `worker`. It is how a case waits for a transfer."""
+        raise NotImplementedError
+
+
+def _check(name: str, right: object) -> None:
+    if not right:
+        raise AssertionError(f"{name} gave a wrong result")
+
+
+def _chain(contestant: Contestant) -> float:
+    x, one = (contestant.put(np.full(4, value, np.float32), 0) for value in (0, 1))
+    add = contestant.add
+    with contestant.on(0):
+        started = time.perf_counter()
+        for _ in range(CHAIN_OPS):
+            x = add(x, one)
+        result = contestant.get(x)
+        seconds = time.perf_counter() - started
+    _check(contestant.name, (result == CHAIN_OPS).all())
+    return seconds
+
+
+def _op_and_fetch(contestant: Contestant) -> float:
+    one = contestant.put(np.ones(4, np.float32), 0)
+    times = []
+    with contestant.on(0):
+        for _ in range(_FETCHES):
+            started = time.perf_counter()
+            result = contestant.get(contestant.add(one, one))
+            times.append(time.perf_counter() - started)
+            _check(contestant.name, (result == 2).all())
+    return statistics.median(times)
+
+
+def _bulk_data() -> Array:
+    return np.random.default_rng(0).random(_BULK_ELEMENTS, np.float32)
+
+
+def _upload(contestant: Contestant) -> float:
+    data = _bulk_data()
+    started = time.perf_counter()
+    x = contestant.put(data, 0)
+    last = contestant.last(x, 0)
+    seconds = time.perf_counter() - started
+    _check(contestant.name, last == data[-1])
+    return seconds
+
+
+def _computed_on_worker(contestant: Contestant) -> tuple[Any, Array]:
+    """A finished tensor that the client has never held, so that no cache can serve it."""
+    data = _bulk_data()
+    x = contestant.put(data, 0)
+    with contestant.on(0):
+        x = contestant.add(x, x)
+    contestant.last(x, 0)
+    return x, data + data
+
+
+def _download(contestant: Contestant) -> float:
+    x, expected = _computed_on_worker(contestant)
+    started = time.perf_counter()
+    result = contestant.get(x)
+    seconds = time.perf_counter() - started
+    _check(contestant.name, np.array_equal(result, expected))
+    return seconds
+
+
+def _between_workers(contestant: Contestant) -> float:
+    x, expected = _computed_on_worker(contestant)
+    started = time.perf_counter()
+    last = contestant.last(contestant.move(x, 1), 1)
+    seconds = time.perf_counter() - started
+    _check(contestant.name, last == expected[-1])
+    return seconds
+
+
+class Case(NamedTuple):
+    title: str
+    run: Callable[[Contestant], float]
+    target: float  # How many times faster than stock TensorFlow we have to be.
+    transfer: bool = False
+
+
+CASES = {
+    "chain": Case(f"chain of {CHAIN_OPS:,} small ops", _chain, 8),
+    "fetch": Case("one op and its fetch", _op_and_fetch, 1.2),
+    "upload": Case("upload of 256 MiB", _upload, 3, transfer=True),
+    "download": Case("download of 256 MiB", _download, 0.9, transfer=True),
+    "copy": Case("256 MiB worker to worker", _between_workers, 0.9, transfer=True),
+}
+
+
+def compete(start: Callable[[], AbstractContextManager[Contestant]]) -> None:
+    """Says its name, then answers each case's name on stdin with seconds, or with nothing."""
+    # Libraries print too, and must not get into the answers.
+    with os.fdopen(os.dup(1), "w", buffering=1) as answers:
+        os.dup2(2, 1)
+        with start() as contestant:
+            print(contestant.name, file=answers)
+            for line in sys.stdin:
+                case = CASES[line.strip()]
+                runs = contestant.remote or not case.transfer
+                print(case.run(contestant) if runs else "", file=answers)

@@ -1,0 +1,125 @@
+"""Runs the contestants in turn, round after round, so that noise falls on all alike."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from teletensor._cli.bench.cases import CASES
+from teletensor._cli.bench.report import IMPORT_MEMORY, IMPORT_TIME, Medians, print_report
+from teletensor._launch.local import require_server
+from teletensor._wire.errors import InternalError, InvalidArgumentError
+
+# The kernel carries a parent's peak memory over to its child, so ask for the present figure.
+_IMPORT = """
+import os, resource, sys, time
+started = time.perf_counter()
+import {module}
+seconds = time.perf_counter() - started
+if sys.platform == "linux":
+    size = int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+else:
+    size = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+print(seconds, size, flush=True)
+os._exit(0)
+"""
+_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3"}
+
+
+class _Process:
+    def __init__(self, *arguments: str) -> None:
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115  `stop` closes it.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            env=_QUIET | os.environ,
+        )
+
+    def read(self) -> str:
+        assert self._process.stdout is not None
+        line: str = self._process.stdout.readline()
+        if not line:
+            self._log.seek(0)
+            raise InternalError(f"{self._process.args!r} failed:\n{self._log.read()[-3000:]}")
+        return line.strip()
+
+    def run(self, case: str) -> float | None:
+        print(case, file=self._process.stdin, flush=True)
+        answer = self.read()
+        return float(answer) if answer else None
+
+    def stop(self) -> None:
+        try:
+            self._process.communicate(timeout=30)
+        except (subprocess.TimeoutExpired, OSError):
+            self._process.kill()
+        self._log.close()
+
+
+def run_benchmark(rounds: int, cases: Sequence[str], peers: Sequence[Path], as_json: bool) -> None:
+    known = [*CASES, "import"]
+    if unknown := set(cases) - set(known):
+        raise InvalidArgumentError(f"no case {unknown.pop()!r}; there are {', '.join(known)}")
+    require_server("teletensor bench")
+    chosen = [case for case in known if case in cases or not cases]
+    medians: Medians = {}
+    if timed := [case for case in chosen if case in CASES]:
+        medians |= _compete(timed, peers, rounds)
+    if "import" in chosen:
+        medians |= _imports(rounds)
+    if as_json:
+        print(json.dumps(medians, indent=2))
+    else:
+        print_report(medians, rounds)
+
+
+def _compete(cases: list[str], peers: Sequence[Path], rounds: int) -> Medians:
+    commands = [("-m", f"{__package__}.ours")]
+    commands += [("-m", f"{__package__}.stock", mode) for mode in ("sync", "async", "local")]
+    medians: Medians = {}
+    with contextlib.ExitStack() as stack:
+        contestants = {}
+        _say("starting the contestants")
+        for command in (*commands, *((str(peer),) for peer in peers)):
+            process = _Process(*command)
+            stack.callback(process.stop)
+            contestants[process.read()] = process
+        for case in cases:
+            _say(CASES[case].title)
+            samples: dict[str, list[float]] = {}
+            for _ in range(rounds + 1):
+                for name, process in contestants.items():
+                    if (seconds := process.run(case)) is not None:
+                        samples.setdefault(name, []).append(seconds)
+            # The first round only warms up.
+            medians[case] = {name: statistics.median(each[1:]) for name, each in samples.items()}
+    return medians
+
+
+def _imports(rounds: int) -> Medians:
+    _say("imports")
+    modules = {"Teletensor": "teletensor", "stock": "tensorflow"}
+    samples: dict[str, list[list[float]]] = {name: [] for name in modules}
+    for _ in range(rounds):
+        for name, module in modules.items():
+            process = _Process("-c", _IMPORT.format(module=module))
+            samples[name].append([float(word) for word in process.read().split()])
+            process.stop()
+    return {
+        case: {
+            name: statistics.median(row[column] for row in rows) for name, rows in samples.items()
+        }
+        for column, case in enumerate((IMPORT_TIME, IMPORT_MEMORY))
+    }
+
+
+def _say(text: str) -> None:
+    print(f"{text} ...", file=sys.stderr, flush=True)

@@ -1,0 +1,77 @@
+"""TensorFlow as a contestant: `local`, or on its own servers with a `sync` or `async` client.
+
+It only ever runs as a process of its own, so the client still imports no TensorFlow.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from teletensor._cli.bench.cases import Contestant, compete
+from teletensor._wire.codec import Array
+
+
+class TensorFlow(Contestant):
+    def __init__(self, mode: str) -> None:
+        self.remote = mode != "local"
+        self.name = f"stock {mode}" if self.remote else "local eager"
+        self.add = tf.add  # Quicker than its `+`.
+
+    def on(self, worker: int) -> AbstractContextManager[Any]:
+        scope: AbstractContextManager[Any] = super().on(worker)
+        return tf.device(f"/job:worker/task:{worker}") if self.remote else scope
+
+    def put(self, array: Array, worker: int) -> Any:
+        return self.move(tf.constant(array), worker)
+
+    def get(self, x: Any) -> Array:
+        array: Array = x.numpy()
+        return array
+
+    def move(self, x: Any, worker: int) -> Any:
+        with self.on(worker):
+            return tf.identity(x)
+
+    def last(self, x: Any, worker: int) -> float:
+        with self.on(worker):
+            return float(x[-1])
+
+
+def _free_addresses(count: int) -> list[str]:
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
+
+
+@contextmanager
+def _start(mode: str) -> Iterator[Contestant]:
+    with ExitStack() as stack:
+        if mode != "local":
+            addresses = _free_addresses(2)
+            for task in range(len(addresses)):
+                command = [sys.executable, "-P", "-m", __spec__.name, "server", str(task)]
+                stack.callback(subprocess.Popen(command + addresses, stdin=subprocess.PIPE).kill)
+            cluster = tf.train.ClusterSpec({"worker": addresses})
+            tf.config.experimental_connect_to_cluster(cluster, make_master_device_default=False)
+            tf.config.experimental.set_synchronous_execution(mode == "sync")
+        yield TensorFlow(mode)
+
+
+def main(mode: str, *arguments: str) -> None:
+    if mode == "server":
+        cluster = tf.train.ClusterSpec({"worker": list(arguments[1:])})
+        _server = tf.distribute.Server(cluster, "worker", int(arguments[0]))
+        sys.stdin.read()  # It ends when the client does.
+    else:
+        compete(lambda: _start(mode))
+    os._exit(0)  # A clean exit would wait for the servers.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Tensors, and the one path that every op takes."""

@@ -1,0 +1,71 @@
+"""Devices, and what the core needs of the context that they belong to."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from teletensor._core.handle import Handle, Shape
+from teletensor._core.signature import Signature
+from teletensor._wire.codec import Array
+from teletensor._wire.device_names import parse_device_name
+from teletensor._wire.dtypes import DType
+
+if TYPE_CHECKING:
+    from teletensor._core.opdefs import Catalog
+
+
+class Backend(Protocol):
+    """A context, as far as the core knows it."""
+
+    _default_float: DType
+    _catalog: "Catalog"
+
+    @property
+    def default_device(self) -> "Device": ...
+
+    def _find_device(self, name: str) -> "Device": ...
+
+    def _fetch(self, handles: Sequence[Handle]) -> list[Array]: ...
+
+    def _learn_shape(self, handle: Handle) -> None: ...
+
+    def _summarize(self, handle: Handle) -> str: ...
+
+
+class Device:
+    """A place where tensors live. `str(device)` is its full name, and devices compare by that."""
+
+    _runs_ops = True
+
+    def __init__(self, context: Backend, name: str) -> None:
+        self._context = context
+        self._name = name
+        self._parsed = parse_device_name(name)
+
+    @property
+    def address_space(self) -> str:
+        """The part of the name before `/device:`. Devices that share it are in one process."""
+        return self._name.partition("/device:")[0]
+
+    def _execute(
+        self, executor: Any, signature: Signature, inputs: Sequence[Handle], shapes: Sequence[Shape]
+    ) -> Sequence[Handle]:
+        raise NotImplementedError
+
+    def _put(self, executor: Any, array: Array, dtype: DType) -> Handle:
+        """A snapshot of `array`, as `dtype`."""
+        raise NotImplementedError
+
+    def __eq__(self, other: object) -> bool:
+        return self._name == str(other) if isinstance(other, Device | str) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
+    def __deepcopy__(self, memo: object) -> "Device":
+        return self
+
+    def __str__(self) -> str:
+        return self._name
+
+    def __repr__(self) -> str:
+        return f'Device("{self._name}")'

@@ -1,0 +1,70 @@
+"""The one function that every op goes through, and where it places them."""
+
+from collections.abc import Sequence
+
+from teletensor._core.device import Backend, Device
+from teletensor._core.handle import Handle, Shape
+from teletensor._core.scope import check_device_type, current_scope, default_context
+from teletensor._core.signature import Signature
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidArgumentError
+
+
+def dispatch(
+    signature: Signature,
+    inputs: Sequence[Handle],
+    shapes: Sequence[Shape],
+    device: Device | str | None = None,
+) -> Sequence[Handle]:
+    """Queues an op. `shapes` is what the caller knows of each output."""
+    scope = current_scope()
+    if device is None:
+        device = scope.device
+    # The common case: no device is asked for, and the inputs are all on one.
+    shared = None
+    for handle in inputs:
+        if handle.device is not shared and handle.device is not None:
+            if shared is not None:
+                shared = None
+                break
+            shared = handle.device
+    if device is not None or shared is None or not shared._runs_ops:
+        shared = place(signature.op, inputs, device)
+    return shared._execute(scope.executor, signature, inputs, shapes)
+
+
+def place(op: str, inputs: Sequence[Handle], wanted: Device | str | None) -> Device:
+    """With its resource; else on `wanted`; else with its largest input; else on the default."""
+    context: Backend | None = None
+    pinned: Device | None = None
+    for handle in inputs:
+        device = handle.device
+        if device is None:
+            continue
+        if context is not None and device._context is not context:
+            raise InvalidArgumentError(
+                f"{op}: its inputs belong to two different contexts; "
+                "move one with tt.asarray(x.numpy(), device=y.device)"
+            )
+        context = device._context
+        if handle.dtype is dtypes.resource and pinned is None:
+            pinned = device
+    if pinned is not None:
+        return pinned
+    if wanted is not None:
+        return resolve(wanted, context)
+    largest, most = None, -1
+    for handle in inputs:
+        if handle.device is not None and handle.device._runs_ops and handle.known_bytes > most:
+            largest, most = handle.device, handle.known_bytes
+    return largest or (context or default_context()).default_device
+
+
+def resolve(device: Device | str, context: Backend | None = None) -> Device:
+    """The device that a name selects, in `context` or else the default one."""
+    if isinstance(device, str):
+        return (context or default_context())._find_device(device)
+    check_device_type(device)
+    if context is not None and device._context is not context:
+        raise InvalidArgumentError(f"{device} belongs to a different context than the tensor")
+    return device

@@ -1,0 +1,44 @@
+"""Signatures: an op with all its attrs settled."""
+
+from collections.abc import Mapping
+
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.attrs import AttrValue, encode_attr
+from teletensor._wire.dtypes import DType
+from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.protocol import MAX_ARITY, MAX_MESSAGE_BYTES
+
+
+class Signature:
+    """It compares by identity, which is quick; those who make one keep it for reuse."""
+
+    __slots__ = ("attrs", "copies", "message", "op", "outputs")
+
+    def __init__(
+        self,
+        op: str,
+        attrs: Mapping[str, AttrValue],
+        inputs: int,
+        outputs: tuple[DType, ...],
+        *,
+        copies: bool = False,
+    ) -> None:
+        if max(inputs, len(outputs)) > MAX_ARITY:
+            raise InvalidArgumentError(
+                f"{op}: an op may have {MAX_ARITY} inputs or outputs at most"
+            )
+        self.op = op
+        self.attrs = attrs
+        self.outputs = outputs
+        self.copies = copies  # The program asked for this op's input to be moved to its device.
+        self.message = pb.Signature(
+            op=op,
+            attrs=[encode_attr(name, value) for name, value in attrs.items()],
+            inputs=inputs,
+            outputs=len(outputs),
+        )
+        if self.message.ByteSize() > MAX_MESSAGE_BYTES // 2:
+            raise InvalidArgumentError(
+                f"{op}: its attrs take {self.message.ByteSize()} bytes, over the limit of "
+                f"{MAX_MESSAGE_BYTES // 2}; send large values with asarray"
+            )

@@ -1,0 +1,66 @@
+"""Connecting to workers that are already running."""
+
+import os
+from typing import Any
+
+from teletensor._core.device import Device
+from teletensor._core.scope import contexts
+from teletensor._remote import catalogs
+from teletensor._remote.context import Context
+from teletensor._remote.grpc_calls import open_all
+from teletensor._remote.options import CLUSTER_VARIABLE, Options, Placement, Target, read_target
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidArgumentError
+
+
+def connect(
+    target: Target | None = None,
+    *,
+    timeout: float = 10,
+    lease: float | None = None,
+    device: Device | str | None = None,
+    default_float: Any = dtypes.float32,
+    placement: Placement = "silent",
+    job: str = "localhost",
+    task: int = 0,
+    reconnect_timeout: float = 30,
+) -> Context:
+    """Opens a context on running workers, and makes it the default.
+
+    Args:
+        target: `"host:port"`, a list of those (the tasks of job `worker`), or
+            `{job: [addresses]}`. `None` reads `TELETENSOR_CLUSTER`, which is comma-separated.
+        timeout: Seconds to keep trying before `WorkerUnreachableError`.
+        lease: Seconds for which workers keep the tensors once this client falls silent.
+            `None` takes each worker's `--max-lease`.
+        device: The default device. `None` is the first worker's first GPU, or else its CPU.
+        default_float: The dtype that Python floats get.
+        placement: What an implicit copy between workers does: `"silent"` copies, `"warn"` copies
+            and warns, and `"explicit"` raises.
+        job: With `task`, names the client's own address space.
+        reconnect_timeout: Seconds that a wait gives a broken link to come back.
+    """
+    default_float = dtypes.as_dtype(default_float)
+    options = Options(
+        timeout, lease, device, default_float, placement, job, task, reconnect_timeout
+    )
+    return open_context(target, options)
+
+
+def open_context(target: Target | None, options: Options) -> Context:
+    cluster = read_target(target)
+    if options.host_address_space in cluster:
+        raise InvalidArgumentError(
+            f"{options.host_address_space} names both this client and a worker: "
+            "pass another job= or task="
+        )
+    opened = open_all(cluster, options, catalogs.known_hashes())
+    first = opened[0].reply
+    return Context(opened, catalogs.find_or_add(first.catalog_hash, first.catalog), options)
+
+
+def _connect_from_environment() -> Context | None:
+    return connect() if os.environ.get(CLUSTER_VARIABLE, "").strip() else None
+
+
+contexts.connect_by_default = _connect_from_environment

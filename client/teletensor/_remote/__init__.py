@@ -1,0 +1,1 @@
+"""Contexts: the client's side of its workers."""

@@ -1,0 +1,232 @@
+"""The Context class."""
+
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Self
+
+from teletensor._core.callers import warn
+from teletensor._core.device import Device
+from teletensor._core.handle import Handle
+from teletensor._core.opdefs import Catalog
+from teletensor._core.scope import contexts, current_scope, scoped
+from teletensor._remote import fetching
+from teletensor._remote.copies import Copies
+from teletensor._remote.devices import HostDevice, RemoteDevice
+from teletensor._remote.executor import Executor
+from teletensor._remote.lane import Lane
+from teletensor._remote.options import Options
+from teletensor._remote.waits import Question, Waits
+from teletensor._remote.worker import Opened, Worker
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.codec import Array
+from teletensor._wire.device_names import parse_device_name
+from teletensor._wire.errors import Error, FailedPreconditionError, UnknownDeviceError
+
+# How long `close` lets queued ops run, so that their errors are not lost.
+_DRAIN_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A context's totals since it opened."""
+
+    ops: int
+    round_trips: int  # The times that the program waited for a reply.
+    bytes_sent: int
+    bytes_received: int
+
+
+class _Listener:
+    def __init__(self, waits: Waits, copies: Copies) -> None:
+        self.op_failed = waits.failures.record
+        self.import_reported = copies.reported
+
+
+class Context:
+    """A connection to a set of workers, and the tensors on them. It is thread-safe.
+
+    `connect` and `local` make one. `with context:` closes it at the end of the block.
+    """
+
+    def __init__(self, opened: Sequence[Opened], catalog: Catalog, options: Options) -> None:
+        self._catalog = Catalog.latest = catalog
+        self._default_float = options.default_float
+        self._placement = options.placement
+        self._waits = Waits(options.reconnect_timeout)
+        self._copies = Copies()
+        self._executor = Executor()
+        self._closed: Callable[[], Error] | None = None
+        self._closing = threading.RLock()
+        self._on_close: list[Callable[[], None]] = []
+        listener = _Listener(self._waits, self._copies)
+        self._workers = [Worker(each, self._waits, listener) for each in opened]
+        self._devices = [
+            RemoteDevice(self, f"{each.address_space}/device:{name}", worker, index)
+            for each, worker in zip(opened, self._workers, strict=True)
+            for index, name in enumerate(each.reply.devices)
+        ]
+        self._host = HostDevice(self, f"{options.host_address_space}/device:CPU:0")
+        self._found: dict[str, Device] = {}
+        first = [device for device in self._devices if device._worker is self._workers[0]]
+        self._default: Device = next((d for d in first if d._parsed.type == "GPU"), first[0])
+        try:
+            if options.device is not None:
+                self._default = self._find_device(str(options.device))
+            if self._default is self._host:
+                raise UnknownDeviceError(f"{self._host} runs no ops, so it cannot be the default")
+        except Error:
+            self.close()
+            raise
+        contexts.open.append(self)
+
+    @property
+    def devices(self) -> list[Device]:
+        """Every worker's devices, in task order."""
+        return list(self._devices)
+
+    @property
+    def default_device(self) -> Device:
+        """Where an op runs when neither its inputs nor a `device` block say otherwise."""
+        return self._default
+
+    @property
+    def host_device(self) -> Device:
+        """The client's own device. It holds data and runs no ops."""
+        return self._host
+
+    @property
+    def host_address_space(self) -> str:
+        return self._host.address_space
+
+    @property
+    def addresses(self) -> list[str]:
+        """Each worker's `host:port`, in task order."""
+        return [worker.link.address for worker in self._workers]
+
+    def as_default(self) -> AbstractContextManager[None]:
+        """Makes this the default context of a `with` block, in this thread or task."""
+        return scoped(context=self)
+
+    def sync(self) -> None:
+        """Waits for every op queued so far, and raises, once, the first error nobody has seen."""
+        self._check_open()
+        copies_ended = self._copies.ended
+        self._wait_for(self._workers)
+        if self._copies.ended != copies_ended:  # Their sources have only now been let go.
+            self._wait_for(self._workers)
+        references = [each for link in self._waits.links for each in link.lanes.valuerefs()]
+        lanes = [lane for reference in references if (lane := reference())]
+        self._waits.failures.raise_first(lanes, of_any_executor=True)
+
+    def stats(self) -> Stats:
+        """Counts of ops, waits and bytes. It does not wait."""
+        workers = self._workers
+        return Stats(
+            ops=sum(each.link.ops for each in workers),
+            round_trips=self._waits.round_trips,
+            bytes_sent=sum(each.link.bytes_sent + each.bulk.bytes_sent for each in workers),
+            bytes_received=sum(
+                each.link.bytes_received + each.bulk.bytes_received for each in workers
+            ),
+        )
+
+    def close(self) -> None:
+        """Frees the context's tensors, and stops any workers that it started.
+
+        Queued ops get two seconds to finish. An error that nobody has seen becomes a warning.
+        """
+        with self._closing:
+            if self._closed is not None:
+                return
+            self._closed = lambda: FailedPreconditionError(
+                "the context is closed, and its tensors are gone"
+            )
+            with contextlib.suppress(ValueError):
+                contexts.open.remove(self)
+            with contextlib.ExitStack() as stack:
+                for action in self._on_close:
+                    stack.callback(action)
+                for worker in self._workers:
+                    stack.callback(worker.close, self._closed)
+                with contextlib.suppress(Error):
+                    live = [w for w in self._workers if not (w.link.ended or w.link.down)]
+                    self._wait_for(live, _DRAIN_SECONDS)
+        if unseen := self._waits.failures.take_unseen():
+            more = f" (and {len(unseen) - 1} more)" if len(unseen) > 1 else ""
+            name = type(unseen[0]).__name__
+            warn(f"the context closed with an error that nobody saw{more}: {name}: {unseen[0]}")
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Context of {', '.join(self.addresses)}{' (closed)' if self._closed else ''}>"
+
+    def _check_open(self) -> None:
+        if self._closed is not None:
+            raise self._closed()
+
+    def _wait_for(self, workers: Sequence[Worker], timeout: float | None = None) -> None:
+        self._waits.ask([Question(worker.link, pb.WAIT, 0) for worker in workers], timeout)
+
+    def _find_device(self, name: str) -> Device:
+        device = self._found.get(name)
+        if device is None:
+            wanted = parse_device_name(name)
+            candidates = (*self._devices, self._host)
+            device = next((each for each in candidates if wanted.matches(each._parsed)), None)
+            if device is None:
+                known = ", ".join(map(str, self._devices[:8])) + ", ..." * (len(self._devices) > 8)
+                raise UnknownDeviceError(f"unknown device {name!r}; the devices are {known}")
+            self._found[name] = device
+        return device
+
+    def _current_lanes(self) -> list[Lane]:
+        executor: Executor = current_scope().executor or self._executor
+        return executor._lanes_of(self._waits)
+
+    def _fetch(self, handles: Sequence[Handle]) -> list[Array]:
+        self._check_open()
+        return fetching.fetch(self._waits, self._current_lanes(), handles)
+
+    def _learn_shape(self, handle: Handle) -> None:
+        fetching.learn_shape(self._waits, self._current_lanes(), handle)
+
+    def _summarize(self, handle: Handle) -> str:
+        return fetching.summary(self._waits, handle)
+
+    def _disown(self) -> None:
+        """In a forked child: refuses all use, and leaves the parent's workers alone."""
+        self._closing = threading.RLock()
+        self._closed = lambda: FailedPreconditionError(
+            "this context belongs to the process that forked this one: start processes with "
+            'multiprocessing\'s "spawn" method, and connect in each'
+        )
+        for link in self._waits.links:
+            link.end(self._closed)
+
+
+def _close_all() -> None:
+    for context in reversed(contexts.open):
+        if isinstance(context, Context):
+            context.close()
+
+
+def _disown_all() -> None:
+    while contexts.open:
+        if isinstance(context := contexts.open.pop(), Context):
+            context._disown()
+
+
+atexit.register(_close_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,83 @@
+"""Copies between workers."""
+
+import contextlib
+import secrets
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from teletensor._core.callers import warn
+from teletensor._remote.encoder import Instruction
+from teletensor._remote.handles import ImportedHandle, RemoteHandle
+from teletensor._remote.ids import new_id
+from teletensor._remote.worker import Worker
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.errors import Error, encode_error
+
+if TYPE_CHECKING:
+    from teletensor._remote.devices import RemoteDevice
+
+
+@dataclass(frozen=True)
+class _Copy:
+    export: RemoteHandle  # Keeps the value on its source until the receiver has done with it.
+    ticket: pb.Ticket
+    target: Worker
+    imported: "weakref.ref[ImportedHandle]"
+
+
+class Copies:
+    def __init__(self) -> None:
+        self.ended = 0
+        self._running: dict[int, _Copy] = {}
+        self._relayed: set[tuple[Worker, Worker]] = set()
+        self._lock = threading.Lock()
+
+    def start(self, source: RemoteHandle, device: "RemoteDevice") -> ImportedHandle:
+        """A handle on `device`'s worker, which pulls the value when an op needs it."""
+        origin, target = source.device._worker, device._worker
+        origin.link.check()
+        ticket = origin.ticket(secrets.token_bytes(16))
+        if (origin, target) in self._relayed:
+            ticket.address = ""
+        export = RemoteHandle(source.device, new_id(), source.dtype, source.shape)
+        imported = ImportedHandle(device, new_id(), source.dtype, source.shape)
+        imported.failed = False
+        origin.link.post(Instruction(pb.EXPORT, (export.ref, source.ref), ticket=ticket))
+        instruction = Instruction(pb.IMPORT, (imported.ref,), ticket=ticket)
+        self._running[imported.ref] = _Copy(export, ticket, target, weakref.ref(imported))
+        target.link.post(instruction)
+        return imported
+
+    def reported(self, report: pb.ImportReport) -> None:
+        if not report.unreachable:
+            self._running.pop(report.handle, None)
+            self.ended += 1
+        elif copy := self._running.get(report.handle):
+            arguments = (copy, report.handle, report.unreachable)
+            threading.Thread(target=self._relay, args=arguments, daemon=True).start()
+
+    def _relay(self, copy: _Copy, handle: int, reason: str) -> None:
+        origin, target = copy.export.device._worker, copy.target
+        try:
+            # A source that is down for us too is no reason to give up on the direct path.
+            if origin.link.down is None and origin.link.ended is None:
+                self._note_relay(origin, target, copy.ticket.address, reason)
+            origin.bulk.relay(copy.ticket, target.bulk, handle)
+        except Exception as error:
+            if imported := copy.imported():
+                imported.failed = True
+            with contextlib.suppress(Error):  # Then the target is gone too, and its waits say so.
+                target.bulk.fail(handle, encode_error(error))
+
+    def _note_relay(self, origin: Worker, target: Worker, address: str, reason: str) -> None:
+        with self._lock:
+            if (origin, target) in self._relayed:
+                return
+            self._relayed.add((origin, target))
+        warn(
+            f"worker {target.link.name} cannot reach {origin.link.name} at {address} ({reason}), "
+            "so this client relays their copies, which is slower; start the source with "
+            "--advertise and an address that its peers can reach"
+        )

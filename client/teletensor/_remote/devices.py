@@ -1,0 +1,199 @@
+"""A worker's devices, and the client's own."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from teletensor._core.callers import PACKAGE_FOLDER, warn
+from teletensor._core.device import Device
+from teletensor._core.handle import SMALL_BYTES, Constant, Handle, Shape
+from teletensor._core.signature import Signature
+from teletensor._core.tensor import copy_signature
+from teletensor._remote.encoder import Instruction
+from teletensor._remote.executor import Executor
+from teletensor._remote.handles import RemoteHandle
+from teletensor._remote.ids import new_id, new_ids
+from teletensor._remote.lane import Lane
+from teletensor._remote.waits import Question
+from teletensor._remote.worker import Worker
+from teletensor._wire import codec, dtypes
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.codec import Array
+from teletensor._wire.dtypes import DType
+from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.protocol import CHUNK_BYTES
+
+if TYPE_CHECKING:
+    from teletensor._remote.context import Context
+
+# Uploads take credit by size, so that they cannot pile up ahead of a slow worker.
+_BYTES_PER_CREDIT = 4096
+_UPLOADS_AHEAD = 8
+
+_BATON = Constant(dtypes.bool, np.array(True))
+
+
+class HostDevice(Device):
+    """The client's own memory. It holds data and runs no ops."""
+
+    _runs_ops = False
+    _context: "Context"
+
+    def _execute(
+        self,
+        executor: Executor | None,
+        signature: Signature,
+        inputs: Sequence[Handle],
+        shapes: Sequence[Shape],
+    ) -> Sequence[Handle]:
+        if not signature.copies:
+            raise InvalidArgumentError(
+                f"{signature.op}: {self} is the client's own device, which holds data and runs "
+                "no ops; choose one of ctx.devices"
+            )
+        return [Handle(self, inputs[0].dtype, self._context._fetch(inputs)[0])]
+
+    def _put(self, executor: Executor | None, array: Array, dtype: DType) -> Handle:
+        self._context._check_open()
+        return Handle(self, dtype, array.astype(dtype.dtype, order="C"))
+
+
+class RemoteDevice(Device):
+    _context: "Context"
+
+    def __init__(self, context: "Context", name: str, worker: Worker, index: int) -> None:
+        super().__init__(context, name)
+        self._worker = worker
+        self._link = worker.link
+        self._post = worker.link.post
+        self._index = index
+        self._default_lane = context._executor._lane(worker)
+
+    def _execute(
+        self,
+        executor: Executor | None,
+        signature: Signature,
+        inputs: Sequence[Handle],
+        shapes: Sequence[Shape],
+    ) -> Sequence[Handle]:
+        lane = self._default_lane if executor is None else self._lane(executor)
+        if lane.spent >= lane.limit:
+            lane.pace()
+        refs = []
+        for handle in inputs:
+            if handle.device is not self and type(handle) is not Constant:
+                # `inputs` holds the copies, so that none is freed before the op is queued.
+                inputs = [self._reach(each, signature, executor) for each in inputs]
+                refs = [each.ref for each in inputs]
+                break
+            refs.append(handle.ref)
+
+        frame = sys._getframe(3)  # The nearest that the program's own frame can be.
+        while frame.f_code.co_filename.startswith(PACKAGE_FOLDER) and frame.f_back is not None:
+            frame = frame.f_back
+
+        types = signature.outputs
+        outputs: Sequence[RemoteHandle]
+        if len(types) == 1:
+            id = new_id()
+            outputs = (RemoteHandle(self, id, types[0], shapes[0]),)
+        else:
+            ids = new_ids(len(types) or 1)
+            id = ids[0]
+            outputs = [RemoteHandle(self, *each) for each in zip(ids, types, shapes, strict=False)]
+        self._post((lane, self._index, signature, frame.f_code, frame.f_lasti, id, refs))
+        lane.spent += 1
+        self._link.ops += 1
+        if not types:
+            lane.effects += 1
+        if executor is not None and executor._sync:
+            self._finish(lane, outputs)
+        return outputs
+
+    def _lane(self, executor: Executor) -> Lane:
+        lane = executor._lane(self._worker)
+        if executor._stop_on_error:
+            last, executor._last_lane = executor._last_lane, lane
+            if last is not None and last is not lane and last.worker.waits is lane.worker.waits:
+                self._take_over(executor, last, lane)
+        return lane
+
+    def _take_over(self, executor: Executor, last: Lane, lane: Lane) -> None:
+        """Makes this worker wait for the executor's ops on the last one, and stop if they fail."""
+        if last.worker.link.ended is None:
+            previous = next(each for each in self._context._devices if each._worker is last.worker)
+            signature = copy_signature(dtypes.bool)
+            executor._last_lane = last
+            baton = previous._execute(executor, signature, [_BATON], [()])
+            executor._last_lane = lane
+            self._execute(executor, signature, baton, [()])
+
+    def _finish(self, lane: Lane, outputs: Sequence[RemoteHandle]) -> None:
+        waits = self._worker.waits
+        if outputs:
+            questions = [Question(self._link, pb.DESCRIBE, output.ref) for output in outputs]
+            for output, value in zip(outputs, waits.values(questions, [lane]), strict=True):
+                output.shape = tuple(value.shape)
+        else:
+            waits.ask([Question(self._link, pb.WAIT, lane.id)])
+            waits.failures.raise_effects([lane])
+
+    def _reach(self, handle: Handle, signature: Signature, executor: Executor | None) -> Handle:
+        """`handle`, or a copy of it that this worker can use."""
+        source = handle.device
+        remote = isinstance(source, RemoteDevice)
+        if type(handle) is Constant or (remote and cast(RemoteDevice, source)._link is self._link):
+            return handle
+        mirror: Handle | None = (handle.mirrors or {}).get(self._worker)
+        if mirror is not None and not getattr(mirror, "failed", False):
+            return mirror
+        if remote and not signature.copies:
+            self._allow_implicit_copy(handle, signature.op)
+        if handle.value is None:
+            mirror = self._context._copies.start(cast(RemoteHandle, handle), self)
+        elif remote:
+            mirror = Constant(handle.dtype, handle.value)
+        else:
+            mirror = self._put(executor, handle.value, handle.dtype)
+        if not signature.copies:  # Or deleting the copy would not free it.
+            handle.mirrors = (handle.mirrors or {}) | {self._worker: mirror}
+        return mirror
+
+    def _allow_implicit_copy(self, handle: Handle, op: str) -> None:
+        if handle.dtype is dtypes.resource:
+            raise InvalidArgumentError(
+                f"{op}: its resources are on two workers, {handle.device} and {self}"
+            )
+        placement = self._context._placement
+        if placement != "silent":
+            what = f"{op} runs on {self}, and an input is on {handle.device}"
+            if placement == "explicit":
+                raise InvalidArgumentError(
+                    f'{what}: with placement="explicit", copy it with to_device() first'
+                )
+            warn(f"{what}: copying it between workers", UserWarning)
+
+    def _put(self, executor: Executor | None, array: Array, dtype: DType) -> Handle:
+        executor = executor or self._context._executor
+        lane = executor._lane(self._worker)
+        size = codec.wire_size(array, dtype)
+        if lane.spent >= lane.limit:
+            lane.pace()
+        cost = min(1 + size // _BYTES_PER_CREDIT, self._link.credit // _UPLOADS_AHEAD)
+        instructions = [Instruction(pb.SPEND, (cost,), (lane, self._index))]
+        handle = RemoteHandle(self, new_id(), dtype, array.shape)
+        if size <= CHUNK_BYTES:
+            value = codec.encode_value(array, dtype)
+            instructions.append(Instruction(pb.PUT, (handle.ref,), value=value))
+            if size <= SMALL_BYTES:
+                handle.value = codec.decode(value.data, dtype, array.shape)
+        else:
+            waits = self._worker.waits
+            waits.round_trips += 1
+            self._worker.bulk.upload(handle.ref, self._index, array, dtype)
+            waits.failures.raise_effects(executor._lanes_of(waits))
+        self._post(instructions)
+        lane.spent += cost
+        return handle

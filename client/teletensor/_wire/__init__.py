@@ -1,0 +1,1 @@
+"""What the client and the worker share: messages, codecs, names and errors."""

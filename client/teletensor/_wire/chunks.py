@@ -1,0 +1,97 @@
+"""Large values as streams of serialized `Chunk` messages.
+
+Data chunks are framed here, not by protobuf, which would copy each twice more in either direction.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from teletensor._wire import codec, dtypes
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.protocol import CHUNK_BYTES
+
+_DATA_TAG = 0x0A  # Field 1, length-delimited.
+# TensorFlow adopts a buffer with this alignment and copies any other.
+_ALIGNMENT = 64
+
+
+def header_chunk(header: pb.Header) -> bytes:
+    return pb.Chunk(header=header).SerializeToString()
+
+
+def write_value(header: pb.Header, array: codec.Array, dtype: dtypes.DType) -> Iterator[bytes]:
+    """The chunks of one value. `header` gives the fields other than `value`."""
+    size = codec.wire_size(array, dtype)
+    if size <= CHUNK_BYTES:
+        header.value.CopyFrom(codec.encode_value(array, dtype))
+        yield header_chunk(header)
+    else:
+        header.value.CopyFrom(pb.Value(dtype=dtype._code, shape=array.shape, bulk_size=size))
+        yield header_chunk(header)
+        yield from write_data(array, dtype)
+
+
+def write_data(array: codec.Array, dtype: dtypes.DType) -> Iterator[bytes]:
+    return map(_data_chunk, codec.encode_pieces(array, dtype))
+
+
+def _data_chunk(piece: memoryview) -> bytes:
+    prefix = bytearray([_DATA_TAG])
+    size = len(piece)
+    while size > 0x7F:
+        prefix.append(size & 0x7F | 0x80)
+        size >>= 7
+    prefix.append(size)
+    return b"".join((prefix, piece))
+
+
+def read_header(chunks: Iterator[bytes]) -> pb.Header:
+    try:
+        chunk = pb.Chunk.FromString(next(chunks, b""))
+    except DecodeError:
+        raise InvalidArgumentError("a chunk is not a valid message") from None
+    if not chunk.HasField("header"):
+        raise InvalidArgumentError("a value must start with a header chunk")
+    return chunk.header
+
+
+def read_data(
+    value: pb.Value, chunks: Iterator[bytes], advance: Callable[[int], None] | None = None
+) -> bytes | codec.Bytes:
+    """The elements of `value`, read from `chunks` unless they are inline."""
+    size = value.bulk_size
+    if not size:
+        return value.data
+    codec.check_size(dtypes.from_code(value.dtype), value.shape, size)
+    padded = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -padded.ctypes.data % _ALIGNMENT
+    buffer = padded[start : start + size]
+    position = 0
+    while position < size:
+        chunk = next(chunks, None)
+        if chunk is None:
+            raise InvalidArgumentError(f"the tensor ended after {position} of its {size} bytes")
+        piece = _chunk_data(chunk)
+        if position + len(piece) > size:
+            raise InvalidArgumentError(f"more than the tensor's {size} bytes were sent")
+        # NumPy releases the GIL while it copies; a memoryview would not.
+        buffer[position : position + len(piece)] = piece
+        position += len(piece)
+        if advance is not None:
+            advance(len(piece))
+    return buffer
+
+
+def _chunk_data(chunk: bytes) -> codec.Bytes:
+    if chunk[:1] == bytes([_DATA_TAG]):
+        size = 0
+        for index, byte in enumerate(chunk[1:6]):
+            size |= (byte & 0x7F) << (7 * index)
+            if byte < 0x80:
+                if index + 2 + size == len(chunk):
+                    return np.frombuffer(chunk, np.uint8, offset=index + 2)
+                break
+    raise InvalidArgumentError("expected a chunk that holds only data")

@@ -1,0 +1,195 @@
+"""The error classes, and their form on the wire."""
+
+from typing import Any, ClassVar
+
+from grpc import StatusCode
+
+from teletensor._wire import worker_pb2 as pb
+
+
+class Error(Exception):
+    """The base of all of Teletensor's errors. `code` is a `grpc.StatusCode`."""
+
+    code: ClassVar[StatusCode] = StatusCode.UNKNOWN
+
+
+class CancelledError(Error):
+    """The work was cancelled before it finished."""
+
+    code = StatusCode.CANCELLED
+
+
+class UnknownError(Error):
+    """The cause fits no other class."""
+
+    code = StatusCode.UNKNOWN
+
+
+class InvalidArgumentError(Error, ValueError):
+    """An argument is wrong, whatever state the worker is in."""
+
+    code = StatusCode.INVALID_ARGUMENT
+
+
+class DeadlineExceededError(Error, TimeoutError):
+    """A time limit passed."""
+
+    code = StatusCode.DEADLINE_EXCEEDED
+
+
+class NotFoundError(Error, LookupError):
+    """An op, kernel, handle or resource does not exist."""
+
+    code = StatusCode.NOT_FOUND
+
+
+class AlreadyExistsError(Error, ValueError):
+    """A name is taken."""
+
+    code = StatusCode.ALREADY_EXISTS
+
+
+class PermissionDeniedError(Error, PermissionError):
+    """The worker does not allow this."""
+
+    code = StatusCode.PERMISSION_DENIED
+
+
+class ResourceExhaustedError(Error, MemoryError):
+    """Memory or another limited resource ran out."""
+
+    code = StatusCode.RESOURCE_EXHAUSTED
+
+
+class FailedPreconditionError(Error, RuntimeError):
+    """The call is not possible in the present state, as on a closed context."""
+
+    code = StatusCode.FAILED_PRECONDITION
+
+
+class AbortedError(Error, RuntimeError):
+    """The work was given up because of something that happened beside it."""
+
+    code = StatusCode.ABORTED
+
+
+class OutOfRangeError(Error, IndexError):
+    """An index or position is past the end."""
+
+    code = StatusCode.OUT_OF_RANGE
+
+
+class UnimplementedError(Error, NotImplementedError):
+    """The request is valid but not supported."""
+
+    code = StatusCode.UNIMPLEMENTED
+
+
+class InternalError(Error, RuntimeError):
+    """Something that should always hold did not."""
+
+    code = StatusCode.INTERNAL
+
+
+class UnavailableError(Error, ConnectionError):
+    """A service cannot be used at the moment."""
+
+    code = StatusCode.UNAVAILABLE
+
+
+class DataLossError(Error):
+    """Data is corrupt or incomplete."""
+
+    code = StatusCode.DATA_LOSS
+
+
+class UnauthenticatedError(Error, PermissionError):
+    """Credentials are missing or wrong."""
+
+    code = StatusCode.UNAUTHENTICATED
+
+
+_BY_NUMBER = {cls.code.value[0]: cls for cls in Error.__subclasses__()}
+
+
+class _WorkerError(UnavailableError):
+    def __init__(self, message: str, address: str) -> None:
+        super().__init__(message)
+        self.address = address
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.address)
+
+
+class WorkerUnreachableError(_WorkerError):
+    """The worker at `address` does not answer. Its tensors may still be there."""
+
+
+class WorkerLostError(_WorkerError):
+    """The worker at `address` stopped or restarted, or the lease ran out. Its tensors are gone."""
+
+
+# These refine a public class with the builtin that Python or NumPy raises for the same mistake.
+
+
+class InvalidTypeError(InvalidArgumentError, TypeError):
+    """A wrong type, dtype or keyword."""
+
+
+class ValueOverflowError(InvalidArgumentError, OverflowError):
+    """A number that its dtype cannot hold."""
+
+
+class UnknownDeviceError(InvalidArgumentError, NotFoundError):
+    """A name that matches no device."""
+
+
+class UnknownOpError(NotFoundError, AttributeError):
+    """A name that `raw_ops` does not have."""
+
+
+class MissingExtraError(FailedPreconditionError, ImportError):
+    """An optional part of the distribution is not installed."""
+
+
+_WORKER_KINDS: dict[pb.Error.Kind, type[_WorkerError]] = {
+    pb.Error.KIND_WORKER_UNREACHABLE: WorkerUnreachableError,
+    pb.Error.KIND_WORKER_LOST: WorkerLostError,
+}
+
+
+def error_class(number: int) -> type[Error]:
+    """The class for a gRPC status number."""
+    return _BY_NUMBER.get(number, UnknownError)
+
+
+def encode_error(error: Exception) -> pb.Error:
+    """The wire form of any exception."""
+    if isinstance(error, MemoryError) and not isinstance(error, Error):
+        error = ResourceExhaustedError(str(error) or "out of memory")
+    elif not isinstance(error, Error):
+        error = InternalError(f"{type(error).__name__}: {error}")
+    encoded = pb.Error(code=error.code.value[0], message=wire_text(str(error)))
+    for kind, cls in _WORKER_KINDS.items():
+        if isinstance(error, cls):
+            encoded.kind, encoded.address = kind, error.address
+    return encoded
+
+
+def decode_error(error: pb.Error) -> Error:
+    """A new exception at each call, so that tracebacks do not pile up on one."""
+    if error.kind in _WORKER_KINDS:
+        return _WORKER_KINDS[error.kind](error.message, error.address)
+    lines = [f"{error.op}: {error.message}" if error.op else error.message]
+    if error.inputs:
+        lines.append(f"  inputs: {', '.join(error.inputs)}")
+    if error.device:
+        lines.append(f"  on {error.device} ({error.address})")
+    if error.site.file:
+        lines.append(f"  queued at {error.site.file}:{error.site.line} in {error.site.function}")
+    return error_class(error.code)("\n".join(lines))
+
+
+def wire_text(text: str) -> str:
+    """`text` without the lone surrogates that file names can hold and protobuf refuses."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,16 @@
+"""The numbers that both ends of the protocol go by."""
+
+RELEASE = "0.1.0"
+
+MIN_VERSION = 1
+MAX_VERSION = 1
+
+DEFAULT_PORT = 7100
+
+# A value up to this size rides on the link; a larger one goes in chunks of this size.
+CHUNK_BYTES = 1 << 20
+# A batch or reply is closed once its values pass this size.
+MESSAGE_TARGET_BYTES = 2 << 20
+MAX_MESSAGE_BYTES = 64 << 20
+# Inputs or outputs of one op.
+MAX_ARITY = 65_536

@@ -1,0 +1,421 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OPCODE_UNSPECIFIED: _ClassVar[Opcode]
+    SELECT: _ClassVar[Opcode]
+    PUT: _ClassVar[Opcode]
+    SPEND: _ClassVar[Opcode]
+    EXPORT: _ClassVar[Opcode]
+    IMPORT: _ClassVar[Opcode]
+    CANCEL: _ClassVar[Opcode]
+    CLEAR: _ClassVar[Opcode]
+    FETCH: _ClassVar[Opcode]
+    DESCRIBE: _ClassVar[Opcode]
+    SUMMARIZE: _ClassVar[Opcode]
+    WAIT: _ClassVar[Opcode]
+    SETTLE: _ClassVar[Opcode]
+OPCODE_UNSPECIFIED: Opcode
+SELECT: Opcode
+PUT: Opcode
+SPEND: Opcode
+EXPORT: Opcode
+IMPORT: Opcode
+CANCEL: Opcode
+CLEAR: Opcode
+FETCH: Opcode
+DESCRIBE: Opcode
+SUMMARIZE: Opcode
+WAIT: Opcode
+SETTLE: Opcode
+
+class OpenRequest(_message.Message):
+    __slots__ = ("min_version", "max_version", "key", "lease_seconds", "address_space", "address", "known_catalogs")
+    MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MAX_VERSION_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_SPACE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_CATALOGS_FIELD_NUMBER: _ClassVar[int]
+    min_version: int
+    max_version: int
+    key: bytes
+    lease_seconds: float
+    address_space: str
+    address: str
+    known_catalogs: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., key: _Optional[bytes] = ..., lease_seconds: _Optional[float] = ..., address_space: _Optional[str] = ..., address: _Optional[str] = ..., known_catalogs: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class OpenReply(_message.Message):
+    __slots__ = ("version", "incarnation", "context", "lease_seconds", "devices", "advertised_address", "credit", "catalog_hash", "catalog", "error")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    ADVERTISED_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    CREDIT_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_HASH_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    incarnation: int
+    context: int
+    lease_seconds: float
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    advertised_address: str
+    credit: int
+    catalog_hash: str
+    catalog: bytes
+    error: Error
+    def __init__(self, version: _Optional[int] = ..., incarnation: _Optional[int] = ..., context: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., devices: _Optional[_Iterable[str]] = ..., advertised_address: _Optional[str] = ..., credit: _Optional[int] = ..., catalog_hash: _Optional[str] = ..., catalog: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+
+class ContextKey(_message.Message):
+    __slots__ = ("incarnation", "key")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    incarnation: int
+    key: bytes
+    def __init__(self, incarnation: _Optional[int] = ..., key: _Optional[bytes] = ...) -> None: ...
+
+class CloseReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusReply(_message.Message):
+    __slots__ = ("pid", "contexts", "live_tensors", "live_bytes", "devices", "release", "tensorflow", "uptime_seconds")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    LIVE_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    LIVE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    TENSORFLOW_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    contexts: int
+    live_tensors: int
+    live_bytes: int
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    release: str
+    tensorflow: str
+    uptime_seconds: float
+    def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ...) -> None: ...
+
+class Value(_message.Message):
+    __slots__ = ("dtype", "shape", "data", "bulk_size", "summary", "error")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    BULK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    dtype: int
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    bulk_size: int
+    summary: str
+    error: Error
+    def __init__(self, dtype: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., bulk_size: _Optional[int] = ..., summary: _Optional[str] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+
+class Error(_message.Message):
+    __slots__ = ("code", "message", "kind", "origin", "op", "inputs", "device", "address", "site")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_PLAIN: _ClassVar[Error.Kind]
+        KIND_WORKER_UNREACHABLE: _ClassVar[Error.Kind]
+        KIND_WORKER_LOST: _ClassVar[Error.Kind]
+    KIND_PLAIN: Error.Kind
+    KIND_WORKER_UNREACHABLE: Error.Kind
+    KIND_WORKER_LOST: Error.Kind
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    message: str
+    kind: Error.Kind
+    origin: int
+    op: str
+    inputs: _containers.RepeatedScalarFieldContainer[str]
+    device: str
+    address: str
+    site: Site
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., kind: _Optional[_Union[Error.Kind, str]] = ..., origin: _Optional[int] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., address: _Optional[str] = ..., site: _Optional[_Union[Site, _Mapping]] = ...) -> None: ...
+
+class Batch(_message.Message):
+    __slots__ = ("number", "ack", "attach", "forget", "signatures", "sites", "constants", "code", "frees", "values", "tickets")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ACK_FIELD_NUMBER: _ClassVar[int]
+    ATTACH_FIELD_NUMBER: _ClassVar[int]
+    FORGET_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURES_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    CONSTANTS_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    FREES_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    ack: int
+    attach: Attach
+    forget: bool
+    signatures: _containers.RepeatedCompositeFieldContainer[Signature]
+    sites: _containers.RepeatedCompositeFieldContainer[Site]
+    constants: _containers.RepeatedCompositeFieldContainer[Constant]
+    code: _containers.RepeatedScalarFieldContainer[int]
+    frees: _containers.RepeatedScalarFieldContainer[int]
+    values: _containers.RepeatedCompositeFieldContainer[Value]
+    tickets: _containers.RepeatedCompositeFieldContainer[Ticket]
+    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., forget: bool = ..., signatures: _Optional[_Iterable[_Union[Signature, _Mapping]]] = ..., sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Constant, _Mapping]]] = ..., code: _Optional[_Iterable[int]] = ..., frees: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., tickets: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ...) -> None: ...
+
+class Attach(_message.Message):
+    __slots__ = ("context", "epoch")
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    context: ContextKey
+    epoch: int
+    def __init__(self, context: _Optional[_Union[ContextKey, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class Signature(_message.Message):
+    __slots__ = ("id", "op", "attrs", "inputs", "outputs")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    ATTRS_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    op: str
+    attrs: _containers.RepeatedCompositeFieldContainer[Attr]
+    inputs: int
+    outputs: int
+    def __init__(self, id: _Optional[int] = ..., op: _Optional[str] = ..., attrs: _Optional[_Iterable[_Union[Attr, _Mapping]]] = ..., inputs: _Optional[int] = ..., outputs: _Optional[int] = ...) -> None: ...
+
+class Attr(_message.Message):
+    __slots__ = ("name", "strings", "ints", "floats", "bools", "types", "shapes", "tensors")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STRINGS_FIELD_NUMBER: _ClassVar[int]
+    INTS_FIELD_NUMBER: _ClassVar[int]
+    FLOATS_FIELD_NUMBER: _ClassVar[int]
+    BOOLS_FIELD_NUMBER: _ClassVar[int]
+    TYPES_FIELD_NUMBER: _ClassVar[int]
+    SHAPES_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    strings: _containers.RepeatedScalarFieldContainer[bytes]
+    ints: _containers.RepeatedScalarFieldContainer[int]
+    floats: _containers.RepeatedScalarFieldContainer[float]
+    bools: _containers.RepeatedScalarFieldContainer[bool]
+    types: _containers.RepeatedScalarFieldContainer[int]
+    shapes: _containers.RepeatedCompositeFieldContainer[Shape]
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorAttr]
+    def __init__(self, name: _Optional[str] = ..., strings: _Optional[_Iterable[bytes]] = ..., ints: _Optional[_Iterable[int]] = ..., floats: _Optional[_Iterable[float]] = ..., bools: _Optional[_Iterable[bool]] = ..., types: _Optional[_Iterable[int]] = ..., shapes: _Optional[_Iterable[_Union[Shape, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[TensorAttr, _Mapping]]] = ...) -> None: ...
+
+class Shape(_message.Message):
+    __slots__ = ("unknown_rank", "dims")
+    UNKNOWN_RANK_FIELD_NUMBER: _ClassVar[int]
+    DIMS_FIELD_NUMBER: _ClassVar[int]
+    unknown_rank: bool
+    dims: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, unknown_rank: bool = ..., dims: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class TensorAttr(_message.Message):
+    __slots__ = ("value", "proto", "text")
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    PROTO_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    value: Value
+    proto: bytes
+    text: str
+    def __init__(self, value: _Optional[_Union[Value, _Mapping]] = ..., proto: _Optional[bytes] = ..., text: _Optional[str] = ...) -> None: ...
+
+class Site(_message.Message):
+    __slots__ = ("id", "file", "line", "function")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    file: str
+    line: int
+    function: str
+    def __init__(self, id: _Optional[int] = ..., file: _Optional[str] = ..., line: _Optional[int] = ..., function: _Optional[str] = ...) -> None: ...
+
+class Constant(_message.Message):
+    __slots__ = ("id", "value")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    value: Value
+    def __init__(self, id: _Optional[int] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("number", "ack", "failures", "progress", "imports", "answers", "lost")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ACK_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    IMPORTS_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    ack: int
+    failures: _containers.RepeatedCompositeFieldContainer[Failure]
+    progress: _containers.RepeatedCompositeFieldContainer[Progress]
+    imports: _containers.RepeatedCompositeFieldContainer[ImportReport]
+    answers: _containers.RepeatedCompositeFieldContainer[Answer]
+    lost: Error
+    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., imports: _Optional[_Iterable[_Union[ImportReport, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., lost: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("executor", "op", "error", "no_output")
+    EXECUTOR_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    NO_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    executor: int
+    op: int
+    error: Error
+    no_output: bool
+    def __init__(self, executor: _Optional[int] = ..., op: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., no_output: bool = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("executor", "returned")
+    EXECUTOR_FIELD_NUMBER: _ClassVar[int]
+    RETURNED_FIELD_NUMBER: _ClassVar[int]
+    executor: int
+    returned: int
+    def __init__(self, executor: _Optional[int] = ..., returned: _Optional[int] = ...) -> None: ...
+
+class ImportReport(_message.Message):
+    __slots__ = ("handle", "unreachable")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    handle: int
+    unreachable: str
+    def __init__(self, handle: _Optional[int] = ..., unreachable: _Optional[str] = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ("request", "value", "blocked")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    BLOCKED_FIELD_NUMBER: _ClassVar[int]
+    request: int
+    value: Value
+    blocked: bool
+    def __init__(self, request: _Optional[int] = ..., value: _Optional[_Union[Value, _Mapping]] = ..., blocked: bool = ...) -> None: ...
+
+class Chunk(_message.Message):
+    __slots__ = ("data", "header")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    header: Header
+    def __init__(self, data: _Optional[bytes] = ..., header: _Optional[_Union[Header, _Mapping]] = ...) -> None: ...
+
+class Header(_message.Message):
+    __slots__ = ("value", "context", "handle", "device")
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    value: Value
+    context: ContextKey
+    handle: int
+    device: int
+    def __init__(self, value: _Optional[_Union[Value, _Mapping]] = ..., context: _Optional[_Union[ContextKey, _Mapping]] = ..., handle: _Optional[int] = ..., device: _Optional[int] = ...) -> None: ...
+
+class UploadReply(_message.Message):
+    __slots__ = ("error",)
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    error: Error
+    def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+
+class DownloadRequest(_message.Message):
+    __slots__ = ("context", "handles")
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    HANDLES_FIELD_NUMBER: _ClassVar[int]
+    context: ContextKey
+    handles: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, context: _Optional[_Union[ContextKey, _Mapping]] = ..., handles: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Ticket(_message.Message):
+    __slots__ = ("incarnation", "context", "secret", "address")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    incarnation: int
+    context: int
+    secret: bytes
+    address: str
+    def __init__(self, incarnation: _Optional[int] = ..., context: _Optional[int] = ..., secret: _Optional[bytes] = ..., address: _Optional[str] = ...) -> None: ...
+
+class Catalog(_message.Message):
+    __slots__ = ("ops",)
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    ops: _containers.RepeatedCompositeFieldContainer[OpDef]
+    def __init__(self, ops: _Optional[_Iterable[_Union[OpDef, _Mapping]]] = ...) -> None: ...
+
+class OpDef(_message.Message):
+    __slots__ = ("name", "inputs", "outputs", "attrs", "summary")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    ATTRS_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    inputs: _containers.RepeatedCompositeFieldContainer[ArgDef]
+    outputs: _containers.RepeatedCompositeFieldContainer[ArgDef]
+    attrs: _containers.RepeatedCompositeFieldContainer[AttrDef]
+    summary: str
+    def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[ArgDef, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ArgDef, _Mapping]]] = ..., attrs: _Optional[_Iterable[_Union[AttrDef, _Mapping]]] = ..., summary: _Optional[str] = ...) -> None: ...
+
+class ArgDef(_message.Message):
+    __slots__ = ("name", "type", "type_attr", "type_list_attr", "number_attr", "is_ref")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    TYPE_ATTR_FIELD_NUMBER: _ClassVar[int]
+    TYPE_LIST_ATTR_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_ATTR_FIELD_NUMBER: _ClassVar[int]
+    IS_REF_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    type: int
+    type_attr: str
+    type_list_attr: str
+    number_attr: str
+    is_ref: bool
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[int] = ..., type_attr: _Optional[str] = ..., type_list_attr: _Optional[str] = ..., number_attr: _Optional[str] = ..., is_ref: bool = ...) -> None: ...
+
+class AttrDef(_message.Message):
+    __slots__ = ("name", "keyword", "kind", "default", "allowed", "minimum")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KEYWORD_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    MINIMUM_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    keyword: str
+    kind: str
+    default: Attr
+    allowed: Attr
+    minimum: int
+    def __init__(self, name: _Optional[str] = ..., keyword: _Optional[str] = ..., kind: _Optional[str] = ..., default: _Optional[_Union[Attr, _Mapping]] = ..., allowed: _Optional[_Union[Attr, _Mapping]] = ..., minimum: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""The Teletensor worker. It has no public Python API: run `teletensor serve`."""

@@ -1,0 +1,85 @@
+"""The ops that a worker offers: those of `tf.raw_ops`, under its keywords."""
+
+import hashlib
+import inspect
+import keyword
+from typing import Any
+
+import tensorflow as tf
+
+from teletensor._wire import dtypes
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.attrs import split_kind
+from teletensor_server.engine import private
+
+_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
+
+
+class Catalog:
+    def __init__(self) -> None:
+        offered = set(dir(tf.raw_ops))
+        self.definitions = {op.name: op for op in private.op_definitions() if op.name in offered}
+        ops = [_describe(op) for _, op in sorted(self.definitions.items())]
+        self.serialized = pb.Catalog(ops=ops).SerializeToString(deterministic=True)
+        self.hash = hashlib.sha256(self.serialized).hexdigest()
+
+
+def _describe(op: Any) -> pb.OpDef:
+    function = inspect.unwrap(getattr(tf.raw_ops, op.name))
+    code = function.__code__
+    parameters = code.co_varnames[: code.co_argcount]
+    # A few inputs and attrs have other names in Python. Inputs come first, and keep their order.
+    keywords = parameters[: len(op.input_arg)]
+    attr_names = {attr.name for attr in op.attr}
+    renamed = [name for name in parameters[len(keywords) : -1] if name not in attr_names]
+    inferred = {
+        name
+        for arg in op.input_arg
+        for name in (arg.type_attr, arg.type_list_attr, arg.number_attr)
+    }
+    described = pb.OpDef(
+        name=op.name,
+        inputs=map(_describe_arg, op.input_arg, keywords),
+        outputs=[_describe_arg(arg, arg.name) for arg in op.output_arg],
+        summary=" ".join((function.__doc__ or "").partition("\n\n")[0].split()),
+    )
+    for attr in op.attr:
+        entry = described.attrs.add(name=attr.name, kind=attr.type)
+        if attr.name not in inferred and attr.name not in parameters:
+            entry.keyword = attr.name + "_" if keyword.iskeyword(attr.name) else renamed.pop(0)
+        kind, is_list = split_kind(attr.type)
+        if attr.HasField("default_value"):
+            entry.default.CopyFrom(_convert(attr.default_value, kind, is_list))
+        if attr.HasField("allowed_values"):
+            entry.allowed.CopyFrom(_convert(attr.allowed_values, kind, is_list=True))
+        if attr.has_minimum:
+            entry.minimum = attr.minimum
+    return described
+
+
+def _describe_arg(arg: Any, name: str) -> pb.ArgDef:
+    return pb.ArgDef(
+        name=name,
+        type=arg.type,
+        type_attr=arg.type_attr,
+        type_list_attr=arg.type_list_attr,
+        number_attr=arg.number_attr,
+        is_ref=arg.is_ref,
+    )
+
+
+def _convert(value: Any, kind: str, is_list: bool) -> pb.Attr:
+    field = _FIELDS.get(kind, kind)
+    elements = getattr(value.list, field) if is_list else [getattr(value, field)]
+    attr = pb.Attr()
+    if kind in _FIELDS:
+        getattr(attr, kind + "s").extend(elements)
+    elif kind == "type":
+        attr.types.extend(filter(dtypes.is_known, elements))
+    elif kind == "shape":
+        for shape in elements:
+            attr.shapes.add(unknown_rank=shape.unknown_rank, dims=[dim.size for dim in shape.dim])
+    elif kind == "tensor":
+        for tensor in elements:
+            attr.tensors.add(proto=tensor.SerializeToString())
+    return attr

@@ -1,0 +1,124 @@
+"""TensorFlow's devices, and values going in and out of them."""
+
+import re
+
+import numpy as np
+import tensorflow as tf
+
+from teletensor._wire import codec, dtypes
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.dtypes import DType
+from teletensor._wire.errors import InternalError, InvalidArgumentError, encode_error, wire_text
+from teletensor._wire.summary import MAX_BYTES, cut, summarize
+from teletensor_server.engine import private
+from teletensor_server.engine.catalog import Catalog
+from teletensor_server.engine.private import EagerTensor
+from teletensor_server.policy.settings import Settings
+
+_LOCAL = "/job:localhost/replica:0/task:0/device:"
+# What TensorFlow adds to a message about its own insides.
+_NOISE = re.compile(
+    r"\{\{(function_)?node \S+\}\} ?(= )?|\s*\[Op:\w+\].*|\s*; (NodeDef:|Op<).*", re.S
+)
+_MAX_MESSAGE = 4000
+
+
+class Engine:
+    version: str = tf.__version__
+
+    def __init__(self, settings: Settings) -> None:
+        _configure(settings)
+        self.runtime = private.Runtime()
+        self.catalog = Catalog()
+        self.device_names = [
+            f"{device.device_type}:{device.name.rpartition(':')[2]}"
+            for device in tf.config.list_logical_devices()
+        ]
+        self.devices = [_LOCAL + name for name in self.device_names]
+        self.host = _LOCAL + "CPU:0"
+        self._check()
+
+    def _check(self) -> None:
+        """Makes the private calls once, so that a change in them stops the worker at its start."""
+        x = private.make_tensor(np.array([2.0], np.float32), self.host)
+        attrs = ("T", private.dtype_code(x))
+        (y,) = self.runtime.execute(self.host, "Neg", [x], attrs, 1)
+        (z,) = self.runtime.execute_cancelable(
+            self.host, "Square", [y], attrs, 1, private.Cancellation()
+        )
+        if private.shape_of(z) != (1,) or private.view(z)[0] != 4:
+            raise InternalError("a test op gave a wrong result")
+
+    def device(self, index: int) -> str:
+        if not 0 <= index < len(self.devices):
+            raise InvalidArgumentError(f"this worker has no device number {index}")
+        return self.devices[index]
+
+    def load(self, value: pb.Value, data: bytes | codec.Bytes, device: str) -> EagerTensor:
+        """The tensor that `value` describes and `data` holds."""
+        dtype = dtypes.from_code(value.dtype)
+        if dtype is dtypes.variant:
+            text = private.make_tensor(bytes(data), self.host)
+            return self._run(device, "ParseTensor", text, "out_type", dtype)
+        array = codec.decode(data, dtype, value.shape)
+        if dtype is dtypes.string:
+            if array.size == 0:  # With no element to look at, TensorFlow takes these for floats.
+                return tf.constant([], tf.string, array.shape)
+            device = self.host
+        elif dtype._kind == "quantized":
+            array = array.view(tf.as_dtype(dtype._code).as_numpy_dtype)
+        return private.make_tensor(array, device)
+
+    def dump(self, tensor: EagerTensor) -> tuple[codec.Array, DType]:
+        """The elements of `tensor`. A variant gives its serialized bytes, for `load` to read."""
+        dtype = dtypes.from_code(private.dtype_code(tensor))
+        if dtype is dtypes.variant:
+            text = self._run(self.host, "SerializeTensor", tensor, "T", dtype)
+            return np.frombuffer(private.view(text), np.uint8), dtype
+        element = dtype.dtype  # Raises for a resource.
+        return np.asarray(private.view(tensor), element), dtype
+
+    def summarize(self, tensor: EagerTensor) -> str:
+        if dtypes.from_code(private.dtype_code(tensor))._kind == "opaque":
+            return cut(wire_text(private.opaque_summary(tensor)), MAX_BYTES)
+        return summarize(self.dump(tensor)[0])
+
+    def _run(self, device: str, op: str, x: EagerTensor, attr: str, dtype: DType) -> EagerTensor:
+        return self.runtime.execute(device, op, [x], (attr, dtype._code), 1)[0]
+
+
+def _configure(settings: Settings) -> None:
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    logical = [tf.config.LogicalDeviceConfiguration() for _ in range(settings.cpu_devices)]
+    tf.config.set_logical_device_configuration(cpu, logical)
+    for gpu in tf.config.list_physical_devices("GPU"):
+        tf.config.experimental.set_memory_growth(gpu, True)
+    tf.config.set_soft_device_placement(True)  # An op with no GPU kernel runs on the CPU.
+    if settings.threads is not None:
+        tf.config.threading.set_intra_op_parallelism_threads(settings.threads)
+        tf.config.threading.set_inter_op_parallelism_threads(settings.threads)
+
+
+def describe(tensor: EagerTensor) -> pb.Value:
+    return pb.Value(dtype=private.dtype_code(tensor), shape=private.shape_of(tensor))
+
+
+def describe_briefly(tensor: EagerTensor) -> str:
+    return f"{tensor.dtype.name} {private.shape_of(tensor)}"
+
+
+def size_of(tensor: EagerTensor) -> int:
+    """The bytes of its elements. What a resource or variant refers to is not counted."""
+    dtype = dtypes.from_code(private.dtype_code(tensor))
+    if dtype is dtypes.string:
+        return codec.wire_size(np.asarray(private.view(tensor), object), dtype)
+    return codec.least_size(dtype, private.shape_of(tensor))
+
+
+def explain(error: Exception) -> pb.Error:
+    """The wire form of any exception, TensorFlow's included."""
+    status = private.status_of(error)
+    if status is None:
+        return encode_error(error)
+    code, message = status
+    return pb.Error(code=code, message=cut(wire_text(_NOISE.sub("", message)), _MAX_MESSAGE))

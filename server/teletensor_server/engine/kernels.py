@@ -1,0 +1,186 @@
+"""Signatures made ready to run."""
+
+import itertools
+import re
+import weakref
+from typing import Any
+
+from teletensor._wire import dtypes
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.attrs import ShapeAttr, TensorAttr, decode_attr
+from teletensor._wire.errors import Error, InvalidArgumentError, NotFoundError
+from teletensor_server.engine import private
+from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.private import EagerTensor
+from teletensor_server.engine.resources import Resources
+from teletensor_server.engine.wrappers import single_op_function
+
+# Ops that can wait for another op, for as long as that takes.
+_BLOCKING = re.compile(
+    r"Queue(En|De)queue|BarrierTakeMany|MutexLock|TakeGradient|ReaderRead|GetNext|^Collective"
+    r"|^Recv$|^(Ordered)?(Map)?(Stage|Unstage|Peek|StagePeek)(NoKey)?$"
+)
+_OVERWRITE_FIRST_INPUT = {"InplaceAdd", "InplaceSub", "InplaceUpdate"}
+
+_function_numbers = itertools.count()
+
+
+class Kernel:
+    """An op with its attrs in the form that TensorFlow takes."""
+
+    # Whether `Engine.runtime.execute` with these fields is all that `run` would do.
+    plain = False
+    blocking = False
+    # For an op that makes a variable: its shared name, which is empty if it has none.
+    variable_name: bytes | None = None
+
+    def __init__(self, op: str, inputs: int, outputs: int) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.outputs = outputs
+        self.attrs: tuple[Any, ...] = ()
+
+    def run(self, device: str, inputs: list[EagerTensor], canceller: Any) -> list[EagerTensor]:
+        raise NotImplementedError
+
+
+class RefusedKernel(Kernel):
+    """Stands in for an op that cannot run, so that it fails in its turn like any other."""
+
+    def __init__(self, op: str, inputs: int, outputs: int, reason: Exception) -> None:
+        super().__init__(op, inputs, outputs)
+        self._reason = reason
+
+    def run(self, device: str, inputs: list[EagerTensor], canceller: Any) -> list[EagerTensor]:
+        raise self._reason.with_traceback(None)
+
+
+class _OpKernel(Kernel):
+    def __init__(self, engine: Engine, resources: Resources, signature: pb.Signature) -> None:
+        super().__init__(signature.op, signature.inputs, signature.outputs)
+        definition = engine.catalog.definitions.get(self.op)
+        if definition is None:
+            raise NotFoundError(f"TensorFlow {engine.version} has no op {self.op!r}")
+        attrs = _read_attrs(definition, signature)
+        input_types = _arg_types(definition, definition.input_arg, attrs)
+        output_types = _arg_types(definition, definition.output_arg, attrs)
+        if (len(input_types), len(output_types)) != (self.inputs, self.outputs):
+            raise InvalidArgumentError(
+                f"takes {len(input_types)} inputs and gives {len(output_types)} outputs, "
+                f"not {self.inputs} and {self.outputs}"
+            )
+
+        self._runtime = engine.runtime
+        self._resources = resources
+        self._callee = self.op
+        self._makes_named = self._needs_fresh_name = False
+        self.blocking = bool(_BLOCKING.search(self.op))
+        if any(attr.name == "shared_name" for attr in definition.attr):
+            self._scope_name(attrs, dtypes.resource._code in output_types)
+
+        if any(_holds_tensor(value) for value in attrs.values()):
+            # Eager execution takes no tensor attrs, but a function's nodes do.
+            self._callee = f"teletensor_op_{next(_function_numbers)}"
+            self._runtime.add_function(
+                single_op_function(self._callee, definition, attrs, input_types, output_types)
+            )
+            weakref.finalize(self, self._runtime.remove_function, self._callee).atexit = False
+        else:
+            self.attrs = tuple(
+                part for name, value in attrs.items() for part in (name, _eager_form(value))
+            )
+        self.plain = (
+            self.outputs == 1
+            and self._callee == self.op
+            and not self.blocking
+            and self.op not in _OVERWRITE_FIRST_INPUT
+            and dtypes.resource._code not in input_types + output_types
+        )
+
+    def _scope_name(self, attrs: dict[str, Any], makes_resource: bool) -> None:
+        name = attrs.pop("shared_name", b"")
+        if name == private.ANONYMOUS_NAME:
+            name = b""
+        if self.op == "VarHandleOp":
+            self.variable_name = name
+            if not name:  # Freed with its last handle, and leaves no kernel in the cache.
+                attrs["shared_name"] = private.ANONYMOUS_NAME
+                return
+        self._makes_named = makes_resource
+        if makes_resource and not name:
+            self._needs_fresh_name = True
+        else:
+            attrs["shared_name"] = self._resources.scoped(name)
+
+    def run(self, device: str, inputs: list[EagerTensor], canceller: Any) -> list[EagerTensor]:
+        runtime, attrs = self._runtime, self.attrs
+        if self._needs_fresh_name:
+            attrs += ("shared_name", self._resources.fresh_name())
+        if self.op in _OVERWRITE_FIRST_INPUT:
+            element = ("T", private.dtype_code(inputs[0]))
+            inputs = runtime.execute(device, "DeepCopy", inputs[:1], element, 1) + inputs[1:]
+        if self.blocking:
+            results = runtime.execute_cancelable(
+                device, self._callee, inputs, attrs, self.outputs, canceller
+            )
+        else:
+            results = runtime.execute(device, self._callee, inputs, attrs, self.outputs)
+        if self._makes_named:
+            self._resources.keep((device, self.op, repr(attrs)), results[0])
+        return results or []
+
+
+def prepare(engine: Engine, resources: Resources, signature: pb.Signature) -> Kernel:
+    try:
+        return _OpKernel(engine, resources, signature)
+    except Exception as error:
+        reason = error
+        if not isinstance(error, Error) and private.status_of(error) is None:
+            reason = InvalidArgumentError(str(error))
+        return RefusedKernel(signature.op, signature.inputs, signature.outputs, reason)
+
+
+def _read_attrs(definition: Any, signature: pb.Signature) -> dict[str, Any]:
+    kinds = {attr.name: attr.type for attr in definition.attr}
+    attrs = {}
+    for attr in signature.attrs:
+        if attr.name not in kinds:
+            raise InvalidArgumentError(f"has no attr {attr.name!r}")
+        attrs[attr.name] = decode_attr(attr, kinds[attr.name])
+    for attr in definition.attr:
+        if attr.name not in attrs and not attr.HasField("default_value"):
+            raise InvalidArgumentError(f"attr {attr.name!r} is missing")
+    return attrs
+
+
+def _arg_types(definition: Any, args: Any, attrs: dict[str, Any]) -> list[int]:
+    """The dtype of each tensor in `args`, with lists laid flat."""
+    defaults = {attr.name: attr.default_value for attr in definition.attr}
+    types: list[int] = []
+    for arg in args:
+        if name := arg.type_list_attr:
+            types += _eager_form(attrs[name]) if name in attrs else defaults[name].list.type
+            continue
+        code, count = arg.type, 1
+        if name := arg.type_attr:
+            code = attrs[name]._code if name in attrs else defaults[name].type
+        if name := arg.number_attr:
+            count = attrs.get(name, defaults[name].i)
+        types += [code] * min(count, 1 << 20)  # The caller refuses so many; don't build them.
+    return types
+
+
+def _holds_tensor(value: Any) -> bool:
+    elements = value if isinstance(value, tuple) else (value,)
+    return any(isinstance(element, TensorAttr) for element in elements)
+
+
+def _eager_form(value: Any) -> Any:
+    match value:
+        case tuple():
+            return [_eager_form(element) for element in value]
+        case dtypes.DType():
+            return value._code
+        case ShapeAttr(dims):
+            return None if dims is None else list(dims)
+    return value

@@ -1,0 +1,80 @@
+"""Every private TensorFlow call that the worker makes."""
+
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework import function_pb2, op_def_pb2
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.eager import cancellation, context, core
+from tensorflow.python.framework import ops
+
+EagerTensor = Any
+
+ANONYMOUS_NAME: bytes = context.anonymous_name().encode()
+Cancellation: Any = cancellation.CancellationManager
+# (array, device). It adopts an aligned array's memory, and holds the array until it is done.
+make_tensor: Any = ops.EagerTensor
+
+
+class Runtime:
+    """The process's eager context. Making one fixes TensorFlow's configuration."""
+
+    def __init__(self) -> None:
+        self._context = context.context()
+        self._context.ensure_initialized()
+        self._handle = self._context._handle
+        # Python's TensorFlow wraps each eager op in a function, which doubles its cost.
+        pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction(self._handle, False)
+        # (device, op, inputs, attrs, output count)
+        self.execute = partial(pywrap_tfe.TFE_Py_Execute, self._handle)
+
+    def execute_cancelable(
+        self, device: str, op: str, inputs: Any, attrs: Any, outputs: int, canceller: Any
+    ) -> Any:
+        return pywrap_tfe.TFE_Py_ExecuteCancelable(
+            self._handle, device, op, inputs, attrs, canceller._impl, outputs
+        )
+
+    def add_function(self, definition: function_pb2.FunctionDef) -> None:
+        self._context.add_function_def(definition)
+
+    def remove_function(self, name: str) -> None:
+        self._context.remove_function(name)
+
+
+def op_definitions() -> Any:
+    buffer = pywrap_tf_session.TF_GetAllOpList()
+    try:
+        return op_def_pb2.OpList.FromString(pywrap_tf_session.TF_GetBuffer(buffer)).op
+    finally:
+        pywrap_tf_session.TF_DeleteBuffer(buffer)
+
+
+def status_of(error: Exception) -> tuple[int, str] | None:
+    """The code and message, if TensorFlow raised `error`."""
+    if isinstance(error, tf.errors.OpError):
+        return error.error_code, error.message
+    if isinstance(error, core._NotOkStatusException):
+        return error.code, error.message
+    return None
+
+
+def dtype_code(tensor: EagerTensor) -> int:
+    code: int = tensor._datatype_enum()
+    return code
+
+
+def shape_of(tensor: EagerTensor) -> tuple[int, ...]:
+    shape: tuple[int, ...] = tensor._shape_tuple()
+    return shape
+
+
+def view(tensor: EagerTensor) -> Any:
+    """The elements, with no copy for a CPU tensor. A scalar is not an array."""
+    return tensor._numpy()
+
+
+def opaque_summary(tensor: EagerTensor) -> str:
+    return str(tensor._summarize_value())

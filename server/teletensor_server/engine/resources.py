@@ -1,0 +1,35 @@
+"""Keeps one context's named resources apart from every other's."""
+
+import contextlib
+import itertools
+from collections.abc import Hashable
+
+from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.private import EagerTensor
+
+
+class Resources:
+    """TensorFlow's `shared_name`s are global to the process, and outlive their handles."""
+
+    def __init__(self, engine: Engine, context: int) -> None:
+        self._engine = engine
+        self._prefix = f"context{context}".encode()
+        self._numbers = itertools.count()
+        self._handles: dict[Hashable, EagerTensor] = {}
+
+    def scoped(self, name: bytes) -> bytes:
+        return self._prefix + b"/" + name
+
+    def fresh_name(self) -> bytes:
+        return self._prefix + b".%d" % next(self._numbers)
+
+    def keep(self, key: Hashable, handle: EagerTensor) -> None:
+        self._handles[key] = handle
+
+    def destroy(self) -> None:
+        while self._handles:
+            _, handle = self._handles.popitem()
+            with contextlib.suppress(Exception):  # One that cannot go must not keep the rest.
+                self._engine.runtime.execute(
+                    handle.device, "DestroyResourceOp", [handle], ("ignore_lookup_error", True), 0
+                )

@@ -1,0 +1,1 @@
+"""The teletensor.v1 protocol."""

@@ -1,0 +1,209 @@
+"""Turns a batch's instructions into work for executors."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.protocol import MAX_ARITY
+from teletensor_server.engine.engine import explain
+from teletensor_server.engine.kernels import Kernel, prepare
+from teletensor_server.frontends.native.outbox import Outbox
+from teletensor_server.peers.pulls import Peers, import_slot
+from teletensor_server.policy.limits import CREDIT, MIN_SECRET_BYTES
+from teletensor_server.state.context import Context
+from teletensor_server.state.executor import Executor, Marker, Place
+from teletensor_server.state.slots import Slot
+
+_NO_SITE = pb.Site()
+
+
+class BatchReader:
+    """Nothing here waits for an op.
+
+    A bad value or an unknown handle fails what depends on it. A batch that cannot be parsed raises.
+    """
+
+    def __init__(self, context: Context, outbox: Outbox, peers: Peers) -> None:
+        self._context = context
+        self._outbox = outbox
+        self._peers = peers
+        self._kernels: dict[int, Kernel] = {}
+        self._sites: dict[int, pb.Site] = {}
+        self._constants: list[int] = []
+        self._batch = pb.Batch()
+        self._selected: tuple[Executor, Place] | None = None
+        self._touched: set[Executor] = set()
+        # Opcode: what runs it, and how many operands it takes.
+        self._instructions: dict[int, tuple[Callable[..., None], int]] = {
+            pb.SELECT: (self._select, 3),
+            pb.PUT: (self._put, 2),
+            pb.SPEND: (self._spend, 1),
+            pb.EXPORT: (self._export, 3),
+            pb.IMPORT: (self._import, 2),
+            pb.CANCEL: (self._cancel, 1),
+            pb.CLEAR: (self._clear, 1),
+            pb.FETCH: (partial(self._ask, pb.FETCH), 2),
+            pb.DESCRIBE: (partial(self._ask, pb.DESCRIBE), 2),
+            pb.SUMMARIZE: (partial(self._ask, pb.SUMMARIZE), 2),
+            pb.WAIT: (self._wait, 2),
+            pb.SETTLE: (self._settle, 2),
+        }
+
+    def apply(self, batch: pb.Batch) -> None:
+        self._batch, self._selected = batch, None
+        try:
+            self._define(batch)
+            code = list(batch.code)
+            position = 0
+            while position < len(code):
+                if code[position] < 0:
+                    position = self._instruction(code, position)
+                else:
+                    position = self._ops(code, position)
+            free = self._context.free
+            for id in batch.frees:
+                free(id)
+        finally:
+            # Last, so that the frees are in place and each intermediate dies with its last reader.
+            self._batch = pb.Batch()
+            while self._touched:
+                self._touched.pop().wake()
+
+    def _define(self, batch: pb.Batch) -> None:
+        context = self._context
+        if batch.forget:
+            self._kernels.clear()
+            self._sites.clear()
+            while self._constants:
+                context.slots.pop(self._constants.pop(), None)
+        for signature in batch.signatures:
+            if max(signature.inputs, signature.outputs) > MAX_ARITY:
+                raise InvalidArgumentError(f"an op may have at most {MAX_ARITY} inputs or outputs")
+            self._kernels[signature.id] = prepare(context.engine, context.resources, signature)
+        for site in batch.sites:
+            # A copy, since the original would keep its whole batch in memory.
+            self._sites[site.id] = pb.Site(file=site.file, line=site.line, function=site.function)
+        for constant in batch.constants:
+            self._constants.append(-constant.id)
+            context.slots[-constant.id] = self._load(constant.value, context.engine.host)
+
+    def _ops(self, code: list[int], position: int) -> int:
+        """Queues the run of ops at `position`, and returns where it ends."""
+        executor, place = self._selection()
+        context, kernels, sites = self._context, self._kernels, self._sites
+        slots, append, token = context.slots, executor.queue.append, executor.token
+        size = len(code)
+        while position < size and (word := code[position]) >= 0:
+            try:
+                kernel = kernels[word]
+            except KeyError:
+                raise InvalidArgumentError(f"unknown signature {word}") from None
+            start = position + 3
+            position = start + kernel.inputs
+            if position > size:
+                raise InvalidArgumentError(f"the batch ends inside a {kernel.op} op")
+            id = code[start - 1]
+            try:
+                inputs = [slots[handle] for handle in code[start:position]]
+            except KeyError:
+                inputs = [context.slot(handle) for handle in code[start:position]]
+            outputs: object
+            if kernel.plain:
+                outputs = slots[id] = Slot()
+            else:
+                outputs = context.detail(executor, kernel, place, inputs, id)
+            site = sites.get(code[start - 2], _NO_SITE)
+            append((kernel, place, inputs, outputs, id, site, token))
+        return position
+
+    def _instruction(self, code: list[int], position: int) -> int:
+        opcode = -code[position]
+        if opcode not in self._instructions:
+            raise InvalidArgumentError(f"unknown opcode {opcode}")
+        run, count = self._instructions[opcode]
+        operands = code[position + 1 : position + 1 + count]
+        if len(operands) < count or min(operands) < 0:
+            raise InvalidArgumentError(f"{pb.Opcode.Name(opcode)} has bad operands: {operands}")
+        run(*operands)
+        return position + 1 + count
+
+    def _selection(self) -> tuple[Executor, Place]:
+        if self._selected is None:
+            raise InvalidArgumentError("a batch must SELECT an executor before it queues work")
+        return self._selected
+
+    def _select(self, id: int, stop_on_error: int, device: int) -> None:
+        self._context.engine.device(device)
+        executor = self._context.executor(id)
+        executor.stop_on_error = bool(stop_on_error)
+        self._selected = executor, self._context.places[device]
+        self._touched.add(executor)
+
+    def _load(self, value: pb.Value, device: str) -> Slot:
+        slot = Slot()
+        try:
+            slot.succeed(self._context.engine.load(value, value.data, device))
+        except Exception as error:
+            slot.fail(explain(error))
+        return slot
+
+    def _put(self, handle: int, index: int) -> None:
+        if index >= len(self._batch.values):
+            raise InvalidArgumentError(f"the batch has no value {index}")
+        _, place = self._selection()
+        self._context.slots[handle] = self._load(self._batch.values[index], place.local)
+
+    def _spend(self, amount: int) -> None:
+        self._selection()[0].queue.append(Marker(credit=min(amount, CREDIT)))
+
+    def _ticket(self, index: int) -> pb.Ticket:
+        if index >= len(self._batch.tickets):
+            raise InvalidArgumentError(f"the batch has no ticket {index}")
+        ticket = self._batch.tickets[index]
+        if len(ticket.secret) < MIN_SECRET_BYTES:
+            raise InvalidArgumentError(f"a ticket's secret needs {MIN_SECRET_BYTES} bytes")
+        return ticket
+
+    def _export(self, handle: int, source: int, index: int) -> None:
+        self._context.export(handle, self._context.slot(source), self._ticket(index).secret)
+
+    def _import(self, handle: int, index: int) -> None:
+        report = partial(self._outbox.import_report, handle)
+        self._context.slots[handle] = import_slot(self._peers, self._ticket(index), report)
+
+    def _cancel(self, id: int) -> None:
+        if id in self._context.executors:
+            self._context.executors[id].cancel("its executor was cancelled")
+
+    def _clear(self, id: int) -> None:
+        if id in self._context.executors:
+            self._context.executors[id].clear()
+
+    def _ask(self, opcode: int, request: int, handle: int) -> None:
+        slot = self._context.slot(handle)
+        slot.when_done(partial(self._outbox.answer_with, request, opcode))
+        if slot.source is not None and not slot.done:  # An import that no op may ever need.
+            threading.Thread(target=slot.wait, args=(self._context.lifetime,), daemon=True).start()
+
+    def _wait(self, request: int, id: int) -> None:
+        executors = [each for each in self._context.executors.values() if id in (0, each.id)]
+        remaining = list(range(len(executors)))
+
+        def finished() -> None:
+            if remaining.pop() == 0:
+                self._outbox.answer(request)
+
+        for executor in executors:
+            executor.queue.append(Marker(finished))
+        self._touched.update(executors)
+        if not executors:
+            self._outbox.answer(request)
+
+    def _settle(self, request: int, id: int) -> None:
+        executor = self._context.executors.get(id)
+        if executor is None or executor.last_effect is None:
+            self._outbox.answer(request)
+        else:
+            self._outbox.settle(request, executor, executor.last_effect)

@@ -1,0 +1,46 @@
+"""The gRPC server, with health and reflection."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from teletensor._wire.addresses import Address
+from teletensor._wire.errors import UnavailableError
+from teletensor._wire.grpc_stub import SERVICE, link_options
+from teletensor_server.frontends.native.grpc_service import Service
+from teletensor_server.state.worker import Worker
+
+_OPTIONS = [
+    *link_options(60, 30),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.so_reuseport", 0),  # Or two workers would silently share a port.
+]
+
+
+class Server:
+    def __init__(self, worker: Worker) -> None:
+        # Links and early pulls hold a thread each, so the pool must never be what runs out.
+        pool = ThreadPoolExecutor(max_workers=1 << 20, thread_name_prefix="rpc")
+        self._server = grpc.server(pool, [Service(worker).handler()], options=_OPTIONS)
+        self._health = health.HealthServicer()
+        self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server
+        )
+        wanted = worker.settings.listen
+        try:
+            self.address = Address(wanted.host, self._server.add_insecure_port(str(wanted)))
+        except RuntimeError:
+            raise UnavailableError(f"cannot listen on {wanted}: the address is in use") from None
+        self._server.start()
+
+    def stop_advertising(self) -> None:
+        self._health.enter_graceful_shutdown()
+
+    def stop(self, grace: float) -> None:
+        self._server.stop(grace).wait(grace + 1)

@@ -1,0 +1,121 @@
+"""What a context has to tell its client, and the replies that are made of it."""
+
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+from teletensor._wire import codec, dtypes
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.protocol import CHUNK_BYTES, MESSAGE_TARGET_BYTES
+from teletensor_server.engine.engine import Engine, describe, explain
+from teletensor_server.state.executor import Executor
+from teletensor_server.state.slots import Slot
+
+# Adds itself to a reply, and returns roughly how many bytes that took.
+_Item = Callable[[pb.Reply], int]
+_SMALL_ITEM_BYTES = 256
+
+
+class Outbox:
+    """Any thread may post, and so may a finalizer. Encoding is left to the link's writer."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._items: SimpleQueue[_Item | None] = SimpleQueue()
+        self._settling: dict[int, Executor] = {}
+
+    def wake(self) -> None:
+        self._items.put(None)
+
+    def op_failed(self, failure: pb.Failure) -> None:
+        self._post(lambda reply: reply.failures.append(failure))
+
+    def credit_returned(self, executor: Executor) -> None:
+        self._post(
+            lambda reply: reply.progress.add(executor=executor.id, returned=executor.returned)
+        )
+
+    def import_report(self, handle: int, unreachable: str) -> None:
+        self._post(lambda reply: reply.imports.add(handle=handle, unreachable=unreachable))
+
+    def answer(self, request: int, blocked: bool = False) -> None:
+        self._post(lambda reply: reply.answers.add(request=request, blocked=blocked))
+
+    def answer_with(self, request: int, opcode: int, slot: Slot) -> None:
+        def add(reply: pb.Reply) -> int:
+            value = self._value(opcode, slot)
+            reply.answers.add(request=request, value=value)
+            return _SMALL_ITEM_BYTES + value.ByteSize()
+
+        self._items.put(add)
+
+    def settle(self, request: int, executor: Executor, last_effect: Slot) -> None:
+        def finished(_: Slot) -> None:
+            if self._settling.pop(request, None) is not None:
+                self.answer(request)
+
+        self._settling[request] = executor
+        last_effect.when_done(finished)
+        if request in self._settling:
+            self.wake()  # So that the writer starts to look for blocked executors.
+
+    @property
+    def settling(self) -> bool:
+        return bool(self._settling)
+
+    def collect(self, timeout: float | None) -> pb.Reply | None:
+        """Waits for something to be posted, and makes a reply of it. None if there is nothing."""
+        for request, executor in self._settling.copy().items():
+            if executor.blocked and self._settling.pop(request, None) is not None:
+                self.answer(request, blocked=True)
+        reply, size = pb.Reply(), 0
+        try:
+            item = self._items.get(timeout=timeout)
+            while True:
+                if item is not None:
+                    size += item(reply)
+                if size >= MESSAGE_TARGET_BYTES or self._items.empty():
+                    break
+                item = self._items.get_nowait()
+        except Empty:
+            pass
+        return reply if size else None
+
+    def discard(self) -> None:
+        try:
+            while True:
+                self._items.get_nowait()
+        except Empty:
+            self._settling.clear()
+
+    def _post(self, add: Callable[[pb.Reply], object]) -> None:
+        def item(reply: pb.Reply) -> int:
+            add(reply)
+            return _SMALL_ITEM_BYTES
+
+        self._items.put(item)
+
+    def _value(self, opcode: int, slot: Slot) -> pb.Value:
+        if slot.error is not None:
+            return pb.Value(error=slot.error)
+        try:
+            value = describe(slot.value)
+            if opcode == pb.SUMMARIZE:
+                value.summary = self._engine.summarize(slot.value)
+            elif opcode == pb.FETCH:
+                self._attach_data(value, slot)
+            return value
+        except Exception as error:
+            return pb.Value(error=explain(error))
+
+    def _attach_data(self, value: pb.Value, slot: Slot) -> None:
+        dtype = dtypes.from_code(value.dtype)
+        # A large tensor is not read here: on a GPU that would be a copy, and Download makes one.
+        size = codec.least_size(dtype, value.shape)
+        if size <= CHUNK_BYTES:
+            dtype.dtype  # noqa: B018  Raises for a resource or variant.
+            array, _ = self._engine.dump(slot.value)
+            size = codec.wire_size(array, dtype)
+            if size <= CHUNK_BYTES:
+                value.data = codec.encode(array, dtype)
+                return
+        value.bulk_size = size

@@ -1,0 +1,1 @@
+"""What a worker holds for its clients."""

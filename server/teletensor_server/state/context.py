@@ -1,0 +1,150 @@
+"""All that a worker holds for one client."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.errors import InvalidArgumentError, NotFoundError, encode_error
+from teletensor_server.engine.engine import Engine, size_of
+from teletensor_server.engine.kernels import Kernel
+from teletensor_server.engine.resources import Resources
+from teletensor_server.state.executor import Detail, Executor, Listener, Place
+from teletensor_server.state.slots import CancelToken, Slot, VariableOrder
+
+
+@dataclass(frozen=True)
+class Identity:
+    number: int
+    address_space: str  # The worker's, as this client names it.
+    address: str
+
+
+class Context:
+    listener: Listener  # The front end sets this before it queues any work.
+
+    def __init__(self, engine: Engine, identity: Identity, lease: float) -> None:
+        self.engine = engine
+        self.identity = identity
+        self.lease = lease
+        self.last_heard = time.monotonic()
+        self.resources = Resources(engine, identity.number)
+        self.places = [
+            Place(local, f"{identity.address_space}/device:{name}", identity.address)
+            for local, name in zip(engine.devices, engine.device_names, strict=True)
+        ]
+        # Held while the tables below change, and never while an op runs.
+        self.lock = threading.RLock()
+        self.slots: dict[int, Slot] = {}  # Constants have negative keys.
+        self.executors: dict[int, Executor] = {}
+        self.ended: pb.Error | None = None
+        self.lifetime = CancelToken()
+        self.on_end: list[Callable[[], None]] = []
+        self._variables: dict[tuple[str, bytes], VariableOrder] = {}
+        self._secrets: dict[int, bytes] = {}
+        self._exports: dict[bytes, Slot] = {}
+        self._awaited: dict[bytes, Slot] = {}
+        # The free of an abandoned upload can overtake it, as they use two connections.
+        self._freed_early: deque[int] = deque(maxlen=1024)
+
+    def slot(self, handle: int) -> Slot:
+        """The slot of `handle`, or a failed one that says that there is none."""
+        slot = self.slots.get(handle)
+        if slot is None:
+            slot = Slot()
+            slot.fail(encode_error(NotFoundError(f"unknown handle {handle}")))
+        return slot
+
+    def executor(self, id: int) -> Executor:
+        if id <= 0:
+            raise InvalidArgumentError(f"executor {id}: ids are positive")
+        if id not in self.executors:
+            self.executors[id] = Executor(id, self.engine, self.listener)
+        return self.executors[id]
+
+    def detail(
+        self, executor: Executor, kernel: Kernel, place: Place, inputs: list[Slot], id: int
+    ) -> Detail:
+        """Makes the outputs of an op that is not plain, and orders it among its variables' ops."""
+        detail = Detail([Slot() for _ in range(kernel.outputs)], (), Slot())
+        self.slots.update(enumerate(detail.outputs, id))
+        if not kernel.outputs:
+            executor.last_effect = detail.finished
+        for variable in {slot.variable for slot in inputs if slot.variable is not None}:
+            detail.after = (*detail.after, *variable.append(executor.id, detail.finished))
+        if kernel.variable_name is not None:
+            order = VariableOrder()
+            if kernel.variable_name:
+                order = self._variables.setdefault((place.local, kernel.variable_name), order)
+            detail.outputs[0].variable = order
+        elif kernel.op in ("Identity", "IdentityN"):
+            for output, slot in zip(detail.outputs, inputs, strict=False):
+                output.variable = slot.variable
+        return detail
+
+    def upload_target(self, handle: int) -> Slot:
+        """The slot for an uploaded value. It may exist already, waiting for a relay."""
+        with self.lock:
+            if self.ended is not None or handle in self._freed_early:
+                return Slot()
+            return self.slots.setdefault(handle, Slot())
+
+    def free(self, id: int) -> None:
+        """Frees a handle or an executor."""
+        if self.slots.pop(id, None) is not None:
+            if self._secrets and id in self._secrets:
+                self._exports.pop(self._secrets.pop(id), None)
+        elif id in self.executors:
+            self.executors[id].retire(lambda: self._forget_executor(id))
+        else:
+            self._freed_early.append(id)
+
+    def _forget_executor(self, id: int) -> None:
+        with self.lock:
+            self.executors.pop(id, None)
+
+    def export(self, handle: int, slot: Slot, secret: bytes) -> None:
+        self.slots[handle] = self._exports[secret] = slot
+        self._secrets[handle] = secret
+        if (awaited := self._awaited.pop(secret, None)) is not None:
+            awaited.succeed(None)
+
+    def find_export(self, secret: bytes, token: CancelToken) -> Slot | None:
+        """The exported slot, once it is done. None if `token` is cancelled first."""
+        with self.lock:
+            slot = self._exports.get(secret)
+            if slot is None:  # A pull can come before the batch that exports its value.
+                arrival = self._awaited.setdefault(secret, Slot())
+        if slot is None:
+            arrival.wait(token)
+            slot = self._exports.get(secret)
+        if slot is not None:
+            slot.wait(token)
+        return slot if slot is not None and slot.done else None
+
+    def usage(self) -> tuple[int, int]:
+        """The number and bytes of the tensors that the client holds handles to."""
+        with self.lock:
+            slots = {slot for handle, slot in self.slots.items() if handle > 0}
+        values = [slot.value for slot in slots if hasattr(slot, "value")]
+        return len(values), sum(map(size_of, values))
+
+    def end(self, reason: pb.Error) -> None:
+        with self.lock:
+            if self.ended is not None:
+                return
+            self.ended = reason
+            for action in self.on_end:
+                action()
+            self.on_end.clear()
+            self.lifetime.cancel()
+            executors = list(self.executors.values())
+            for executor in executors:
+                executor.cancel(reason.message)
+                # A running op may still make a resource, so each executor sweeps as it stops.
+                executor.retire(self.resources.destroy)
+            for table in (self.slots, self.executors, self._exports, self._awaited):
+                table.clear()
+        self.resources.destroy()

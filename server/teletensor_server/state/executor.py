@@ -1,0 +1,252 @@
+"""Runs one executor's ops in order, on a thread of its own."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.errors import CancelledError, encode_error
+from teletensor_server.engine.engine import Engine, describe_briefly, explain
+from teletensor_server.engine.kernels import Kernel
+from teletensor_server.policy.limits import CREDIT
+from teletensor_server.state.slots import CancelToken, Slot
+
+_IDLE_SECONDS = 5.0  # Then the thread ends; new work starts another.
+_BLOCKED_SECONDS = 0.25  # A shorter wait is taken for ordinary work.
+_REPORT_EVERY = CREDIT // 8
+_MAX_INPUTS_SHOWN = 8
+
+
+class Listener(Protocol):
+    def op_failed(self, failure: pb.Failure) -> None: ...
+
+    def credit_returned(self, executor: "Executor") -> None: ...
+
+
+class Place(NamedTuple):
+    """A device, as TensorFlow and as the client know it."""
+
+    local: str
+    name: str
+    address: str
+
+
+@dataclass(slots=True)
+class Detail:
+    """What an op that is not plain needs besides."""
+
+    outputs: Sequence[Slot]
+    after: Sequence[Slot]
+    finished: Slot
+
+
+@dataclass(slots=True)
+class Marker:
+    """Something other than an op that waits its turn. Cancelling does not drop it."""
+
+    action: Callable[[], None] | None = None
+    credit: int = 0
+
+
+# Kernel, place, inputs, outputs, id, site, token. A plain op's outputs are one Slot.
+# It is a bare tuple because one is made for every op.
+Op = tuple[Kernel, Place, list[Slot], Any, int, pb.Site, CancelToken]
+
+
+class Executor:
+    """The link's reader calls the public methods, and none of them blocks."""
+
+    def __init__(self, id: int, engine: Engine, listener: Listener) -> None:
+        self.id = id
+        self.stop_on_error = False
+        self.token = CancelToken()
+        self.queue: deque[Op | Marker] = deque()
+        self.last_effect: Slot | None = None  # The end of its last op that has no output.
+        self._execute = engine.runtime.execute
+        self._listener = listener
+        self._ran = self._dropped = 0  # Two counts, so that each has one writer.
+        self._halt: pb.Error | None = None
+        self._waiting_since: float | None = None
+        self._lock = threading.Lock()
+        self._work = threading.Lock()  # Unlocked: there may be work.
+        self._running = False
+        self._retired = False
+
+    @property
+    def returned(self) -> int:
+        return self._ran + self._dropped
+
+    @property
+    def blocked(self) -> bool:
+        since = self._waiting_since
+        return since is not None and time.monotonic() - since > _BLOCKED_SECONDS
+
+    def wake(self) -> None:
+        """Call this after appending to `queue`."""
+        with self._lock:
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._serve, name="executor", daemon=True).start()
+            elif self._work.locked():
+                self._work.release()
+
+    def then(self, action: Callable[[], None]) -> None:
+        self.queue.append(Marker(action))
+        self.wake()
+
+    def clear(self) -> None:
+        def resume() -> None:
+            self._halt = None
+
+        self.then(resume)
+
+    def retire(self, action: Callable[[], None]) -> None:
+        """Finishes what is queued, calls `action`, and lets the thread go."""
+        self._retired = True
+        self.then(action)
+
+    def cancel(self, reason: str) -> None:
+        markers: list[Marker] = []
+        while True:
+            try:
+                # From the back, so that the thread cannot take an op out of turn.
+                step = self.queue.pop()
+            except IndexError:
+                break
+            if isinstance(step, Marker):
+                markers.append(step)
+            else:
+                self._finish(step, self._locate(encode_error(CancelledError(reason)), step))
+                self._dropped += 1
+        self.queue.extend(reversed(markers))
+        token, self.token = self.token, CancelToken()
+        token.cancel()
+        self._listener.credit_returned(self)
+        self.wake()
+
+    def _serve(self) -> None:
+        while True:
+            self._drain()
+            if self._retired or not self._work.acquire(timeout=_IDLE_SECONDS):
+                with self._lock:
+                    if not self.queue:
+                        self._running = False
+                        return
+
+    def _drain(self) -> None:
+        take, execute = self.queue.popleft, self._execute
+        while True:
+            try:
+                step = take()
+            except IndexError:
+                return
+            if isinstance(step, Marker):
+                self._pass(step)
+                continue
+            kernel, place, inputs, output, _, _, _ = step
+            if kernel.plain and self._halt is None:
+                try:
+                    (output.value,) = execute(
+                        place.local, kernel.op, [slot.value for slot in inputs], kernel.attrs, 1
+                    )
+                except AttributeError:  # An input is pending or has failed.
+                    self._run_carefully(step)
+                except Exception as error:
+                    self._fail(step, self._blame(explain(error), step))
+                else:
+                    if output.watchers:
+                        output.notify()
+            else:
+                self._run_carefully(step)
+            self._ran += 1
+            if not self._ran % _REPORT_EVERY:
+                self._listener.credit_returned(self)
+
+    def _pass(self, marker: Marker) -> None:
+        before = self._ran
+        self._ran += marker.credit
+        if self._ran // _REPORT_EVERY != before // _REPORT_EVERY:
+            self._listener.credit_returned(self)
+        if marker.action is not None:
+            marker.action()
+
+    def _run_carefully(self, op: Op) -> None:
+        kernel, place, inputs, target, _, _, token = op
+        if self._halt is not None:
+            self._fail(op, self._halt)
+            return
+        results = error = None
+        try:
+            for slot in (*inputs, *target.after) if isinstance(target, Detail) else inputs:
+                if not slot.done:
+                    self._waiting_since = time.monotonic()
+                    slot.wait(token)
+                    self._waiting_since = None
+            if not token.cancelled:
+                error = next((slot.error for slot in inputs if slot.error is not None), None)
+                if error is None:
+                    self._waiting_since = time.monotonic() if kernel.blocking else None
+                    values = [slot.value for slot in inputs]
+                    results = kernel.run(place.local, values, token.kernels)
+        except Exception as raised:
+            error = self._blame(explain(raised), op)
+        self._waiting_since = None
+
+        if results is not None:
+            for slot, value in zip(_outputs(target), results, strict=True):
+                slot.succeed(value)
+            if isinstance(target, Detail):
+                target.finished.succeed(None)
+        elif token.cancelled or error is None:
+            self._finish(op, self._locate(encode_error(CancelledError("cancelled")), op))
+        elif error.origin or error.op:
+            self._fail(op, error)
+        else:  # An input that no op made, such as a bad upload: this op is the first to fail.
+            copy = pb.Error()
+            copy.CopyFrom(error)
+            self._fail(op, self._blame(copy, op))
+
+    def _fail(self, op: Op, error: pb.Error) -> None:
+        kernel, _, _, _, id, _, _ = op
+        halts = self.stop_on_error and self._halt is None
+        if halts:
+            self._halt = pb.Error()
+            self._halt.CopyFrom(error)
+            self._halt.message += " (this stopped its executor, and the ops queued behind it)"
+        if halts or error.origin == id or not kernel.outputs:
+            self._listener.op_failed(
+                pb.Failure(executor=self.id, op=id, error=error, no_output=not kernel.outputs)
+            )
+        self._finish(op, error)
+
+    @staticmethod
+    def _finish(op: Op, error: pb.Error) -> None:
+        target = op[3]
+        for slot in _outputs(target):
+            slot.fail(error)
+        if isinstance(target, Detail):
+            target.finished.succeed(None)
+
+    @staticmethod
+    def _locate(error: pb.Error, op: Op) -> pb.Error:
+        kernel, place, _, _, _, site, _ = op
+        error.op, error.device = kernel.op, place.name
+        error.address = error.address or place.address
+        error.site.CopyFrom(site)
+        return error
+
+    def _blame(self, error: pb.Error, op: Op) -> pb.Error:
+        """Marks `error` as starting at `op`."""
+        _, _, inputs, _, error.origin, _, _ = op
+        for slot in inputs[:_MAX_INPUTS_SHOWN]:
+            error.inputs.append(describe_briefly(slot.value) if hasattr(slot, "value") else "?")
+        if len(inputs) > _MAX_INPUTS_SHOWN:
+            error.inputs.append(f"and {len(inputs) - _MAX_INPUTS_SHOWN} more")
+        return self._locate(error, op)
+
+
+def _outputs(target: Slot | Detail) -> Sequence[Slot]:
+    return target.outputs if isinstance(target, Detail) else (target,)
