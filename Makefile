@@ -21,8 +21,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.server
-	$(BIN)/teletensor bench
+bench: .venv/.bench
+	$(BIN)/teletensor bench $$($(BIN)/python benchmarks/installed_peers.py)
 
 generate: .venv/generated
 	cp .venv/generated/teletensor/v1/worker_pb2.py* $(WIRE)/
@@ -43,6 +43,10 @@ $(BIN)/python:
 .venv/.server: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[server]'
 	touch $@
+
+.venv/.bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[server,bench]'
+	touch $@ .venv/.server
 
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[server,examples,dev]'
