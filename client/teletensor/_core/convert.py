@@ -111,6 +111,8 @@ def _from_objects(array: Array, dtype: DType | None, default_float: DType) -> tu
     if kind is None:
         names = " and ".join(sorted(each.__name__ for each in types))
         raise InvalidTypeError(f"cannot make a tensor of {names}: it holds numbers or strings")
+    if kind != "string" and dtype is dtypes.string:
+        raise InvalidTypeError(f"cannot convert {kind} data to string")
     if kind != "string" or (not items and dtype not in (None, dtypes.string)):
         numbers, dtype = to_array(items, dtype, default_float)
         return numbers.reshape(array.shape), dtype

@@ -1,9 +1,11 @@
 """Large values, on a connection of their own."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any
 
 import grpc
 
@@ -18,10 +20,51 @@ from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import Error, decode_error, error_class
 from teletensor._wire.grpc_stub import Stub, failure_reason
 
-T = TypeVar("T")
-
 _ATTEMPTS = 10
 _LINK_FAULTS = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL}
+
+
+class _Attempt:
+    """One try at a transfer, on a thread of its own.
+
+    Ctrl-C inside gRPC's Python code can leave its locks held, so the program's thread only waits.
+    """
+
+    def __init__(self, work: Callable[["_Attempt"], None]) -> None:
+        self.moved = 0
+        self._work = work
+        self._abandoned = False
+        self._outcome: SimpleQueue[Exception | None] = SimpleQueue()
+
+    def run(self, show: Callable[[int], None]) -> None:
+        try:
+            threading.Thread(target=self._run, name="teletensor-transfer", daemon=True).start()
+            while True:
+                try:
+                    error = self._outcome.get(timeout=POLL_SECONDS)
+                    break
+                except Empty:
+                    show(self.moved)
+        finally:
+            self._abandoned = True
+        if error is not None:
+            raise error
+
+    def _run(self) -> None:
+        error = None
+        try:
+            self._work(self)
+        except Exception as raised:
+            error = raised
+        del self._work  # It holds the array.
+        self._outcome.put(error)
+
+    def watch(self, stream: Iterator[bytes]) -> Iterator[bytes]:
+        for chunk in stream:
+            if self._abandoned:
+                return
+            self.moved += len(chunk)
+            yield chunk
 
 
 class Bulk:
@@ -41,42 +84,37 @@ class Bulk:
         self._stub.close()
 
     def upload(self, handle: int, device: int, array: Array, dtype: DType) -> None:
-        header = pb.Header(context=self._link.key, handle=handle, device=device)
+        def work(attempt: _Attempt) -> None:
+            header = pb.Header(context=self._link.key, handle=handle, device=device)
+            self._send(attempt.watch(chunks.write_value(header, array, dtype)))
+
         self._waits.flush()  # Frees first, so that the old value and the new are not both held.
         label = f"Uploading to {self._link.address}"
         with ProgressBar(label, codec.wire_size(array, dtype)) as bar:
-            self._retry(lambda: self._send(chunks.write_value(header, array, dtype), bar.show))
+            self._retry(work, bar.show)
 
     def download(self, handles: Sequence[int], total: int) -> list[Array]:
         arrays: list[Array] = []
-        finished = 0
 
-        def attempt() -> None:
-            nonlocal finished
-            received = finished
-
-            def advance(size: int) -> None:
-                nonlocal received
-                received += size
-                bar.show(received)
-
+        def work(attempt: _Attempt) -> None:
+            attempt.moved = sum(array.nbytes for array in arrays)
             request = pb.DownloadRequest(context=self._link.key, handles=handles[len(arrays) :])
-            with self._receiving(self._stub.download(request)) as stream:
+            with self._receiving(self._stub.download(request)) as received:
+                stream = attempt.watch(received)
                 for _ in request.handles:
                     value = chunks.read_header(stream).value
                     self._raise(value.error)
-                    data = chunks.read_data(value, stream, advance)
+                    data = chunks.read_data(value, stream)
                     arrays.append(codec.decode(data, dtypes.from_code(value.dtype), value.shape))
-                    finished = received
 
         with ProgressBar(f"Downloading from {self._link.address}", total) as bar:
-            self._retry(attempt)
+            self._retry(work, bar.show)
         return arrays
 
     def relay(self, ticket: pb.Ticket, target: "Bulk", handle: int) -> None:
         """Passes an exported value on to another worker, a chunk at a time."""
 
-        def attempt() -> None:
+        def work(_: _Attempt) -> None:
             broke: list[grpc.RpcError] = []
 
             def rest(stream: Iterator[bytes]) -> Iterator[bytes]:
@@ -89,7 +127,7 @@ class Bulk:
             with self._receiving(self._stub.pull(ticket)) as stream:
                 header = chunks.read_header(stream)
                 header.context.CopyFrom(target._link.key)
-                header.handle = handle
+                header.handle, header.relayed = handle, True
                 try:
                     target._send(rest(stream))
                 except Error:
@@ -97,32 +135,22 @@ class Bulk:
                         raise broke[0] from None
                     raise
 
-        self._retry(attempt, target._link)
+        self._retry(work, other=target._link)
 
     def fail(self, handle: int, error: pb.Error) -> None:
         """Gives an imported handle an error in place of its value."""
-        header = pb.Header(context=self._link.key, handle=handle, value=pb.Value(error=error))
-        self._retry(lambda: self._send(iter([chunks.header_chunk(header)])))
+        header = pb.Header(context=self._link.key, handle=handle, relayed=True)
+        header.value.error.CopyFrom(error)
+        self._retry(lambda _: self._send(iter([chunks.header_chunk(header)])))
 
-    def _send(self, stream: Iterator[bytes], show: Callable[[int], None] | None = None) -> None:
-        sent = 0
-
+    def _send(self, stream: Iterator[bytes]) -> None:
         def counted() -> Iterator[bytes]:
-            nonlocal sent
             for chunk in stream:
-                sent += len(chunk)
                 self.bytes_sent += len(chunk)
                 yield chunk
 
         with self._running(self._stub.upload.future(counted())) as call:
-            while True:
-                try:
-                    reply = call.result(timeout=POLL_SECONDS)
-                    break
-                except grpc.FutureTimeoutError:
-                    if show is not None:
-                        show(sent)
-        self._raise(reply.error)
+            self._raise(call.result().error)
 
     def _raise(self, error: pb.Error) -> None:
         if error.kind == pb.Error.KIND_WORKER_LOST:
@@ -150,8 +178,13 @@ class Bulk:
         with self._running(call):
             yield counted()
 
-    def _retry(self, attempt: Callable[[], T], *others: Link) -> T:
-        links = (self._link, *others)
+    def _retry(
+        self,
+        work: Callable[[_Attempt], None],
+        show: Callable[[int], None] = lambda _: None,
+        other: Link | None = None,
+    ) -> None:
+        links = {self._link, other or self._link}
         patience = self._waits.patience()
         for number in range(_ATTEMPTS):
             time.sleep(number * POLL_SECONDS)
@@ -160,7 +193,8 @@ class Bulk:
                 time.sleep(POLL_SECONDS)
                 patience.check(links)
             try:
-                return attempt()
+                _Attempt(work).run(show)
+                return
             except grpc.FutureCancelledError:
                 reason = "the link broke"
             except grpc.RpcError as error:

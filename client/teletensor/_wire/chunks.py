@@ -3,7 +3,7 @@
 Data chunks are framed here, not by protobuf, which would copy each twice more in either direction.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -58,9 +58,7 @@ def read_header(chunks: Iterator[bytes]) -> pb.Header:
     return chunk.header
 
 
-def read_data(
-    value: pb.Value, chunks: Iterator[bytes], advance: Callable[[int], None] | None = None
-) -> bytes | codec.Bytes:
+def read_data(value: pb.Value, chunks: Iterator[bytes]) -> bytes | codec.Bytes:
     """The elements of `value`, read from `chunks` unless they are inline."""
     size = value.bulk_size
     if not size:
@@ -80,8 +78,6 @@ def read_data(
         # NumPy releases the GIL while it copies; a memoryview would not.
         buffer[position : position + len(piece)] = piece
         position += len(piece)
-        if advance is not None:
-            advance(len(piece))
     return buffer
 
 

@@ -331,16 +331,18 @@ class Chunk(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., header: _Optional[_Union[Header, _Mapping]] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("value", "context", "handle", "device")
+    __slots__ = ("value", "context", "handle", "device", "relayed")
     VALUE_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    RELAYED_FIELD_NUMBER: _ClassVar[int]
     value: Value
     context: ContextKey
     handle: int
     device: int
-    def __init__(self, value: _Optional[_Union[Value, _Mapping]] = ..., context: _Optional[_Union[ContextKey, _Mapping]] = ..., handle: _Optional[int] = ..., device: _Optional[int] = ...) -> None: ...
+    relayed: bool
+    def __init__(self, value: _Optional[_Union[Value, _Mapping]] = ..., context: _Optional[_Union[ContextKey, _Mapping]] = ..., handle: _Optional[int] = ..., device: _Optional[int] = ..., relayed: bool = ...) -> None: ...
 
 class UploadReply(_message.Message):
     __slots__ = ("error",)

@@ -75,8 +75,12 @@ class Engine:
         if dtype is dtypes.variant:
             text = self._run(self.host, "SerializeTensor", tensor, "T", dtype)
             return np.frombuffer(private.view(text), np.uint8), dtype
-        element = dtype.dtype  # Raises for a resource.
-        return np.asarray(private.view(tensor), element), dtype
+        return self.elements(tensor, dtype), dtype
+
+    @staticmethod
+    def elements(tensor: EagerTensor, dtype: DType) -> codec.Array:
+        element = dtype.dtype  # Raises for a resource or variant.
+        return np.asarray(private.view(tensor), element)
 
     def summarize(self, tensor: EagerTensor) -> str:
         if dtypes.from_code(private.dtype_code(tensor))._kind == "opaque":
@@ -99,8 +103,8 @@ def _configure(settings: Settings) -> None:
         tf.config.threading.set_inter_op_parallelism_threads(settings.threads)
 
 
-def describe(tensor: EagerTensor) -> pb.Value:
-    return pb.Value(dtype=private.dtype_code(tensor), shape=private.shape_of(tensor))
+def describe(tensor: EagerTensor) -> tuple[DType, tuple[int, ...]]:
+    return dtypes.from_code(private.dtype_code(tensor)), private.shape_of(tensor)
 
 
 def describe_briefly(tensor: EagerTensor) -> str:
@@ -109,10 +113,10 @@ def describe_briefly(tensor: EagerTensor) -> str:
 
 def size_of(tensor: EagerTensor) -> int:
     """The bytes of its elements. What a resource or variant refers to is not counted."""
-    dtype = dtypes.from_code(private.dtype_code(tensor))
+    dtype, shape = describe(tensor)
     if dtype is dtypes.string:
-        return codec.wire_size(np.asarray(private.view(tensor), object), dtype)
-    return codec.least_size(dtype, private.shape_of(tensor))
+        return codec.wire_size(Engine.elements(tensor, dtype), dtype)
+    return codec.least_size(dtype, shape)
 
 
 def explain(error: Exception) -> pb.Error:

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError, NotFoundError, encode_error
@@ -39,6 +40,8 @@ class Context:
         self.lock = threading.RLock()
         self.slots: dict[int, Slot] = {}  # Constants have negative keys.
         self.executors: dict[int, Executor] = {}
+        # An op may wait for an import whose handle has been freed.
+        self.imports: WeakValueDictionary[int, Slot] = WeakValueDictionary()
         self.ended: pb.Error | None = None
         self.lifetime = CancelToken()
         self.on_end: list[Callable[[], None]] = []
@@ -84,9 +87,11 @@ class Context:
                 output.variable = slot.variable
         return detail
 
-    def upload_target(self, handle: int) -> Slot:
-        """The slot for an uploaded value. It may exist already, waiting for a relay."""
+    def upload_target(self, handle: int, *, relayed: bool) -> Slot:
+        """The slot for an uploaded value. If nobody wants the value now, one that nobody holds."""
         with self.lock:
+            if relayed:
+                return self.imports.get(handle) or Slot()
             if self.ended is not None or handle in self._freed_early:
                 return Slot()
             return self.slots.setdefault(handle, Slot())

@@ -37,7 +37,7 @@ def print_report(medians: Medians, rounds: int) -> None:
     print(
         f"\nMedians of {rounds} interleaved rounds on {os.cpu_count()} cores, "
         f"Python {platform.python_version()}.\n"
-        "stock is TensorFlow's own remote execution, in the faster of its two modes for each case.\n"
+        "stock is TensorFlow's own remote execution, in its faster mode for each case.\n"
         "A ratio is their figure over ours, so above 1x Teletensor is ahead."
     )
 

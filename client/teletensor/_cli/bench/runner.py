@@ -82,7 +82,7 @@ def run_benchmark(rounds: int, cases: Sequence[str], peers: Sequence[Path], as_j
 
 
 def _compete(cases: list[str], peers: Sequence[Path], rounds: int) -> Medians:
-    commands = [("-m", f"{__package__}.ours")]
+    commands: list[tuple[str, ...]] = [("-m", f"{__package__}.ours")]
     commands += [("-m", f"{__package__}.stock", mode) for mode in ("sync", "async", "local")]
     medians: Medians = {}
     with contextlib.ExitStack() as stack:

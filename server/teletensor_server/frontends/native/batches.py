@@ -171,7 +171,8 @@ class BatchReader:
 
     def _import(self, handle: int, index: int) -> None:
         report = partial(self._outbox.import_report, handle)
-        self._context.slots[handle] = import_slot(self._peers, self._ticket(index), report)
+        slot = import_slot(self._peers, self._ticket(index), report)
+        self._context.slots[handle] = self._context.imports[handle] = slot
 
     def _cancel(self, id: int) -> None:
         if id in self._context.executors:

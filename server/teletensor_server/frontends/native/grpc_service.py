@@ -151,7 +151,7 @@ class Service:
             raise
         except Exception as error:
             return pb.UploadReply(error=explain(error))
-        target = context.upload_target(header.handle)
+        target = context.upload_target(header.handle, relayed=header.relayed)
         if target.done:
             pass  # A repeat, after the first reply was lost.
         elif arrived.error is not None:

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-from teletensor._wire import codec, dtypes
+from teletensor._wire import codec
 from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.dtypes import DType
 from teletensor._wire.protocol import CHUNK_BYTES, MESSAGE_TARGET_BYTES
 from teletensor_server.engine.engine import Engine, describe, explain
 from teletensor_server.state.executor import Executor
@@ -42,9 +43,9 @@ class Outbox:
 
     def answer_with(self, request: int, opcode: int, slot: Slot) -> None:
         def add(reply: pb.Reply) -> int:
-            value = self._value(opcode, slot)
-            reply.answers.add(request=request, value=value)
-            return _SMALL_ITEM_BYTES + value.ByteSize()
+            return _SMALL_ITEM_BYTES + self._fill(
+                reply.answers.add(request=request).value, opcode, slot
+            )
 
         self._items.put(add)
 
@@ -94,28 +95,33 @@ class Outbox:
 
         self._items.put(item)
 
-    def _value(self, opcode: int, slot: Slot) -> pb.Value:
-        if slot.error is not None:
-            return pb.Value(error=slot.error)
-        try:
-            value = describe(slot.value)
-            if opcode == pb.SUMMARIZE:
-                value.summary = self._engine.summarize(slot.value)
-            elif opcode == pb.FETCH:
-                self._attach_data(value, slot)
-            return value
-        except Exception as error:
-            return pb.Value(error=explain(error))
+    def _fill(self, value: pb.Value, opcode: int, slot: Slot) -> int:
+        """Writes the answer into `value`, and returns its size."""
+        error = slot.error
+        if error is None:
+            try:
+                dtype, shape = describe(slot.value)
+                value.dtype = dtype._code
+                value.shape.extend(shape)
+                if opcode == pb.SUMMARIZE:
+                    value.summary = self._engine.summarize(slot.value)
+                    return len(value.summary)
+                return self._attach_data(value, slot, dtype, shape) if opcode == pb.FETCH else 0
+            except Exception as raised:
+                error = explain(raised)
+        value.CopyFrom(pb.Value(error=error))
+        return value.ByteSize()
 
-    def _attach_data(self, value: pb.Value, slot: Slot) -> None:
-        dtype = dtypes.from_code(value.dtype)
+    def _attach_data(
+        self, value: pb.Value, slot: Slot, dtype: DType, shape: tuple[int, ...]
+    ) -> int:
         # A large tensor is not read here: on a GPU that would be a copy, and Download makes one.
-        size = codec.least_size(dtype, value.shape)
+        size = codec.least_size(dtype, shape)
         if size <= CHUNK_BYTES:
-            dtype.dtype  # noqa: B018  Raises for a resource or variant.
-            array, _ = self._engine.dump(slot.value)
+            array = self._engine.elements(slot.value, dtype)
             size = codec.wire_size(array, dtype)
             if size <= CHUNK_BYTES:
                 value.data = codec.encode(array, dtype)
-                return
+                return size
         value.bulk_size = size
+        return 0

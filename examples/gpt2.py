@@ -1,0 +1,147 @@
+"""Greedy text generation with distilgpt2, half of its layers on each of two workers.
+
+    python examples/gpt2.py --prompt "The capital of France is" --tokens 16 [--cluster A,B]
+
+It needs the [examples] extra, and [server] too unless --cluster names running workers. The
+weights (350 MB) come from Hugging Face on the first run.
+"""
+
+import argparse
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from safetensors import safe_open
+from tokenizers import Tokenizer
+
+import teletensor as tt
+
+MODEL = "distilbert/distilgpt2"
+ops = tt.raw_ops
+
+
+class Layer:
+    """One transformer block. Its weights and its key/value cache stay on its device."""
+
+    def __init__(self, weights: dict[str, tt.Tensor], heads: int) -> None:
+        self.weights = weights
+        self.heads = heads
+        self.device = weights["ln_1.weight"].device
+        self.cache: list[tt.Tensor] = []
+
+    def __call__(self, x: tt.Tensor, mask: np.ndarray) -> tt.Tensor:
+        with tt.device(self.device):
+            x = x + self.attend(normalize(x, self.weights, "ln_1"), mask)
+            hidden = gelu(self.dense(normalize(x, self.weights, "ln_2"), "mlp.c_fc"))
+            return x + self.dense(hidden, "mlp.c_proj")
+
+    def dense(self, x: tt.Tensor, name: str) -> tt.Tensor:
+        product: tt.Tensor = ops.MatMul(a=x, b=self.weights[f"{name}.weight"])
+        return product + self.weights[f"{name}.bias"]
+
+    def attend(self, x: tt.Tensor, mask: np.ndarray) -> tt.Tensor:
+        width = self.weights["ln_1.weight"].size
+        packed = self.dense(x, "attn.c_attn")
+        packed = ops.Reshape(tensor=packed, shape=[-1, 3, self.heads, width // self.heads])
+        query, *new = ops.Unpack(value=ops.Transpose(x=packed, perm=[1, 2, 0, 3]), num=3)
+        if self.cache:
+            new = [ops.ConcatV2(values=pair, axis=1) for pair in zip(self.cache, new, strict=True)]
+        keys, values = self.cache = new
+        scores = ops.BatchMatMulV2(x=query, y=keys, adj_y=True) / math.sqrt(width // self.heads)
+        mixed = ops.BatchMatMulV2(x=ops.Softmax(logits=scores + mask), y=values)
+        joined = ops.Reshape(tensor=ops.Transpose(x=mixed, perm=[1, 0, 2]), shape=[-1, width])
+        return self.dense(joined, "attn.c_proj")
+
+
+def normalize(x: tt.Tensor, weights: dict[str, tt.Tensor], name: str) -> tt.Tensor:
+    mean: tt.Tensor = ops.Mean(input=x, axis=-1, keep_dims=True)
+    x = x - mean
+    scale: tt.Tensor = ops.Rsqrt(x=ops.Mean(input=x * x, axis=-1, keep_dims=True) + 1e-5)
+    return x * scale * weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+
+def gelu(x: tt.Tensor) -> tt.Tensor:
+    gate: tt.Tensor = ops.Tanh(x=math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+    return 0.5 * x * (1 + gate)
+
+
+class Model:
+    def __init__(self, config: dict[str, Any], devices: Sequence[tt.Device]) -> None:
+        file: Any = safe_open(hf_hub_download(MODEL, "model.safetensors"), "numpy")
+
+        def upload(prefix: str, device: tt.Device, only: tuple[str, ...]) -> dict[str, tt.Tensor]:
+            names = {key: key.removeprefix(prefix) for key in file.keys()}  # noqa: SIM118
+            return {
+                name: tt.asarray(file.get_tensor(key), device=device)
+                for key, name in names.items()
+                if name.startswith(only)
+            }
+
+        self.weights = upload("transformer.", devices[0], ("wte", "wpe", "ln_f"))
+        count, parts = config["n_layer"], ("ln_", "attn.c_", "mlp.")
+        self.layers = [
+            Layer(
+                upload(f"transformer.h.{index}.", devices[index * len(devices) // count], parts),
+                config["n_head"],
+            )
+            for index in range(count)
+        ]
+
+    def generate(self, prompt: list[int], count: int) -> Iterator[int]:
+        """Makes one round trip for each token."""
+        embeddings, positions = self.weights["wte.weight"], self.weights["wpe.weight"]
+        tokens, seen = prompt, 0
+        for _ in range(count):
+            places = np.arange(seen, seen + len(tokens))
+            seen += len(tokens)
+            mask = np.where(np.arange(seen) > places[:, None], -1e9, 0).astype(np.float32)
+            x = ops.Gather(params=embeddings, indices=tokens)
+            x = x + ops.Gather(params=positions, indices=places)
+            for layer in self.layers:
+                x = layer(x, mask)
+            last = ops.Gather(params=x, indices=[len(tokens) - 1]).to_device(embeddings.device)
+            last = normalize(last, self.weights, "ln_f")
+            logits = ops.MatMul(a=last, b=embeddings, transpose_b=True)
+            tokens = [int(ops.ArgMax(input=logits, dimension=1))]
+            yield tokens[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--prompt", default="The capital of France is")
+    parser.add_argument("--tokens", type=int, default=16, help="how many to generate")
+    parser.add_argument("--cluster", metavar="A,B", help="running workers; default: start two")
+    arguments = parser.parse_args()
+
+    config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
+    tokenizer: Any = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0.
+        tokenizer = tokenizer.compile()
+    prompt = tokenizer.encode(arguments.prompt).ids or [config["bos_token_id"]]
+    room = config["n_positions"] - len(prompt)
+    if not 0 <= arguments.tokens <= room:
+        parser.error(f"--tokens must be from 0 to {room}, as the prompt has {len(prompt)}")
+
+    with tt.connect(arguments.cluster) if arguments.cluster else tt.local(workers=2) as context:
+        by_worker = {device.address_space: device for device in context.devices}  # GPUs are last.
+        model = Model(config, list(by_worker.values()))
+        for index, layer in enumerate(model.layers):
+            print(f"layer {index}: {layer.device}")
+        started = time.perf_counter()
+        generated = list(model.generate(prompt, arguments.tokens))
+        print(f"{len(generated)} tokens in {time.perf_counter() - started:.2f} s: {generated}")
+    # The last line is the whole text, so line breaks in it are shown as \n.
+    print(tokenizer.decode(prompt + generated, skip_special_tokens=False).replace("\n", "\\n"))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except tt.errors.Error as error:
+        sys.exit(f"gpt2.py: {error}")

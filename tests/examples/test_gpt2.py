@@ -1,0 +1,29 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "gpt2.py"
+# What `transformers` generates greedily.
+TOKENS = [262, 3139, 286, 262, 4141, 2066, 13, 383, 3139, 286, 4881, 318, 262, 3139, 286, 262]
+
+
+@pytest.mark.timeout(900)  # The first run downloads the weights.
+def test_it_continues_as_transformers_does(cluster):
+    flags = [
+        "--prompt",
+        "The capital of France is",
+        "--tokens",
+        "16",
+        "--cluster",
+        ",".join(cluster),
+    ]
+    result = subprocess.run([sys.executable, EXAMPLE, *flags], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert str(TOKENS) in result.stdout
+    assert [result.stdout.count(f"task:{task}") for task in (0, 1)] == [3, 3]
+    assert result.stdout.splitlines()[-1] == (
+        "The capital of France is the capital of the French Republic. "
+        "The capital of France is the capital of the"
+    )

@@ -1,0 +1,68 @@
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import teletensor as tt
+from tests.support.workers import eventually, live, status
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_workers_outlive_the_thread_that_started_them_and_stop_at_close(tmp_path, monkeypatch):
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('shadowed')")
+    monkeypatch.chdir(tmp_path)
+    with ThreadPoolExecutor() as pool:
+        ctx = pool.submit(tt.local, workers=2, cpu_devices=2).result()
+    with ctx:
+        pids = live(ctx.addresses, "pid")
+        assert len(ctx.devices) == 4
+        x = tt.asarray(1, device=ctx.devices[3]) + 1
+        assert int(x) == 2
+        os.kill(pids[1], signal.SIGKILL)
+        with pytest.raises(tt.errors.WorkerLostError, match="SIGKILL"):
+            x.numpy()
+        assert int(tt.asarray(2) + 1) == 3
+    assert all(map(gone, pids))
+
+
+def test_workers_die_with_a_killed_parent():
+    script = "import teletensor as tt; print(tt.local().addresses[0], flush=True); input()"
+    command = [sys.executable, "-c", script]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as parent:
+        pid = status(parent.stdout.readline().strip())["pid"]
+        assert os.getsid(pid) == pid  # So that Ctrl-C misses it.
+        parent.kill()
+    eventually(lambda: gone(pid))
+
+
+def test_without_the_extra_the_error_names_it(monkeypatch):
+    monkeypatch.delitem(sys.modules, "tensorflow", raising=False)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(tt.errors.Error, match=r"teletensor\[server\]"):
+        tt.local()
+
+
+def test_a_worker_that_cannot_start_says_why(tmp_path, monkeypatch):
+    (tmp_path / "tensorflow.py").write_text("raise RuntimeError('a broken build')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(tt.errors.UnavailableError, match="TensorFlow 2.*a broken build"):
+        tt.local()
+
+
+@pytest.mark.parametrize("workers", [0, 1.5, "2"])
+def test_a_bad_count(workers):
+    with pytest.raises(tt.errors.InvalidArgumentError, match="workers"):
+        tt.local(workers)
