@@ -15,7 +15,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from tokenizers import Tokenizer
@@ -23,7 +22,6 @@ from tokenizers import Tokenizer
 import teletensor as tt
 
 MODEL = "distilbert/distilgpt2"
-ops = tt.raw_ops
 
 
 class Layer:
@@ -33,42 +31,32 @@ class Layer:
         self.weights = weights
         self.heads = heads
         self.device = weights["ln_1.weight"].device
-        self.cache: list[tt.Tensor] = []
+        self.cache: tt.Tensor | None = None
 
-    def __call__(self, x: tt.Tensor, mask: np.ndarray) -> tt.Tensor:
+    def __call__(self, x: tt.Tensor) -> tt.Tensor:
         with tt.device(self.device):
-            x = x + self.attend(normalize(x, self.weights, "ln_1"), mask)
-            hidden = gelu(self.dense(normalize(x, self.weights, "ln_2"), "mlp.c_fc"))
-            return x + self.dense(hidden, "mlp.c_proj")
+            x = x + self.attend(normalize(x, self.weights, "ln_1"))
+            hidden = self.dense(normalize(x, self.weights, "ln_2"), "mlp.c_fc")
+            return x + self.dense(tt.nn.gelu(hidden, approximate=True), "mlp.c_proj")
 
     def dense(self, x: tt.Tensor, name: str) -> tt.Tensor:
-        product: tt.Tensor = ops.MatMul(a=x, b=self.weights[f"{name}.weight"])
-        return product + self.weights[f"{name}.bias"]
+        return x @ self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
 
-    def attend(self, x: tt.Tensor, mask: np.ndarray) -> tt.Tensor:
-        width = self.weights["ln_1.weight"].size
-        packed = self.dense(x, "attn.c_attn")
-        packed = ops.Reshape(tensor=packed, shape=[-1, 3, self.heads, width // self.heads])
-        query, *new = ops.Unpack(value=ops.Transpose(x=packed, perm=[1, 2, 0, 3]), num=3)
-        if self.cache:
-            new = [ops.ConcatV2(values=pair, axis=1) for pair in zip(self.cache, new, strict=True)]
-        keys, values = self.cache = new
-        scores = ops.BatchMatMulV2(x=query, y=keys, adj_y=True) / math.sqrt(width // self.heads)
-        mixed = ops.BatchMatMulV2(x=ops.Softmax(logits=scores + mask), y=values)
-        joined = ops.Reshape(tensor=ops.Transpose(x=mixed, perm=[1, 0, 2]), shape=[-1, width])
-        return self.dense(joined, "attn.c_proj")
+    def attend(self, x: tt.Tensor) -> tt.Tensor:
+        # The axes become: query, key or value; head; position; feature.
+        qkv = self.dense(x, "attn.c_attn").reshape(len(x), 3, self.heads, -1).transpose(1, 2, 0, 3)
+        self.cache = qkv[1:] if self.cache is None else tt.concat([self.cache, qkv[1:]], axis=2)
+        queries, (keys, values) = qkv[0], self.cache
+        scores = queries @ keys.mT / math.sqrt(keys.shape[-1])
+        if len(x) > 1:  # No position may see a later one.
+            seen = keys.shape[1]
+            scores = scores + tt.triu(tt.full((len(x), seen), -tt.inf), k=seen - len(x) + 1)
+        mixed = tt.nn.softmax(scores) @ values
+        return self.dense(mixed.transpose(1, 0, 2).reshape(x.shape), "attn.c_proj")
 
 
 def normalize(x: tt.Tensor, weights: dict[str, tt.Tensor], name: str) -> tt.Tensor:
-    mean: tt.Tensor = ops.Mean(input=x, axis=-1, keep_dims=True)
-    x = x - mean
-    scale: tt.Tensor = ops.Rsqrt(x=ops.Mean(input=x * x, axis=-1, keep_dims=True) + 1e-5)
-    return x * scale * weights[f"{name}.weight"] + weights[f"{name}.bias"]
-
-
-def gelu(x: tt.Tensor) -> tt.Tensor:
-    gate: tt.Tensor = ops.Tanh(x=math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
-    return 0.5 * x * (1 + gate)
+    return tt.nn.layer_norm(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
 
 
 class Model:
@@ -98,17 +86,12 @@ class Model:
         embeddings, positions = self.weights["wte.weight"], self.weights["wpe.weight"]
         tokens, seen = prompt, 0
         for _ in range(count):
-            places = np.arange(seen, seen + len(tokens))
+            x = embeddings[tokens] + positions[seen : seen + len(tokens)]
             seen += len(tokens)
-            mask = np.where(np.arange(seen) > places[:, None], -1e9, 0).astype(np.float32)
-            x = ops.Gather(params=embeddings, indices=tokens)
-            x = x + ops.Gather(params=positions, indices=places)
             for layer in self.layers:
-                x = layer(x, mask)
-            last = ops.Gather(params=x, indices=[len(tokens) - 1]).to_device(embeddings.device)
-            last = normalize(last, self.weights, "ln_f")
-            logits = ops.MatMul(a=last, b=embeddings, transpose_b=True)
-            tokens = [int(ops.ArgMax(input=logits, dimension=1))]
+                x = layer(x)
+            last = normalize(x[-1].to_device(embeddings.device), self.weights, "ln_f")
+            tokens = [int((embeddings @ last).argmax())]
             yield tokens[0]
 
 

@@ -7,6 +7,7 @@ import teletensor as tt
 from tests.support.workers import Daemon
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it when it is imported.
 os.environ.pop("TELETENSOR_CLUSTER", None)
 
 settings.register_profile(

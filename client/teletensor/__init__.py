@@ -1,75 +1,68 @@
 """Teletensor runs tensor operations on other machines.
 
 Open a context with `connect` or `local`, make tensors with `asarray`, and compute with them as
-with NumPy. Nothing waits until the program needs a value.
+with NumPy: this module is an Array API namespace. Nothing waits until the program needs a value.
 """
 
-from teletensor import errors, raw_ops
-from teletensor._array import operators as _operators
-from teletensor._array.conversion import asarray
-from teletensor._core.device import Device
-from teletensor._core.scope import device
-from teletensor._core.tensor import Tensor, fetch
-from teletensor._launch.connect import connect
-from teletensor._launch.local import local
-from teletensor._remote.context import Context
-from teletensor._remote.executor import Executor
+from math import e as e, inf as inf, nan as nan, pi as pi
+
+from teletensor import (
+    errors as errors,
+    fft as fft,
+    linalg as linalg,
+    nn as nn,
+    random as random,
+    raw_ops as raw_ops,
+    special as special,
+)
+from teletensor._array import methods as _methods, operators as _operators
+from teletensor._array.buffers import *
+from teletensor._array.contractions import *
+from teletensor._array.conversion import asarray as asarray
+from teletensor._array.creation import *
+from teletensor._array.data_types import *
+from teletensor._array.elementwise import *
+from teletensor._array.indexing import *
+from teletensor._array.joining import *
+from teletensor._array.matmul import matmul as matmul
+from teletensor._array.prefetch import prefetch as prefetch
+from teletensor._array.rearranging import *
+from teletensor._array.reductions import *
+from teletensor._array.sorting import *
+from teletensor._core.device import Device as Device
+from teletensor._core.fetch import fetch as fetch, fetch_async as fetch_async
+from teletensor._core.scope import device as device
+from teletensor._core.tensor import Tensor as Tensor
+from teletensor._launch.connect import connect as connect
+from teletensor._launch.local import local as local
+from teletensor._remote.context import Context as Context
+from teletensor._remote.executor import Executor as Executor
 from teletensor._wire.dtypes import (
-    DType,
-    bfloat16,
-    bool,
-    complex64,
-    complex128,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    resource,
-    string,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-    variant,
+    DType as DType,
+    bfloat16 as bfloat16,
+    bool as bool,
+    complex64 as complex64,
+    complex128 as complex128,
+    float16 as float16,
+    float32 as float32,
+    float64 as float64,
+    int8 as int8,
+    int16 as int16,
+    int32 as int32,
+    int64 as int64,
+    resource as resource,
+    string as string,
+    uint8 as uint8,
+    uint16 as uint16,
+    uint32 as uint32,
+    uint64 as uint64,
+    variant as variant,
 )
 from teletensor._wire.protocol import RELEASE as _RELEASE
 
 __version__ = _RELEASE
-
-__all__ = [
-    "Context",
-    "DType",
-    "Device",
-    "Executor",
-    "Tensor",
-    "asarray",
-    "bfloat16",
-    "bool",
-    "complex64",
-    "complex128",
-    "connect",
-    "device",
-    "errors",
-    "fetch",
-    "float16",
-    "float32",
-    "float64",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "local",
-    "raw_ops",
-    "resource",
-    "string",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "variant",
-]
+__array_api_version__ = _methods.API_VERSIONS[-1]
+newaxis = None
 
 _operators.install()
+_methods.install()

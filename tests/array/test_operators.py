@@ -87,6 +87,7 @@ def test_scalars_that_are_equal_but_not_the_same():
 def test_a_scalar_out_of_range():
     x = tt.asarray([200], tt.uint8)
     assert [bool(x < 300), bool(x == -56)] == [True, False]
+    assert not tt.asarray(16777217) == 16777216.0  # noqa: SIM201
     with pytest.raises(OverflowError, match="uint8"):
         x + 300
 

@@ -103,6 +103,7 @@ def test_a_list_with_tensors_is_packed_on_the_worker(ctx):
 def test_a_tensor_attr_in_text_format():
     text = "dtype: DT_INT32 tensor_shape { dim { size: 2 } } int_val: 7"
     assert ops.Const(value=text, dtype=tt.int32).numpy().tolist() == [7, 7]
+    assert ops.Const(value=[7], dtype=tt.int32).numpy().dtype == np.int32
 
 
 def test_variables():

@@ -61,6 +61,8 @@ def test_strings(ctx, data, expected):
         ([], tt.float32),
         (range(3), tt.int64),
         (np.float64(1), tt.float64),
+        ([np.float32(1), 2.0], tt.float32),
+        ([np.float64(1), 2.0], tt.float64),
         ([np.zeros(2, np.int8)] * 2, tt.int8),
         (np.array([1, 2], object), tt.int64),
     ],

@@ -29,6 +29,9 @@ def test_workers_outlive_the_thread_that_started_them_and_stop_at_close(tmp_path
         assert len(ctx.devices) == 4
         x = tt.asarray(1, device=ctx.devices[3]) + 1
         assert int(x) == 2
+        for _ in range(100):  # More than a pipe holds.
+            tt.raw_ops.PrintV2(input="a" * 1000, output_stream="stdout")
+        ctx.sync()
         os.kill(pids[1], signal.SIGKILL)
         with pytest.raises(tt.errors.WorkerLostError, match="SIGKILL"):
             x.numpy()

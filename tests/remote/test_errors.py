@@ -108,3 +108,20 @@ def test_a_closed_context(ctx, use):
     ctx.close()
     with pytest.raises(tt.errors.FailedPreconditionError, match="context is closed"):
         use(ctx, x)
+
+
+def test_closing_waits_for_ops_with_no_output(ctx, tmp_path, monkeypatch):
+    monkeypatch.setattr("teletensor._remote.context._DRAIN_SECONDS", 0)
+    with tt.Executor():
+        busy = tt.eye(700)
+        for _ in range(20):
+            busy = busy @ busy
+        ops.WriteFile(filename=str(tmp_path / "saved"), contents="done")
+    ctx.close()
+    assert (tmp_path / "saved").read_text() == "done"
+
+
+def test_closing_warns_of_a_blocked_op_with_no_output(ctx):
+    ops.AssignVariableOp(resource=variable(0.0), value=Gate().block())
+    with pytest.warns(RuntimeWarning, match="before its ops with no output had all run"):
+        ctx.close()

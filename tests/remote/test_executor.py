@@ -154,3 +154,34 @@ def test_threads_share_a_context(ctx):
 
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(work, range(6))) == [600 + number for number in range(6)]
+
+
+def test_the_context_cancels_every_executor(ctx):
+    gate = Gate()
+    blocked = [gate.block()]
+    with tt.Executor():
+        blocked.append(gate.block())
+    ctx.cancel()
+    assert int(tt.asarray(1) + 1) == 2
+    for tensor in blocked:
+        with pytest.raises(tt.errors.CancelledError):
+            tensor.numpy()
+
+
+def test_a_cancelled_input_does_not_stop_an_executor(ctx):
+    with tt.Executor() as other:
+        blocked = Gate().block()
+    other.cancel()
+    with tt.Executor(stop_on_error=True):
+        blocked + 1
+        assert int(tt.asarray(1) + 1) == 2
+    ctx.sync()
+
+
+def test_a_cancelled_sync_op_with_no_output_raises(ctx):
+    queue = ops.FIFOQueueV2(component_types=[tt.int64], capacity=1)
+    with tt.Executor("sync") as executor:
+        ops.QueueEnqueueV2(handle=queue, components=[1])
+        threading.Timer(0.5, executor.cancel).start()
+        with pytest.raises(tt.errors.CancelledError):
+            ops.QueueEnqueueV2(handle=queue, components=[2])

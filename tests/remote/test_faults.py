@@ -83,8 +83,26 @@ def test_an_unreachable_worker_is_named_and_may_come_back(cluster):
         eventually(lambda: "Tensor(2," in repr(y))
 
 
+def test_a_copy_from_an_unreachable_worker_stays_queued(cluster):
+    with Proxy(cluster[0]) as proxy, tt.connect([proxy.address, cluster[1]], reconnect_timeout=1):
+        x, near = tt.ones(1000), tt.ones((), device="/task:1")
+        variable(0)
+        proxy.refusing = True
+        proxy.cut()
+        with tt.Executor():
+            y = x.to_device("/task:1")
+            for _ in range(2):
+                with pytest.raises(tt.errors.WorkerUnreachableError, match=proxy.address):
+                    y.numpy()
+        with pytest.raises(tt.errors.WorkerUnreachableError):  # Once, for the unfinished update.
+            near.numpy()
+        assert float(near) == 1
+        proxy.refusing = False
+        eventually(lambda: "Tensor([1., 1." in repr(y))
+
+
 def test_a_stopped_worker_says_so(cluster):
-    with Daemon() as daemon, tt.connect([daemon.address, cluster[0]]):
+    with Daemon() as daemon, tt.connect([daemon.address, cluster[0]]) as ctx:
         x = Gate().block()
         threading.Timer(0.3, daemon.process.terminate).start()
         with pytest.raises(tt.errors.WorkerLostError, match="SIGTERM") as caught:
@@ -92,6 +110,9 @@ def test_a_stopped_worker_says_so(cluster):
         assert caught.value.address == daemon.address
         assert daemon.process.wait() == 0
         assert int(tt.asarray(1, device="/task:1") + 1) == 2
+        with pytest.raises(tt.errors.WorkerLostError):
+            ctx.sync()
+        ctx.sync()
 
 
 def test_a_lease_is_renewed_and_runs_out_in_silence(cluster):

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import random
 
@@ -120,3 +121,18 @@ def test_a_million_ops_leave_memory_flat(cluster):
     sizes = np.array([line.split() for line in result.stdout.splitlines()], float)
     # 800,000 ops lie between the two, so a leak of 25 bytes an op would show.
     assert (sizes[-1] - sizes[0] < 20e6).all(), sizes
+
+
+def test_no_cycle_keeps_a_tensor_alive(ctx):
+    gc.disable()
+    try:
+        x = tt.asarray(np.ones(1000))
+        tt.asarray([x, x])[0].T.sum().numpy()
+        tt.raw_ops.Assert(condition=False, data=[1])
+        with contextlib.suppress(tt.errors.InvalidArgumentError):
+            x.numpy()
+        del x
+        ctx.sync()
+        assert live(ctx.addresses) == [0, 0]
+    finally:
+        gc.enable()

@@ -6,8 +6,7 @@ from queue import SimpleQueue
 import grpc
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from teletensor._wire import worker_pb2 as pb
 from tests.support.workers import status

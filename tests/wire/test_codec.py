@@ -2,11 +2,9 @@ import contextlib
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from teletensor._wire import chunks, codec, dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import chunks, codec, dtypes, worker_pb2 as pb
 from teletensor._wire.errors import Error, InvalidArgumentError
 from teletensor._wire.summary import MAX_BYTES, summarize
 

@@ -4,8 +4,7 @@ import pickle
 import grpc
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import teletensor as tt
 from teletensor._wire import dtypes

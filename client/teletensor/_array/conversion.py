@@ -1,5 +1,6 @@
 """Making tensors of the program's data."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from teletensor._array.ops import cast, context_of, known_shape, op
@@ -11,7 +12,7 @@ from teletensor._core.nest import leaves
 from teletensor._core.scope import current_scope, default_context, scoped
 from teletensor._core.tensor import Tensor, move, wrap
 from teletensor._wire.dtypes import DType, as_dtype
-from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+from teletensor._wire.errors import CopyNeededError, InvalidArgumentError, InvalidTypeError
 
 
 def target_device(device: Device | str | None) -> Device:
@@ -23,7 +24,6 @@ def target_device(device: Device | str | None) -> Device:
 
 def asarray(
     data: Any,
-    /,
     dtype: Any = None,
     device: Device | str | None = None,
     *,
@@ -39,13 +39,13 @@ def asarray(
         data = _stack(data, wanted, device)
     elif not isinstance(data, Tensor):
         if copy is False:
-            raise InvalidArgumentError("asarray: data cannot reach a device without a copy")
+            raise CopyNeededError("asarray: data cannot reach a device without a copy")
         target = target_device(device)
         array, wanted = to_array(data, wanted, target._context._default_float)
         return wrap(target._put(current_scope().executor, array, wanted))
     result = converted("asarray", data, wanted, device)
     if copy is False and result is not data:
-        raise InvalidArgumentError("asarray: another dtype or device needs a copy")
+        raise CopyNeededError("asarray: another dtype or device needs a copy")
     return result.__copy__() if copy and result is data else result
 
 
@@ -69,23 +69,20 @@ def _stack(data: Any, dtype: DType | None, device: Device | str | None) -> Tenso
     """Nested lists with tensors in them, joined on the worker."""
     items = leaves(data)
     tensors, common = operands("asarray", *items)
-    remaining = iter(tensors)
-
-    def build(part: Any) -> Tensor:
-        if not isinstance(part, list | tuple):
-            return cast(next(remaining), dtype or common)
-        rows = [build(each) for each in part]
-        shapes = {known_shape(row) for row in rows}
-        exact = {shape for shape in shapes if shape is not None and None not in shape}
-        if len(exact) > 1 or not rows:
-            raise InvalidArgumentError(
-                f"asarray: the data is ragged: it has shapes {sorted(exact)}"
-            )
-        shape = next(iter(exact or shapes))
-        return op("Pack", rows, shape=None if shape is None else (len(rows), *shape))
-
     anchor = next(item for item in items if isinstance(item, Tensor))
     wanted = device or current_scope().device or anchor.device
     target = resolve(wanted, context_of(anchor))
     with scoped(device=target if target._runs_ops else None):
-        return build(data)
+        return _pack(data, (cast(each, dtype or common) for each in tensors))
+
+
+def _pack(part: Any, tensors: Iterator[Tensor]) -> Tensor:
+    if not isinstance(part, list | tuple):
+        return next(tensors)
+    rows = [_pack(each, tensors) for each in part]
+    shapes = {known_shape(row) for row in rows}
+    exact = {shape for shape in shapes if shape is not None and None not in shape}
+    if len(exact) > 1 or not rows:
+        raise InvalidArgumentError(f"asarray: the data is ragged: it has shapes {sorted(exact)}")
+    shape = next(iter(exact or shapes))
+    return op("Pack", rows, shape=None if shape is None else (len(rows), *shape))

@@ -1,130 +1,450 @@
-"""How an elementwise function is made from a table of kernels."""
+"""The elementwise functions. Operands broadcast, and may be tensors, arrays or scalars."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
+from teletensor._array import kernels
+from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor
-from teletensor._array.ops import beside, cast, context_of, known_shape, op, signature_of
-from teletensor._array.promotion import OPERAND_TYPES, cached_scalar, operands
-from teletensor._array.shapes import broadcast
-from teletensor._core.convert import PYTHON_KINDS
-from teletensor._core.dispatch import dispatch
-from teletensor._core.handle import Handle, Shape
-from teletensor._core.signature import Signature
+from teletensor._array.ops import cast, composite, known_shape
+from teletensor._array.promotion import check_numeric, is_scalar, promoted
+from teletensor._array.shapes import broadcast, integer
+from teletensor._core.convert import fits
 from teletensor._core.tensor import Tensor
-from teletensor._wire.dtypes import DType
-from teletensor._wire.errors import InvalidTypeError
-
-# An op's name, or a function of tensors that all have the dtype.
-Kernel = str | Callable[..., Tensor]
-# The kernel for each dtype name or kind of dtype. A key may list several, with spaces between.
-Kernels = Mapping[str, Kernel]
-
-_MAX_PLANS = 1024
-_KIND_NAMES = {"int": "integer", "uint": "integer", "float": "real floating"}
-_new = object.__new__
+from teletensor._wire import dtypes
 
 
-class _Function:
-    def __init__(self, name: str, kernels: Kernels, *, floating: bool = False) -> None:
-        """With `floating`, integers and booleans become the default float first."""
-        self.name = name
-        self._floating = floating
-        self._kernels = {key: kernel for keys, kernel in kernels.items() for key in keys.split()}
-        # What inputs of given dtypes and shapes need, where that is one op and no cast.
-        self._plans: dict[tuple[Any, ...], tuple[Signature, tuple[Shape]]] = {}
-
-    def _run(self, inputs: list[Tensor], dtype: DType) -> Tensor:
-        if self._floating and dtype._kind in ("bool", "int", "uint"):
-            dtype = context_of(*inputs)._default_float
-        kernel = self._kernels.get(dtype.name) or self._kernels.get(dtype._kind)
-        if kernel is None:
-            kinds = [key for key in self._kernels if not key[-1].isdigit()]
-            accepted = " or ".join(dict.fromkeys(_KIND_NAMES.get(kind, kind) for kind in kinds))
-            raise InvalidTypeError(f"{self.name}: needs a {accepted} dtype, not {dtype}")
-        shape = broadcast(self.name, *map(known_shape, inputs))
-        if not isinstance(kernel, str) or any(each.dtype is not dtype for each in inputs):
-            with beside(self.name, *inputs):
-                inputs = [cast(each, dtype) for each in inputs]
-                return (
-                    op(kernel, *inputs, shape=shape) if isinstance(kernel, str) else kernel(*inputs)
-                )
-        if len(self._plans) >= _MAX_PLANS:
-            self._plans.clear()
-        key = tuple(part for each in inputs for part in (dtype._code, known_shape(each)))
-        self._plans[key] = (signature_of(kernel, (dtype._code,) * len(inputs)), (shape,))
-        return op(kernel, *inputs, shape=shape)
+def abs(x: Any, /) -> Tensor:
+    """The absolute value, or a complex number's magnitude."""
+    return kernels.ABS.apply(x)
 
 
-class Unary(_Function):
-    def apply(self, x: Any) -> Tensor:
-        if isinstance(x, Tensor):
-            handle = x._handle
-            if plan := self._plans.get((handle.dtype._code, handle.shape)):
-                result = _new(Tensor)
-                result._handle = dispatch(plan[0], (handle,), plan[1])[0]
-                return result
-        x = as_tensor(x)
-        return self._run([x], x.dtype)
+def acos(x: Any, /) -> Tensor:
+    """The inverse cosine."""
+    return kernels.ACOS.apply(x)
 
 
-class Binary(_Function):
-    def apply(self, x1: Any, x2: Any) -> Tensor:
-        result: Tensor = self.operator(x1, x2) if isinstance(x1, Tensor) else NotImplemented
-        if result is NotImplemented and isinstance(x2, Tensor):
-            result = self.reflected(x2, x1)
-        return self._general(x1, x2) if result is NotImplemented else result
-
-    def _general(self, x1: Any, x2: Any) -> Tensor:
-        return self._run(*operands(self.name, x1, x2))
-
-    def __init__(self, name: str, kernels: Kernels, *, floating: bool = False) -> None:
-        super().__init__(name, kernels, floating=floating)
-        # Plain functions, so that they can be Tensor's methods with no call in between.
-        self.operator = self._make_operator(swap=False)
-        self.reflected = self._make_operator(swap=True)
-
-    def _make_operator(self, *, swap: bool) -> Callable[[Tensor, Any], Any]:
-        plans, general = self._plans, self._general
-
-        def operator(self: Tensor, other: Any) -> Any:
-            first = self._handle
-            second: Handle | None = None
-            if isinstance(other, Tensor):
-                second = other._handle
-            elif type(other) in PYTHON_KINDS:
-                second = cached_scalar(other, first.dtype)
-            elif not isinstance(other, OPERAND_TYPES):
-                return NotImplemented
-            if second is not None:
-                if swap:
-                    first, second = second, first
-                plan = plans.get((first.dtype._code, first.shape, second.dtype._code, second.shape))
-                if plan is not None:
-                    result = _new(Tensor)
-                    result._handle = dispatch(plan[0], (first, second), plan[1])[0]
-                    return result
-            return general(other, self) if swap else general(self, other)
-
-        return operator
+def acosh(x: Any, /) -> Tensor:
+    """The inverse hyperbolic cosine."""
+    return kernels.ACOSH.apply(x)
 
 
-def through(dtype: DType, name: str, *, back: bool = True) -> Kernel:
-    """The op `name` in a dtype that it has a kernel for. `back` casts the result back."""
-
-    def kernel(*inputs: Tensor) -> Tensor:
-        shape = broadcast(name, *map(known_shape, inputs))
-        result = op(name, *(cast(each, dtype) for each in inputs), shape=shape)
-        return cast(result, inputs[0].dtype) if back else result
-
-    return kernel
+def asin(x: Any, /) -> Tensor:
+    """The inverse sine."""
+    return kernels.ASIN.apply(x)
 
 
-def unchanged(x: Tensor) -> Tensor:
-    return op("Identity", x, shape=known_shape(x))
+def asinh(x: Any, /) -> Tensor:
+    """The inverse hyperbolic sine."""
+    return kernels.ASINH.apply(x)
 
 
-def select(condition: Tensor, x1: Tensor, x2: Tensor) -> Tensor:
-    """`where`, for tensors of one dtype."""
-    inputs = (condition, x1, x2)
-    return op("SelectV2", *inputs, shape=broadcast("where", *map(known_shape, inputs)))
+def atan(x: Any, /) -> Tensor:
+    """The inverse tangent."""
+    return kernels.ATAN.apply(x)
+
+
+def atanh(x: Any, /) -> Tensor:
+    """The inverse hyperbolic tangent."""
+    return kernels.ATANH.apply(x)
+
+
+def bitwise_invert(x: Any, /) -> Tensor:
+    """Each bit flipped: `~x`."""
+    return kernels.BITWISE_INVERT.apply(x)
+
+
+def ceil(x: Any, /) -> Tensor:
+    """The least whole number that is not below `x`."""
+    return kernels.CEIL.apply(x)
+
+
+def conj(x: Any, /) -> Tensor:
+    """The complex conjugate."""
+    return kernels.CONJ.apply(x)
+
+
+def cos(x: Any, /) -> Tensor:
+    """The cosine."""
+    return kernels.COS.apply(x)
+
+
+def cosh(x: Any, /) -> Tensor:
+    """The hyperbolic cosine."""
+    return kernels.COSH.apply(x)
+
+
+def exp(x: Any, /) -> Tensor:
+    """e to the power `x`."""
+    return kernels.EXP.apply(x)
+
+
+def expm1(x: Any, /) -> Tensor:
+    """`exp(x) - 1`, accurate near 0."""
+    return kernels.EXPM1.apply(x)
+
+
+def floor(x: Any, /) -> Tensor:
+    """The greatest whole number that is not above `x`."""
+    return kernels.FLOOR.apply(x)
+
+
+def imag(x: Any, /) -> Tensor:
+    """The imaginary part."""
+    return kernels.IMAGINARY_PART.apply(x)
+
+
+def isfinite(x: Any, /) -> Tensor:
+    """Whether `x` is neither infinite nor NaN."""
+    return kernels.ISFINITE.apply(x)
+
+
+def isinf(x: Any, /) -> Tensor:
+    """Whether `x` is infinite."""
+    return kernels.ISINF.apply(x)
+
+
+def isnan(x: Any, /) -> Tensor:
+    """Whether `x` is NaN."""
+    return kernels.ISNAN.apply(x)
+
+
+def log(x: Any, /) -> Tensor:
+    """The natural logarithm."""
+    return kernels.LOG.apply(x)
+
+
+def log1p(x: Any, /) -> Tensor:
+    """`log(1 + x)`, accurate near 0."""
+    return kernels.LOG1P.apply(x)
+
+
+def log2(x: Any, /) -> Tensor:
+    """The logarithm to base 2."""
+    return kernels.LOG2.apply(x)
+
+
+def log10(x: Any, /) -> Tensor:
+    """The logarithm to base 10."""
+    return kernels.LOG10.apply(x)
+
+
+def logical_not(x: Any, /) -> Tensor:
+    """Whether `x` is false."""
+    return kernels.LOGICAL_NOT.apply(x)
+
+
+def negative(x: Any, /) -> Tensor:
+    """`-x`."""
+    return kernels.NEGATIVE.apply(x)
+
+
+def positive(x: Any, /) -> Tensor:
+    """`+x`."""
+    return kernels.POSITIVE.apply(x)
+
+
+def real(x: Any, /) -> Tensor:
+    """The real part."""
+    return kernels.REAL_PART.apply(x)
+
+
+def reciprocal(x: Any, /) -> Tensor:
+    """`1 / x`."""
+    return kernels.RECIPROCAL.apply(x)
+
+
+def sign(x: Any, /) -> Tensor:
+    """-1, 0 or 1, or for a complex number `x / abs(x)`."""
+    return kernels.SIGN.apply(x)
+
+
+def signbit(x: Any, /) -> Tensor:
+    """Whether the sign bit is set, as it is in -0.0."""
+    return kernels.SIGNBIT.apply(x)
+
+
+def sin(x: Any, /) -> Tensor:
+    """The sine."""
+    return kernels.SIN.apply(x)
+
+
+def sinh(x: Any, /) -> Tensor:
+    """The hyperbolic sine."""
+    return kernels.SINH.apply(x)
+
+
+def sqrt(x: Any, /) -> Tensor:
+    """The square root."""
+    return kernels.SQRT.apply(x)
+
+
+def square(x: Any, /) -> Tensor:
+    """`x * x`."""
+    return kernels.SQUARE.apply(x)
+
+
+def tan(x: Any, /) -> Tensor:
+    """The tangent."""
+    return kernels.TAN.apply(x)
+
+
+def tanh(x: Any, /) -> Tensor:
+    """The hyperbolic tangent."""
+    return kernels.TANH.apply(x)
+
+
+def trunc(x: Any, /) -> Tensor:
+    """`x` rounded towards zero."""
+    return kernels.TRUNC.apply(x)
+
+
+def add(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 + x2`."""
+    return kernels.ADD.apply(x1, x2)
+
+
+def atan2(x1: Any, x2: Any, /) -> Tensor:
+    """The angle of the point with y = `x1` and x = `x2`, from -pi to pi."""
+    return kernels.ATAN2.apply(x1, x2)
+
+
+def bitwise_and(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 & x2`."""
+    return kernels.BITWISE_AND.apply(x1, x2)
+
+
+def bitwise_left_shift(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 << x2`."""
+    return kernels.LEFT_SHIFT.apply(x1, x2)
+
+
+def bitwise_or(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 | x2`."""
+    return kernels.BITWISE_OR.apply(x1, x2)
+
+
+def bitwise_right_shift(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 >> x2`."""
+    return kernels.RIGHT_SHIFT.apply(x1, x2)
+
+
+def bitwise_xor(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 ^ x2`."""
+    return kernels.BITWISE_XOR.apply(x1, x2)
+
+
+def copysign(x1: Any, x2: Any, /) -> Tensor:
+    """The magnitude of `x1` with the sign of `x2`."""
+    return kernels.COPYSIGN.apply(x1, x2)
+
+
+def divide(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 / x2`."""
+    return kernels.DIVIDE.apply(x1, x2)
+
+
+def equal(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 == x2`."""
+    return kernels.EQUAL.apply(x1, x2)
+
+
+def floor_divide(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 // x2`."""
+    return kernels.FLOOR_DIVIDE.apply(x1, x2)
+
+
+def greater(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 > x2`."""
+    return kernels.GREATER.apply(x1, x2)
+
+
+def greater_equal(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 >= x2`."""
+    return kernels.GREATER_EQUAL.apply(x1, x2)
+
+
+def hypot(x1: Any, x2: Any, /) -> Tensor:
+    """`sqrt(x1**2 + x2**2)`, without overflow on the way."""
+    return kernels.HYPOT.apply(x1, x2)
+
+
+def less(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 < x2`."""
+    return kernels.LESS.apply(x1, x2)
+
+
+def less_equal(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 <= x2`."""
+    return kernels.LESS_EQUAL.apply(x1, x2)
+
+
+def logaddexp(x1: Any, x2: Any, /) -> Tensor:
+    """`log(exp(x1) + exp(x2))`, without overflow on the way."""
+    return kernels.LOGADDEXP.apply(x1, x2)
+
+
+def logical_and(x1: Any, x2: Any, /) -> Tensor:
+    """Whether both are true."""
+    return kernels.LOGICAL_AND.apply(x1, x2)
+
+
+def logical_or(x1: Any, x2: Any, /) -> Tensor:
+    """Whether either is true."""
+    return kernels.LOGICAL_OR.apply(x1, x2)
+
+
+def logical_xor(x1: Any, x2: Any, /) -> Tensor:
+    """Whether exactly one is true."""
+    return kernels.LOGICAL_XOR.apply(x1, x2)
+
+
+def maximum(x1: Any, x2: Any, /) -> Tensor:
+    """The larger of the two, or NaN if either is."""
+    return kernels.MAXIMUM.apply(x1, x2)
+
+
+def minimum(x1: Any, x2: Any, /) -> Tensor:
+    """The smaller of the two, or NaN if either is."""
+    return kernels.MINIMUM.apply(x1, x2)
+
+
+def multiply(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 * x2`."""
+    return kernels.MULTIPLY.apply(x1, x2)
+
+
+def nextafter(x1: Any, x2: Any, /) -> Tensor:
+    """The next float after `x1` in the direction of `x2`."""
+    return kernels.NEXTAFTER.apply(x1, x2)
+
+
+def not_equal(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 != x2`."""
+    return kernels.NOT_EQUAL.apply(x1, x2)
+
+
+def pow(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 ** x2`."""
+    return kernels.POW.apply(x1, x2)
+
+
+def remainder(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 % x2`, which has the sign of `x2`."""
+    return kernels.REMAINDER.apply(x1, x2)
+
+
+def subtract(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 - x2`."""
+    return kernels.SUBTRACT.apply(x1, x2)
+
+
+@composite
+def round(x: Any, /, decimals: int = 0) -> Tensor:
+    """The nearest number with so many decimals. A half goes to the even one."""
+    x, scale = as_tensor(x), 10.0 ** integer("round", "decimals", decimals)
+    if scale == 1 or (scale > 1 and x.dtype._kind in ("bool", "int", "uint")):
+        return kernels.ROUND.apply(x)
+    exact = x if x.dtype._kind == "complex" else cast(x, dtypes.float64)
+    if scale > 1:
+        return cast(kernels.ROUND.apply(exact * scale) / scale, x.dtype)
+    unit = 10.0**-decimals
+    return cast(kernels.ROUND.apply(exact / unit) * unit, x.dtype)
+
+
+@composite
+def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+    """`x` kept between the bounds. A bound of None is no bound."""
+    x = result = as_tensor(x)
+    check_numeric("clip", x.dtype, real=True)
+    for bound, limit in ((min, maximum), (max, minimum)):
+        if type(bound) is int and x.dtype._kind in ("int", "uint"):
+            # It may be outside the dtype, and then be no bound at all.
+            info = np.iinfo(x.dtype.dtype)
+            bound = None if (bound < info.min if limit is maximum else bound > info.max) else bound
+        if bound is not None:
+            bound = bound if is_scalar(bound) else as_tensor(bound)
+            broadcast("clip", known_shape(result), () if is_scalar(bound) else known_shape(bound))
+            result = limit(result, bound)
+    return cast(result, x.dtype) if fits(result.dtype._kind, x.dtype) else result
+
+
+@composite
+def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
+    """`x1` where `condition` is true, and `x2` elsewhere."""
+    inputs = [cast(as_tensor(condition), dtypes.bool), *promoted("where", x1, x2)]
+    broadcast("where", *map(known_shape, inputs))
+    return select(*inputs)
+
+
+__all__ = [
+    "abs",
+    "acos",
+    "acosh",
+    "add",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "bitwise_and",
+    "bitwise_invert",
+    "bitwise_left_shift",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
+    "ceil",
+    "clip",
+    "conj",
+    "copysign",
+    "cos",
+    "cosh",
+    "divide",
+    "equal",
+    "exp",
+    "expm1",
+    "floor",
+    "floor_divide",
+    "greater",
+    "greater_equal",
+    "hypot",
+    "imag",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less",
+    "less_equal",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "maximum",
+    "minimum",
+    "multiply",
+    "negative",
+    "nextafter",
+    "not_equal",
+    "positive",
+    "pow",
+    "real",
+    "reciprocal",
+    "remainder",
+    "round",
+    "sign",
+    "signbit",
+    "sin",
+    "sinh",
+    "sqrt",
+    "square",
+    "subtract",
+    "tan",
+    "tanh",
+    "trunc",
+    "where",
+]

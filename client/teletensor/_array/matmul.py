@@ -4,19 +4,19 @@ from functools import lru_cache
 from typing import Any
 
 from teletensor._array.ops import beside, cast, ints, known_shape, op
-from teletensor._array.promotion import operands
+from teletensor._array.promotion import check_numeric, operands
 from teletensor._array.shapes import broadcast, differ
+from teletensor._array.sizes import shape_vector
 from teletensor._core.handle import Dims
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
-from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+from teletensor._wire.errors import InvalidArgumentError
 
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """The matrix product. A 1-D operand is a vector, and leading axes broadcast."""
     (a, b), dtype = operands("matmul", x1, x2)
-    if dtype._kind not in ("bool", "int", "uint", "float", "complex"):
-        raise InvalidTypeError(f"matmul: needs a numeric dtype, not {dtype}")
+    check_numeric("matmul", dtype)
     native = dtype._kind in ("float", "complex") or dtype in (dtypes.int32, dtypes.int64)
     left, right = known_shape(a), known_shape(b)
     if left == () or right == ():
@@ -63,12 +63,6 @@ def _multiply(a: Tensor, b: Tensor) -> Tensor:
 def _with_unknown_rank(a: Tensor, b: Tensor) -> Tensor:
     """Leaves it to the worker to find out which operands are vectors."""
 
-    def shape_of(x: Tensor) -> Tensor:
-        shape = known_shape(x)
-        if shape is not None and None not in shape:
-            return ints([dim or 0 for dim in shape])
-        return op("Shape", x, shape=(None,), out_type=dtypes.int64)
-
     def part(shape: Tensor, start: int, stop: int = 1 << 30) -> Tensor:
         if shape._handle.value is not None:
             return ints(shape._handle.value[start:stop].tolist())
@@ -81,11 +75,11 @@ def _with_unknown_rank(a: Tensor, b: Tensor) -> Tensor:
     def at_least(shape: Tensor, rank: int) -> Tensor:
         return op("BroadcastArgs", shape, ints([1] * rank), shape=(None,))
 
-    left, right = shape_of(a), shape_of(b)
+    left, right = shape_vector(a), shape_vector(b)
     if len(known_shape(a) or ()) < 2:
         a = reshape(a, at_least(left, 2))
     if len(known_shape(b) or ()) < 2:
         b = reshape(b, part(right, 0, 1), at_least(part(right, 1), 1))
     product = op("BatchMatMulV2", a, b, shape=None)
     columns = part(part(right, 1), -1)
-    return reshape(product, part(shape_of(product), 0, -2), part(left, -2, -1), columns)
+    return reshape(product, part(shape_vector(product), 0, -2), part(left, -2, -1), columns)

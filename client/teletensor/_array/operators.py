@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from teletensor._array import arithmetic as table
-from teletensor._array.elementwise import Unary
+from teletensor._array import kernels as table
+from teletensor._array.broadcasting import Unary
 from teletensor._array.matmul import matmul
 from teletensor._array.ops import cast
 from teletensor._array.promotion import OPERAND_TYPES
@@ -92,7 +92,5 @@ def install() -> None:
         methods |= {key: forward, f"r{key}": reflected, f"i{key}": _in_place(name, forward)}
     methods |= {key: function.operator for key, function in _COMPARISONS.items()}
     methods |= {key: _unary(function) for key, function in _UNARY.items()}
-    # `ndarray + tensor` then comes to us, and stays remote.
-    methods["array_ufunc"] = None
     for key, method in methods.items():
         setattr(Tensor, f"__{key}__", method)

@@ -1,9 +1,9 @@
 """Queuing ops whose result shapes the client has worked out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, wraps
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from teletensor._core.attr_values import read_attr
 from teletensor._core.device import Backend, Device
 from teletensor._core.dispatch import dispatch, place
 from teletensor._core.handle import Constant, Handle, Shape, literal
+from teletensor._core.nest import map_leaves
 from teletensor._core.opdefs import InputCodes, bind
 from teletensor._core.raw_ops import current_catalog
 from teletensor._core.scope import DeviceScope, current_scope, default_context
@@ -18,8 +19,10 @@ from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType
+from teletensor._wire.errors import CHECK_PREFIX, InvalidArgumentError
 
 Input = Tensor | list[Tensor]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @lru_cache(maxsize=4096)
@@ -98,3 +101,47 @@ def context_of(*operands: Any) -> Backend:
 def beside(name: str, *tensors: Tensor) -> AbstractContextManager[None]:
     """Keeps the steps of one function on the device where a single op on `tensors` would run."""
     return DeviceScope(place(name, [each._handle for each in tensors], current_scope().device))
+
+
+def composite(function: Function) -> Function:
+    """For a public function of several steps: runs them `beside` its tensor arguments.
+
+    Its results are plain tensors, whatever views or arguments the steps ended on.
+    """
+    name = function.__name__
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        tensors = []
+        for each in (*args, *kwargs.values()):
+            if isinstance(each, Tensor):
+                tensors.append(each)
+            elif isinstance(each, list | tuple):
+                tensors += [item for item in each if isinstance(item, Tensor)]
+        with beside(name, *tensors):
+            result = function(*args, **kwargs)
+            return (
+                _detached(result) if isinstance(result, Tensor) else map_leaves(_detached, result)
+            )
+
+    return run  # type: ignore[return-value]
+
+
+def _detached(x: Tensor) -> Tensor:
+    if x._handle.device is None:
+        return op("Identity", x, shape=known_shape(x))
+    return wrap(x._handle)
+
+
+def require(
+    x: Tensor,
+    condition: Tensor,
+    message: str,
+    error: type[InvalidArgumentError] = InvalidArgumentError,
+) -> Tensor:
+    """`x`, or an error in its place unless all of `condition` holds. This does not wait."""
+    good, bad = (constant(value, dtypes.float32) for value in (0, np.nan))
+    flags = op("SelectV2", condition, good, bad, shape=known_shape(condition))
+    text = f"{CHECK_PREFIX}{error.__name__}: {message}"
+    checked = op("CheckNumerics", flags, shape=known_shape(flags), message=text)
+    return ops("IdentityN", [x, checked], shapes=(known_shape(x), known_shape(flags)))[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from teletensor._array.ops import context_of
+from teletensor._array.ops import cast, context_of
 from teletensor._core.convert import PYTHON_KINDS, default_dtype, fits, to_array
 from teletensor._core.handle import Handle, literal
 from teletensor._core.tensor import Tensor, wrap
@@ -58,17 +58,43 @@ def complex_of(dtype: DType) -> DType:
     return dtypes.complex128 if dtype in (dtypes.float64, dtypes.complex128) else dtypes.complex64
 
 
-def scalar_dtype(value: Any, other: DType, default_float: DType) -> DType:
-    """The dtype that a Python or NumPy scalar takes when it meets a tensor of `other`."""
+def real_of(dtype: DType) -> DType:
+    return {"complex64": dtypes.float32, "complex128": dtypes.float64}.get(dtype.name, dtype)
+
+
+def check_numeric(name: str, dtype: DType, *, real: bool = False) -> None:
+    if dtype._kind not in ("bool", "int", "uint", "float", "float" if real else "complex"):
+        wanted = "real" if real else "numeric"
+        raise InvalidTypeError(f"{name}: the dtype must be {wanted}, not {dtype}")
+
+
+def inexact(name: str, x: Tensor, *, real: bool = False) -> Tensor:
+    """`x`, with integers and booleans as the default float."""
+    check_numeric(name, x.dtype, real=real)
+    return x if x.dtype._kind in ("float", "complex") else cast(x, context_of(x)._default_float)
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x`, with 16-bit floats as float32. They lack kernels, or sum too coarsely."""
+    return cast(x, dtypes.float32) if x.dtype._kind == "float" and x.dtype.itemsize < 4 else x
+
+
+def promoted(name: str, *values: Any) -> list[Tensor]:
+    """`values` as tensors of one dtype."""
+    tensors, dtype = operands(name, *values)
+    return [cast(tensor, dtype) for tensor in tensors]
+
+
+def with_scalar(name: str, dtype: DType, value: Any, default_float: DType) -> DType:
+    """The dtype that a tensor of `dtype` and a Python or NumPy scalar meet in."""
     if isinstance(value, np.generic):
         own = as_dtype(value.dtype)
-        return other if fits(own._kind, other) else own
+        return dtype if fits(own._kind, dtype) else promote(name, dtype, own)
     kind = next(kind for cls, kind in PYTHON_KINDS.items() if isinstance(value, cls))
-    if fits(kind, other):
-        return other
-    if kind == "complex" and other._kind == "float":
-        return complex_of(other)
-    return default_dtype(kind, default_float)
+    if fits(kind, dtype):
+        return dtype
+    check_numeric(name, dtype)
+    return complex_of(dtype) if dtype._kind == "float" else default_dtype(kind, default_float)
 
 
 def is_scalar(value: Any) -> bool:
@@ -116,9 +142,6 @@ def operands(name: str, *values: Any) -> tuple[list[Tensor], DType]:
     dtype = promote(name, *(tensor.dtype for tensor in tensors.values()))
     scalars = {i: value for i, value in enumerate(values) if i not in tensors}
     for value in scalars.values():
-        wanted = scalar_dtype(value, dtype, default_float)
-        # A Python float that meets integers brings the default float, whatever their width.
-        weak = not isinstance(value, np.generic) and dtype._kind in ("bool", "int", "uint")
-        dtype = wanted if weak else promote(name, dtype, wanted)
+        dtype = with_scalar(name, dtype, value, default_float)
     tensors |= {i: convert(value, dtype) for i, value in scalars.items()}
     return [tensors[i] for i in range(len(values))], dtype

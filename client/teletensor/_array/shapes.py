@@ -1,11 +1,18 @@
 """Shape rules. They accept unknown dimensions and unknown rank, and never wait."""
 
+import operator
+from collections.abc import Iterable
+from functools import lru_cache
 from itertools import zip_longest
+from typing import Any
 
 from teletensor._core.handle import Shape
-from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.errors import AxisError, InvalidArgumentError, InvalidTypeError
+
+Axes = int | Iterable[int]
 
 
+@lru_cache(maxsize=4096)
 def broadcast(name: str, *shapes: Shape) -> Shape:
     known = [shape for shape in shapes if shape is not None]
     result: list[int | None] = []
@@ -21,3 +28,55 @@ def broadcast(name: str, *shapes: Shape) -> Shape:
 def differ(first: int | None, second: int | None) -> bool:
     """Whether two dimensions are known to differ."""
     return first is not None and second is not None and first != second
+
+
+def integer(name: str, what: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidTypeError(f"{name}: {what} must be an integer, not {value!r:.60}") from None
+
+
+def integers(name: str, what: str, value: Any) -> tuple[int, ...]:
+    """One integer, or a sequence of them."""
+    many = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+    return tuple(integer(name, what, each) for each in (value if many else (value,)))
+
+
+def count(name: str, what: str, value: Any) -> int:
+    number = integer(name, what, value)
+    if number < 0:
+        raise InvalidArgumentError(f"{name}: {what} cannot be negative, but is {number}")
+    return number
+
+
+def read_shape(name: str, shape: Any) -> tuple[int, ...]:
+    dims = integers(name, "a dimension", shape)
+    if any(dim < 0 for dim in dims):
+        raise InvalidArgumentError(f"{name}: shape {dims} has a negative dimension")
+    return dims
+
+
+def read_axis(name: str, axis: Any, rank: int) -> int:
+    """`axis` counted from the front."""
+    number = integer(name, "axis", axis)
+    if not -rank <= number < rank:
+        raise AxisError(f"{name}: axis {number} is out of range for {rank} dimensions")
+    return number % rank
+
+
+def read_axes(name: str, axes: Axes | None, rank: int) -> tuple[int, ...]:
+    """Distinct axes counted from the front, in the order given. None means all."""
+    if axes is None:
+        return tuple(range(rank))
+    found = tuple(read_axis(name, axis, rank) for axis in integers(name, "axis", axes))
+    if len(set(found)) < len(found):
+        raise InvalidArgumentError(f"{name}: axes {axes} name an axis twice")
+    return found
+
+
+def check_broadcasts_to(name: str, shape: Shape, target: Shape) -> None:
+    if shape is not None and target is not None:
+        pairs = zip(reversed(shape), reversed(target), strict=False)
+        if len(shape) > len(target) or any(a != 1 and differ(a, b) for a, b in pairs):
+            raise InvalidArgumentError(f"{name}: cannot broadcast shape {shape} to {target}")

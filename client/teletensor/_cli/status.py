@@ -1,6 +1,7 @@
 """`teletensor status`."""
 
 import json
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,9 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from teletensor._remote import grpc_calls
-from teletensor._remote.options import read_target
+from teletensor._remote.options import CLUSTER_VARIABLE, read_target
 from teletensor._wire.addresses import Address
-from teletensor._wire.errors import Error
+from teletensor._wire.errors import Error, InvalidArgumentError
 from teletensor._wire.summary import format_bytes
 
 
@@ -36,6 +37,8 @@ def worker_status(address: Address, timeout: float) -> dict[str, Any]:
 
 def show_status(addresses: list[str] | None, as_json: bool, timeout: float) -> bool:
     """Returns whether every worker answered."""
+    if not addresses and not os.environ.get(CLUSTER_VARIABLE, "").strip():
+        raise InvalidArgumentError(f"name a worker, as HOST:PORT, or set {CLUSTER_VARIABLE}")
     cluster = read_target(",".join(addresses) if addresses else None)
     with ThreadPoolExecutor(len(cluster)) as pool:
         workers = list(pool.map(lambda address: worker_status(address, timeout), cluster.values()))

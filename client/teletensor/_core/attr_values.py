@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from teletensor._core.convert import to_array, to_bytes
-from teletensor._wire import codec, dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.attrs import (
     AttrElement,
     AttrValue,

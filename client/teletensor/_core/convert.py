@@ -69,6 +69,13 @@ def to_array(data: Any, dtype: DType | None, default_float: DType) -> tuple[Arra
             kind = "string"  # Or NumPy would turn the numbers among them into text.
         if dtype is None and kind is not None:
             dtype = default_dtype(kind, default_float)
+        elif (
+            dtype is None
+            and float in types
+            and all(issubclass(t, np.number | int | float) for t in types)
+        ):
+            typed = [each for each in types if issubclass(each, np.inexact)]
+            dtype = as_dtype(np.result_type(*typed)) if typed else default_float
         # NumPy's own string dtypes would drop trailing NULs.
         exact = np.dtype(object) if kind == "string" else dtype.dtype if kind and dtype else None
         array = _build(data, exact)

@@ -1,6 +1,7 @@
 """Devices, and what the core needs of the context that they belong to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Protocol
 
 from teletensor._core.handle import Handle, Shape
@@ -18,13 +19,24 @@ class Backend(Protocol):
 
     _default_float: DType
     _catalog: "Catalog"
+    _warned_of_fetch: bool
 
     @property
     def default_device(self) -> "Device": ...
 
     def _find_device(self, name: str) -> "Device": ...
 
-    def _fetch(self, handles: Sequence[Handle]) -> list[Array]: ...
+    @property
+    def host_device(self) -> "Device": ...
+
+    @property
+    def devices(self) -> list["Device"]: ...
+
+    def _fetch(self, handles: Sequence[Handle], timeout: float | None = None) -> list[Array]: ...
+
+    def _fetch_async(
+        self, handles: Sequence[Handle], timeout: float | None, then: Callable[[list[Array]], Any]
+    ) -> Future[Any]: ...
 
     def _learn_shape(self, handle: Handle) -> None: ...
 

@@ -20,7 +20,7 @@ def dispatch(
     scope = current_scope()
     if device is None:
         device = scope.device
-    # The common case: no device is asked for, and the inputs are all on one.
+    # The common case: the inputs are all on one device, and no other is asked for.
     shared = None
     for handle in inputs:
         if handle.device is not shared and handle.device is not None:
@@ -28,7 +28,7 @@ def dispatch(
                 shared = None
                 break
             shared = handle.device
-    if device is not None or shared is None or not shared._runs_ops:
+    if shared is None or not shared._runs_ops or (device is not None and device is not shared):
         shared = place(signature.op, inputs, device)
     return shared._execute(scope.executor, signature, inputs, shapes)
 

@@ -21,7 +21,7 @@ SMALL_BYTES = 1024
 class Handle:
     """A value on a device, or one that was written in the program and has no device yet."""
 
-    __slots__ = ("device", "dtype", "mirrors", "ref", "shape", "value")
+    __slots__ = ("__weakref__", "device", "dtype", "mirrors", "ref", "shape", "value")
 
     device: "Device | None"
     dtype: DType

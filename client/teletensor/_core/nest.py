@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     """A nest of the same types, with `function` applied to each leaf in order."""
-    if isinstance(nest, list | tuple):
+    if isinstance(nest, list | tuple | deque):
         items = [map_leaves(function, item) for item in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
     if isinstance(nest, Mapping):

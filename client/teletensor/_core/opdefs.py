@@ -7,8 +7,7 @@ from typing import Any
 
 from teletensor._core.attr_values import check_attr, keyword_of
 from teletensor._core.signature import Signature
-from teletensor._wire import dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.attrs import AttrValue, decode_attr
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import (
@@ -86,7 +85,12 @@ def bind(op: OpDef, codes: InputCodes, given: tuple[tuple[str, AttrValue], ...])
 
     def infer(name: str, value: Any, aspect: str, arg: pb.ArgDef) -> None:
         if name not in sources:
-            check_attr(op.name, op.attrs[name], value, f"the {aspect} of {arg.name}")
+            check_attr(
+                op.name,
+                op.attrs[name],
+                value,
+                arg.name if isinstance(value, tuple) else f"the {aspect} of {arg.name}",
+            )
             attrs[name], sources[name] = value, arg.name
         elif attrs[name] != value:
             who = f"{sources[name]} and " if sources[name] != arg.name else "all of "

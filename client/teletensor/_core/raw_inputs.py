@@ -18,8 +18,7 @@ from teletensor._core.handle import Handle, literal
 from teletensor._core.opdefs import OpDef, bind, is_list
 from teletensor._core.scope import default_context
 from teletensor._core.tensor import Tensor
-from teletensor._wire import dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import Error, InvalidTypeError
 

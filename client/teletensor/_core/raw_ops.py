@@ -7,12 +7,14 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from teletensor._core.attr_values import read_attr
+from teletensor._core.convert import to_array
 from teletensor._core.dispatch import dispatch
 from teletensor._core.opdefs import Catalog, OpDef, bind, is_list, suggestion
 from teletensor._core.raw_inputs import read_inputs
 from teletensor._core.scope import contexts, default_context
 from teletensor._core.tensor import wrap
 from teletensor._wire.attrs import ShapeAttr, TensorAttr
+from teletensor._wire.dtypes import as_dtype
 from teletensor._wire.errors import Error, InvalidTypeError, UnimplementedError
 
 
@@ -34,6 +36,13 @@ class RawOp:
         for keyword, value in kwargs.items():
             attr = op.settable.get(keyword)
             if attr is not None:
+                if (
+                    attr.kind == "tensor"
+                    and "dtype" in kwargs
+                    and isinstance(value, list | int | float)
+                ):
+                    dtype = as_dtype(kwargs["dtype"])
+                    value = to_array(value, dtype, dtype)[0]
                 if value is not None or (attr.kind == "shape" and not attr.HasField("default")):
                     given.append((attr.name, read_attr(op.name, attr, value)))
             elif keyword != "name" and keyword not in self._input_names:

@@ -4,28 +4,26 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from teletensor._core.device import Backend, Device
 from teletensor._wire.errors import FailedPreconditionError, InvalidTypeError, UnknownDeviceError
 
 
-@dataclass(frozen=True, slots=True)
-class Scope:
+class Scope(NamedTuple):
     context: Backend | None = None
     device: Device | str | None = None
     executor: Any = None
     outer: "Scope | None" = None
 
 
-_scope = ContextVar("teletensor_scope", default=Scope())  # noqa: B039  It is frozen.
+_scope = ContextVar("teletensor_scope", default=Scope())  # noqa: B039  It is immutable.
 current_scope = _scope.get
 
 
 def enter_scope(**changes: Any) -> None:
     scope = _scope.get()
-    _scope.set(replace(scope, outer=scope, **changes))
+    _scope.set(scope._replace(outer=scope, **changes))
 
 
 def leave_scope() -> None:
@@ -82,7 +80,8 @@ class DeviceScope:
         self._device = device
 
     def __enter__(self) -> None:
-        enter_scope(device=self._device)
+        scope = _scope.get()
+        _scope.set(Scope(scope.context, self._device, scope.executor, scope))
 
     def __exit__(self, *exc_info: object) -> None:
         leave_scope()

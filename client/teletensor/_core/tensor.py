@@ -1,20 +1,24 @@
-"""The Tensor class, and fetching."""
+"""The Tensor class."""
 
 import math
+from collections.abc import Generator
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
-from teletensor._core.device import Backend, Device
+from teletensor._core.callers import warn
+from teletensor._core.device import Device
 from teletensor._core.dispatch import dispatch, resolve
 from teletensor._core.handle import Handle
-from teletensor._core.nest import leaves, map_leaves
+from teletensor._core.notebook import html_table
 from teletensor._core.signature import Signature
 from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+from teletensor._wire.protocol import CHUNK_BYTES
+from teletensor._wire.summary import format_bytes
 
 if TYPE_CHECKING:
     from teletensor._core.tensor_api import TensorApi
@@ -67,9 +71,27 @@ class Tensor(TensorApi):
         """The size of the elements. A string counts as 8 bytes, like an object in NumPy."""
         return self.size * self.dtype.itemsize
 
-    def numpy(self) -> Array:
-        """Waits for the value, and returns it as a new array."""
-        return self.device._context._fetch([self._handle])[0]
+    def numpy(self, *, timeout: float | None = None) -> Array:
+        """Waits for the value, for `timeout` seconds at most, and returns it as a new array."""
+        return self.device._context._fetch([self._handle], timeout)[0]
+
+    def item(self) -> Any:
+        """Waits for the only element, and returns it as a Python value."""
+        return self._scalar("a Python scalar")
+
+    def tolist(self) -> Any:
+        """Waits for the value, and returns it as nested lists."""
+        return self.numpy().tolist()
+
+    def copy(self) -> "Tensor":
+        """A tensor with the same value, which later writes do not reach. It costs no memory."""
+        return wrap(self._handle)
+
+    def __await__(self) -> Generator[Any, None, Array]:
+        import asyncio
+
+        future = self.device._context._fetch_async([self._handle], None, lambda arrays: arrays[0])
+        return asyncio.wrap_future(future).__await__()
 
     def to_device(self, device: Device | str, /, *, stream: None = None) -> "Tensor":
         """A copy on `device`. Between workers it travels directly, and this does not wait."""
@@ -80,7 +102,15 @@ class Tensor(TensorApi):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgumentError("a tensor cannot become a NumPy array without a copy")
-        return np.asarray(self.numpy(), dtype)
+        value, context = self.numpy(), self.device._context
+        if value.nbytes > CHUNK_BYTES and self.device._runs_ops and not context._warned_of_fetch:
+            context._warned_of_fetch = True
+            warn(
+                f"np.asarray fetched {format_bytes(value.nbytes)} from {self.device}. If a library "
+                "did that, it computes here and not on the worker; if you did, call x.numpy()",
+                UserWarning,
+            )
+        return np.asarray(value, dtype)
 
     def _scalar(self, target: str) -> Any:
         shape = self._handle.shape
@@ -113,8 +143,11 @@ class Tensor(TensorApi):
             )
         return int(self)
 
+    def __format__(self, spec: str) -> str:
+        return format(self._scalar("a formatted number"), spec) if spec else str(self)
+
     def __copy__(self) -> "Tensor":
-        return wrap(self._handle)  # Handles never change, so the copy can share this one.
+        return self.copy()
 
     def __deepcopy__(self, memo: object) -> "Tensor":
         return self.__copy__()
@@ -130,6 +163,14 @@ class Tensor(TensorApi):
         values = self.device._context._summarize(handle)
         shape = "<unknown>" if handle.shape is None else handle.shape
         return f'Tensor({values}, shape={shape}, dtype={handle.dtype}, device="{handle.device}")'
+
+    def _repr_html_(self) -> str:
+        handle = self._handle
+        values = self.device._context._summarize(handle).replace("\n" + " " * len("Tensor("), "\n")
+        shape = "unknown" if handle.shape is None else handle.shape
+        size = format_bytes(handle.known_bytes) if handle.known_bytes else ""
+        columns = ("shape", "dtype", "size", "device")
+        return html_table(columns, [(shape, handle.dtype, size, handle.device)], text=values)
 
 
 def wrap(handle: Handle) -> Tensor:
@@ -149,21 +190,3 @@ def move(handle: Handle, device: Device) -> Handle:
     if handle.dtype is dtypes.resource:
         raise InvalidArgumentError(f"a resource stays where it was made, on {handle.device}")
     return dispatch(copy_signature(handle.dtype), (handle,), (handle.shape,), device)[0]
-
-
-def fetch(nest: Any) -> Any:
-    """The nest with each tensor replaced by its NumPy value, in one round trip.
-
-    A nest is a tensor, or lists, tuples, dicts and dataclasses of nests. Other leaves stay.
-    """
-    wanted: dict[Backend, dict[Handle, None]] = {}
-    handles = []
-    for leaf in leaves(nest):
-        if isinstance(leaf, Tensor):
-            handles.append(leaf._handle)
-            wanted.setdefault(leaf.device._context, {})[handles[-1]] = None
-    values: dict[Handle, Array] = {}
-    for context, group in wanted.items():
-        values.update(zip(group, context._fetch(list(group)), strict=True))
-    order = iter(handles)
-    return map_leaves(lambda leaf: values[next(order)] if isinstance(leaf, Tensor) else leaf, nest)

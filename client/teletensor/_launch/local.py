@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from typing import Any
 
@@ -71,6 +72,14 @@ def require_server(user: str) -> None:
             )
 
 
+def _forward(pipe: int) -> None:
+    """Passes on what ops print. The worker would block if its pipe filled up."""
+    with open(pipe, "rb", buffering=0) as output:
+        while text := output.read(1 << 16):
+            with contextlib.suppress(OSError):
+                os.write(1, text)
+
+
 class _Process:
     def __init__(self, cpu_devices: int) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  `stop` closes it.
@@ -99,6 +108,7 @@ class _Process:
                 self._process.wait()
                 raise UnavailableError(f"a local worker could not start: {self.post_mortem()}")
             output += more
+        threading.Thread(target=_forward, args=(os.dup(pipe),), daemon=True).start()
         return rest.partition(b"\n")[0].decode()
 
     def post_mortem(self) -> str | None:

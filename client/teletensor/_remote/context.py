@@ -3,29 +3,41 @@
 import atexit
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from teletensor._core.callers import warn
 from teletensor._core.device import Device
 from teletensor._core.handle import Handle
+from teletensor._core.notebook import html_table
 from teletensor._core.opdefs import Catalog
 from teletensor._core.scope import contexts, current_scope, scoped
 from teletensor._remote import fetching
 from teletensor._remote.copies import Copies
 from teletensor._remote.devices import HostDevice, RemoteDevice
+from teletensor._remote.encoder import Instruction
 from teletensor._remote.executor import Executor
+from teletensor._remote.futures import Futures
 from teletensor._remote.lane import Lane
+from teletensor._remote.link import Link
 from teletensor._remote.options import Options
 from teletensor._remote.waits import Question, Waits
 from teletensor._remote.worker import Opened, Worker
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.codec import Array
 from teletensor._wire.device_names import parse_device_name
-from teletensor._wire.errors import Error, FailedPreconditionError, UnknownDeviceError
+from teletensor._wire.errors import (
+    Error,
+    FailedPreconditionError,
+    UnknownDeviceError,
+    WorkerLostError,
+)
+from teletensor._wire.summary import format_bytes
 
 # How long `close` lets queued ops run, so that their errors are not lost.
 _DRAIN_SECONDS = 2.0
@@ -60,6 +72,9 @@ class Context:
         self._waits = Waits(options.reconnect_timeout)
         self._copies = Copies()
         self._executor = Executor()
+        self._known_lost: set[Worker] = set()
+        self._futures = Futures()
+        self._warned_of_fetch = False
         self._closed: Callable[[], Error] | None = None
         self._closing = threading.RLock()
         self._on_close: list[Callable[[], None]] = []
@@ -115,13 +130,25 @@ class Context:
     def sync(self) -> None:
         """Waits for every op queued so far, and raises, once, the first error nobody has seen."""
         self._check_open()
+        workers = [each for each in self._workers if each not in self._known_lost] or self._workers
         copies_ended = self._copies.ended
-        self._wait_for(self._workers)
-        if self._copies.ended != copies_ended:  # Their sources have only now been let go.
-            self._wait_for(self._workers)
-        references = [each for link in self._waits.links for each in link.lanes.valuerefs()]
-        lanes = [lane for reference in references if (lane := reference())]
-        self._waits.failures.raise_first(lanes, of_any_executor=True)
+        try:
+            self._wait_for(workers)
+            if self._copies.ended != copies_ended:  # Their sources have only now been let go.
+                self._wait_for(workers)
+        except WorkerLostError as error:  # Say it once, so that the others can still be waited for.
+            self._known_lost |= {each for each in workers if each.link.address == error.address}
+            raise
+        self._waits.failures.raise_first(self._lanes(), of_any_executor=True)
+
+    def cancel(self) -> None:
+        """Does `Executor.cancel` for every executor, the default one included."""
+        self._check_open()
+        for lane in self._lanes():
+            lane.cancels += 1
+        for link in self._waits.links:
+            link.post(Instruction(pb.CANCEL, (0,)))
+        self._waits.flush()
 
     def stats(self) -> Stats:
         """Counts of ops, waits and bytes. It does not wait."""
@@ -138,8 +165,12 @@ class Context:
     def close(self) -> None:
         """Frees the context's tensors, and stops any workers that it started.
 
-        Queued ops get two seconds to finish. An error that nobody has seen becomes a warning.
+        It waits for queued ops that have no output, such as writing a file, unless they are
+        blocked. Other ops get two seconds. An error that nobody has seen becomes a warning.
         """
+        self._close(patient=True)
+
+    def _close(self, *, patient: bool) -> None:
         with self._closing:
             if self._closed is not None:
                 return
@@ -153,23 +184,55 @@ class Context:
                     stack.callback(action)
                 for worker in self._workers:
                     stack.callback(worker.close, self._closed)
-                with contextlib.suppress(Error):
-                    live = [w for w in self._workers if not (w.link.ended or w.link.down)]
-                    self._wait_for(live, _DRAIN_SECONDS)
+                complete = self._drain(patient)
+        if patient and not complete:
+            warn("the context closed before its ops with no output had all run; sync first")
         if unseen := self._waits.failures.take_unseen():
             more = f" (and {len(unseen) - 1} more)" if len(unseen) > 1 else ""
             name = type(unseen[0]).__name__
             warn(f"the context closed with an error that nobody saw{more}: {name}: {unseen[0]}")
 
+    def _drain(self, patient: bool) -> bool:
+        """Returns whether the ops with no output are known to have finished."""
+        live = [each for each in self._workers if not (each.link.ended or each.link.down)]
+        fences = [Question(each.link, pb.SETTLE, 0) for each in live if each.link.has_effects]
+        complete = not fences
+        with contextlib.suppress(Error):
+            if patient:
+                complete = not any(answer.blocked for answer in self._waits.ask(fences))
+            self._wait_for(live, _DRAIN_SECONDS)
+            complete = True
+        return complete
+
     def __enter__(self) -> Self:
         self._check_open()
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
+    def __exit__(self, error_type: object, *rest: object) -> None:
+        self._close(patient=error_type is None)
 
     def __repr__(self) -> str:
         return f"<Context of {', '.join(self.addresses)}{' (closed)' if self._closed else ''}>"
+
+    def _repr_html_(self) -> str:
+        def state(link: Link) -> str:
+            return "closed" if self._closed else "lost" if link.ended else link.down or "connected"
+
+        rows = [
+            (
+                device,
+                device._link.address,
+                state(device._link),
+                "default" * (device is self._default),
+            )
+            for device in self._devices
+        ]
+        stats = self.stats()
+        totals = (
+            f"{stats.ops:,} ops, {stats.round_trips:,} round trips, "
+            f"{format_bytes(stats.bytes_sent)} sent, {format_bytes(stats.bytes_received)} received"
+        )
+        return html_table(("device", "address", "state", ""), rows, text=totals)
 
     def _check_open(self) -> None:
         if self._closed is not None:
@@ -190,13 +253,26 @@ class Context:
             self._found[name] = device
         return device
 
+    def _lanes(self) -> list[Lane]:
+        references = [each for link in self._waits.links for each in link.lanes.valuerefs()]
+        return [lane for reference in references if (lane := reference())]
+
     def _current_lanes(self) -> list[Lane]:
         executor: Executor = current_scope().executor or self._executor
         return executor._lanes_of(self._waits)
 
-    def _fetch(self, handles: Sequence[Handle]) -> list[Array]:
+    def _fetch(self, handles: Sequence[Handle], timeout: float | None = None) -> list[Array]:
         self._check_open()
-        return fetching.fetch(self._waits, self._current_lanes(), handles)
+        fetch = fetching.Fetch(self._waits, self._current_lanes(), handles, timeout)
+        fetch.inquiry.wait()
+        return fetch.finish()
+
+    def _fetch_async(
+        self, handles: Sequence[Handle], timeout: float | None, then: Callable[[list[Array]], Any]
+    ) -> Future[Any]:
+        self._check_open()
+        fetch = fetching.Fetch(self._waits, self._current_lanes(), handles, timeout)
+        return self._futures.start(fetch, then)
 
     def _learn_shape(self, handle: Handle) -> None:
         fetching.learn_shape(self._waits, self._current_lanes(), handle)
@@ -218,7 +294,7 @@ class Context:
 def _close_all() -> None:
     for context in reversed(contexts.open):
         if isinstance(context, Context):
-            context.close()
+            context._close(patient=not hasattr(sys, "last_value"))  # Set by an uncaught error.
 
 
 def _disown_all() -> None:

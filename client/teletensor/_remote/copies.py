@@ -13,7 +13,7 @@ from teletensor._remote.handles import ImportedHandle, RemoteHandle
 from teletensor._remote.ids import new_id
 from teletensor._remote.worker import Worker
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.errors import Error, encode_error
+from teletensor._wire.errors import AbortedError, Error, WorkerUnreachableError, encode_error
 
 if TYPE_CHECKING:
     from teletensor._remote.devices import RemoteDevice
@@ -60,16 +60,28 @@ class Copies:
 
     def _relay(self, copy: _Copy, handle: int, reason: str) -> None:
         origin, target = copy.export.device._worker, copy.target
+        target.link.awaited.append(origin.link)
         try:
             # A source that is down for us too is no reason to give up on the direct path.
             if origin.link.down is None and origin.link.ended is None:
                 self._note_relay(origin, target, copy.ticket.address, reason)
-            origin.bulk.relay(copy.ticket, target.bulk, handle)
+            while handle in self._running:
+                try:
+                    origin.bulk.relay(copy.ticket, target.bulk, handle)
+                    break
+                except WorkerUnreachableError:
+                    if not (origin.link.down or target.link.down):
+                        raise
+                    # What is queued stays queued. It is for the program's waits to give up.
         except Exception as error:
             if imported := copy.imported():
                 imported.failed = True
+            if isinstance(error, WorkerUnreachableError):
+                error = AbortedError(f"a copy from {origin.link.name} could not be relayed")
             with contextlib.suppress(Error):  # Then the target is gone too, and its waits say so.
                 target.bulk.fail(handle, encode_error(error))
+        finally:
+            target.link.awaited.remove(origin.link)
 
     def _note_relay(self, origin: Worker, target: Worker, address: str, reason: str) -> None:
         with self._lock:

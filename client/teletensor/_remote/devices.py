@@ -18,11 +18,10 @@ from teletensor._remote.ids import new_id, new_ids
 from teletensor._remote.lane import Lane
 from teletensor._remote.waits import Question
 from teletensor._remote.worker import Worker
-from teletensor._wire import codec, dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
-from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.errors import CancelledError, InvalidArgumentError
 from teletensor._wire.protocol import CHUNK_BYTES
 
 if TYPE_CHECKING:
@@ -108,6 +107,7 @@ class RemoteDevice(Device):
         self._link.ops += 1
         if not types:
             lane.effects += 1
+            self._link.has_effects = True
         if executor is not None and executor._sync:
             self._finish(lane, outputs)
         return outputs
@@ -137,8 +137,11 @@ class RemoteDevice(Device):
             for output, value in zip(outputs, waits.values(questions, [lane]), strict=True):
                 output.shape = tuple(value.shape)
         else:
+            cancels = lane.cancels
             waits.ask([Question(self._link, pb.WAIT, lane.id)])
             waits.failures.raise_effects([lane])
+            if lane.cancels != cancels:
+                raise CancelledError("the executor was cancelled while this op was queued")
 
     def _reach(self, handle: Handle, signature: Signature, executor: Executor | None) -> Handle:
         """`handle`, or a copy of it that this worker can use."""

@@ -57,6 +57,7 @@ class Executor:
         A kernel that is computing runs to its end. The executor can be used again at once.
         """
         for lane in self._lanes.values():
+            lane.cancels += 1
             lane.worker.link.post(Instruction(pb.CANCEL, (lane.id,)))
             lane.worker.link.flush()
 

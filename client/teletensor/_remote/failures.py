@@ -51,10 +51,7 @@ class Failures:
         """Raises the first failure of these lanes' ops that had no output, and counts the rest."""
         failed = self._take_effects(lanes)
         if failed:
-            error = decode_error(failed[0].error)
-            if len(failed) > 1:
-                error.add_note(f"{len(failed) - 1} later ops with no output failed too")
-            raise error
+            raise _first_of(failed)
 
     def _take_effects(self, lanes: Iterable[Lane]) -> list[pb.Failure]:
         failed: list[pb.Failure] = []
@@ -105,3 +102,11 @@ class Failures:
         with self._lock:
             unseen, self._unseen = self._unseen, {}
         return [decode_error(unseen[origin].error) for origin in sorted(unseen)]
+
+
+def _first_of(failed: list[pb.Failure]) -> Error:
+    # Apart from its `raise`: a local would tie the error to its traceback, and keep tensors alive.
+    error = decode_error(failed[0].error)
+    if len(failed) > 1:
+        error.add_note(f"{len(failed) - 1} later ops with no output failed too")
+    return error

@@ -1,14 +1,15 @@
 """Reading values, shapes and summaries from workers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from teletensor._core.handle import Handle
 from teletensor._remote.handles import RemoteHandle
 from teletensor._remote.lane import Lane
-from teletensor._remote.waits import Question, Waits
+from teletensor._remote.waits import Inquiry, Question, Waits
 from teletensor._remote.worker import Worker
-from teletensor._wire import codec, dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import DeadlineExceededError, InvalidTypeError
 from teletensor._wire.summary import MAX_BYTES, cut, summarize
@@ -20,31 +21,47 @@ def _question(opcode: int, handle: RemoteHandle) -> Question:
     return Question(handle.device._link, opcode, handle.ref)
 
 
-def fetch(waits: Waits, lanes: Sequence[Lane], handles: Sequence[Handle]) -> list[Array]:
-    arrays: dict[Handle, Array] = {}
-    remote = []
-    for handle in handles:
-        if handle.dtype._kind == "opaque":
-            raise InvalidTypeError(
-                f"a {handle.dtype} tensor cannot be fetched; only ops can use it"
+class Fetch:
+    """Once `inquiry` is done, `finish` gives the arrays."""
+
+    def __init__(
+        self, waits: Waits, lanes: Sequence[Lane], handles: Sequence[Handle], timeout: float | None
+    ) -> None:
+        for handle in handles:
+            if handle.dtype._kind == "opaque":
+                raise InvalidTypeError(
+                    f"a {handle.dtype} tensor cannot be fetched; only ops can use it"
+                )
+        self._handles = handles
+        self._remote = [handle for handle in handles if isinstance(handle, RemoteHandle)]
+        questions = [_question(pb.FETCH, handle) for handle in self._remote]
+        self.inquiry = Inquiry(waits, questions, lanes if questions else (), timeout)
+
+    @property
+    def downloads(self) -> bool:
+        """Whether `finish` has large values to wait for."""
+        return any(answer.value.bulk_size for answer in self.inquiry.answers())
+
+    def finish(self, check: Callable[[], None] | None = None) -> list[Array]:
+        """`check` is called during a download, and may raise to end it."""
+        arrays: dict[Handle, Array] = {}
+        large: dict[Worker, dict[RemoteHandle, int]] = {}
+        for handle, value in zip(self._remote, self.inquiry.values(), strict=True):
+            handle.shape = shape = tuple(value.shape)
+            if value.bulk_size:
+                large.setdefault(handle.device._worker, {})[handle] = value.bulk_size
+            else:
+                # The copy is writable, and lets go of the reply.
+                arrays[handle] = codec.decode(
+                    value.data, dtypes.from_code(value.dtype), shape
+                ).copy()
+        for worker, sizes in large.items():
+            refs = [handle.ref for handle in sizes]
+            downloaded = worker.bulk.download(
+                refs, sum(sizes.values()), check or self.inquiry.check_time
             )
-        if isinstance(handle, RemoteHandle):
-            remote.append(handle)
-        elif handle.value is not None:
-            arrays[handle] = handle.value.copy()
-    large: dict[Worker, dict[RemoteHandle, int]] = {}
-    values = waits.values([_question(pb.FETCH, each) for each in remote], lanes) if remote else []
-    for handle, value in zip(remote, values, strict=True):
-        handle.shape = shape = tuple(value.shape)
-        if value.bulk_size:
-            large.setdefault(handle.device._worker, {})[handle] = value.bulk_size
-        else:
-            # The copy is writable, and lets go of the reply.
-            arrays[handle] = codec.decode(value.data, dtypes.from_code(value.dtype), shape).copy()
-    for worker, sizes in large.items():
-        downloaded = worker.bulk.download([handle.ref for handle in sizes], sum(sizes.values()))
-        arrays.update(zip(sizes, downloaded, strict=True))
-    return [arrays[handle] for handle in handles]
+            arrays.update(zip(sizes, downloaded, strict=True))
+        return [arrays[each] if each in arrays else np.array(each.value) for each in self._handles]
 
 
 def learn_shape(waits: Waits, lanes: Sequence[Lane], handle: Handle) -> None:

@@ -13,8 +13,7 @@ from teletensor._remote.link import Link
 from teletensor._remote.patience import POLL_SECONDS, unreachable
 from teletensor._remote.progress import ProgressBar
 from teletensor._remote.waits import Waits
-from teletensor._wire import chunks, codec, dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import chunks, codec, dtypes, worker_pb2 as pb
 from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import Error, decode_error, error_class
@@ -48,16 +47,19 @@ class _Attempt:
         finally:
             self._abandoned = True
         if error is not None:
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # It would form a cycle with its traceback, and keep tensors alive.
 
     def _run(self) -> None:
-        error = None
         try:
             self._work(self)
-        except Exception as raised:
-            error = raised
-        del self._work  # It holds the array.
-        self._outcome.put(error)
+        except Exception as error:
+            self._outcome.put(error)
+        else:
+            del self._work  # It holds the array.
+            self._outcome.put(None)
 
     def watch(self, stream: Iterator[bytes]) -> Iterator[bytes]:
         for chunk in stream:
@@ -93,7 +95,10 @@ class Bulk:
         with ProgressBar(label, codec.wire_size(array, dtype)) as bar:
             self._retry(work, bar.show)
 
-    def download(self, handles: Sequence[int], total: int) -> list[Array]:
+    def download(
+        self, handles: Sequence[int], total: int, check: Callable[[], None]
+    ) -> list[Array]:
+        """`check` is called while it waits, and may raise to give up."""
         arrays: list[Array] = []
 
         def work(attempt: _Attempt) -> None:
@@ -108,7 +113,12 @@ class Bulk:
                     arrays.append(codec.decode(data, dtypes.from_code(value.dtype), value.shape))
 
         with ProgressBar(f"Downloading from {self._link.address}", total) as bar:
-            self._retry(work, bar.show)
+
+            def show(moved: int) -> None:
+                check()
+                bar.show(moved)
+
+            self._retry(work, show)
         return arrays
 
     def relay(self, ticket: pb.Ticket, target: "Bulk", handle: int) -> None:
@@ -185,12 +195,13 @@ class Bulk:
         other: Link | None = None,
     ) -> None:
         links = {self._link, other or self._link}
-        patience = self._waits.patience()
+        patience = self._waits.patience(quiet=other is not None)
         for number in range(_ATTEMPTS):
             time.sleep(number * POLL_SECONDS)
             patience.check(links)
             while any(link.down for link in links):
                 time.sleep(POLL_SECONDS)
+                show(0)
                 patience.check(links)
             try:
                 _Attempt(work).run(show)

@@ -3,8 +3,7 @@
 import secrets
 import time
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from threading import Event
+from threading import Event, Thread
 
 import grpc
 
@@ -23,21 +22,35 @@ _LONGEST_CALL_SECONDS = 3600.0
 def open_all(cluster: Mapping[str, Address], options: Options, catalogs: list[str]) -> list[Opened]:
     """Opens a context on every worker at once, or on none."""
     give_up = Event()
-    with ThreadPoolExecutor(len(cluster)) as pool:
-        attempts = [
-            pool.submit(_open, name, address, options, catalogs, give_up)
-            for name, address in cluster.items()
-        ]
+    outcomes: dict[str, Opened | Exception] = {}
+
+    def attempt(name: str) -> None:
         try:
-            return [attempt.result() for attempt in attempts]
-        except BaseException:
-            give_up.set()
-            for attempt in attempts:
-                if attempt.exception() is None:
-                    opened = attempt.result()
-                    close_context(opened.stub, pb.ContextKey(key=opened.key))
-                    opened.stub.close()
-            raise
+            outcomes[name] = _open(name, cluster[name], options, catalogs, give_up)
+        except Exception as error:
+            outcomes[name] = error
+
+    # Not a pool: those refuse work once the main thread has ended.
+    threads = [Thread(target=attempt, args=(name,), daemon=True) for name in cluster]
+    opened: list[Opened] = []
+    try:
+        for thread in threads:
+            thread.start()
+        for name, thread in zip(cluster, threads, strict=True):
+            thread.join()
+            if isinstance(outcome := outcomes[name], Exception):
+                raise outcome
+            opened.append(outcome)
+    except BaseException:
+        give_up.set()
+        for thread in filter(Thread.is_alive, threads):
+            thread.join()
+        for each in outcomes.values():
+            if isinstance(each, Opened):
+                close_context(each.stub, pb.ContextKey(key=each.key))
+                each.stub.close()
+        raise
+    return opened
 
 
 def _open(

@@ -30,6 +30,6 @@ class RemoteHandle(Handle):
 class ImportedHandle(RemoteHandle):
     """A value that one worker pulls from another."""
 
-    __slots__ = ("__weakref__", "failed")
+    __slots__ = ("failed",)
 
     failed: bool  # The copy itself broke, so another is worth trying.

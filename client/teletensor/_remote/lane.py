@@ -24,6 +24,7 @@ class Lane:
         self._credit_came = threading.Lock()  # Unlocked: look again.
         # Ops with no output: queued, and known to have finished.
         self.effects = self.settled = 0
+        self.cancels = 0
         # `Failures` keeps these.
         self.failed_effects: list[pb.Failure] = []
         self.stopped_by: pb.Failure | None = None

@@ -48,6 +48,8 @@ class Link:
         self.lanes: weakref.WeakValueDictionary[int, Lane] = weakref.WeakValueDictionary()
         self.ops = self.bytes_sent = self.bytes_received = 0
         self.down: str | None = None  # Why no stream is attached.
+        self.awaited: list[Link] = []  # The sources of copies that this worker cannot pull.
+        self.has_effects = False  # An op with no output has been queued.
         self.ended: Callable[[], Error] | None = None  # Makes the error for any further use.
         self._heartbeat = min(_HEARTBEAT_SECONDS, opened.lease_seconds / 4 or _HEARTBEAT_SECONDS)
         self._encoder = Encoder()

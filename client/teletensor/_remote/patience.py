@@ -14,7 +14,8 @@ _WARN_SECONDS = 3.0
 class Patience:
     """One per wait, so that the next call tries again in full."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, quiet: bool) -> None:
+        self._quiet = quiet
         self._seconds = seconds
         self._down: dict[Link, float] = {}
         self._last = time.monotonic()
@@ -24,8 +25,12 @@ class Patience:
         now = time.monotonic()
         # A longer gap means that this process was asleep, which is no fault of the worker's.
         elapsed, self._last = min(now - self._last, 5 * POLL_SECONDS), now
-        for link in set(links):
+        links = set(links)
+        for link in links:
             link.check()
+        # A source that has ended fails its copies, and so needs no mention here.
+        sources = {each for link in links for each in link.awaited[:] if not each.ended}
+        for link in links | sources:
             reason = link.down
             before = self._down.pop(link, 0.0)
             if reason is None:
@@ -33,7 +38,7 @@ class Patience:
             total = self._down[link] = before + elapsed
             if total >= self._seconds:
                 raise unreachable(link, f"{reason}, for {self._seconds:g} s")
-            if before < _WARN_SECONDS <= total:
+            if before < _WARN_SECONDS <= total and not self._quiet:
                 warn(f"worker {link.name} at {link.address} is not answering ({reason}); retrying")
 
 

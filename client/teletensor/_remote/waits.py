@@ -1,7 +1,9 @@
 """Every wait for a worker's answer."""
 
+import math
+import numbers
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ from teletensor._remote.lane import Lane
 from teletensor._remote.link import Link
 from teletensor._remote.patience import POLL_SECONDS, Patience
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.errors import DeadlineExceededError, WorkerLostError
+from teletensor._wire.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
 
 
 class Question(NamedTuple):
@@ -28,8 +30,8 @@ class Waits:
         self.round_trips = 0
         self._reconnect_timeout = reconnect_timeout
 
-    def patience(self) -> Patience:
-        return Patience(self._reconnect_timeout)
+    def patience(self, *, quiet: bool = False) -> Patience:
+        return Patience(self._reconnect_timeout, quiet)
 
     def flush(self) -> None:
         """Flushes every link, since one worker's answer may hang on another's work."""
@@ -38,53 +40,114 @@ class Waits:
 
     def ask(self, questions: Sequence[Question], timeout: float | None = None) -> list[pb.Answer]:
         """Asks all at once, and waits for all the answers."""
-        arrivals: SimpleQueue[pb.Answer] = SimpleQueue()
-        requests = new_ids(len(questions))
-        waiting = {request: each.link for request, each in zip(requests, questions, strict=True)}
-        answers: dict[int, pb.Answer] = {}
-        try:
-            for request, (link, opcode, subject) in zip(requests, questions, strict=True):
-                link.check()
-                link.requests[request] = arrivals.put
-                link.post(Instruction(opcode, (request, subject)))
-            self.flush()
-            self.round_trips += 1
-            started, patience = time.monotonic(), self.patience()
-            while waiting:
-                try:
-                    answer = arrivals.get(timeout=POLL_SECONDS)
-                except Empty:
-                    patience.check(waiting.values())
-                    if timeout is not None and time.monotonic() - started >= timeout:
-                        raise DeadlineExceededError(f"no answer within {timeout:g} s") from None
-                else:
-                    answers[answer.request] = answer
-                    del waiting[answer.request]
-        finally:
-            for request, link in waiting.items():
-                link.requests.pop(request, None)
-        return [answers[request] for request in requests]
+        inquiry = Inquiry(self, questions, timeout=timeout)
+        inquiry.wait()
+        return inquiry.answers()
 
     def values(self, questions: Sequence[Question], lanes: Sequence[Lane]) -> list[pb.Value]:
-        """Asks for values on behalf of the executor with these lanes.
+        inquiry = Inquiry(self, questions, lanes)
+        inquiry.wait()
+        return inquiry.values()
 
-        Its ops with no output must finish too, since this is where their errors are raised.
-        """
-        unsettled = [(lane, lane.effects) for lane in lanes if lane.effects != lane.settled]
-        fences = [Question(lane.worker.link, pb.SETTLE, lane.id) for lane, _ in unsettled]
+
+class Inquiry:
+    """Questions asked together, on behalf of the executor with `lanes`.
+
+    Its ops with no output must finish too, since this is where their errors are raised.
+    """
+
+    def __init__(
+        self,
+        waits: Waits,
+        questions: Sequence[Question],
+        lanes: Sequence[Lane] = (),
+        timeout: float | None = None,
+    ) -> None:
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+            raise InvalidArgumentError(f"timeout must be None or seconds from 0, not {timeout!r}")
+        self._waits = waits
+        self._lanes = lanes
+        self._timeout = timeout
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._patience = waits.patience()
+        self._unsettled = [(lane, lane.effects) for lane in lanes if lane.effects != lane.settled]
+        fences = [Question(lane.worker.link, pb.SETTLE, lane.id) for lane, _ in self._unsettled]
+        every = [*questions, *fences]
+        self._questions = dict(zip(new_ids(len(every)), every, strict=True))
+        self._asked = len(questions)
+        self._answers: dict[int, pb.Answer] = {}
+
+    @property
+    def done(self) -> bool:
+        return len(self._answers) == len(self._questions)
+
+    @property
+    def pause(self) -> float:
+        """How long to wait before the next `check`."""
+        return max(min(POLL_SECONDS, self._deadline - time.monotonic()), 0)
+
+    def post(self, deliver: Callable[[pb.Answer], None]) -> None:
+        """`deliver` is called on a link's reader, and must pass each answer on to `take`."""
+        for request, (link, opcode, subject) in self._questions.items():
+            if link.ended is not None:
+                self.check()
+            link.requests[request] = deliver
+            link.post(Instruction(opcode, (request, subject)))
+        self._waits.flush()
+        self._waits.round_trips += bool(self._questions)
+
+    def take(self, answer: pb.Answer) -> None:
+        self._answers[answer.request] = answer
+
+    def check(self) -> None:
+        """Raises if the answers are not going to come, or not in time."""
         try:
-            answers = self.ask([*questions, *fences])
-        except WorkerLostError:
-            for lane, effects in unsettled:
-                if lane.worker.link.ended:  # Say it once, and let other workers' waits go on.
+            self._patience.check(
+                each.link
+                for request, each in self._questions.items()
+                if request not in self._answers
+            )
+        except UnavailableError:
+            for lane, effects in self._unsettled:
+                # Say it once, and let waits on other workers go on.
+                if lane.worker.link.ended or lane.worker.link.down:
                     lane.settled = effects
             raise
-        for (lane, effects), answer in zip(unsettled, answers[len(questions) :], strict=True):
+        self.check_time()
+
+    def check_time(self) -> None:
+        if time.monotonic() >= self._deadline:
+            raise DeadlineExceededError(f"the value did not come within {self._timeout:g} s")
+
+    def abandon(self) -> None:
+        for request, question in self._questions.items():
+            question.link.requests.pop(request, None)
+
+    def wait(self) -> None:
+        arrivals: SimpleQueue[pb.Answer] = SimpleQueue()
+        try:
+            self.post(arrivals.put)
+            while not self.done:
+                try:
+                    self.take(arrivals.get(timeout=self.pause))
+                except Empty:
+                    self.check()
+        except BaseException:
+            self.abandon()
+            raise
+
+    def answers(self) -> list[pb.Answer]:
+        return [self._answers[request] for request in self._questions]
+
+    def values(self) -> list[pb.Value]:
+        """Raises the executor's failed effects, and then the first value that is an error."""
+        answers, failures = self.answers(), self._waits.failures
+        for (lane, effects), answer in zip(self._unsettled, answers[self._asked :], strict=True):
             if not answer.blocked:
                 lane.settled = effects
-        self.failures.raise_effects(lanes)
-        values = [answer.value for answer in answers[: len(questions)]]
+        failures.raise_effects(self._lanes)
+        values = [answer.value for answer in answers[: self._asked]]
         for value in values:
             if value.HasField("error"):
-                raise self.failures.see(value.error)
+                raise failures.see(value.error)
         return values

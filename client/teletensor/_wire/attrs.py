@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from teletensor._wire import dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import InvalidArgumentError, UnimplementedError
 

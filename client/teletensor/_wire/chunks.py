@@ -8,8 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from teletensor._wire import codec, dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError
 from teletensor._wire.protocol import CHUNK_BYTES
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from teletensor._wire import dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import InvalidArgumentError
 from teletensor._wire.protocol import CHUNK_BYTES

@@ -1,7 +1,9 @@
 """The error classes, and their form on the wire."""
 
+import re
 from typing import Any, ClassVar
 
+import numpy as np
 from grpc import StatusCode
 
 from teletensor._wire import worker_pb2 as pb
@@ -140,6 +142,22 @@ class ValueOverflowError(InvalidArgumentError, OverflowError):
     """A number that its dtype cannot hold."""
 
 
+class AxisError(InvalidArgumentError, np.exceptions.AxisError):
+    """An axis that the tensor does not have."""
+
+
+class InvalidIndexError(InvalidArgumentError, IndexError):
+    """An index of the wrong kind or shape, or one that a kernel found out of range."""
+
+
+class LinAlgError(InvalidArgumentError, np.linalg.LinAlgError):
+    """A matrix that cannot be factorised or inverted."""
+
+
+class CopyNeededError(InvalidArgumentError, BufferError):
+    """Memory that cannot be shared."""
+
+
 class UnknownDeviceError(InvalidArgumentError, NotFoundError):
     """A name that matches no device."""
 
@@ -155,6 +173,16 @@ class MissingExtraError(FailedPreconditionError, ImportError):
 _WORKER_KINDS: dict[pb.Error.Kind, type[_WorkerError]] = {
     pb.Error.KIND_WORKER_UNREACHABLE: WorkerUnreachableError,
     pb.Error.KIND_WORKER_LOST: WorkerLostError,
+}
+
+
+# A check that runs on the worker starts its message with this and a class's name.
+CHECK_PREFIX = "teletensor check "
+_CHECK = re.compile(rf"{CHECK_PREFIX}(\w+): (.*) : Tensor had", re.S)
+_CHECK_CLASSES = {cls.__name__: cls for cls in InvalidArgumentError.__subclasses__()}
+_KERNEL_MESSAGES = {
+    LinAlgError: re.compile("not invertible|decomposition was not successful"),
+    InvalidIndexError: re.compile(r"is not in \[|does not index into|slice index .* out of bounds"),
 }
 
 
@@ -180,14 +208,21 @@ def decode_error(error: pb.Error) -> Error:
     """A new exception at each call, so that tracebacks do not pile up on one."""
     if error.kind in _WORKER_KINDS:
         return _WORKER_KINDS[error.kind](error.message, error.address)
-    lines = [f"{error.op}: {error.message}" if error.op else error.message]
-    if error.inputs:
-        lines.append(f"  inputs: {', '.join(error.inputs)}")
+    cls = error_class(error.code)
+    if check := _CHECK.match(error.message):  # Its own op and inputs would mean nothing to a user.
+        cls, lines = _CHECK_CLASSES.get(check[1], cls), [check[2]]
+    else:
+        if cls is InvalidArgumentError:
+            found = (each for each, text in _KERNEL_MESSAGES.items() if text.search(error.message))
+            cls = next(found, cls)
+        lines = [f"{error.op}: {error.message}" if error.op else error.message]
+        if error.inputs:
+            lines.append(f"  inputs: {', '.join(error.inputs)}")
     if error.device:
         lines.append(f"  on {error.device} ({error.address})")
     if error.site.file:
         lines.append(f"  queued at {error.site.file}:{error.site.line} in {error.site.function}")
-    return error_class(error.code)("\n".join(lines))
+    return cls("\n".join(lines))
 
 
 def wire_text(text: str) -> str:

@@ -7,8 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from teletensor._wire import dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.attrs import split_kind
 from teletensor_server.engine import private
 

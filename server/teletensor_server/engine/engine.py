@@ -5,8 +5,7 @@ import re
 import numpy as np
 import tensorflow as tf
 
-from teletensor._wire import codec, dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import InternalError, InvalidArgumentError, encode_error, wire_text
 from teletensor._wire.summary import MAX_BYTES, cut, summarize

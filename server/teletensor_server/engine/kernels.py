@@ -5,8 +5,7 @@ import re
 import weakref
 from typing import Any
 
-from teletensor._wire import dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.attrs import ShapeAttr, TensorAttr, decode_attr
 from teletensor._wire.errors import Error, InvalidArgumentError, NotFoundError
 from teletensor_server.engine import private

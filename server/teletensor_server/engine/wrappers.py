@@ -6,8 +6,7 @@ import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow.core.framework import function_pb2, tensor_pb2
 
-from teletensor._wire import codec, dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.attrs import ShapeAttr, TensorAttr, split_kind
 
 _FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}

@@ -8,8 +8,7 @@ from collections.abc import Callable
 
 import grpc
 
-from teletensor._wire import chunks
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import chunks, worker_pb2 as pb
 from teletensor._wire.addresses import parse_address
 from teletensor._wire.grpc_stub import Stub, failure_reason
 from teletensor_server.engine.engine import Engine, explain

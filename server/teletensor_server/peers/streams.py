@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from teletensor._wire import chunks, dtypes
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import chunks, dtypes, worker_pb2 as pb
 from teletensor._wire.errors import FailedPreconditionError
 from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.state.slots import Slot

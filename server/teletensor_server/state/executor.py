@@ -211,7 +211,8 @@ class Executor:
 
     def _fail(self, op: Op, error: pb.Error) -> None:
         kernel, _, _, _, id, _, _ = op
-        halts = self.stop_on_error and self._halt is None
+        # An input that was cancelled has no origin, and is no fault.
+        halts = self.stop_on_error and self._halt is None and error.origin != 0
         if halts:
             self._halt = pb.Error()
             self._halt.CopyFrom(error)

@@ -26,7 +26,7 @@ class Teletensor(Contestant):
         return x.to_device(self._devices[worker])
 
     def last(self, x: tt.Tensor, worker: int) -> float:
-        return float(tt.raw_ops.GatherV2(params=x, indices=x.size - 1, axis=0))
+        return float(x[-1])
 
 
 @contextmanager

@@ -174,13 +174,18 @@ class BatchReader:
         slot = import_slot(self._peers, self._ticket(index), report)
         self._context.slots[handle] = self._context.imports[handle] = slot
 
+    def _executors(self, id: int) -> list[Executor]:
+        """The executor with this id, if there is one, or all for 0."""
+        executors = self._context.executors
+        return list(executors.values()) if id == 0 else [executors[id]] if id in executors else []
+
     def _cancel(self, id: int) -> None:
-        if id in self._context.executors:
-            self._context.executors[id].cancel("its executor was cancelled")
+        for executor in self._executors(id):
+            executor.cancel("its executor was cancelled")
 
     def _clear(self, id: int) -> None:
-        if id in self._context.executors:
-            self._context.executors[id].clear()
+        for executor in self._executors(id):
+            executor.clear()
 
     def _ask(self, opcode: int, request: int, handle: int) -> None:
         slot = self._context.slot(handle)
@@ -189,7 +194,7 @@ class BatchReader:
             threading.Thread(target=slot.wait, args=(self._context.lifetime,), daemon=True).start()
 
     def _wait(self, request: int, id: int) -> None:
-        executors = [each for each in self._context.executors.values() if id in (0, each.id)]
+        executors = self._executors(id)
         remaining = list(range(len(executors)))
 
         def finished() -> None:
@@ -203,8 +208,4 @@ class BatchReader:
             self._outbox.answer(request)
 
     def _settle(self, request: int, id: int) -> None:
-        executor = self._context.executors.get(id)
-        if executor is None or executor.last_effect is None:
-            self._outbox.answer(request)
-        else:
-            self._outbox.settle(request, executor, executor.last_effect)
+        self._outbox.settle(request, self._executors(id))

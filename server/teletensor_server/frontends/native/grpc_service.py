@@ -9,8 +9,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from teletensor._wire import chunks
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import chunks, worker_pb2 as pb
 from teletensor._wire.errors import (
     Error,
     FailedPreconditionError,

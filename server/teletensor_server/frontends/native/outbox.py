@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-from teletensor._wire import codec
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import codec, worker_pb2 as pb
 from teletensor._wire.dtypes import DType
 from teletensor._wire.protocol import CHUNK_BYTES, MESSAGE_TARGET_BYTES
 from teletensor_server.engine.engine import Engine, describe, explain
@@ -22,7 +21,7 @@ class Outbox:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._items: SimpleQueue[_Item | None] = SimpleQueue()
-        self._settling: dict[int, Executor] = {}
+        self._settling: dict[int, dict[Executor, Slot]] = {}
 
     def wake(self) -> None:
         self._items.put(None)
@@ -49,15 +48,25 @@ class Outbox:
 
         self._items.put(add)
 
-    def settle(self, request: int, executor: Executor, last_effect: Slot) -> None:
-        def finished(_: Slot) -> None:
-            if self._settling.pop(request, None) is not None:
-                self.answer(request)
-
-        self._settling[request] = executor
-        last_effect.when_done(finished)
+    def settle(self, request: int, executors: list[Executor]) -> None:
+        """Answers when each has finished its ops with no output so far, or is blocked."""
+        effects = {each: each.last_effect for each in executors if each.last_effect is not None}
+        self._settling[request] = effects
+        for slot in effects.values():
+            slot.when_done(lambda _: self._look_at(request))
+        self._look_at(request)
         if request in self._settling:
             self.wake()  # So that the writer starts to look for blocked executors.
+
+    def _look_at(self, request: int) -> None:
+        unfinished = [
+            each for each, slot in self._settling.get(request, {}).items() if not slot.done
+        ]
+        if (
+            all(each.blocked for each in unfinished)
+            and self._settling.pop(request, None) is not None
+        ):
+            self.answer(request, blocked=bool(unfinished))
 
     @property
     def settling(self) -> bool:
@@ -65,9 +74,8 @@ class Outbox:
 
     def collect(self, timeout: float | None) -> pb.Reply | None:
         """Waits for something to be posted, and makes a reply of it. None if there is nothing."""
-        for request, executor in self._settling.copy().items():
-            if executor.blocked and self._settling.pop(request, None) is not None:
-                self.answer(request, blocked=True)
+        for request in self._settling.copy():
+            self._look_at(request)
         reply, size = pb.Reply(), 0
         try:
             item = self._items.get(timeout=timeout)

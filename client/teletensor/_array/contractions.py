@@ -1,0 +1,175 @@
+"""Products that sum over shared axes."""
+
+import math
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from teletensor._array import elementwise, reductions
+from teletensor._array.matmul import matmul
+from teletensor._array.ops import cast, composite, known_shape, op
+from teletensor._array.promotion import check_numeric, promoted
+from teletensor._array.shapes import count, differ, read_axes, read_axis
+from teletensor._array.sizes import moved, reshaped, sizes, static, transposed
+from teletensor._core.tensor import Tensor
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidArgumentError
+
+_TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
+
+
+@composite
+def tensordot(x1: Tensor, x2: Tensor, /, axes: int | Sequence[Any] = 2) -> Tensor:
+    """The sum of products over pairs of axes: two lists of them, or so many last and first ones."""
+    a, b = promoted("tensordot", x1, x2)
+    if not isinstance(axes, Sequence):
+        number = count("tensordot", "axes", axes)
+        axes = (range(-number, 0), range(number))
+    left, right = read_axes("tensordot", axes[0], a.ndim), read_axes("tensordot", axes[1], b.ndim)
+    first, second = sizes(a), sizes(b)
+    inner = [first[axis] for axis in left]
+    if len(left) != len(right) or any(
+        map(differ, static(inner), static([second[i] for i in right]))
+    ):
+        raise InvalidArgumentError(
+            f"tensordot: axes {left} of {known_shape(a)} and {right} of {known_shape(b)} differ"
+        )
+    rows = [axis for axis in range(a.ndim) if axis not in left]
+    columns = [axis for axis in range(b.ndim) if axis not in right]
+    outer = [first[axis] for axis in rows], [second[axis] for axis in columns]
+    a = reshaped(transposed(a, [*rows, *left]), [math.prod(outer[0]), math.prod(inner)])
+    b = reshaped(transposed(b, [*right, *columns]), [math.prod(inner), math.prod(outer[1])])
+    return reshaped(matmul(a, b), [*outer[0], *outer[1]])
+
+
+def paired_vectors(name: str, x1: Tensor, x2: Tensor, axis: int) -> list[Tensor]:
+    """Two tensors of one dtype, with the axis that they share moved last."""
+    pair = [moved(x, read_axis(name, axis, x.ndim), -1) for x in promoted(name, x1, x2)]
+    check_numeric(name, pair[0].dtype)
+    first, second = (known_shape(x) or () for x in pair)
+    if differ(first[-1], second[-1]):
+        raise InvalidArgumentError(
+            f"{name}: sizes along axis {axis} differ: {first[-1]} and {second[-1]}"
+        )
+    return pair
+
+
+@composite
+def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
+    """The dot products of vectors along `axis`, with `x1` conjugated."""
+    a, b = paired_vectors("vecdot", x1, x2, axis)
+    a = elementwise.conj(a) if a.dtype._kind == "complex" else a
+    return reductions.sum(a * b, axis=-1, dtype=a.dtype)
+
+
+@composite
+def dot(x1: Any, x2: Any, /) -> Tensor:
+    """NumPy's `dot`: over the last axis of `x1` and the second last of `x2`."""
+    a, b = promoted("dot", x1, x2)
+    if 0 in (a.ndim, b.ndim):
+        return a * b
+    return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
+
+
+@composite
+def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
+    """Sums of products in Einstein's notation, as in NumPy: `einsum("ij,jk->ik", a, b)`.
+
+    Three or more operands are always contracted in a cheap order, whatever `optimize` says.
+    """
+    if not operands or not isinstance(subscripts, str):
+        raise InvalidArgumentError('einsum: takes subscripts such as "ij,jk->ik", and then tensors')
+    tensors = promoted("einsum", *operands)
+    dtype = tensors[0].dtype
+    check_numeric("einsum", dtype)
+    if dtype._kind not in ("float", "complex"):
+        tensors = [cast(each, dtypes.int64) for each in tensors]
+    terms, output = _parse(subscripts, tensors)
+    extents = _extents(terms, tensors)
+    pending = [_without_broadcast(*pair, extents) for pair in zip(terms, tensors, strict=True)]
+    for positions in _contraction_order([term for term, _ in pending], output, extents):
+        chosen = [pending.pop(position) for position in sorted(positions, reverse=True)]
+        needed = output + "".join(term for term, _ in pending)
+        labels = dict.fromkeys("".join(term for term, _ in chosen))
+        result = "".join(label for label in labels if label in needed) if pending else output
+        equation = ",".join(term for term, _ in chosen) + "->" + result
+        shape = tuple(extents[label] for label in result)
+        pending.append(
+            (result, op("Einsum", [x for _, x in chosen], shape=shape, equation=equation))
+        )
+    return cast(pending[0][1], dtype)
+
+
+def _parse(subscripts: str, tensors: list[Tensor]) -> tuple[list[str], str]:
+    """The inputs' labels and the output's, with letters in place of `...`."""
+    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    if not all(map(_TERM.fullmatch, (*terms, output))):
+        raise InvalidArgumentError(f"einsum: cannot read the subscripts {subscripts!r}")
+    if len(terms) != len(tensors):
+        raise InvalidArgumentError(
+            f"einsum: {subscripts!r} is for {len(terms)} operands, not {len(tensors)}"
+        )
+    spare = "".join(letter for letter in string.ascii_letters if letter not in subscripts)
+    widest = 0
+    for position, (term, tensor) in enumerate(zip(terms, tensors, strict=True)):
+        if "..." not in term and known_shape(tensor) is None:
+            continue
+        extra = tensor.ndim - len(term.replace("...", ""))
+        if extra < 0 or (extra and "..." not in term):
+            raise InvalidArgumentError(f"einsum: {term!r} does not fit shape {known_shape(tensor)}")
+        terms[position], widest = term.replace("...", spare[:extra][::-1]), max(widest, extra)
+    if not arrow:
+        once = [label for label, uses in Counter(inputs).items() if uses == 1 and label.isalpha()]
+        output = "..." + "".join(sorted(once))
+    if widest and "..." not in output:
+        raise InvalidArgumentError(f"einsum: the output of {subscripts!r} needs a ... too")
+    output = output.replace("...", spare[:widest][::-1])
+    if len(set(output)) < len(output) or not set(output) <= set("".join(terms)):
+        raise InvalidArgumentError(
+            f"einsum: each output label of {subscripts!r} must be an input's, and appear once"
+        )
+    return terms, output
+
+
+def _extents(terms: list[str], tensors: list[Tensor]) -> dict[str, int | None]:
+    seen: dict[str, set[int | None]] = {}
+    for term, tensor in zip(terms, tensors, strict=True):
+        for label, size in zip(term, known_shape(tensor) or [None] * len(term), strict=True):
+            seen.setdefault(label, set()).add(size)
+    for label, found in seen.items():
+        if len(found - {1, None}) > 1:
+            shapes = " and ".join(str(known_shape(tensor)) for tensor in tensors)
+            raise InvalidArgumentError(f"einsum: the sizes for {label!r} differ: {shapes}")
+    return {
+        label: next(iter(found - {1, None} or found - {1} or found))
+        for label, found in seen.items()
+    }
+
+
+def _without_broadcast(term: str, x: Tensor, extents: dict[str, int | None]) -> tuple[str, Tensor]:
+    """Drops the axes of size 1 that broadcast, which the kernel does not do by label."""
+    shape = known_shape(x) or [None] * len(term)
+    kept = [i for i, label in enumerate(term) if shape[i] != 1 or extents[label] == 1]
+    if len(kept) == len(term):
+        return term, x
+    dims = sizes(x)
+    return "".join(term[i] for i in kept), reshaped(x, [dims[i] for i in kept])
+
+
+def _contraction_order(terms: list[str], output: str, extents: dict[str, int | None]) -> list[Any]:
+    """For each step, the positions of its operands. Its result goes last."""
+    if len(terms) <= 2:
+        return [range(len(terms))]
+    stand_ins = [np.broadcast_to(0, [extents[label] or 64 for label in term]) for term in terms]
+    path = np.einsum_path(f"{','.join(terms)}->{output}", *stand_ins, optimize=("greedy", 2**62))[
+        0
+    ][1:]
+    return path if all(len(step) <= 2 for step in path) else [(0, 1)] * (len(terms) - 1)
+
+
+__all__ = ["dot", "einsum", "tensordot", "vecdot"]

@@ -1,0 +1,274 @@
+"""Functions that make tensors on a worker, with no upload."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from teletensor._array.broadcasting import select
+from teletensor._array.conversion import as_tensor, asarray, target_device
+from teletensor._array.ops import cast, composite, constant, known_shape, op
+from teletensor._array.promotion import complex_of, is_scalar
+from teletensor._array.shapes import check_broadcasts_to, count, integer, read_shape
+from teletensor._array.sizes import (
+    expanded,
+    flattened,
+    iota,
+    reshaped,
+    shape_vector,
+    sizes,
+    vector,
+    with_axis,
+)
+from teletensor._core.convert import default_dtype, to_array
+from teletensor._core.device import Device
+from teletensor._core.dispatch import resolve
+from teletensor._core.handle import Shape, literal
+from teletensor._core.scope import DeviceScope, current_scope
+from teletensor._core.tensor import Tensor, move, wrap
+from teletensor._wire import dtypes
+from teletensor._wire.dtypes import DType, as_dtype
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+
+Dimensions = int | Sequence[int]
+Where = Device | str | None
+
+
+def create(device: Where, make: Callable[[DType], Tensor]) -> Tensor:
+    """Runs `make`, given the default float, for a result on `device`."""
+    target = target_device(device)
+    context = target._context
+    with DeviceScope(target if target._runs_ops else context.default_device):
+        return wrap(move(make(context._default_float)._handle, target))
+
+
+def _or(dtype: Any, default: DType) -> DType:
+    return default if dtype is None else as_dtype(dtype)
+
+
+def _fill(dims: Tensor, shape: Shape, value: Any, dtype: Any, default_float: DType) -> Tensor:
+    wanted = None if dtype is None else as_dtype(dtype)
+    if is_scalar(value) or isinstance(value, str | bytes):
+        return op("Fill", dims, wrap(literal(*to_array(value, wanted, default_float))), shape=shape)
+    tensor = asarray(value, wanted)
+    check_broadcasts_to("full", known_shape(tensor), shape)
+    return op("BroadcastTo", tensor, dims, shape=shape)
+
+
+def _full(name: str, shape: Dimensions, value: Any, dtype: Any, device: Where) -> Tensor:
+    dims = read_shape(name, shape)
+
+    def make(default_float: DType) -> Tensor:
+        wanted = dtype if name == "full" else _or(dtype, default_float)
+        return _fill(
+            vector(dims), dims, _blank(wanted) if value is None else value, wanted, default_float
+        )
+
+    return create(device, make)
+
+
+def _blank(dtype: DType) -> Any:
+    return b"" if dtype is dtypes.string else 0
+
+
+def _full_like(x: Tensor, value: Any, dtype: Any, device: Where) -> Tensor:
+    x = as_tensor(x)
+    wanted = _or(dtype, x.dtype)
+    value = _blank(wanted) if value is None else value
+    target = resolve(device or current_scope().device or x.device, x.device._context)
+    dims = shape_vector(x)
+    return create(target, lambda default: _fill(dims, known_shape(x), value, wanted, default))
+
+
+def full(shape: Dimensions, fill_value: Any, dtype: Any = None, *, device: Where = None) -> Tensor:
+    """A tensor with `fill_value` everywhere. Its dtype is that of the value by default."""
+    if fill_value is None:
+        raise InvalidTypeError("full: fill_value cannot be None")
+    return _full("full", shape, fill_value, dtype, device)
+
+
+def zeros(shape: Dimensions, dtype: Any = None, *, device: Where = None) -> Tensor:
+    """A tensor of zeros."""
+    return _full("zeros", shape, None, dtype, device)
+
+
+def ones(shape: Dimensions, dtype: Any = None, *, device: Where = None) -> Tensor:
+    """A tensor of ones."""
+    return _full("ones", shape, 1, dtype, device)
+
+
+def empty(shape: Dimensions, dtype: Any = None, *, device: Where = None) -> Tensor:
+    """A tensor whose values are not to be relied on."""
+    return _full("empty", shape, None, dtype, device)
+
+
+def full_like(x: Tensor, /, fill_value: Any, dtype: Any = None, *, device: Where = None) -> Tensor:
+    """As `full`, with the shape, dtype and device of `x`."""
+    return _full_like(x, fill_value, dtype, device)
+
+
+def zeros_like(x: Tensor, /, dtype: Any = None, *, device: Where = None) -> Tensor:
+    """As `zeros`, with the shape, dtype and device of `x`."""
+    return _full_like(x, None, dtype, device)
+
+
+def ones_like(x: Tensor, /, dtype: Any = None, *, device: Where = None) -> Tensor:
+    """As `ones`, with the shape, dtype and device of `x`."""
+    return _full_like(x, 1, dtype, device)
+
+
+def empty_like(x: Tensor, /, dtype: Any = None, *, device: Where = None) -> Tensor:
+    """As `empty`, with the shape, dtype and device of `x`."""
+    return _full_like(x, None, dtype, device)
+
+
+def _number(name: str, value: Any) -> Any:
+    value = value.item() if isinstance(value, Tensor | np.generic | np.ndarray) else value
+    if not isinstance(value, int | float | complex):
+        raise InvalidTypeError(f"{name}: expected a number, not {value!r:.60}")
+    return value
+
+
+def arange(
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    dtype: Any = None,
+    *,
+    device: Where = None,
+) -> Tensor:
+    """Numbers from `start` up to but not including `stop`, or from 0 to `start`."""
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    first, last, stride = (_number("arange", each) for each in bounds)
+    whole = all(isinstance(each, int) for each in (first, last, stride))
+    if not stride or not (whole or math.isfinite((last - first) / stride)):
+        raise InvalidArgumentError(f"arange: cannot go from {first} to {last} in steps of {stride}")
+    size = max(-((first - last) // stride) if whole else math.ceil((last - first) / stride), 0)
+
+    def make(default_float: DType) -> Tensor:
+        wanted = _or(dtype, dtypes.int64 if whole else default_float)
+        if whole and wanted._kind in ("int", "uint"):
+            to_array([first, first + (size - 1) * stride][: 2 * bool(size)], wanted, default_float)
+            # Wrapping arithmetic gives the right bits for uint64 too.
+            offset, scale = ((each + 2**63) % 2**64 - 2**63 for each in (first, stride))
+            steps = iota(size)
+            return cast(steps if (offset, scale) == (0, 1) else steps * scale + offset, wanted)
+        return cast(cast(iota(size), dtypes.float64) * float(stride) + float(first), wanted)
+
+    return create(device, make)
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: int = 50,
+    *,
+    dtype: Any = None,
+    device: Where = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`. The two may be scalar tensors."""
+    size = count("linspace", "num", num)
+    ends = [
+        each if isinstance(each, Tensor) else _number("linspace", each) for each in (start, stop)
+    ]
+    anchor = next((each.device for each in ends if isinstance(each, Tensor)), None)
+
+    def make(default_float: DType) -> Tensor:
+        imaginary = any(
+            isinstance(e, complex) or (isinstance(e, Tensor) and e.dtype._kind == "complex")
+            for e in ends
+        )
+        natural = default_dtype("complex" if imaginary else "float", default_float)
+        exact = complex_of(dtypes.float64) if imaginary else dtypes.float64
+        first, last = (
+            cast(e, exact) if isinstance(e, Tensor) else constant(e, exact) for e in ends
+        )
+        steps, intervals = iota(size), max(size - bool(endpoint), 1)
+        # Each end is divided first, since their difference can overflow.
+        values = first + cast(steps, exact) * (last / intervals - first / intervals)
+        values = select(steps == 0, first, select(steps == intervals, last, values))
+        wanted = _or(dtype, natural)
+        if wanted._kind in ("int", "uint"):
+            values = op("Floor", values, shape=(size,))
+        return cast(values, wanted)
+
+    return create(device or current_scope().device or anchor, make)
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    k: int = 0,
+    dtype: Any = None,
+    *,
+    device: Where = None,
+) -> Tensor:
+    """A matrix with ones on the `k`th diagonal, and zeros elsewhere."""
+    rows = count("eye", "n_rows", n_rows)
+    columns = rows if n_cols is None else count("eye", "n_cols", n_cols)
+    offset = max(-rows, min(integer("eye", "k", k), columns))
+
+    def make(default_float: DType) -> Tensor:
+        return cast(with_axis(iota(rows) + offset, 1) == iota(columns), _or(dtype, default_float))
+
+    return create(device, make)
+
+
+def _triangle(name: str, x: Tensor, k: int, *, lower: bool) -> Tensor:
+    x, offset = as_tensor(x), max(-(2**62), min(integer(name, "k", k), 2**62))
+    if x.ndim < 2:
+        raise InvalidArgumentError(f"{name}: needs two axes or more, not shape {x.shape}")
+    rows, columns = sizes(x)[-2:]
+    edge, positions = with_axis(iota(rows) + offset, 1), iota(columns)
+    return select(positions <= edge if lower else positions >= edge, x, _blank(x.dtype))
+
+
+@composite
+def tril(x: Tensor, /, k: int = 0) -> Tensor:
+    """`x` with zeros above its `k`th diagonal."""
+    return _triangle("tril", x, k, lower=True)
+
+
+@composite
+def triu(x: Tensor, /, k: int = 0) -> Tensor:
+    """`x` with zeros below its `k`th diagonal."""
+    return _triangle("triu", x, k, lower=False)
+
+
+@composite
+def meshgrid(*arrays: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """The coordinate grids of some vectors. With "xy" the first two axes are exchanged."""
+    if indexing not in ("xy", "ij"):
+        raise InvalidArgumentError(f'meshgrid: indexing must be "xy" or "ij", not {indexing!r}')
+    vectors = [flattened(as_tensor(each)) for each in arrays]
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    dims = [sizes(vectors[axis])[0] for axis in axes]
+    return tuple(
+        expanded(reshaped(each, [dims[axis]] + [1] * (len(dims) - axis - 1)), dims)
+        for each, axis in zip(vectors, axes, strict=True)
+    )
+
+
+__all__ = [
+    "arange",
+    "empty",
+    "empty_like",
+    "eye",
+    "full",
+    "full_like",
+    "linspace",
+    "meshgrid",
+    "ones",
+    "ones_like",
+    "tril",
+    "triu",
+    "zeros",
+    "zeros_like",
+]

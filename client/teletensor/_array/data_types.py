@@ -1,0 +1,168 @@
+"""Questions about dtypes, and about the namespace itself."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from teletensor._array.conversion import as_tensor, converted, target_device
+from teletensor._array.ops import context_of
+from teletensor._array.promotion import is_scalar, promote, real_of, with_scalar
+from teletensor._core.convert import default_dtype
+from teletensor._core.device import Device
+from teletensor._core.scope import default_context
+from teletensor._core.tensor import Tensor
+from teletensor._wire import dtypes
+from teletensor._wire.codec import MAX_RANK
+from teletensor._wire.dtypes import DType, as_dtype
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+
+_KINDS = {
+    "bool": ("bool",),
+    "signed integer": ("int",),
+    "unsigned integer": ("uint",),
+    "integral": ("int", "uint"),
+    "real floating": ("float",),
+    "complex floating": ("complex",),
+    "numeric": ("int", "uint", "float", "complex"),
+}
+_STANDARD = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64 complex64
+complex128"""
+
+
+@dataclass(frozen=True)
+class FloatInfo:
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: DType
+
+    @property
+    def tiny(self) -> float:
+        return self.smallest_normal
+
+
+@dataclass(frozen=True)
+class IntegerInfo:
+    bits: int
+    max: int
+    min: int
+    dtype: DType
+
+
+def _dtype_of(value: Any) -> DType:
+    return as_dtype(value.dtype if isinstance(value, Tensor | np.ndarray) else value)
+
+
+def astype(
+    x: Tensor, dtype: Any, /, *, copy: bool = True, device: Device | str | None = None
+) -> Tensor:
+    """`x` as another dtype. With `copy=False`, it is `x` itself if nothing changes."""
+    x, wanted = as_tensor(x), as_dtype(dtype)
+    result = converted("astype", x, wanted, device)
+    return result.__copy__() if copy and result is x else result
+
+
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    """The dtype that an operator gives for these tensors, dtypes and scalars."""
+    typed = [_dtype_of(each) for each in arrays_and_dtypes if not is_scalar(each)]
+    scalars = [each for each in arrays_and_dtypes if is_scalar(each)]
+    if not typed and not scalars:
+        raise InvalidArgumentError("result_type: needs at least one tensor or dtype")
+    dtype = promote("result_type", *typed or [dtypes.bool])
+    for value in scalars:
+        dtype = with_scalar(
+            "result_type", dtype, value, context_of(*arrays_and_dtypes)._default_float
+        )
+    return dtype
+
+
+def can_cast(from_: Any, to: Any, /) -> bool:
+    """Whether promotion takes `from_`, a dtype or tensor, to the dtype `to`."""
+    source, target = _dtype_of(from_), as_dtype(to)
+    try:
+        return promote("can_cast", source, target) is target
+    except InvalidTypeError:
+        return False
+
+
+def finfo(type: Any, /) -> FloatInfo:
+    """The limits of a floating dtype, or of the parts of a complex one."""
+    dtype = real_of(_dtype_of(type))
+    if dtype._kind != "float":
+        raise InvalidTypeError(f"finfo: the dtype must be floating, not {dtype}")
+    info: Any
+    if dtype._in_numpy:
+        info = np.finfo(dtype.dtype)
+    else:
+        import ml_dtypes
+
+        info = ml_dtypes.finfo(dtype.dtype)
+    eps, largest, least, tiny = map(float, (info.eps, info.max, info.min, info.smallest_normal))
+    return FloatInfo(info.bits, eps, largest, least, tiny, dtype)
+
+
+def iinfo(type: Any, /) -> IntegerInfo:
+    """The limits of an integer dtype."""
+    dtype = _dtype_of(type)
+    if dtype._kind not in ("int", "uint") or not dtype._in_numpy:
+        raise InvalidTypeError(f"iinfo: the dtype must be an integer, not {dtype}")
+    info = np.iinfo(dtype.dtype)
+    return IntegerInfo(info.bits, info.max, info.min, dtype)
+
+
+def isdtype(dtype: Any, kind: Any) -> bool:
+    """Whether `dtype` is `kind`: a dtype, a name such as "real floating", or a tuple of those."""
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, each) for each in kind)
+    if not isinstance(kind, str):
+        return as_dtype(dtype) is as_dtype(kind)
+    if kind not in _KINDS:
+        raise InvalidArgumentError(f"isdtype: kind {kind!r} is not one of {', '.join(_KINDS)}")
+    return as_dtype(dtype)._kind in _KINDS[kind]
+
+
+class NamespaceInfo:
+    """What the Array API standard lets a library ask. Devices are the default context's."""
+
+    def capabilities(self) -> dict[str, Any]:
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
+
+    def default_device(self) -> Device:
+        return target_device(None)
+
+    def devices(self) -> tuple[Device, ...]:
+        return tuple(default_context().devices)
+
+    def default_dtypes(self, *, device: Device | str | None = None) -> dict[str, DType]:
+        real = target_device(device)._context._default_float
+        return {
+            "real floating": real,
+            "complex floating": default_dtype("complex", real),
+            "integral": dtypes.int64,
+            "indexing": dtypes.int64,
+        }
+
+    def dtypes(self, *, device: Device | str | None = None, kind: Any = None) -> dict[str, DType]:
+        every = {name: as_dtype(name) for name in _STANDARD.split()}
+        return {
+            name: dtype for name, dtype in every.items() if kind is None or isdtype(dtype, kind)
+        }
+
+
+def __array_namespace_info__() -> NamespaceInfo:
+    """The namespace's capabilities, devices and dtypes."""
+    return NamespaceInfo()
+
+
+__all__ = [
+    "__array_namespace_info__",
+    "astype",
+    "can_cast",
+    "finfo",
+    "iinfo",
+    "isdtype",
+    "result_type",
+]

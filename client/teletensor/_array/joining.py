@@ -1,0 +1,239 @@
+"""Functions that build a larger tensor from copies of smaller ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from teletensor._array.conversion import as_tensor
+from teletensor._array.indexing import index_tensor
+from teletensor._array.ops import cast, composite, constant, ints, known_shape, op, require
+from teletensor._array.promotion import promoted
+from teletensor._array.shapes import (
+    Axes,
+    broadcast,
+    check_broadcasts_to,
+    differ,
+    integer,
+    integers,
+    read_axis,
+    read_shape,
+)
+from teletensor._array.sizes import (
+    common_sizes,
+    expanded,
+    filled,
+    flattened,
+    iota,
+    larger,
+    reshaped,
+    sizes,
+    static,
+    vector,
+    with_axis,
+)
+from teletensor._array.slicing import gathered
+from teletensor._core.handle import Dims
+from teletensor._core.tensor import Tensor
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+
+
+def _members(name: str, arrays: Any) -> list[Tensor]:
+    members = list(arrays)
+    if not members:
+        raise InvalidArgumentError(f"{name}: needs at least one tensor")
+    return promoted(name, *members)
+
+
+def _shared_shape(name: str, tensors: list[Tensor], except_axis: Any = None) -> Dims | None:
+    """What is known of the shape that all must have."""
+    shapes = [shape for shape in map(known_shape, tensors) if shape is not None]
+    if not shapes:
+        return None
+    merged = list(shapes[0])
+    skipped = None if except_axis is None else read_axis(name, except_axis, len(merged))
+    for shape in shapes[1:]:
+        pairs = list(enumerate(zip(merged, shape, strict=False)))
+        if len(shape) != len(merged) or any(differ(*pair) for i, pair in pairs if i != skipped):
+            off = "" if skipped is None else f" off axis {skipped}"
+            raise InvalidArgumentError(f"{name}: shapes differ{off}: {shapes[0]} and {shape}")
+        merged = [second if first is None else first for _, (first, second) in pairs]
+    return tuple(merged)
+
+
+@composite
+def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
+    """The tensors joined along an existing axis. With `axis=None` they are flattened first."""
+    tensors = _members("concat", arrays)
+    if axis is None:
+        tensors, axis = list(map(flattened, tensors)), 0
+    axis = integer("concat", "axis", axis)
+    shape = _shared_shape("concat", tensors, axis)
+    if shape is not None:
+        axis %= len(shape)
+        parts: Any = [(known_shape(each) or (None,) * len(shape))[axis] for each in tensors]
+        shape = (*shape[:axis], None if None in parts else sum(parts), *shape[axis + 1 :])
+    return op("ConcatV2", tensors, ints(axis), shape=shape) if len(tensors) > 1 else tensors[0]
+
+
+concatenate = concat
+
+
+@composite
+def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
+    """Tensors of one shape, joined along a new axis."""
+    tensors = _members("stack", arrays)
+    shape = _shared_shape("stack", tensors)
+    if shape is not None:
+        axis = read_axis("stack", axis, len(shape) + 1)
+        shape = (*shape[:axis], len(tensors), *shape[axis:])
+    return op("Pack", tensors, shape=shape, axis=integer("stack", "axis", axis))
+
+
+def broadcast_shapes(*shapes: Sequence[int | None]) -> tuple[int | None, ...]:
+    """The shape that these broadcast to."""
+    read = [(each,) if isinstance(each, int) else tuple(each) for each in shapes]
+    return broadcast("broadcast_shapes", *read) or ()
+
+
+@composite
+def broadcast_to(x: Tensor, /, shape: Sequence[int]) -> Tensor:
+    """A copy of `x`, repeated to fill `shape`."""
+    x, dims = as_tensor(x), read_shape("broadcast_to", shape)
+    check_broadcasts_to("broadcast_to", known_shape(x), dims)
+    return expanded(x, dims)
+
+
+@composite
+def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
+    """Copies of the tensors, each broadcast to their common shape."""
+    tensors = list(map(as_tensor, arrays))
+    dims = common_sizes("broadcast_arrays", tensors) if tensors else []
+    return tuple(expanded(each, dims) for each in tensors)
+
+
+@composite
+def tile(x: Tensor, repetitions: Sequence[int], /) -> Tensor:
+    """`x` repeated whole, so many times along each axis."""
+    x, times = as_tensor(x), read_shape("tile", repetitions)
+    dims = [1] * (len(times) - x.ndim) + sizes(x)
+    times = (1,) * (len(dims) - len(times)) + times
+    shape = tuple(size and size * n for size, n in zip(static(dims), times, strict=True))
+    return op("Tile", reshaped(x, dims), ints(times), shape=shape) if dims else x
+
+
+@composite
+def repeat(x: Tensor, repeats: Any, /, axis: int | None = None) -> Tensor:
+    """Each element repeated along `axis`, or in the flattened tensor.
+
+    `repeats` is a number, or one for each element.
+    """
+    x = flattened(as_tensor(x)) if axis is None else as_tensor(x)
+    axis = read_axis("repeat", axis or 0, x.ndim)
+    size, counts = sizes(x)[axis], index_tensor(repeats)
+    check_broadcasts_to("repeat", known_shape(counts), static([size]))
+    known = counts._handle.value
+    if known is not None and (known < 0).any():
+        raise InvalidArgumentError("repeat: repeats cannot be negative")
+    if known is not None and known.size == 1:
+        times = int(known.item())
+        return gathered(x, iota(size * times) // max(times, 1), axis)
+    counts = expanded(cast(counts, dtypes.int64), [size])
+    counts = require(counts, counts >= 0, "repeat: repeats cannot be negative")
+    total = op("Sum", counts, ints([0]), shape=()) if known is None else int(known.sum())
+    ends = op("Cumsum", counts, ints(0), shape=known_shape(counts))
+    rows = (with_axis(ends, 0), with_axis(iota(total), 0))
+    sources = op("UpperBound", *rows, shape=known_shape(rows[1]), out_type=dtypes.int64)
+    return gathered(x, flattened(sources), axis)
+
+
+@composite
+def roll(x: Tensor, /, shift: Axes, axis: Axes | None = None) -> Tensor:
+    """The elements shifted along `axis` and wrapped around, or shifted in the flattened tensor."""
+    x, shifts = as_tensor(x), integers("roll", "shift", shift)
+    source, given = (flattened(x), (0,)) if axis is None else (x, integers("roll", "axis", axis))
+    axes = [read_axis("roll", each, source.ndim) for each in given]
+    shifts *= len(axes) if len(shifts) == 1 else 1
+    axes *= len(shifts) if len(axes) == 1 else 1
+    if len(shifts) != len(axes):
+        raise InvalidArgumentError(f"roll: shifts {shifts} do not match axes {given}")
+    if not axes or 0 in (known_shape(x) or ()):
+        return x
+    dims = sizes(source)
+    amounts = vector([amount % larger(dims[i], 1) for amount, i in zip(shifts, axes, strict=True)])
+    return reshaped(op("Roll", source, amounts, ints(axes), shape=known_shape(source)), sizes(x))
+
+
+@composite
+def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+    """`x` with margins, as `numpy.pad` adds them.
+
+    `mode` is "constant", "edge", "reflect", "symmetric" or "wrap". `pad_width` and
+    `constant_values` are one number, a (before, after) pair, or a pair for each axis.
+    """
+    x = as_tensor(x)
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise InvalidArgumentError(
+            f'pad: mode must be "constant", "edge", "reflect", "symmetric" or "wrap", not {mode!r}'
+        )
+    widths, values = (_pairs(each, x.ndim) for each in (pad_width, constant_values))
+    if widths.dtype.kind not in "iu":
+        raise InvalidTypeError(f"pad: widths must be integers, not {pad_width!r}")
+    if (widths < 0).any():
+        raise InvalidArgumentError(f"pad: widths cannot be negative: {pad_width!r}")
+    if mode == "constant" and 0 < x.ndim <= 6 and (values == values[0, 0]).all():
+        dims = static(sizes(x))
+        shape = tuple(
+            n if n is None else n + int(sum(w)) for n, w in zip(dims, widths, strict=True)
+        )
+        margins, value = constant(widths, dtypes.int64), constant(values[0, 0], x.dtype)
+        return op("PadV2", x, margins, value, shape=shape)
+    for axis, (pair, fills) in enumerate(zip(widths.tolist(), values, strict=True)):
+        if any(pair):
+            before, after = (_margin(x, axis, mode, pair[i], fills[i], bool(i)) for i in (0, 1))
+            x = concat([before, x, after], axis)
+    return x
+
+
+def _pairs(value: Any, rank: int) -> Any:
+    try:
+        return np.broadcast_to(value, (rank, 2))
+    except ValueError:
+        raise InvalidArgumentError(
+            f"pad: {value!r} is not a number, a pair, or a pair for each of {rank} axes"
+        ) from None
+
+
+def _margin(x: Tensor, axis: int, mode: str, width: int, fill: Any, after: bool) -> Tensor:
+    dims = sizes(x)
+    size = dims[axis]
+    if mode == "constant" or not width:
+        return filled([*dims[:axis], width, *dims[axis + 1 :]], fill, x.dtype)
+    if static(dims)[axis] == 0:
+        raise InvalidArgumentError(f"pad: cannot extend the empty axis {axis} in mode {mode!r}")
+    positions = iota(width) + (size if after else -width)
+    if mode == "edge" or static(dims)[axis] == 1:
+        sources = positions * 0 + (size - 1 if after else 0)
+    elif mode == "wrap":
+        sources = positions % size
+    else:
+        period = 2 * size - (2 if mode == "reflect" else 0)
+        forward = positions % period
+        backward = period - forward - (0 if mode == "reflect" else 1)
+        sources = op("Minimum", forward, backward, shape=(width,))
+    return gathered(x, sources, axis)
+
+
+__all__ = [
+    "broadcast_arrays",
+    "broadcast_shapes",
+    "broadcast_to",
+    "concat",
+    "concatenate",
+    "pad",
+    "repeat",
+    "roll",
+    "stack",
+    "tile",
+]

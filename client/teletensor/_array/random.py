@@ -1,0 +1,203 @@
+"""Random numbers, made on the worker."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from teletensor._array import elementwise
+from teletensor._array.conversion import as_tensor, target_device
+from teletensor._array.creation import Dimensions, Where, create
+from teletensor._array.indexing import take
+from teletensor._array.ops import cast, constant, known_shape, op, ops, require
+from teletensor._array.promotion import is_scalar
+from teletensor._array.shapes import (
+    broadcast,
+    check_broadcasts_to,
+    count,
+    integer,
+    read_axis,
+    read_shape,
+)
+from teletensor._array.sizes import Size, common_sizes, iota, sizes, static, vector
+from teletensor._array.slicing import Span, sliced
+from teletensor._array.sorting import argsort
+from teletensor._core.dispatch import resolve
+from teletensor._core.scope import DeviceScope, current_scope
+from teletensor._core.tensor import Tensor
+from teletensor._wire import dtypes
+from teletensor._wire.dtypes import DType, as_dtype
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+
+_PHILOX = 1
+
+
+class Generator:
+    """A stream of random tensors. `default_rng` makes one.
+
+    Its state is a variable on the worker, which no other generator or client shares. A seed gives
+    the same stream each time, but not NumPy's.
+    """
+
+    def __init__(self, seed: Any = None, *, device: Where = None) -> None:
+        try:
+            sequence = (
+                seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
+            )
+        except (TypeError, ValueError):
+            raise InvalidArgumentError(
+                f"a seed is None or integers from 0, not {seed!r:.60}"
+            ) from None
+        target = target_device(device)
+        self._device = target if target._runs_ops else target._context.default_device
+        # A 128-bit counter and a key. Each draw is seeded by the key and the lower half.
+        start, key = sequence.generate_state(2, np.uint64).view(np.int64)
+        with DeviceScope(self._device):
+            self._state = ops("VarHandleOp", shapes=[()], dtype=dtypes.int64, shape=(3,))[0]
+            ops("AssignVariableOp", self._state, constant([start, 0, key], dtypes.int64), shapes=[])
+
+    def _draw(self, kernel: str, dims: list[Size], *inputs: Tensor, **attrs: Any) -> Tensor:
+        step = constant(_PHILOX, dtypes.int32), constant(1, dtypes.uint64)
+        state = op("RngReadAndSkip", self._state, *step, shape=(3,))
+        seed = sliced(state, (Span(step=2),))
+        return op(kernel, vector(dims), seed, *inputs, shape=static(dims), **attrs)
+
+    def _create(self, device: Where, make: Callable[[DType], Tensor]) -> Tensor:
+        wanted = device or current_scope().device or self._device
+        return create(resolve(wanted, self._device._context), make)
+
+    def _floats(
+        self, name: str, size: Dimensions | None, dtype: Any, device: Where, offset: Any, other: Any
+    ) -> Tensor:
+        def make(default_float: DType) -> Tensor:
+            wanted = default_float if dtype is None else as_dtype(dtype)
+            if wanted._kind != "float":
+                raise InvalidTypeError(f"{name}: the dtype must be real floating, not {wanted}")
+            first, second = (
+                each if is_scalar(each) else cast(as_tensor(each), wanted)
+                for each in (offset, other)
+            )
+            dims = _dimensions(name, size, first, second)
+            scale = second if name == "normal" else second - first
+            values = self._draw(f"StatelessRandom{name.title()}", dims, dtype=wanted)
+            values = values if is_scalar(scale) and scale == 1 else values * scale
+            return values if is_scalar(first) and first == 0 else values + first
+
+        return self._create(device, make)
+
+    def normal(
+        self,
+        loc: Any = 0.0,
+        scale: Any = 1.0,
+        size: Dimensions | None = None,
+        *,
+        dtype: Any = None,
+        device: Where = None,
+    ) -> Tensor:
+        """Normal numbers with mean `loc` and standard deviation `scale`."""
+        if is_scalar(scale) and scale < 0:
+            raise InvalidArgumentError(f"normal: scale cannot be negative, but is {scale}")
+        return self._floats("normal", size, dtype, device, loc, scale)
+
+    def standard_normal(
+        self, size: Dimensions | None = None, dtype: Any = None, *, device: Where = None
+    ) -> Tensor:
+        """Normal numbers with mean 0 and standard deviation 1."""
+        return self._floats("normal", size, dtype, device, 0, 1)
+
+    def uniform(
+        self,
+        low: Any = 0.0,
+        high: Any = 1.0,
+        size: Dimensions | None = None,
+        *,
+        dtype: Any = None,
+        device: Where = None,
+    ) -> Tensor:
+        """Numbers spread evenly from `low` up to `high`."""
+        return self._floats("uniform", size, dtype, device, low, high)
+
+    def random(
+        self, size: Dimensions | None = None, dtype: Any = None, *, device: Where = None
+    ) -> Tensor:
+        """Numbers spread evenly from 0 up to 1."""
+        return self._floats("uniform", size, dtype, device, 0, 1)
+
+    def integers(
+        self,
+        low: Any,
+        high: Any = None,
+        size: Dimensions | None = None,
+        dtype: Any = dtypes.int64,
+        endpoint: bool = False,
+        *,
+        device: Where = None,
+    ) -> Tensor:
+        """Integers from `low` up to `high`, or from 0 up to `low`. `endpoint` includes the top."""
+        wanted = as_dtype(dtype)
+        if wanted._kind not in ("bool", "int", "uint"):
+            raise InvalidTypeError(f"integers: the dtype must be an integer, not {wanted}")
+        low, high = (0, low) if high is None else (low, high)
+
+        def make(_: DType) -> Tensor:
+            if is_scalar(low) and is_scalar(high):
+                least, span = _checked_range(low, high, endpoint, wanted)
+                first, width = (constant(each % 2**64, dtypes.uint64) for each in (least, span))
+            else:
+                first, last = (cast(as_tensor(each), dtypes.int64) for each in (low, high))
+                width = last - first + int(endpoint)
+                width = require(width, width > 0, "integers: high must be above low")
+                first, width, span = cast(first, dtypes.uint64), cast(width, dtypes.uint64), 0
+            values = self._bits(_dimensions("integers", size, first, width))
+            if span == 2**64:
+                return cast(values + first, wanted)
+            if span > 2**48:  # Here the remainder would visibly favour the low values.
+                limit = 2**64 - 2**64 % span - 1
+                for _attempt in range(16):
+                    values = elementwise.where(values > limit, self._bits(sizes(values)), values)
+            return cast(values % width + first, wanted)
+
+        return self._create(device, make)
+
+    def _bits(self, dims: list[Size]) -> Tensor:
+        return self._draw("StatelessRandomUniformFullInt", dims, dtype=dtypes.uint64)
+
+    def permutation(self, x: Any, axis: int = 0, *, device: Where = None) -> Tensor:
+        """A shuffled copy of `x` along `axis`, or of `arange(x)` for an integer."""
+
+        def make(_: DType) -> Tensor:
+            source = iota(count("permutation", "x", x)) if is_scalar(x) else as_tensor(x)
+            along = read_axis("permutation", axis, source.ndim)
+            return take(source, argsort(self._bits([sizes(source)[along]])), along)
+
+        home = x.device if isinstance(x, Tensor) and x.device._runs_ops else None
+        return self._create(device or current_scope().device or home, make)
+
+
+def _checked_range(low: Any, high: Any, endpoint: bool, dtype: DType) -> tuple[int, int]:
+    """The least value, and how many there are."""
+    least = integer("integers", "low", low)
+    most = integer("integers", "high", high) - (not endpoint)
+    if most < least:
+        raise InvalidArgumentError(f"integers: high must be above low: {low} and {high}")
+    info = None if dtype is dtypes.bool else np.iinfo(dtype.dtype)
+    if least < (info.min if info else 0) or most > (info.max if info else 1):
+        raise InvalidArgumentError(f"integers: {low} to {high} does not fit in {dtype}")
+    return least, most - least + 1
+
+
+def _dimensions(name: str, size: Dimensions | None, *parameters: Any) -> list[Size]:
+    tensors = [each for each in parameters if isinstance(each, Tensor)]
+    if size is None:
+        return common_sizes(name, tensors) if tensors else []
+    dims = read_shape(name, size)
+    check_broadcasts_to(name, broadcast(name, *map(known_shape, tensors)), dims)
+    return list(dims)
+
+
+def default_rng(seed: Any = None, *, device: Where = None) -> Generator:
+    """A new generator, whose state lives on `device`. With no seed it is unpredictable."""
+    return seed if isinstance(seed, Generator) else Generator(seed, device=device)
+
+
+__all__ = ["Generator", "default_rng"]

@@ -1,0 +1,178 @@
+"""Functions that return views: a write through one reaches the tensor that it came from."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from teletensor._array.conversion import as_tensor
+from teletensor._array.indexing import slice_view
+from teletensor._array.ops import beside, known_shape, op
+from teletensor._array.shapes import Axes, integers, read_axes, read_axis
+from teletensor._array.sizes import shape_vector, transposed, vector, with_axis
+from teletensor._array.slicing import Span
+from teletensor._array.views import Cut, layout_of, view
+from teletensor._core.handle import Dims
+from teletensor._core.tensor import Tensor
+from teletensor._wire.errors import CopyNeededError, InvalidArgumentError
+
+
+def _restore_shape(whole: Tensor, part: Tensor) -> Tensor:
+    return op("Reshape", part, shape_vector(whole), shape=known_shape(whole))
+
+
+def _resolve(x: Tensor, dims: tuple[int, ...]) -> Dims:
+    """`dims` with its -1 worked out, if the size of `x` is known."""
+    if dims.count(-1) > 1 or any(dim < -1 for dim in dims):
+        raise InvalidArgumentError(f"reshape: only one dimension may be negative, and -1: {dims}")
+    shape: Any = known_shape(x)
+    if shape is None or None in shape:
+        return tuple(None if dim < 0 else dim for dim in dims)
+    size, given = math.prod(shape), abs(math.prod(dims))
+    if (not given or size % given) if -1 in dims else size != given:
+        raise InvalidArgumentError(
+            f"reshape: cannot make {size} elements, shape {shape}, into {dims}"
+        )
+    return tuple(size // given if dim < 0 else dim for dim in dims)
+
+
+def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
+    """The same elements in another shape. One dimension may be -1.
+
+    It is a view wherever NumPy's is. `copy=True` never gives one, and `copy=False` insists.
+    """
+    x, dims = as_tensor(x), integers("reshape", "a dimension", shape)
+    result = _resolve(x, dims)
+
+    def read(whole: Tensor) -> Tensor:
+        return op("Reshape", whole, vector(dims), shape=result)
+
+    layout: Any = layout_of(x)
+    if layout is not None and not copy:
+        try:
+            layout = layout.reshape(dims, copy=False)
+        except ValueError:
+            if copy is False:
+                raise CopyNeededError(f"reshape: this view needs a copy to become {dims}") from None
+            copy = True
+    return read(x) if copy else view(x, Cut(read, _restore_shape), lambda _: layout)
+
+
+def expand_dims(x: Tensor, /, axis: Axes = 0) -> Tensor:
+    """A view with new axes of size 1, at these positions of the result."""
+    x, axes = as_tensor(x), integers("expand_dims", "axis", axis)
+    if known_shape(x) is not None or len(axes) != 1:
+        axes = tuple(sorted(read_axes("expand_dims", axes, x.ndim + len(axes))))
+
+    def read(whole: Tensor) -> Tensor:
+        for each in axes:
+            whole = with_axis(whole, each)
+        return whole
+
+    return view(x, Cut(read, _restore_shape), lambda array: np.expand_dims(array, axes))
+
+
+def squeeze(x: Tensor, /, axis: Axes | None = None) -> Tensor:
+    """A view without these axes, which must have size 1. None removes every such axis."""
+    x = as_tensor(x)
+    if axis is None:
+        axis = [each for each, size in enumerate(x.shape) if size == 1]
+    axes = read_axes("squeeze", axis, x.ndim)
+    shape = known_shape(x) or ()
+    for each in axes:
+        if shape[each] not in (1, None):
+            raise InvalidArgumentError(f"squeeze: axis {each} of shape {shape} is not of size 1")
+    result = tuple(size for each, size in enumerate(shape) if each not in axes)
+
+    def read(whole: Tensor) -> Tensor:
+        return op("Squeeze", whole, shape=result, squeeze_dims=axes) if axes else whole
+
+    return view(x, Cut(read, _restore_shape), lambda array: array.squeeze(axes))
+
+
+def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
+    """A view with the axes in this order."""
+    x, given = as_tensor(x), integers("permute_dims", "axis", axes)
+    shape = known_shape(x)
+    if shape is not None and len(given) != len(shape):
+        raise InvalidArgumentError(f"permute_dims: axes {given} do not match shape {shape}")
+    order = read_axes("permute_dims", given, len(given))
+    back = [order.index(axis) for axis in range(len(order))]
+    cut = Cut(lambda whole: transposed(whole, order), lambda _, part: transposed(part, back))
+    return view(x, cut, lambda array: array.transpose(order))
+
+
+def transpose(x: Tensor, /, axes: Sequence[int] | None = None) -> Tensor:
+    """As `permute_dims`, with the axes reversed by default."""
+    x = as_tensor(x)
+    return permute_dims(x, range(x.ndim)[::-1] if axes is None else axes)
+
+
+def swapaxes(x: Tensor, axis1: int, axis2: int, /) -> Tensor:
+    """A view with two axes exchanged."""
+    x = as_tensor(x)
+    order = list(range(x.ndim))
+    first, second = (read_axis("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
+    order[first], order[second] = second, first
+    return permute_dims(x, order)
+
+
+def matrix_transpose(x: Tensor, /) -> Tensor:
+    """A view with the last two axes exchanged."""
+    x = as_tensor(x)
+    if x.ndim < 2:
+        raise InvalidArgumentError(f"matrix_transpose: needs two axes or more, not shape {x.shape}")
+    return swapaxes(x, -1, -2)
+
+
+def moveaxis(x: Tensor, source: Axes, destination: Axes, /) -> Tensor:
+    """A view with some axes moved, and the others in their order."""
+    x = as_tensor(x)
+    sources, destinations = (read_axes("moveaxis", axes, x.ndim) for axes in (source, destination))
+    if len(sources) != len(destinations):
+        raise InvalidArgumentError(f"moveaxis: {source} and {destination} differ in length")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for position, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(position, axis)
+    return permute_dims(x, order)
+
+
+def flip(x: Tensor, /, axis: Axes | None = None) -> Tensor:
+    """A view in reverse order along these axes, or along all."""
+    x = as_tensor(x)
+    axes = read_axes("flip", axis, x.ndim)
+    with beside("flip", x):
+        return slice_view(x, (*(Span(step=-1 if i in axes else 1) for i in range(x.ndim)), ...))
+
+
+def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """A view for each index along `axis`."""
+    x = as_tensor(x)
+    axis = read_axis("unstack", axis, x.ndim)
+    count = (known_shape(x) or ())[axis]
+    with beside("unstack", x):
+        indices = range(x.shape[axis] if count is None else count)
+        return tuple(slice_view(x, (*[Span()] * axis, index)) for index in indices)
+
+
+def ravel(x: Tensor, /) -> Tensor:
+    """The elements in one dimension: a view if they are contiguous in NumPy, or else a copy."""
+    x = as_tensor(x)
+    layout = layout_of(x)
+    return reshape(x, -1, copy=None if layout is None or layout.flags.c_contiguous else True)
+
+
+__all__ = [
+    "expand_dims",
+    "flip",
+    "matrix_transpose",
+    "moveaxis",
+    "permute_dims",
+    "ravel",
+    "reshape",
+    "squeeze",
+    "swapaxes",
+    "transpose",
+    "unstack",
+]

@@ -1,0 +1,312 @@
+"""Sums, extremes and statistics along axes."""
+
+import builtins
+import math
+from typing import Any
+
+from teletensor._array import elementwise
+from teletensor._array.conversion import as_tensor
+from teletensor._array.joining import concat
+from teletensor._array.ops import cast, composite, ints, known_shape, op, require
+from teletensor._array.promotion import check_numeric, inexact, promoted, real_of, widened
+from teletensor._array.shapes import Axes, count, integers, read_axes, read_axis
+from teletensor._array.sizes import (
+    Size,
+    element_count,
+    expanded,
+    filled,
+    flattened,
+    iota,
+    reshaped,
+    sizes,
+    with_axis,
+)
+from teletensor._array.slicing import along
+from teletensor._core.tensor import Tensor
+from teletensor._wire import dtypes
+from teletensor._wire.dtypes import DType, as_dtype
+from teletensor._wire.errors import InvalidArgumentError
+
+_MAX_ARG_RANK = 7  # Of ArgMax and ArgMin.
+
+
+def _reduce(name: str, kernel: str, x: Tensor, axis: Axes | None, keepdims: bool) -> Tensor:
+    shape, keep = known_shape(x), bool(keepdims)
+    if shape is None and axis is None:
+        every = iota(cast(op("Rank", x, shape=()), dtypes.int64))
+        return op(kernel, x, every, shape=None if keep else (), keep_dims=keep)
+    if shape is None:
+        return op(kernel, x, ints(integers(name, "axis", axis)), shape=None, keep_dims=keep)
+    axes = read_axes(name, axis, len(shape))
+    result = tuple(
+        1 if i in axes else size for i, size in enumerate(shape) if keep or i not in axes
+    )
+    return op(kernel, x, ints(axes), shape=result, keep_dims=keep)
+
+
+def _reduced_count(name: str, x: Tensor, axis: Axes | None) -> Size:
+    if axis is None:
+        return element_count(x)
+    dims = sizes(x)
+    return math.prod(dims[each] for each in read_axes(name, axis, x.ndim))
+
+
+def _accumulator(name: str, x: Tensor, dtype: Any) -> DType:
+    """The dtype of a sum or product."""
+    check_numeric(name, x.dtype)
+    if dtype is not None:
+        check_numeric(name, as_dtype(dtype))
+        return as_dtype(dtype)
+    wide = {"bool": dtypes.int64, "int": dtypes.int64, "uint": dtypes.uint64}
+    return wide.get(x.dtype._kind, x.dtype)
+
+
+def _working(x: Tensor, dtype: DType) -> Tensor:
+    return cast(cast(x, dtype), dtypes.int64) if dtype is dtypes.bool else widened(cast(x, dtype))
+
+
+@composite
+def sum(
+    x: Tensor, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
+) -> Tensor:
+    """The sum along `axis`, or of all elements. Narrow integers sum in 64 bits."""
+    x = as_tensor(x)
+    wanted = _accumulator("sum", x, dtype)
+    return cast(_reduce("sum", "Sum", _working(x, wanted), axis, keepdims), wanted)
+
+
+@composite
+def prod(
+    x: Tensor, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
+) -> Tensor:
+    """The product along `axis`, or of all elements. Narrow integers multiply in 64 bits."""
+    x = as_tensor(x)
+    wanted = _accumulator("prod", x, dtype)
+    return cast(_reduce("prod", "Prod", _working(x, wanted), axis, keepdims), wanted)
+
+
+@composite
+def mean(
+    x: Tensor, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
+) -> Tensor:
+    """The mean along `axis`, or of all elements. That of integers is a float."""
+    x = as_tensor(x)
+    x = inexact("mean", x if dtype is None else cast(x, as_dtype(dtype)))
+    return cast(_reduce("mean", "Mean", widened(x), axis, keepdims), x.dtype)
+
+
+def _variance(
+    name: str, x: Tensor, axis: Axes | None, correction: float, ddof: float, keepdims: bool
+) -> Tensor:
+    if correction and ddof:
+        raise InvalidArgumentError(f"{name}: correction and ddof are one argument; give either")
+    x = inexact(name, as_tensor(x))
+    centred = widened(x) - _reduce(name, "Mean", widened(x), axis, keepdims=True)
+    squares = elementwise.square(abs(centred) if x.dtype._kind == "complex" else centred)
+    if correction or ddof:
+        size, total = _reduced_count(name, x, axis), _reduce(name, "Sum", squares, axis, keepdims)
+        size = cast(size, total.dtype) if isinstance(size, Tensor) else size
+        freedom = size - float(correction or ddof)
+        maximum = elementwise.maximum if isinstance(freedom, Tensor) else builtins.max
+        result = total / maximum(freedom, 0)
+    else:
+        result = _reduce(name, "Mean", squares, axis, keepdims)
+    return cast(elementwise.sqrt(result) if name == "std" else result, real_of(x.dtype))
+
+
+@composite
+def var(
+    x: Tensor,
+    /,
+    axis: Axes | None = None,
+    *,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float = 0,
+) -> Tensor:
+    """The variance, divided by the count less `correction` (which NumPy calls `ddof`)."""
+    return _variance("var", x, axis, correction, ddof, keepdims)
+
+
+@composite
+def std(
+    x: Tensor,
+    /,
+    axis: Axes | None = None,
+    *,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float = 0,
+) -> Tensor:
+    """The square root of `var`."""
+    return _variance("std", x, axis, correction, ddof, keepdims)
+
+
+def _ordered(name: str, x: Tensor, axis: Axes | None) -> Tensor:
+    """`x`, checked for having an extreme along `axis`."""
+    check_numeric(name, x.dtype, real=True)
+    shape = known_shape(x)
+    reduced = [] if shape is None else [shape[each] for each in read_axes(name, axis, len(shape))]
+    if 0 in reduced:
+        raise InvalidArgumentError(
+            f"{name}: there is no element along axis {axis} of shape {shape}"
+        )
+    if None in reduced:  # The kernel would give an infinity.
+        return require(x, _reduced_count(name, x, axis) > 0, f"{name}: there is no element")
+    return x
+
+
+@composite
+def max(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """The largest element along `axis`, or of all. It is NaN if any is."""
+    x = _ordered("max", as_tensor(x), axis)
+    return _reduce("max", "Any" if x.dtype is dtypes.bool else "Max", x, axis, keepdims)
+
+
+@composite
+def min(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest element along `axis`, or of all. It is NaN if any is."""
+    x = _ordered("min", as_tensor(x), axis)
+    return _reduce("min", "All" if x.dtype is dtypes.bool else "Min", x, axis, keepdims)
+
+
+def _position(name: str, kernel: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    x = _ordered(name, as_tensor(x), axis)
+    if axis is None:
+        position = _position(name, kernel, flattened(x), 0, False)
+        return reshaped(position, [1] * x.ndim) if keepdims else position
+    shape = known_shape(x)
+    if shape is not None:
+        axis = read_axis(name, axis, len(shape))
+        shape = shape[:axis] + shape[axis + 1 :]
+    if len(shape or ()) >= _MAX_ARG_RANK:
+        dims = sizes(x)
+        x = reshaped(x, [math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :])])
+        position = reshaped(_position(name, kernel, x, 1, False), dims[:axis] + dims[axis + 1 :])
+    elif x.dtype._kind == "float":
+        # The kernel passes over NaNs, and over infinities that equal its starting value.
+        best = _reduce(name, kernel.removeprefix("Arg"), x, axis, keepdims=True)
+        position = op("ArgMax", (x == best) | elementwise.isnan(x), ints(axis), shape=shape)
+    else:
+        position = op(kernel, x, ints(axis), shape=shape)
+    return with_axis(position, axis) if keepdims else position
+
+
+@composite
+def argmax(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first largest element, along `axis` or in the flattened tensor."""
+    return _position("argmax", "ArgMax", x, axis, keepdims)
+
+
+@composite
+def argmin(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first smallest element, along `axis` or in the flattened tensor."""
+    return _position("argmin", "ArgMin", x, axis, keepdims)
+
+
+def _truth(name: str, x: Tensor) -> Tensor:
+    x = as_tensor(x)
+    check_numeric(name, x.dtype)
+    return cast(x, dtypes.bool)
+
+
+@composite
+def all(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """Whether every element is true, along `axis` or overall."""
+    return _reduce("all", "All", _truth("all", x), axis, keepdims)
+
+
+@composite
+def any(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """Whether some element is true, along `axis` or overall."""
+    return _reduce("any", "Any", _truth("any", x), axis, keepdims)
+
+
+@composite
+def count_nonzero(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """How many elements are not zero, along `axis` or overall."""
+    flags = cast(_truth("count_nonzero", x), dtypes.int64)
+    return _reduce("count_nonzero", "Sum", flags, axis, keepdims)
+
+
+def _running(
+    name: str, kernel: str, x: Tensor, axis: int | None, dtype: Any, include_initial: bool
+) -> Tensor:
+    x = as_tensor(x)
+    wanted = _accumulator(name, x, dtype)
+    if axis is None and x.ndim > 1:
+        raise InvalidArgumentError(f"{name}: needs an axis for shape {known_shape(x)}")
+    x = _working(flattened(x) if axis is None else x, wanted)
+    axis = read_axis(name, axis or 0, x.ndim)
+    result = op(kernel, x, ints(axis), shape=known_shape(x))
+    if include_initial:
+        dims = sizes(x)
+        dims[axis] = 1
+        result = concat([filled(dims, int(kernel == "Cumprod"), x.dtype), result], axis)
+    return cast(result, wanted)
+
+
+@composite
+def cumulative_sum(
+    x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """The running sum along `axis`. `include_initial` puts a 0 first."""
+    return _running("cumulative_sum", "Cumsum", x, axis, dtype, include_initial)
+
+
+@composite
+def cumulative_prod(
+    x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """The running product along `axis`. `include_initial` puts a 1 first."""
+    return _running("cumulative_prod", "Cumprod", x, axis, dtype, include_initial)
+
+
+@composite
+def cumsum(x: Tensor, /, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """The running sum along `axis`, or of the flattened tensor."""
+    x = flattened(as_tensor(x)) if axis is None else x
+    return _running("cumsum", "Cumsum", x, axis, dtype, False)
+
+
+@composite
+def diff(
+    x: Tensor, /, n: int = 1, axis: int = -1, *, prepend: Any = None, append: Any = None
+) -> Tensor:
+    """The differences of neighbours along `axis`, taken `n` times."""
+    x = as_tensor(x)
+    axis = read_axis("diff", axis, x.ndim)
+
+    def margin(value: Any) -> Tensor:
+        tensor = value if isinstance(value, Tensor) else promoted("diff", x, value)[1]
+        if tensor.ndim:
+            return tensor
+        dims = sizes(x)
+        dims[axis] = 1
+        return expanded(tensor, dims)
+
+    x = concat([margin(each) for each in (prepend, x, append) if each is not None], axis)
+    for _ in range(count("diff", "n", n)):
+        later, earlier = along(x, axis, 1), along(x, axis, None, -1)
+        x = later != earlier if x.dtype is dtypes.bool else later - earlier
+    return x
+
+
+__all__ = [
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "count_nonzero",
+    "cumsum",
+    "cumulative_prod",
+    "cumulative_sum",
+    "diff",
+    "max",
+    "mean",
+    "min",
+    "prod",
+    "std",
+    "sum",
+    "var",
+]

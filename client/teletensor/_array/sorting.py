@@ -1,0 +1,208 @@
+"""Sorting, searching and sets. NaN sorts last, as in NumPy."""
+
+import math
+from typing import Any, NamedTuple
+
+from teletensor._array import elementwise, reductions
+from teletensor._array.broadcasting import select
+from teletensor._array.composed import bits, imaginary_part, real_part
+from teletensor._array.conversion import as_tensor
+from teletensor._array.indexing import take, true_positions
+from teletensor._array.joining import concat
+from teletensor._array.ops import cast, composite, constant, known_shape, op, ops
+from teletensor._array.promotion import check_numeric, promoted
+from teletensor._array.shapes import read_axis
+from teletensor._array.sizes import (
+    element_count,
+    filled,
+    flattened,
+    moved,
+    reshaped,
+    scalar,
+    shape_vector,
+    sizes,
+    vector,
+    with_axis,
+)
+from teletensor._array.slicing import along, gathered, head
+from teletensor._core.tensor import Tensor
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidArgumentError
+
+
+class UniqueAllResult(NamedTuple):
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
+
+
+class UniqueCountsResult(NamedTuple):
+    values: Tensor
+    counts: Tensor
+
+
+class UniqueInverseResult(NamedTuple):
+    values: Tensor
+    inverse_indices: Tensor
+
+
+def _keys(x: Tensor) -> Tensor:
+    """Integers in the order of real `x`. TensorFlow's kernels give NaN no place in the order."""
+    if x.dtype._kind != "float":
+        return cast(x, dtypes.int8) if x.dtype is dtypes.bool else x
+    raw = bits(x)
+    largest = (1 << (8 * x.dtype.itemsize - 1)) - 1
+    return select(elementwise.isnan(x), largest, select(raw < 0, -(raw & largest), raw))
+
+
+def _along_rows(rows: Tensor, order: Tensor) -> Tensor:
+    return op("GatherV2", rows, order, scalar(1), shape=known_shape(rows), batch_dims=1)
+
+
+def _order(rows: Tensor, descending: bool) -> Tensor:
+    """The stable order of each row of a matrix."""
+    if rows.dtype._kind == "complex":
+        first = _order(imaginary_part(rows), descending)
+        return _along_rows(first, _order(_along_rows(real_part(rows), first), descending))
+    keys = _keys(rows) if descending else ~_keys(rows)
+    shapes = [known_shape(rows)] * 2
+    return ops("TopKV2", keys, scalar(sizes(rows)[1]), shapes=shapes, index_type=dtypes.int64)[1]
+
+
+def _sort(name: str, x: Tensor, axis: int | None, descending: bool) -> Tensor:
+    x = flattened(as_tensor(x)) if axis is None else as_tensor(x)
+    check_numeric(name, x.dtype)
+    axis = read_axis(name, axis or 0, x.ndim)
+    x = moved(x, axis, -1)
+    dims = sizes(x)
+    rows = reshaped(x, [math.prod(dims[:-1]), dims[-1]])
+    order = _order(rows, descending)
+    return moved(reshaped(order if name == "argsort" else _along_rows(rows, order), dims), -1, axis)
+
+
+@composite
+def argsort(
+    x: Tensor, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """The indices that sort `x` along `axis`. Equal elements always keep their order."""
+    return _sort("argsort", x, axis, descending)
+
+
+@composite
+def sort(
+    x: Tensor, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """A sorted copy, along `axis`."""
+    return _sort("sort", x, axis, descending)
+
+
+def _shaped_like(flat: Tensor, x: Tensor) -> Tensor:
+    return op("Reshape", flat, shape_vector(x), shape=known_shape(x))
+
+
+@composite
+def searchsorted(
+    x1: Tensor, x2: Any, /, side: str = "left", sorter: Tensor | None = None
+) -> Tensor:
+    """Where each of `x2` would go in the sorted vector `x1`, or in `x1[sorter]`."""
+    if side not in ("left", "right"):
+        raise InvalidArgumentError(f'searchsorted: side must be "left" or "right", not {side!r}')
+    table, values = promoted("searchsorted", x1, x2)
+    check_numeric("searchsorted", table.dtype, real=True)
+    if table.ndim != 1:
+        raise InvalidArgumentError(f"searchsorted: x1 must be a vector, not {known_shape(table)}")
+    table = table if sorter is None else take(table, sorter)
+    rows = [with_axis(_keys(each), 0) for each in (table, flattened(values))]
+    kernel = "LowerBound" if side == "left" else "UpperBound"
+    return _shaped_like(op(kernel, *rows, shape=None, out_type=dtypes.int64), values)
+
+
+@composite
+def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
+    """For each axis, the indices of the elements that are not zero."""
+    x = as_tensor(x)
+    check_numeric("nonzero", x.dtype)
+    if x.ndim == 0:
+        raise InvalidArgumentError("nonzero: needs at least one axis")
+    return tuple(true_positions(cast(x, dtypes.bool)))
+
+
+@composite
+def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
+    """Whether each element of `x1` is among those of `x2`."""
+    values, table = promoted("isin", x1, x2)
+    table = flattened(table)
+    if table.dtype._kind in ("complex", "string"):
+        found = reductions.any(with_axis(values, -1) == table, axis=-1)
+    else:
+        table = sort(table)
+        found = searchsorted(table, values, "left") < searchsorted(table, values, "right")
+        found &= values == values  # NaN is among nothing.
+    return ~found if invert else found
+
+
+class _Groups:
+    """The runs of equal elements in a sorted copy of `x`."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x = as_tensor(x)
+        self._size = element_count(x)
+        self._order = argsort(x, axis=None)
+        ordered = gathered(flattened(x), self._order, 0)
+        changes = along(ordered, 0, 1) != along(ordered, 0, None, -1)
+        self._is_first = head(concat([constant([True], dtypes.bool), changes]), self._size)
+        (self._starts,) = true_positions(self._is_first)
+        self.values = gathered(ordered, self._starts, 0)
+
+    def first_indices(self) -> Tensor:
+        return gathered(self._order, self._starts, 0)
+
+    def inverse(self) -> Tensor:
+        numbers = reductions.cumulative_sum(self._is_first) - 1
+        empty = filled([self._size], 0, dtypes.int64)
+        flat = op("TensorScatterUpdate", empty, with_axis(self._order, 1), numbers, shape=None)
+        return _shaped_like(flat, self._x)
+
+    def counts(self) -> Tensor:
+        return reductions.diff(self._starts, append=vector([self._size]))
+
+
+@composite
+def unique_values(x: Tensor, /) -> Tensor:
+    """The distinct elements, sorted. Each NaN is distinct."""
+    return _Groups(x).values
+
+
+@composite
+def unique_counts(x: Tensor, /) -> UniqueCountsResult:
+    """`unique_values`, and how often each occurs."""
+    groups = _Groups(x)
+    return UniqueCountsResult(groups.values, groups.counts())
+
+
+@composite
+def unique_inverse(x: Tensor, /) -> UniqueInverseResult:
+    """`unique_values`, and the indices into them that give `x` back."""
+    groups = _Groups(x)
+    return UniqueInverseResult(groups.values, groups.inverse())
+
+
+@composite
+def unique_all(x: Tensor, /) -> UniqueAllResult:
+    """`unique_values`, where each first occurs, the inverse indices and the counts."""
+    groups = _Groups(x)
+    return UniqueAllResult(groups.values, groups.first_indices(), groups.inverse(), groups.counts())
+
+
+__all__ = [
+    "argsort",
+    "isin",
+    "nonzero",
+    "searchsorted",
+    "sort",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+]

@@ -1,0 +1,123 @@
+"""Views: tensors that follow the one they were cut from, and write through to it.
+
+The worker knows nothing of them. A view holds the value of its cut, and makes it again when its
+base has been written to.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from teletensor._array.ops import known_shape
+from teletensor._core.handle import Handle
+from teletensor._core.scope import DeviceScope
+from teletensor._core.tensor import Tensor, move, wrap
+from teletensor._wire.codec import Array
+
+
+class Cut(NamedTuple):
+    read: Callable[[Tensor], Tensor]
+    write: Callable[[Tensor, Tensor], Tensor]  # The whole, with its part replaced.
+
+
+class _Path(NamedTuple):
+    """The cuts from the base to a view. It holds none of the values in between."""
+
+    cut: Cut
+    before: "_Path | None"
+
+
+class View(Tensor):
+    __slots__ = ("_base", "_layout", "_path", "_source", "_value")
+
+    _base: Tensor | None  # None once nothing else can see the base; then this is one itself.
+    _path: _Path | None
+    _value: Handle
+    _source: "weakref.ref[Handle]"  # The base's value that `_value` was cut from.
+    _layout: Array | None
+
+    @property
+    def _handle(self) -> Handle:
+        if self._base is not None and self._source() is not (current := self._base._handle):
+            with DeviceScope(self._value.device):
+                part = wrap(current)
+                for cut in self._cuts():
+                    part = cut.read(part)
+                assert self._value.device is not None
+                self._value = move(part._handle, self._value.device)
+            self._source = weakref.ref(current)
+        return self._value
+
+    @_handle.setter
+    def _handle(self, value: Handle) -> None:
+        if self._base is not None:
+            cuts, home = self._cuts(), self._base.device
+            with DeviceScope(home if home._runs_ops else value.device):
+                wholes = [wrap(self._base._handle)]
+                for cut in cuts[:-1]:
+                    wholes.append(cut.read(wholes[-1]))
+                part = wrap(value)
+                for cut, whole in zip(reversed(cuts), reversed(wholes), strict=True):
+                    part = cut.write(whole, part)
+            self._base._handle = move(part._handle, home)
+            self._source = weakref.ref(self._base._handle)
+        self._value = value
+
+    def _cuts(self) -> list[Cut]:
+        cuts, path = [], self._path
+        while path is not None:
+            cuts.append(path.cut)
+            path = path.before
+        return cuts[::-1]
+
+
+def _base_references(view: View) -> int:
+    return sys.getrefcount(view._base)
+
+
+def _references_when_alone() -> int:
+    probe = object.__new__(View)
+    probe._base = object.__new__(Tensor)
+    return _base_references(probe)
+
+
+_ALONE = _references_when_alone()
+
+
+@lru_cache(maxsize=1024)
+def _contiguous(shape: Any) -> Array | None:
+    if shape is None or None in shape:
+        return None
+    strides = np.cumprod((1, *shape[:0:-1]))[::-1][: len(shape)]
+    try:
+        return np.lib.stride_tricks.as_strided(np.zeros(1, bool), shape, strides.tolist())
+    except ValueError:
+        return None
+
+
+def layout_of(x: Tensor) -> Array | None:
+    """An array with the strides that NumPy would give `x`, and no memory. Never read it.
+
+    It tells which reshapes are views in NumPy, and which are copies.
+    """
+    return x._layout if isinstance(x, View) else _contiguous(known_shape(x))
+
+
+def view(x: Tensor, cut: Cut, in_numpy: Callable[[Array], Array]) -> Tensor:
+    """`cut.read(x)`, as a view. `in_numpy` makes the same cut in an array."""
+    result = object.__new__(View)
+    result._value = cut.read(x)._handle
+    layout = layout_of(x)
+    result._layout = None if layout is None else in_numpy(layout)
+    if isinstance(x, View) and x._base is not None and _base_references(x) == _ALONE:
+        x._base = x._path = None  # Or `x = x[1:]` in a loop would keep every cut.
+    if isinstance(x, View) and x._base is not None:
+        result._base, result._path = x._base, _Path(cut, x._path)
+    else:
+        result._base, result._path = x, _Path(cut, None)
+    result._source = weakref.ref(result._base._handle)
+    return result

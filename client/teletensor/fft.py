@@ -1,0 +1,3 @@
+"""Discrete Fourier transforms, as the Array API standard defines them."""
+
+from teletensor._array.fourier import *

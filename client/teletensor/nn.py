@@ -1,0 +1,3 @@
+"""The usual parts of neural networks."""
+
+from teletensor._array.nn import *

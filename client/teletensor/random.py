@@ -1,0 +1,3 @@
+"""Random numbers, made on the worker."""
+
+from teletensor._array.random import *
