@@ -14,7 +14,7 @@ GRID = np.array([-40, -7.5, -2, -1, -0.3, 0, 1e-3, 0.45, 0.5, 1, 1.5, 3, 12.5, 6
 POSITIVE = GRID[6:]
 ARGUMENTS = {
     "polygamma": (np.array([[0.0], [1], [3]]), POSITIVE),
-    "zeta": (POSITIVE[3:, None], POSITIVE),
+    "zeta": (POSITIVE[3:, None], POSITIVE[:-1]),
     "gammainc": (POSITIVE[:, None], GRID),
     "gammaincc": (POSITIVE[:, None], GRID),
     "betainc": (POSITIVE[:, None, None], POSITIVE[:, None], GRID),

@@ -52,12 +52,22 @@ def shift(name: str) -> Kernel:
     return lambda x, count: select(count < 8 * x.dtype.itemsize, broadcast_op(name, x, count), 0)
 
 
+def complex_log(x: Tensor) -> Tensor:
+    # The kernel squares the parts, and gives NaN where that overflows.
+    direct, size = broadcast_op("Log", x), broadcast_op("Log", magnitude(x))
+    return select(
+        abs(size) < 1,
+        direct,
+        make_complex(size, broadcast_op("Atan2", imaginary_part(x), real_part(x))),
+    )
+
+
 def logarithm(base: float) -> Kernel:
     def kernel(x: Tensor) -> Tensor:
         if (
             x.dtype._kind == "complex"
         ):  # Complex division would mix an infinite part into the other.
-            natural = broadcast_op("Log", x)
+            natural = complex_log(x)
             scale = math.log(base)
             return make_complex(real_part(natural) / scale, imaginary_part(natural) / scale)
         result = broadcast_op("Log", cast(x, dtypes.float64)) / math.log(base)
@@ -70,7 +80,7 @@ def logarithm(base: float) -> Kernel:
 
 def complex_log1p(x: Tensor) -> Tensor:
     # The kernel mishandles infinities, and is needed only near 0.
-    return select(magnitude(x) < 0.5, broadcast_op("Log1p", x), broadcast_op("Log", x + 1))
+    return select(magnitude(x) < 0.5, broadcast_op("Log1p", x), complex_log(x + 1))
 
 
 def complex_expm1(x: Tensor) -> Tensor:

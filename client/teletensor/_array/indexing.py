@@ -153,6 +153,8 @@ def _scatter(x: Tensor, key: Key, value: Tensor) -> Tensor:
     mask = key[0]
     if len(key) == 1 and mask.dtype is dtypes.bool and known_shape(value) == () and mask.ndim:
         _check_mask(mask, x, 0)
+        if 0 in (known_shape(mask) or ()):
+            return x
         for _ in range(x.ndim - mask.ndim):
             mask = with_axis(mask, -1)
         return select(mask, value, x)
@@ -163,7 +165,8 @@ def _scatter(x: Tensor, key: Key, value: Tensor) -> Tensor:
 def _check_mask(mask: Tensor, x: Tensor, axis: int) -> None:
     covered = static(sizes(x))[axis : axis + mask.ndim]
     shape = known_shape(mask) or ()
-    if len(covered) < len(shape) or any(map(differ, shape, covered)):
+    pairs = zip(shape, covered, strict=False)  # An empty mask fits any size.
+    if len(covered) < len(shape) or any(a != 0 and differ(a, b) for a, b in pairs):
         raise InvalidIndexError(
             f"a mask of shape {shape} does not match axis {axis} on of shape {known_shape(x)}"
         )

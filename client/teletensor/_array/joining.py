@@ -29,6 +29,7 @@ from teletensor._array.sizes import (
     reshaped,
     sizes,
     static,
+    tiled,
     vector,
     with_axis,
 )
@@ -120,7 +121,7 @@ def tile(x: Tensor, repetitions: Sequence[int], /) -> Tensor:
     dims = [1] * (len(times) - x.ndim) + sizes(x)
     times = (1,) * (len(dims) - len(times)) + times
     shape = tuple(size and size * n for size, n in zip(static(dims), times, strict=True))
-    return op("Tile", reshaped(x, dims), ints(times), shape=shape) if dims else x
+    return tiled(reshaped(x, dims), times, shape) if dims else x
 
 
 @composite

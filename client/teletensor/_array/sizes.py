@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from teletensor._array.ops import constant, ints, known_shape, op, ops
+from teletensor._array.ops import cast, constant, ints, known_shape, op, ops
 from teletensor._array.shapes import broadcast
 from teletensor._core.handle import Dims, Shape
 from teletensor._core.tensor import Tensor
@@ -109,6 +109,11 @@ def iota(size: Size) -> Tensor:
     return op("Range", ints(0), scalar(size), ints(1), shape=static([size]))
 
 
+def tiled(x: Tensor, times: Sequence[Size], shape: Shape) -> Tensor:
+    working = dtypes.int32 if x.dtype is dtypes.uint16 else x.dtype  # Tile has no such kernel.
+    return cast(op("Tile", cast(x, working), vector(times), shape=shape), x.dtype)
+
+
 def expanded(x: Tensor, dims: Sequence[Size]) -> Tensor:
     """`x` broadcast to `dims`."""
     shape, own = static(dims), known_shape(x)
@@ -118,7 +123,7 @@ def expanded(x: Tensor, dims: Sequence[Size]) -> Tensor:
         return op("BroadcastTo", x, vector(dims), shape=shape)
     padded = [1] * (len(dims) - len(own)) + sizes(x)
     times = [wanted // larger(size, 1) for size, wanted in zip(padded, dims, strict=True)]
-    return op("Tile", reshaped(x, padded), vector(times), shape=shape)
+    return tiled(reshaped(x, padded), times, shape)
 
 
 def common_sizes(name: str, tensors: Sequence[Tensor]) -> list[Size]:

@@ -40,6 +40,7 @@ def serve(settings: Settings, parent: int | None) -> NoReturn:
     server = Server(worker)
     _log_to_stderr()
     gc.freeze()  # Each full collection would otherwise walk all of TensorFlow's objects.
+    gc.set_threshold(50_000)  # Queued ops are many small objects, and form no cycles.
     signals: SimpleQueue[int] = SimpleQueue()
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda received, _: signals.put(received))
