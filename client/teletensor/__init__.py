@@ -11,6 +11,7 @@ from teletensor import (
     fft as fft,
     linalg as linalg,
     nn as nn,
+    optim as optim,
     random as random,
     raw_ops as raw_ops,
     special as special,
@@ -29,6 +30,15 @@ from teletensor._array.prefetch import prefetch as prefetch
 from teletensor._array.rearranging import *
 from teletensor._array.reductions import *
 from teletensor._array.sorting import *
+from teletensor._array.variable import Variable as Variable
+from teletensor._autodiff.checker import check_gradients as check_gradients
+from teletensor._autodiff.functional import grad as grad, value_and_grad as value_and_grad
+from teletensor._autodiff.rules import (
+    custom_gradient as custom_gradient,
+    register_gradient as register_gradient,
+    stop_gradient as stop_gradient,
+)
+from teletensor._autodiff.tape import GradientTape as GradientTape
 from teletensor._core.device import Device as Device
 from teletensor._core.fetch import fetch as fetch, fetch_async as fetch_async
 from teletensor._core.scope import device as device
@@ -37,6 +47,9 @@ from teletensor._launch.connect import connect as connect
 from teletensor._launch.local import local as local
 from teletensor._remote.context import Context as Context
 from teletensor._remote.executor import Executor as Executor
+from teletensor._tracing.control import cond as cond, while_loop as while_loop
+from teletensor._tracing.function import function as function
+from teletensor._tracing.graph import Graph as Graph
 from teletensor._wire.dtypes import (
     DType as DType,
     bfloat16 as bfloat16,

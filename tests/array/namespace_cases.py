@@ -1,5 +1,7 @@
 """Calls that must give the same result in NumPy and here. `xp` is either namespace."""
 
+import ast
+
 import numpy as np
 
 rng = np.random.default_rng(0)
@@ -119,3 +121,9 @@ DATA_DEPENDENT_CASES = [
     "xp.unique_all(i), xp.unique_all(empty), xp.unique_counts(odd[1:]), xp.unique_inverse(z)",
     "xp.sort(xp.unique_values(b))",
 ]
+
+
+def single_calls():
+    for case in CASES + SIZED_CASES + DATA_DEPENDENT_CASES:
+        parsed = ast.parse(case, mode="eval").body
+        yield from map(ast.unparse, parsed.elts if isinstance(parsed, ast.Tuple) else [parsed])

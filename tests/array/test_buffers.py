@@ -39,12 +39,13 @@ def test_from_buffer_borrows_until_the_last_use(ctx, size):
     x = tt.from_buffer(memory, tt.int32, [2, size // 2], lambda: calls.append(memory.close()))
     memory[:4] = np.int32(7).tobytes()
     assert (x.device, x.numpy()[0, 0]) == (ctx.host_device, 7)
-    total, exported = (x + 1).sum(), np.from_dlpack(x)
+    total, exported, copied = (x + 1).sum(), np.from_dlpack(x), x.copy()
     del x
     assert calls == []
     del exported
     eventually(lambda: calls)
     assert (calls, int(total)) == ([None], 7 + size)
+    assert copied.numpy()[0, 0] == 7
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,14 @@
 """TensorFlow's kernels cover the dtypes unevenly, so every function meets every dtype here."""
 
-import ast
-import re
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 import teletensor as tt
 from teletensor._core.nest import leaves
-from tests.array.namespace_cases import CASES, DATA_DEPENDENT_CASES, INPUTS
+from tests.array.namespace_cases import INPUTS, single_calls
 
 DTYPES = [*"?bhilBHILefdFD", ml_dtypes.bfloat16]
-
-
-def calls():
-    """The table's single calls that take a float input."""
-    for case in CASES + DATA_DEPENDENT_CASES:
-        parsed = ast.parse(case, mode="eval").body
-        for call in parsed.elts if isinstance(parsed, ast.Tuple) else [parsed]:
-            if re.search(r"\b([xyvtip]|deep)\b", text := ast.unparse(call)):
-                yield text
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: np.dtype(dtype).name)
@@ -30,7 +18,7 @@ def test_a_call_is_refused_at_once_or_has_a_kernel(ctx, dtype):
         inputs[name] = tt.asarray((abs(INPUTS[name]) * 3 + 1).astype(dtype))
     inputs["p"] = tt.asarray(np.eye(3)[None].astype(dtype))
     failures = []
-    for call in calls():
+    for call in single_calls():
         try:
             results = leaves(eval(call, {"xp": tt, "np": np, **inputs}))
         except (TypeError, OverflowError) as error:

@@ -19,6 +19,7 @@ ARGUMENTS = {
     "gammaincc": (POSITIVE[:, None], GRID),
     "betainc": (POSITIVE[:, None, None], POSITIVE[:, None], GRID),
     "betaln": (POSITIVE[:, None], POSITIVE),
+    "stdtr": (POSITIVE[:, None], GRID),
     "xlogy": (GRID[:, None], GRID),
     "xlog1py": (GRID[:, None], GRID),
 }
@@ -151,3 +152,12 @@ def test_integer_bounds_and_permutations():
     assert shuffled != rows == sorted(shuffled)
     with pytest.raises(ValueError, match="does not fit in uint8"):
         generator.integers(300, dtype=tt.uint8)
+
+
+def test_large_arguments_and_narrow_floats():
+    big = np.float32(1e6)
+    assert float(tt.special.gammaincc(tt.asarray(big), big)) == pytest.approx(0.49987, abs=1e-4)
+    assert float(tt.special.gammainc(tt.asarray(big), big)) == pytest.approx(0.50013, abs=1e-4)
+    assert float(tt.special.erf(tt.asarray(np.inf, tt.float64))) == 1
+    assert float(tt.einsum("i->", tt.ones(5000, tt.float16))) == 5000
+    assert float(tt.nn.softmax(tt.zeros(70_000, tt.float16))[0]) > 0

@@ -145,3 +145,27 @@ def test_views_of_views_keep_nothing_in_between(ctx):
     ctx.sync()
     assert live(ctx.addresses) == [2, 0]
     assert int(x[0]) == 2000
+
+
+def test_sums_and_elements_act_as_scalars():
+    history, total = [], 0
+    for element in tt.asarray([3, 1]):
+        total += element
+        history.append(total)
+    total /= 8
+    assert (tt.fetch(history), f"{total}") == ([3, 4], "0.5")
+    array = alias = tt.zeros(())
+    array += 1
+    assert float(alias) == 1
+
+
+def test_a_remote_scalar_index_gives_a_view():
+    x = tt.asarray([[1, 2], [5, 6]])
+    x[x[:, 0].argmax()][1] = 99
+    assert x.tolist() == [[1, 2], [5, 99]]
+
+
+def test_a_reshaped_transpose_of_unknown_size_is_a_copy():
+    y = tt.ones((3, 2))[tt.arange(3) != 1]
+    y.T.ravel()[0] = 99
+    assert float(y.sum()) == 4

@@ -65,7 +65,7 @@ def test_estimators_match_numpy_and_the_data_stays(ctx, estimator, data, attribu
     "call",
     [
         lambda x, y: metrics.accuracy_score(y, y // 2 * 2),
-        lambda x, y: metrics.f1_score(y, y // 2 * 2, average="macro"),
+        lambda x, y: metrics.roc_curve(y == 3, x[:, 20]),
         lambda x, y: metrics.r2_score(x[:, 20], x[:, 21]),
         lambda x, y: metrics.mean_squared_error(x[:, 20], x[:, 21]),
         lambda x, y: metrics.pairwise.rbf_kernel(x, x[:5]),

@@ -54,7 +54,8 @@ def test_results_are_numpys_and_nothing_waits(ctx, case, convert):
 def test_the_table_covers_the_namespace():
     # These make no tensor of tensors, and have tests of their own.
     elsewhere = """broadcast_shapes can_cast connect device fetch fetch_async finfo from_buffer
-    iinfo isdtype local prefetch result_type"""
+    iinfo isdtype check_gradients cond custom_gradient function grad register_gradient
+    stop_gradient value_and_grad while_loop local prefetch result_type"""
     text = "\n".join(ALL_CASES)
     for module, prefix in ((tt, "xp."), (tt.linalg, "xp.linalg."), (tt.fft, "xp.fft.")):
         names = [name for name, each in vars(module).items() if inspect.isfunction(each)]
@@ -66,7 +67,7 @@ def test_the_table_covers_the_namespace():
 def test_every_step_runs_beside_its_inputs(cluster):
     with tt.connect(cluster, placement="explicit") as ctx:
         for case in ALL_CASES:
-            if not re.search(r"xp\.(arange|zeros|linspace|fft.fftfreq)\(", case):
+            if not re.search(r"xp\.(arange|zeros|empty|eye|linspace|fft.r?fftfreq)\(", case):
                 evaluate(case, tt, lambda array: tt.asarray(array, device="/task:1"))
                 assert ctx._workers[0].link.ops == 0, case
 

@@ -88,4 +88,4 @@ def test_bench_reports_every_contestant():
     command = [*COMMAND, "bench", "--rounds", "1", "--json"]
     medians = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert set(medians["chain"]) == {"Teletensor", "stock sync", "stock async", "local eager"}
-    assert len(medians) == 7
+    assert len(medians) == 11

@@ -18,6 +18,8 @@ def test_awaiting_blocks_no_other_task_and_needs_no_thread_each():
         return await (blocked + number)
 
     async def main():
+        with tt.Executor():
+            assert await asyncio.gather(tt.ones(()), tt.zeros(())) == [1, 0]
         before = threading.active_count()
         tasks = [asyncio.create_task(add(number)) for number in range(200)]
         with tt.Executor():

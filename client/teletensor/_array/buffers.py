@@ -45,6 +45,8 @@ def from_buffer(
     element, dims = as_dtype(dtype), read_shape("from_buffer", shape)
     if element._kind in ("string", "opaque"):
         raise InvalidTypeError(f"from_buffer: {element} elements do not lie in one buffer")
+    if isinstance(dtype, str | np.dtype) and element._in_numpy and not np.dtype(dtype).isnative:
+        raise CopyNeededError("from_buffer: the byte order is not native; use asarray to copy it")
     if deleter is not None and not callable(deleter):
         raise InvalidTypeError(f"from_buffer: the deleter must be callable, not {deleter!r:.60}")
     host = default_context().host_device

@@ -73,7 +73,8 @@ def logarithm(base: float) -> Kernel:
         result = broadcast_op("Log", cast(x, dtypes.float64)) / math.log(base)
         # Whole powers of the base must come out whole: ceil(log2(n)) depends on it.
         whole = broadcast_op("Rint", result)
-        return cast(select(float(base) ** whole == x, whole, result), x.dtype)
+        error = select((float(base) ** whole == x) & (whole != result), whole - result, 0)
+        return cast(result + broadcast_op("StopGradient", error), x.dtype)
 
     return kernel
 
@@ -104,9 +105,7 @@ def sign_bit(x: Tensor) -> Tensor:
 
 
 def copy_sign(x: Tensor, sign: Tensor) -> Tensor:
-    top = -(1 << (8 * x.dtype.itemsize - 1))
-    joined = (bits(x) & ~top) | (bits(sign) & top)
-    return op("Bitcast", joined, shape=known_shape(joined), type=x.dtype)
+    return select(sign_bit(x) != sign_bit(sign), -x, x)
 
 
 def truncate(x: Tensor) -> Tensor:
@@ -118,8 +117,10 @@ def hypotenuse(x: Tensor, y: Tensor) -> Tensor:
 
 
 def log_add_exp(x: Tensor, y: Tensor) -> Tensor:
-    gap = select(x == y, 0, -abs(x - y))  # Equal infinities have no difference.
-    return broadcast_op("Maximum", x, y) + broadcast_op("Log1p", broadcast_op("Exp", gap))
+    first = x >= y
+    larger, smaller = select(first, x, y), select(first, y, x)
+    gap = select(broadcast_op("IsInf", x) & (x == y), 0, smaller - larger)
+    return larger + broadcast_op("Log1p", broadcast_op("Exp", gap))
 
 
 def unit_direction(x: Tensor) -> Tensor:

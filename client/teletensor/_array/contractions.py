@@ -12,7 +12,7 @@ import numpy as np
 from teletensor._array import elementwise, reductions
 from teletensor._array.matmul import matmul
 from teletensor._array.ops import cast, composite, known_shape, op
-from teletensor._array.promotion import check_numeric, promoted
+from teletensor._array.promotion import check_numeric, promoted, widened
 from teletensor._array.shapes import count, differ, read_axes, read_axis
 from teletensor._array.sizes import moved, reshaped, sizes, static, transposed
 from teletensor._core.tensor import Tensor
@@ -86,8 +86,8 @@ def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
     tensors = promoted("einsum", *operands)
     dtype = tensors[0].dtype
     check_numeric("einsum", dtype)
-    if dtype._kind not in ("float", "complex"):
-        tensors = [cast(each, dtypes.int64) for each in tensors]
+    exact = dtype._kind not in ("float", "complex")
+    tensors = [cast(each, dtypes.int64) if exact else widened(each) for each in tensors]
     terms, output = _parse(subscripts, tensors)
     extents = _extents(terms, tensors)
     pending = [_without_broadcast(*pair, extents) for pair in zip(terms, tensors, strict=True)]

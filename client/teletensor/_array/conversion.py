@@ -10,7 +10,7 @@ from teletensor._core.device import Device
 from teletensor._core.dispatch import resolve
 from teletensor._core.nest import leaves
 from teletensor._core.scope import current_scope, default_context, scoped
-from teletensor._core.tensor import Tensor, move, wrap
+from teletensor._core.tensor import Tensor, as_array, move, wrap
 from teletensor._wire.dtypes import DType, as_dtype
 from teletensor._wire.errors import CopyNeededError, InvalidArgumentError, InvalidTypeError
 
@@ -42,7 +42,7 @@ def asarray(
             raise CopyNeededError("asarray: data cannot reach a device without a copy")
         target = target_device(device)
         array, wanted = to_array(data, wanted, target._context._default_float)
-        return wrap(target._put(current_scope().executor, array, wanted))
+        return as_array(wrap(target._put(current_scope().executor, array, wanted)))
     result = converted("asarray", data, wanted, device)
     if copy is False and result is not data:
         raise CopyNeededError("asarray: another dtype or device needs a copy")

@@ -1,12 +1,13 @@
 """The elementwise functions. Operands broadcast, and may be tensors, arrays or scalars."""
 
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from teletensor._array import kernels
 from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor
+from teletensor._array.indexing import true_positions
 from teletensor._array.ops import cast, composite, known_shape
 from teletensor._array.promotion import check_numeric, is_scalar, promoted
 from teletensor._array.shapes import broadcast, integer
@@ -370,9 +371,15 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     return cast(result, x.dtype) if fits(result.dtype._kind, x.dtype) else result
 
 
+@overload
+def where(condition: Any, /) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Any, x1: Any, x2: Any, /) -> Tensor: ...
 @composite
-def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
-    """`x1` where `condition` is true, and `x2` elsewhere."""
+def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
+    """`x1` where `condition` is true, and `x2` elsewhere. Without the two, it is `nonzero`."""
+    if x1 is None and x2 is None:
+        return tuple(true_positions(cast(as_tensor(condition), dtypes.bool)))
     inputs = [cast(as_tensor(condition), dtypes.bool), *promoted("where", x1, x2)]
     broadcast("where", *map(known_shape, inputs))
     return select(*inputs)

@@ -129,7 +129,10 @@ def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
 def _hermitian(name: str, x: Tensor, vectors: bool) -> EighResult:
     x, shape = _matrices(name, x, square=True)
     values, basis = ops(
-        "SelfAdjointEigV2", _finite(name, x), shapes=[shape[:-1], shape], compute_v=vectors
+        "SelfAdjointEigV2",
+        _finite(name, x),
+        shapes=[shape[:-1], shape if vectors else None],
+        compute_v=vectors,
     )
     return EighResult(elementwise.real(values), basis)
 
@@ -149,7 +152,9 @@ def eigvalsh(x: Tensor, /) -> Tensor:
 def _general(name: str, x: Tensor, vectors: bool) -> EigResult:
     x, shape = _matrices(name, x, square=True)
     attrs = {"compute_v": vectors, "Tout": complex_of(x.dtype)}
-    return EigResult(*ops("Eig", _finite(name, x), shapes=[shape[:-1], shape], **attrs))  # type: ignore[arg-type]
+    return EigResult(
+        *ops("Eig", _finite(name, x), shapes=[shape[:-1], shape if vectors else None], **attrs)
+    )  # type: ignore[arg-type]
 
 
 @composite

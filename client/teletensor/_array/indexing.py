@@ -84,19 +84,35 @@ def get_item(x: Tensor, key: Any) -> Tensor:
     items, arrays = _read_key(key)
     if arrays:
         with beside("index", x, *arrays):
-            return _gather(x, items)
+            scalars = all(
+                known_shape(each) == () and each.dtype is not dtypes.bool for each in arrays
+            )
+            return _picked_view(x, items) if scalars else _gather(x, items)
     if not slicing.fits_kernel(x, items):
         with beside("index", x):
             return slice_view(x, items)
     return slice_view(x, items)
 
 
+def _picked_view(x: Tensor, key: Key) -> Tensor:
+    """Indexing with integer scalars on the worker, which is basic indexing in NumPy."""
+    key = tuple(item.copy() if isinstance(item, Tensor) else item for item in key)
+    outline = tuple(0 if isinstance(item, Tensor) else item for item in key)
+    if slicing.result_shape(known_shape(x), outline) == () and ... not in outline:
+        return _gather(x, key)
+    cut = Cut(lambda whole: _gather(whole, key), lambda whole, part: _scatter(whole, key, part))
+    return view(x, cut, lambda array: array[_in_numpy(outline)])
+
+
+def _in_numpy(key: BasicKey) -> tuple[Any, ...]:
+    return tuple(slice(*item) if isinstance(item, Span) else item for item in key)
+
+
 def slice_view(x: Tensor, key: BasicKey) -> Tensor:
     if slicing.result_shape(known_shape(x), key) == () and ... not in key:
         return sliced(x, key)  # NumPy gives a scalar here, which is what lets elements be swapped.
     cut = Cut(lambda whole: sliced(whole, key), lambda whole, part: _replace(whole, key, part))
-    numpy_key = tuple(slice(*item) if isinstance(item, Span) else item for item in key)
-    return view(x, cut, lambda array: array[numpy_key])
+    return view(x, cut, lambda array: array[_in_numpy(key)])
 
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:

@@ -75,7 +75,8 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
         axis %= len(shape)
         parts: Any = [(known_shape(each) or (None,) * len(shape))[axis] for each in tensors]
         shape = (*shape[:axis], None if None in parts else sum(parts), *shape[axis + 1 :])
-    return op("ConcatV2", tensors, ints(axis), shape=shape) if len(tensors) > 1 else tensors[0]
+    along = constant(axis, dtypes.int32)  # Its gradient takes no other dtype.
+    return op("ConcatV2", tensors, along, shape=shape) if len(tensors) > 1 else tensors[0]
 
 
 concatenate = concat

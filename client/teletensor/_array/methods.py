@@ -41,8 +41,9 @@ def _forward(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         # `np.sum(x)` and its like call the method, and pass these along.
-        for name, default in (("out", None), ("dtype", None), ("kind", None), ("order", None)):
-            if kwargs.get(name, ...) is default:
+        kwargs.pop("kind", None)  # Every sort is stable.
+        for name, default in (("out", None), ("dtype", None), ("order", None), ("mode", "raise")):
+            if kwargs.get(name, ...) is default or (name == "mode" and kwargs.get(name) == default):
                 del kwargs[name]
         return function(self, *args, **kwargs)
 
@@ -102,6 +103,7 @@ def install() -> None:
         "__iter__": _iterate,
         "__contains__": lambda self, value: bool(reductions.any(self == value)),
         "__divmod__": lambda self, other: (self // other, self % other),
+        "__rdivmod__": lambda self, other: (other // self, other % self),
         "__round__": lambda self, digits=None: round(self.item(), digits),
         "reshape": _reshape,
         "transpose": _transpose,

@@ -49,10 +49,10 @@ def gelu(x: Tensor, /, approximate: bool = False) -> Tensor:
 def _along_last(name: str, kernel: str, x: Tensor, axis: int) -> Tensor:
     x = _real(name, x)
     if axis == -1 and known_shape(x) is None:
-        return op(kernel, x, shape=None)
+        return cast(op(kernel, widened(x), shape=None), x.dtype)
     axis = read_axis(name, axis, x.ndim)
     x = moved(x, axis, -1)
-    return moved(op(kernel, x, shape=known_shape(x)), -1, axis)
+    return moved(cast(op(kernel, widened(x), shape=known_shape(x)), x.dtype), -1, axis)
 
 
 @composite
@@ -132,6 +132,8 @@ def _windows(
             )
     else:
         margins = tuple(count(name, "padding", each) for each in integers(name, "padding", padding))
+        if len(margins) not in (1, 2):
+            raise InvalidArgumentError(f"{name}: padding takes one or two widths, not {padding}")
         top, left = margins = (margins * 2)[:2]
         attrs |= {"padding": "EXPLICIT", "explicit_paddings": (0, 0, top, top, left, left, 0, 0)}
     counts: list[int | None] = []

@@ -59,6 +59,10 @@ def _in_place(name: str, operator: Operator) -> Operator:
         if result is NotImplemented:
             return result
         old, new = self._handle, result._handle
+        if old.shape == () and type(self) is Tensor and not hasattr(self, "_is_array"):
+            return (
+                result  # NumPy gives a scalar for a sum or an element, and scalars do not change.
+            )
         if new.dtype is not old.dtype:
             if not fits(new.dtype._kind, old.dtype):
                 raise InvalidTypeError(f"{name}: cannot store {new.dtype} in place in {old.dtype}")

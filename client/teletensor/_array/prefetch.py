@@ -66,9 +66,10 @@ def _load(
     stopped: list[bool],
 ) -> None:
     def upload(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor) and hasattr(leaf, "__array__"):
+        if not isinstance(leaf, Tensor | np.generic) and hasattr(leaf, "__array__"):
             leaf = np.asarray(leaf)
-        return asarray(leaf, device=device) if isinstance(leaf, Tensor | np.ndarray) else leaf
+        numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUTmM"
+        return asarray(leaf, device=device) if numeric or isinstance(leaf, Tensor) else leaf
 
     with scoped(executor=executor, context=device._context):
         while room.get() and not stopped:
@@ -84,7 +85,7 @@ def prefetch(
 ) -> Iterator[Any]:
     """The items of `iterable`, with their arrays uploaded up to `size` items ahead of their use.
 
-    An item is any nest; leaves that are not arrays stay as they are. `iterable` is read on
+    An item is any nest; leaves other than numeric arrays stay as they are. `iterable` is read on
     another thread, and its error is raised in its turn.
     """
     if (size := integer("prefetch", "size", size)) < 1:

@@ -1,5 +1,6 @@
 """Random numbers, made on the worker."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from teletensor._array import elementwise
 from teletensor._array.conversion import as_tensor, target_device
 from teletensor._array.creation import Dimensions, Where, create
 from teletensor._array.indexing import take
-from teletensor._array.ops import cast, constant, known_shape, op, ops, require
+from teletensor._array.ops import cast, constant, known_shape, op, require
 from teletensor._array.promotion import is_scalar
 from teletensor._array.shapes import (
     broadcast,
@@ -22,8 +23,9 @@ from teletensor._array.shapes import (
 from teletensor._array.sizes import Size, common_sizes, iota, sizes, static, vector
 from teletensor._array.slicing import Span, sliced
 from teletensor._array.sorting import argsort
+from teletensor._array.variable import Variable
 from teletensor._core.dispatch import resolve
-from teletensor._core.scope import DeviceScope, current_scope
+from teletensor._core.scope import current_scope
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType, as_dtype
@@ -52,13 +54,16 @@ class Generator:
         self._device = target if target._runs_ops else target._context.default_device
         # A 128-bit counter and a key. Each draw is seeded by the key and the lower half.
         start, key = sequence.generate_state(2, np.uint64).view(np.int64)
-        with DeviceScope(self._device):
-            self._state = ops("VarHandleOp", shapes=[()], dtype=dtypes.int64, shape=(3,))[0]
-            ops("AssignVariableOp", self._state, constant([start, 0, key], dtypes.int64), shapes=[])
+        self._state = Variable(np.array([start, 0, key]), self._device, trainable=False)
+
+    def __deepcopy__(self, memo: object) -> "Generator":
+        twin = copy.copy(self)
+        twin._state = copy.deepcopy(self._state)
+        return twin
 
     def _draw(self, kernel: str, dims: list[Size], *inputs: Tensor, **attrs: Any) -> Tensor:
         step = constant(_PHILOX, dtypes.int32), constant(1, dtypes.uint64)
-        state = op("RngReadAndSkip", self._state, *step, shape=(3,))
+        state = op("RngReadAndSkip", self._state._resource, *step, shape=(3,))
         seed = sliced(state, (Span(step=2),))
         return op(kernel, vector(dims), seed, *inputs, shape=static(dims), **attrs)
 

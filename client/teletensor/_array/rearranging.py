@@ -12,7 +12,7 @@ from teletensor._array.ops import beside, known_shape, op
 from teletensor._array.shapes import Axes, integers, read_axes, read_axis
 from teletensor._array.sizes import shape_vector, transposed, vector, with_axis
 from teletensor._array.slicing import Span
-from teletensor._array.views import Cut, layout_of, view
+from teletensor._array.views import Cut, View, layout_of, view
 from teletensor._core.handle import Dims
 from teletensor._core.tensor import Tensor
 from teletensor._wire.errors import CopyNeededError, InvalidArgumentError
@@ -56,6 +56,8 @@ def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = Non
             if copy is False:
                 raise CopyNeededError(f"reshape: this view needs a copy to become {dims}") from None
             copy = True
+    elif copy is None and isinstance(x, View):  # With unknown sizes, only reshapes are sure to fit.
+        copy = any(cut.write is not _restore_shape for cut in x._cuts())
     return read(x) if copy else view(x, Cut(read, _restore_shape), lambda _: layout)
 
 

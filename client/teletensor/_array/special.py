@@ -10,7 +10,7 @@ from teletensor._array.broadcasting import select
 from teletensor._array.composed import at_full_size
 from teletensor._array.conversion import as_tensor
 from teletensor._array.ops import cast, composite
-from teletensor._array.promotion import inexact, promoted, widened
+from teletensor._array.promotion import inexact, promoted
 from teletensor._array.sizes import broadcast_op
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
@@ -24,7 +24,8 @@ def _floats(name: str, *values: Any) -> list[Tensor]:
 def _apply(name: str, kernel: str, *values: Any) -> Tensor:
     inputs = _floats(name, *values)
     run = at_full_size if kernel == "Betainc" else broadcast_op
-    result = cast(run(kernel, *map(widened, inputs)), inputs[0].dtype)
+    # Several of the float32 kernels overflow, or lose every digit, for large arguments.
+    result = cast(run(kernel, *(cast(each, dtypes.float64) for each in inputs)), inputs[0].dtype)
     if kernel.startswith(("BesselK", "BesselY")):  # These give an infinity outside their domain.
         return select(inputs[0] < 0, math.nan, result)
     if len(inputs) > 1:  # These have shortcuts that overlook a NaN.
@@ -42,7 +43,8 @@ def dawsn(x: Any, /) -> Tensor:
 @composite
 def erf(x: Any, /) -> Tensor:
     """The error function."""
-    return _apply("erf", "Erf", x)
+    (x,) = _floats("erf", x)
+    return _apply("erf", "Erf", xp.clip(x, -10, 10))  # The kernel gives NaN for infinity.
 
 
 @composite
@@ -54,7 +56,8 @@ def erfc(x: Any, /) -> Tensor:
 @composite
 def erfinv(x: Any, /) -> Tensor:
     """The inverse of `erf`."""
-    return _apply("erfinv", "Erfinv", x)
+    (x,) = _floats("erfinv", x)
+    return select(abs(x) < 1e-8, x * (math.sqrt(math.pi) / 2), _apply("erfinv", "Erfinv", x))
 
 
 @composite
@@ -179,7 +182,9 @@ def zeta(x: Any, q: Any = None, /) -> Tensor:
 def gammainc(a: Any, x: Any, /) -> Tensor:
     """The regularised lower incomplete gamma function."""
     a, x = _floats("gammainc", a, x)
-    return select((x == math.inf) & (a > 0), 1, _apply("gammainc", "Igamma", a, x))
+    # From the mean up, the kernel's series is too slow to converge for large `a`.
+    result = select((x >= a) & (a > 100), 1 - gammaincc(a, x), _apply("gammainc", "Igamma", a, x))
+    return select((x == math.inf) & (a > 0), 1, result)
 
 
 @composite
@@ -192,6 +197,15 @@ def gammaincc(a: Any, x: Any, /) -> Tensor:
 def betainc(a: Any, b: Any, x: Any, /) -> Tensor:
     """The regularised incomplete beta function."""
     return _apply("betainc", "Betainc", a, b, x)
+
+
+@composite
+def stdtr(df: Any, t: Any, /) -> Tensor:
+    """The distribution function of Student's t."""
+    df, given = _floats("stdtr", df, t)
+    df, t = cast(df, dtypes.float64), cast(given, dtypes.float64)
+    tail = betainc(df / 2, 0.5, df / (t * t + df)) / 2
+    return cast(select(t < 0, tail, 1 - tail), given.dtype)
 
 
 @composite
@@ -315,6 +329,7 @@ __all__ = [
     "polygamma",
     "psi",
     "spence",
+    "stdtr",
     "xlog1py",
     "xlogy",
     "y0",

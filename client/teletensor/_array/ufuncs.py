@@ -58,6 +58,8 @@ def apply_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options
         raise InvalidTypeError(
             f"the ufunc {call}{extras} has no remote form; pass x.numpy() to compute it here"
         )
+    if dtype is not None and method == "reduce":
+        result = astype(result, dtype)
     if out is None:
         return result
     if isinstance(out, Tensor):

@@ -110,7 +110,7 @@ def layout_of(x: Tensor) -> Array | None:
 def view(x: Tensor, cut: Cut, in_numpy: Callable[[Array], Array]) -> Tensor:
     """`cut.read(x)`, as a view. `in_numpy` makes the same cut in an array."""
     result = object.__new__(View)
-    result._value = cut.read(x)._handle
+    result._value = cut.read(x)._handle.current()
     layout = layout_of(x)
     result._layout = None if layout is None else in_numpy(layout)
     if isinstance(x, View) and x._base is not None and _base_references(x) == _ALONE:

@@ -28,6 +28,7 @@ def worker_status(address: Address, timeout: float) -> dict[str, Any]:
         "contexts": reply.contexts,
         "live_tensors": reply.live_tensors,
         "live_bytes": reply.live_bytes,
+        "functions": reply.functions,
         "devices": list(reply.devices),
         "version": reply.release,
         "tensorflow": reply.tensorflow,

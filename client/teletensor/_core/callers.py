@@ -8,6 +8,14 @@ from types import FrameType
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+def program_frame(depth: int) -> FrameType:
+    """The nearest frame outside the library. It is at least `depth` above the caller's."""
+    frame = sys._getframe(depth + 1)
+    while frame.f_code.co_filename.startswith(PACKAGE_FOLDER) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     """Warns at the program's own line."""
     frame: FrameType | None = sys._getframe()

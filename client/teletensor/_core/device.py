@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from teletensor._core.handle import Handle, Shape
 from teletensor._core.signature import Signature
+from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.codec import Array
 from teletensor._wire.device_names import parse_device_name
 from teletensor._wire.dtypes import DType
@@ -20,6 +21,7 @@ class Backend(Protocol):
     _default_float: DType
     _catalog: "Catalog"
     _warned_of_fetch: bool
+    _closed: Any
 
     @property
     def default_device(self) -> "Device": ...
@@ -39,6 +41,12 @@ class Backend(Protocol):
     ) -> Future[Any]: ...
 
     def _learn_shape(self, handle: Handle) -> None: ...
+
+    def _analyze(self, task: pb.GraphTask) -> pb.Answer: ...
+
+    def _analyze_later(self, task: pb.GraphTask, then: Callable[[pb.Answer], None]) -> None: ...
+
+    def _drop(self, signature: Signature) -> None: ...
 
     def _summarize(self, handle: Handle) -> str: ...
 

@@ -10,6 +10,41 @@ from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError
 
 
+class Handler:
+    """Takes the ops of a scope. Unless it ends the chain, it passes them on to `outer`."""
+
+    def __init__(self, outer: "Handler | None") -> None:
+        self.outer = outer
+        self.tracing: bool = outer is not None and outer.tracing  # Ops are noted, and not run.
+
+    def run(
+        self,
+        signature: Signature,
+        inputs: Sequence[Handle],
+        shapes: Sequence[Shape],
+        device: Device | str | None,
+    ) -> Sequence[Handle]:
+        if self.outer is not None:
+            return self.outer.run(signature, inputs, shapes, device)
+        target = place(signature.op, inputs, device)
+        return target._execute(current_scope().executor, signature, inputs, shapes)
+
+
+class VariableHandle(Handle):
+    """A variable where a value is expected. Each op that takes it reads it afresh."""
+
+    __slots__ = ("_read", "resource")
+
+    def __init__(self, resource: Handle, read: Signature) -> None:
+        self.resource, self._read = resource, read
+        self.device, self.ref = resource.device, resource.ref
+        self.dtype, self.shape, _ = resource.variable
+        self.value = self.mirrors = None
+
+    def current(self) -> Handle:
+        return dispatch(self._read, (self.resource,), (self.shape,), self.device)[0]
+
+
 def dispatch(
     signature: Signature,
     inputs: Sequence[Handle],
@@ -20,6 +55,12 @@ def dispatch(
     scope = current_scope()
     if device is None:
         device = scope.device
+    for handle in inputs:
+        if type(handle) is VariableHandle:
+            inputs = [each.current() for each in inputs]
+            break
+    if scope.handler is not None:
+        return scope.handler.run(signature, inputs, shapes, device)
     # The common case: the inputs are all on one device, and no other is asked for.
     shared = None
     for handle in inputs:

@@ -15,7 +15,9 @@ from teletensor._wire.errors import InvalidArgumentError
 def _snapshot(nest: Any) -> tuple[Any, dict[Backend, list[Handle]]]:
     """The nest with handles for its tensors, which later writes cannot reach, and those handles."""
     nest = list(nest) if isinstance(nest, Iterator | ValuesView) else nest
-    frozen = map_leaves(lambda leaf: leaf._handle if isinstance(leaf, Tensor) else leaf, nest)
+    frozen = map_leaves(
+        lambda leaf: leaf._handle.current() if isinstance(leaf, Tensor) else leaf, nest
+    )
     groups: dict[Backend, list[Handle]] = {}
     for handle in dict.fromkeys(leaf for leaf in leaves(frozen) if isinstance(leaf, Handle)):
         assert handle.device is not None

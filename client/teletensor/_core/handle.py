@@ -1,11 +1,13 @@
 """Handles: the immutable values that tensors point at."""
 
+import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from teletensor._wire import codec
 from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
+from teletensor._wire.errors import TracedValueError
 
 if TYPE_CHECKING:
     from teletensor._core.device import Device
@@ -18,24 +20,40 @@ Shape = Dims | None
 SMALL_BYTES = 1024
 
 
+# For handles that no worker knows. Theirs are positive.
+new_local_ref = itertools.count(-1, -1).__next__
+
+
+class VariableInfo(NamedTuple):
+    dtype: DType
+    shape: Shape
+    trainable: bool
+
+
 class Handle:
     """A value on a device, or one that was written in the program and has no device yet."""
 
-    __slots__ = ("__weakref__", "device", "dtype", "mirrors", "ref", "shape", "value")
+    __slots__ = ("__weakref__", "device", "dtype", "mirrors", "ref", "shape", "value", "variable")
 
     device: "Device | None"
     dtype: DType
     shape: Shape  # It may become better known, but never changes.
     value: Array | None
     mirrors: dict[Any, Any] | None  # Copies on other workers, which die with this handle.
-    ref: Any  # What an instruction calls it.
+    ref: Any  # What an instruction calls it. Unless it is a Constant, no other handle has it.
+    variable: "VariableInfo"  # Set only on the resource of a Variable.
 
     def __init__(self, device: "Device | None", dtype: DType, value: Array) -> None:
         self.device = device
         self.dtype = dtype
         self.shape = value.shape
         self.value = value
-        self.mirrors = self.ref = None
+        self.mirrors = None
+        self.ref = new_local_ref()
+
+    def current(self) -> "Handle":
+        """The value now. Only for a variable is that another handle."""
+        return self
 
     @property
     def known_bytes(self) -> int:
@@ -54,6 +72,26 @@ class Constant(Handle):
         data = codec.encode(value, dtype)
         super().__init__(None, dtype, codec.decode(data, dtype, value.shape))
         self.ref = (dtype._code, value.shape, data)
+
+
+class Symbol(Handle):
+    """Stands for a value while a function or graph is traced."""
+
+    __slots__ = ("name", "owner")
+
+    def __init__(self, owner: object, name: str, device: "Device", dtype: DType, shape: Shape):
+        self.owner = owner  # A token of its trace. The trace itself would form a cycle.
+        self.name = name
+        self.device, self.dtype, self.shape = device, dtype, shape
+        self.value = self.mirrors = None
+        self.ref = new_local_ref()
+
+    def no_value(self) -> TracedValueError:
+        return TracedValueError(
+            f"{self.name} is a traced tensor, which has no value here. For `if` or `while` on it, "
+            "use tt.cond, tt.where or tt.while_loop. For its value, return it from the tt.function "
+            "or fetch it with graph.run"
+        )
 
 
 def literal(value: Array, dtype: DType) -> Handle:

@@ -144,3 +144,10 @@ class Catalog:
                 raise UnknownOpError(f"there is no op {name!r}{suggestion(name, self.messages)}")
             self._parsed[name] = OpDef(self.messages[name])
         return self._parsed[name]
+
+    def signature(self, node: pb.Node) -> Signature:
+        """The signature of a node that a worker has described."""
+        kinds = self[node.op].attrs
+        attrs = {attr.name: decode_attr(attr, kinds[attr.name].kind) for attr in node.attrs}
+        outputs = tuple(dtypes.from_code(output.dtype) for output in node.outputs)
+        return Signature(node.op, attrs, len(node.inputs), outputs)

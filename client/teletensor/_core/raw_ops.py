@@ -12,8 +12,9 @@ from teletensor._core.dispatch import dispatch
 from teletensor._core.opdefs import Catalog, OpDef, bind, is_list, suggestion
 from teletensor._core.raw_inputs import read_inputs
 from teletensor._core.scope import contexts, default_context
+from teletensor._core.signature import Signature
 from teletensor._core.tensor import wrap
-from teletensor._wire.attrs import ShapeAttr, TensorAttr
+from teletensor._wire.attrs import FunctionAttr, ShapeAttr, TensorAttr
 from teletensor._wire.dtypes import as_dtype
 from teletensor._wire.errors import Error, InvalidTypeError, UnimplementedError
 
@@ -93,7 +94,7 @@ class RawOp:
             if attr.HasField("default"):
                 optional[keyword] = None
                 with contextlib.suppress(UnimplementedError):
-                    optional[keyword] = _as_written(op.default(attr.name))
+                    optional[keyword] = as_written(op.default(attr.name))
             else:
                 defaults[keyword] = empty
         return inspect.Signature(
@@ -107,15 +108,15 @@ class RawOp:
         return f"<raw op {self._op.name}{self.__signature__}>"
 
 
-def _as_written(value: Any) -> Any:
+def as_written(value: Any) -> Any:
     match value:
         case tuple():
-            return [_as_written(element) for element in value]
+            return [as_written(element) for element in value]
         case bytes():
             return value.decode(errors="replace")
         case ShapeAttr(dims):
             return dims
-        case TensorAttr():
+        case TensorAttr() | FunctionAttr():
             return None
     return value
 
@@ -142,3 +143,14 @@ def names() -> list[str]:
         return list(current_catalog().messages)
     except Error:
         return []
+
+
+def written_attrs(signature: Signature) -> dict[str, Any]:
+    """All of an op's attrs, defaults included, as a program would write them."""
+    definition = current_catalog()[signature.op]
+    return {
+        name: as_written(
+            signature.attrs[name] if name in signature.attrs else definition.default(name)
+        )
+        for name in definition.attrs
+    }

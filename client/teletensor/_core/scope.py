@@ -4,16 +4,20 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from teletensor._core.device import Backend, Device
 from teletensor._wire.errors import FailedPreconditionError, InvalidTypeError, UnknownDeviceError
+
+if TYPE_CHECKING:
+    from teletensor._core.dispatch import Handler
 
 
 class Scope(NamedTuple):
     context: Backend | None = None
     device: Device | str | None = None
     executor: Any = None
+    handler: "Handler | None" = None
     outer: "Scope | None" = None
 
 
@@ -81,7 +85,7 @@ class DeviceScope:
 
     def __enter__(self) -> None:
         scope = _scope.get()
-        _scope.set(Scope(scope.context, self._device, scope.executor, scope))
+        _scope.set(Scope(scope.context, self._device, scope.executor, scope.handler, scope))
 
     def __exit__(self, *exc_info: object) -> None:
         leave_scope()

@@ -1,6 +1,7 @@
 """Signatures: an op with all its attrs settled."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.attrs import AttrValue, encode_attr
@@ -12,7 +13,7 @@ from teletensor._wire.protocol import MAX_ARITY, MAX_MESSAGE_BYTES
 class Signature:
     """It compares by identity, which is quick; those who make one keep it for reuse."""
 
-    __slots__ = ("attrs", "copies", "message", "op", "outputs")
+    __slots__ = ("attrs", "copies", "effect", "gradient", "message", "op", "outputs")
 
     def __init__(
         self,
@@ -22,6 +23,8 @@ class Signature:
         outputs: tuple[DType, ...],
         *,
         copies: bool = False,
+        effect: bool = False,
+        gradient: Any = None,
     ) -> None:
         if max(inputs, len(outputs)) > MAX_ARITY:
             raise InvalidArgumentError(
@@ -31,11 +34,14 @@ class Signature:
         self.attrs = attrs
         self.outputs = outputs
         self.copies = copies  # The program asked for this op's input to be moved to its device.
+        self.effect = effect or not outputs  # Its failure is for the next wait to raise.
+        self.gradient = gradient  # If set, tapes call this and not the op's own.
         self.message = pb.Signature(
             op=op,
             attrs=[encode_attr(name, value) for name, value in attrs.items()],
             inputs=inputs,
             outputs=len(outputs),
+            effect=effect,
         )
         if self.message.ByteSize() > MAX_MESSAGE_BYTES // 2:
             raise InvalidArgumentError(

@@ -10,7 +10,7 @@ import numpy as np
 from teletensor._core.callers import warn
 from teletensor._core.device import Device
 from teletensor._core.dispatch import dispatch, resolve
-from teletensor._core.handle import Handle
+from teletensor._core.handle import Handle, Symbol
 from teletensor._core.notebook import html_table
 from teletensor._core.signature import Signature
 from teletensor._wire import dtypes
@@ -32,10 +32,11 @@ class Tensor(TensorApi):
     Operations on it are queued and return at once. `.numpy()` waits for its value.
     """
 
-    __slots__ = ("__weakref__", "_handle")
-    __hash__ = None  # type: ignore[assignment]
+    __slots__ = ("__weakref__", "_handle", "_is_array")
 
     _handle: Handle
+    _is_array: bool  # Set if it was made as an array. Other 0-d tensors act as NumPy's scalars.
+    _kind = "Tensor"
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise InvalidTypeError("Tensor cannot be called: make a tensor with tt.asarray(data)")
@@ -50,7 +51,10 @@ class Tensor(TensorApi):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The size of each axis. This waits if only the worker knows them."""
+        """The size of each axis. This waits if only the worker knows them.
+
+        In a traced tensor's shape, a size that is not known is None.
+        """
         handle = self._handle
         if handle.shape is None or None in handle.shape:
             self.device._context._learn_shape(handle)
@@ -59,6 +63,10 @@ class Tensor(TensorApi):
     @property
     def ndim(self) -> int:
         shape = self._handle.shape
+        if shape is None and isinstance(self._handle, Symbol):
+            raise InvalidArgumentError(
+                f"the rank of the traced tensor {self._handle.name} is unknown; reshape it first"
+            )
         return len(self.shape if shape is None else shape)
 
     @property
@@ -71,9 +79,20 @@ class Tensor(TensorApi):
         """The size of the elements. A string counts as 8 bytes, like an object in NumPy."""
         return self.size * self.dtype.itemsize
 
+    @property
+    def name(self) -> str:
+        """A traced tensor's name in its graph, such as `MatMul:0`."""
+        if not isinstance(self._handle, Symbol):
+            raise AttributeError("only a traced tensor has a name")
+        return self._handle.name
+
+    def __hash__(self) -> int:
+        # By identity, as `asyncio.gather` and a graph's feeds need.
+        return id(self)
+
     def numpy(self, *, timeout: float | None = None) -> Array:
         """Waits for the value, for `timeout` seconds at most, and returns it as a new array."""
-        return self.device._context._fetch([self._handle], timeout)[0]
+        return self.device._context._fetch([self._handle.current()], timeout)[0]
 
     def item(self) -> Any:
         """Waits for the only element, and returns it as a Python value."""
@@ -84,13 +103,18 @@ class Tensor(TensorApi):
         return self.numpy().tolist()
 
     def copy(self) -> "Tensor":
-        """A tensor with the same value, which later writes do not reach. It costs no memory."""
-        return wrap(self._handle)
+        """A tensor with the same value, which later writes do not reach."""
+        handle = self._handle
+        if handle.value is not None and type(handle) is Handle and not handle.value.flags.owndata:
+            handle = Handle(handle.device, handle.dtype, handle.value.copy())  # It may be borrowed.
+        return as_array(wrap(handle))
 
     def __await__(self) -> Generator[Any, None, Array]:
         import asyncio
 
-        future = self.device._context._fetch_async([self._handle], None, lambda arrays: arrays[0])
+        future = self.device._context._fetch_async(
+            [self._handle.current()], None, lambda arrays: arrays[0]
+        )
         return asyncio.wrap_future(future).__await__()
 
     def to_device(self, device: Device | str, /, *, stream: None = None) -> "Tensor":
@@ -144,7 +168,10 @@ class Tensor(TensorApi):
         return int(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self._scalar("a formatted number"), spec) if spec else str(self)
+        if spec:
+            return format(self._scalar("a formatted number"), spec)
+        is_number = self._handle.shape == () and not isinstance(self._handle, Symbol)
+        return str(self.numpy()[()]) if is_number and self.dtype._in_numpy else str(self)
 
     def __copy__(self) -> "Tensor":
         return self.copy()
@@ -160,13 +187,17 @@ class Tensor(TensorApi):
 
     def __repr__(self) -> str:
         handle = self._handle
-        values = self.device._context._summarize(handle)
+        values = self.device._context._summarize(handle.current())
         shape = "<unknown>" if handle.shape is None else handle.shape
-        return f'Tensor({values}, shape={shape}, dtype={handle.dtype}, device="{handle.device}")'
+        return (
+            f'{self._kind}({values}, shape={shape}, dtype={handle.dtype}, device="{handle.device}")'
+        )
 
     def _repr_html_(self) -> str:
         handle = self._handle
-        values = self.device._context._summarize(handle).replace("\n" + " " * len("Tensor("), "\n")
+        values = self.device._context._summarize(handle.current()).replace(
+            "\n" + " " * len("Tensor("), "\n"
+        )
         shape = "unknown" if handle.shape is None else handle.shape
         size = format_bytes(handle.known_bytes) if handle.known_bytes else ""
         columns = ("shape", "dtype", "size", "device")
@@ -175,7 +206,12 @@ class Tensor(TensorApi):
 
 def wrap(handle: Handle) -> Tensor:
     tensor = object.__new__(Tensor)
-    tensor._handle = handle
+    tensor._handle = handle.current()
+    return tensor
+
+
+def as_array(tensor: Tensor) -> Tensor:
+    tensor._is_array = True
     return tensor
 
 

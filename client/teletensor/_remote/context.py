@@ -17,12 +17,14 @@ from teletensor._core.handle import Handle
 from teletensor._core.notebook import html_table
 from teletensor._core.opdefs import Catalog
 from teletensor._core.scope import contexts, current_scope, scoped
+from teletensor._core.signature import Signature
 from teletensor._remote import fetching
 from teletensor._remote.copies import Copies
 from teletensor._remote.devices import HostDevice, RemoteDevice
 from teletensor._remote.encoder import Instruction
 from teletensor._remote.executor import Executor
 from teletensor._remote.futures import Futures
+from teletensor._remote.ids import new_id
 from teletensor._remote.lane import Lane
 from teletensor._remote.link import Link
 from teletensor._remote.options import Options
@@ -34,9 +36,12 @@ from teletensor._wire.device_names import parse_device_name
 from teletensor._wire.errors import (
     Error,
     FailedPreconditionError,
+    InvalidArgumentError,
     UnknownDeviceError,
     WorkerLostError,
+    decode_error,
 )
+from teletensor._wire.protocol import MAX_MESSAGE_BYTES
 from teletensor._wire.summary import format_bytes
 
 # How long `close` lets queued ops run, so that their errors are not lost.
@@ -276,6 +281,31 @@ class Context:
 
     def _learn_shape(self, handle: Handle) -> None:
         fetching.learn_shape(self._waits, self._current_lanes(), handle)
+
+    def _analyst(self) -> Link:
+        """A worker to do graph tasks. Any will do."""
+        links = self._waits.links
+        return next((link for link in links if not (link.ended or link.down)), links[0])
+
+    def _analyze(self, task: pb.GraphTask) -> pb.Answer:
+        if task.ByteSize() > MAX_MESSAGE_BYTES // 2:
+            raise InvalidArgumentError(
+                f"the graph takes {task.ByteSize()} bytes; the limit is {MAX_MESSAGE_BYTES // 2}"
+            )
+        answer = self._waits.ask([Question(self._analyst(), pb.ANALYZE, task)])[0]
+        if answer.value.HasField("error"):
+            raise decode_error(answer.value.error)
+        return answer
+
+    def _analyze_later(self, task: pb.GraphTask, then: Callable[[pb.Answer], None]) -> None:
+        link, request = self._analyst(), new_id()
+        link.requests[request] = then
+        link.post(Instruction(pb.ANALYZE, (request,), task=task))
+
+    def _drop(self, signature: Signature) -> None:
+        """Frees what workers have made of it. A finalizer may call this."""
+        for link in self._waits.links:
+            link.post(signature)
 
     def _summarize(self, handle: Handle) -> str:
         return fetching.summary(self._waits, handle)

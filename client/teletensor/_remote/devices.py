@@ -1,14 +1,13 @@
 """A worker's devices, and the client's own."""
 
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from teletensor._core.callers import PACKAGE_FOLDER, warn
+from teletensor._core.callers import program_frame, warn
 from teletensor._core.device import Device
-from teletensor._core.handle import SMALL_BYTES, Constant, Handle, Shape
+from teletensor._core.handle import SMALL_BYTES, Constant, Handle, Shape, Symbol
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import copy_signature
 from teletensor._remote.encoder import Instruction
@@ -82,17 +81,15 @@ class RemoteDevice(Device):
             lane.pace()
         refs = []
         for handle in inputs:
-            if handle.device is not self and type(handle) is not Constant:
+            kind = type(handle)
+            if (handle.device is not self or kind is Symbol) and kind is not Constant:
                 # `inputs` holds the copies, so that none is freed before the op is queued.
                 inputs = [self._reach(each, signature, executor) for each in inputs]
                 refs = [each.ref for each in inputs]
                 break
             refs.append(handle.ref)
 
-        frame = sys._getframe(3)  # The nearest that the program's own frame can be.
-        while frame.f_code.co_filename.startswith(PACKAGE_FOLDER) and frame.f_back is not None:
-            frame = frame.f_back
-
+        frame = program_frame(3)
         types = signature.outputs
         outputs: Sequence[RemoteHandle]
         if len(types) == 1:
@@ -105,7 +102,7 @@ class RemoteDevice(Device):
         self._post((lane, self._index, signature, frame.f_code, frame.f_lasti, id, refs))
         lane.spent += 1
         self._link.ops += 1
-        if not types:
+        if signature.effect:
             lane.effects += 1
             self._link.has_effects = True
         if executor is not None and executor._sync:
@@ -145,6 +142,8 @@ class RemoteDevice(Device):
 
     def _reach(self, handle: Handle, signature: Signature, executor: Executor | None) -> Handle:
         """`handle`, or a copy of it that this worker can use."""
+        if isinstance(handle, Symbol):
+            raise handle.no_value()
         source = handle.device
         remote = isinstance(source, RemoteDevice)
         if type(handle) is Constant or (remote and cast(RemoteDevice, source)._link is self._link):

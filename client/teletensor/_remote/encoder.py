@@ -1,5 +1,6 @@
 """Packs what the program queued into batches."""
 
+import itertools
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, Protocol
@@ -21,19 +22,20 @@ class Selectable(Protocol):
 
 @dataclass(slots=True)
 class Instruction:
-    """Anything but an op. The index of `value` or `ticket` becomes its last operand."""
+    """Anything but an op. The index of `value`, `ticket` or `task` becomes its last operand."""
 
     opcode: int
     operands: tuple[int, ...]
     selection: tuple[Selectable, int] | None = None  # Executor and device.
     value: pb.Value | None = None
     ticket: pb.Ticket | None = None
+    task: pb.GraphTask | None = None
 
 
 # Executor, device, signature, code and offset of the call, id, inputs' refs.
 Op = tuple[Selectable, int, Signature, CodeType, int, int, list[Any]]
-# An int is a free, a list is instructions that belong together, and None only wakes the sender.
-Item = Op | Instruction | list[Instruction] | int | None
+# An int or a signature is freed, a list belongs together, and None only wakes the sender.
+Item = Op | Instruction | list[Instruction] | int | Signature | None
 
 
 class Encoder:
@@ -45,6 +47,7 @@ class Encoder:
         self._sites: dict[tuple[int, int], int] = {}
         self._codes: list[CodeType] = []
         self._constants: dict[tuple[int, tuple[int, ...], bytes], int] = {}
+        self._signature_ids = itertools.count(1)
         self._defined_bytes = 0
         self._batch = pb.Batch()
         self._size = 0
@@ -56,7 +59,7 @@ class Encoder:
         while more:
             self._start_batch()
             more = self._fill(remaining)
-            if self._batch.code or self._batch.frees or self._batch.forget:
+            if self._batch.ListFields():
                 batches.append(self._batch)
         self._batch = pb.Batch()
         return batches
@@ -93,6 +96,9 @@ class Encoder:
                 )
                 for ref in refs:
                     code.append(ref if type(ref) is int else self._constant(ref))
+            elif type(item) is Signature:
+                if item in signatures:
+                    self._batch.dropped_signatures.append(signatures.pop(item))
             elif item is not None:
                 for instruction in item if type(item) is list else (item,):
                     if instruction.selection is not None:
@@ -108,14 +114,14 @@ class Encoder:
 
     def _words(self, instruction: Instruction) -> list[int]:
         words = [-instruction.opcode, *instruction.operands]
-        if instruction.value is not None:
-            words.append(len(self._batch.values))
-            self._batch.values.append(instruction.value)
-            self._size += instruction.value.ByteSize()
-        if instruction.ticket is not None:
-            words.append(len(self._batch.tickets))
-            self._batch.tickets.append(instruction.ticket)
-            self._size += instruction.ticket.ByteSize()
+        batch = self._batch
+        payloads: Any = (instruction.value, instruction.ticket, instruction.task)
+        tables: Any = (batch.values, batch.tickets, batch.tasks)
+        for payload, table in zip(payloads, tables, strict=True):
+            if payload is not None:
+                words.append(len(table))
+                table.append(payload)
+                self._size += payload.ByteSize()
         return words
 
     def _count(self, size: int) -> None:
@@ -123,7 +129,7 @@ class Encoder:
         self._defined_bytes += size
 
     def _define_signature(self, signature: Signature) -> int:
-        number = self._signatures[signature] = len(self._signatures) + 1
+        number = self._signatures[signature] = next(self._signature_ids)
         self._batch.signatures.append(signature.message)
         self._batch.signatures[-1].id = number
         self._count(signature.message.ByteSize())

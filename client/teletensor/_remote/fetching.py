@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from teletensor._core.handle import Handle
+from teletensor._core.handle import Handle, Symbol
 from teletensor._remote.handles import RemoteHandle
 from teletensor._remote.lane import Lane
 from teletensor._remote.waits import Inquiry, Question, Waits
@@ -28,6 +28,8 @@ class Fetch:
         self, waits: Waits, lanes: Sequence[Lane], handles: Sequence[Handle], timeout: float | None
     ) -> None:
         for handle in handles:
+            if isinstance(handle, Symbol):
+                raise handle.no_value()
             if handle.dtype._kind == "opaque":
                 raise InvalidTypeError(
                     f"a {handle.dtype} tensor cannot be fetched; only ops can use it"
@@ -73,7 +75,7 @@ def summary(waits: Waits, handle: Handle) -> str:
     """The values in short, or why there are none. It neither raises nor waits for long."""
     try:
         if not isinstance(handle, RemoteHandle):
-            return "<no value>" if handle.value is None else summarize(handle.value)
+            return "<traced>" if handle.value is None else summarize(handle.value)
         value = waits.ask([_question(pb.SUMMARIZE, handle)], _REPR_SECONDS)[0].value
         if value.HasField("error"):
             return _shown(waits.failures.see(value.error))

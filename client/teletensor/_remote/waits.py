@@ -20,7 +20,7 @@ from teletensor._wire.errors import DeadlineExceededError, InvalidArgumentError,
 class Question(NamedTuple):
     link: Link
     opcode: int
-    subject: int  # A handle or an executor.
+    subject: int | pb.GraphTask  # A handle, an executor or a task.
 
 
 class Waits:
@@ -92,7 +92,10 @@ class Inquiry:
             if link.ended is not None:
                 self.check()
             link.requests[request] = deliver
-            link.post(Instruction(opcode, (request, subject)))
+            if isinstance(subject, int):
+                link.post(Instruction(opcode, (request, subject)))
+            else:
+                link.post(Instruction(opcode, (request,), task=subject))
         self._waits.flush()
         self._waits.round_trips += bool(self._questions)
 

@@ -1,6 +1,6 @@
 """Attr values: hashable Python forms, and their `Attr` messages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from teletensor._wire import dtypes, worker_pb2 as pb
@@ -18,7 +18,13 @@ class TensorAttr:
     message: bytes  # A serialized pb.TensorAttr.
 
 
-AttrElement = bytes | bool | int | float | DType | ShapeAttr | TensorAttr
+@dataclass(frozen=True)
+class FunctionAttr:
+    message: bytes  # A serialized pb.Graph.
+    source: Any = field(default=None, compare=False)  # On the client, what it was made from.
+
+
+AttrElement = bytes | bool | int | float | DType | ShapeAttr | TensorAttr | FunctionAttr
 AttrValue = AttrElement | tuple[AttrElement, ...]
 
 
@@ -42,8 +48,9 @@ def encode_attr(name: str, value: AttrValue) -> pb.Attr:
             case DType():
                 attr.types.append(element._code)
             case ShapeAttr(dims):
-                sizes = [-1 if dim is None else dim for dim in dims or ()]
-                attr.shapes.add(unknown_rank=dims is None, dims=sizes)
+                attr.shapes.append(encode_shape(dims))
+            case FunctionAttr(message):
+                attr.funcs.append(pb.Graph.FromString(message))
             case TensorAttr(message):
                 attr.tensors.append(pb.TensorAttr.FromString(message))
     return attr
@@ -59,9 +66,11 @@ def decode_attr(attr: pb.Attr, kind: str) -> Any:
         case "type":
             elements = tuple(map(dtypes.from_code, attr.types))
         case "shape":
-            elements = tuple(map(_decode_shape, attr.shapes))
+            elements = tuple(ShapeAttr(decode_shape(shape)) for shape in attr.shapes)
         case "tensor":
             elements = tuple(TensorAttr(tensor.SerializeToString()) for tensor in attr.tensors)
+        case "func" if attr.funcs:
+            elements = tuple(FunctionAttr(graph.SerializeToString()) for graph in attr.funcs)
         case _:
             raise UnimplementedError(f"attr {attr.name!r}: {kind} attrs are not supported")
     if is_list:
@@ -71,7 +80,9 @@ def decode_attr(attr: pb.Attr, kind: str) -> Any:
     return elements[0]
 
 
-def _decode_shape(shape: pb.Shape) -> ShapeAttr:
-    if shape.unknown_rank:
-        return ShapeAttr(None)
-    return ShapeAttr(tuple(None if dim < 0 else dim for dim in shape.dims))
+def encode_shape(dims: tuple[int | None, ...] | None) -> pb.Shape:
+    return pb.Shape(unknown_rank=dims is None, dims=[-1 if n is None else n for n in dims or ()])
+
+
+def decode_shape(shape: pb.Shape) -> tuple[int | None, ...] | None:
+    return None if shape.unknown_rank else tuple(None if dim < 0 else dim for dim in shape.dims)

@@ -154,6 +154,14 @@ class LinAlgError(InvalidArgumentError, np.linalg.LinAlgError):
     """A matrix that cannot be factorised or inverted."""
 
 
+class TracedValueError(InvalidTypeError):
+    """A value was asked of a tensor that only stands for one."""
+
+
+class GradientMismatchError(InvalidArgumentError, AssertionError):
+    """A gradient that differs from its numerical estimate."""
+
+
 class CopyNeededError(InvalidArgumentError, BufferError):
     """Memory that cannot be shared."""
 

@@ -22,6 +22,7 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SUMMARIZE: _ClassVar[Opcode]
     WAIT: _ClassVar[Opcode]
     SETTLE: _ClassVar[Opcode]
+    ANALYZE: _ClassVar[Opcode]
 OPCODE_UNSPECIFIED: Opcode
 SELECT: Opcode
 PUT: Opcode
@@ -35,6 +36,7 @@ DESCRIBE: Opcode
 SUMMARIZE: Opcode
 WAIT: Opcode
 SETTLE: Opcode
+ANALYZE: Opcode
 
 class OpenRequest(_message.Message):
     __slots__ = ("min_version", "max_version", "key", "lease_seconds", "address_space", "address", "known_catalogs")
@@ -95,7 +97,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("pid", "contexts", "live_tensors", "live_bytes", "devices", "release", "tensorflow", "uptime_seconds")
+    __slots__ = ("pid", "contexts", "live_tensors", "live_bytes", "devices", "release", "tensorflow", "uptime_seconds", "functions")
     PID_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     LIVE_TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +106,7 @@ class StatusReply(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     TENSORFLOW_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
     pid: int
     contexts: int
     live_tensors: int
@@ -112,7 +115,8 @@ class StatusReply(_message.Message):
     release: str
     tensorflow: str
     uptime_seconds: float
-    def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ...) -> None: ...
+    functions: int
+    def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., functions: _Optional[int] = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("dtype", "shape", "data", "bulk_size", "summary", "error")
@@ -161,7 +165,7 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., kind: _Optional[_Union[Error.Kind, str]] = ..., origin: _Optional[int] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., address: _Optional[str] = ..., site: _Optional[_Union[Site, _Mapping]] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("number", "ack", "attach", "forget", "signatures", "sites", "constants", "code", "frees", "values", "tickets")
+    __slots__ = ("number", "ack", "attach", "forget", "signatures", "sites", "constants", "code", "frees", "values", "tickets", "tasks", "dropped_signatures")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ACK_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
@@ -173,6 +177,8 @@ class Batch(_message.Message):
     FREES_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     TICKETS_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_SIGNATURES_FIELD_NUMBER: _ClassVar[int]
     number: int
     ack: int
     attach: Attach
@@ -184,7 +190,9 @@ class Batch(_message.Message):
     frees: _containers.RepeatedScalarFieldContainer[int]
     values: _containers.RepeatedCompositeFieldContainer[Value]
     tickets: _containers.RepeatedCompositeFieldContainer[Ticket]
-    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., forget: bool = ..., signatures: _Optional[_Iterable[_Union[Signature, _Mapping]]] = ..., sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Constant, _Mapping]]] = ..., code: _Optional[_Iterable[int]] = ..., frees: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., tickets: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ...) -> None: ...
+    tasks: _containers.RepeatedCompositeFieldContainer[GraphTask]
+    dropped_signatures: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., forget: bool = ..., signatures: _Optional[_Iterable[_Union[Signature, _Mapping]]] = ..., sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Constant, _Mapping]]] = ..., code: _Optional[_Iterable[int]] = ..., frees: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., tickets: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., tasks: _Optional[_Iterable[_Union[GraphTask, _Mapping]]] = ..., dropped_signatures: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Attach(_message.Message):
     __slots__ = ("context", "epoch")
@@ -195,21 +203,23 @@ class Attach(_message.Message):
     def __init__(self, context: _Optional[_Union[ContextKey, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class Signature(_message.Message):
-    __slots__ = ("id", "op", "attrs", "inputs", "outputs")
+    __slots__ = ("id", "op", "attrs", "inputs", "outputs", "effect")
     ID_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
     ATTRS_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    EFFECT_FIELD_NUMBER: _ClassVar[int]
     id: int
     op: str
     attrs: _containers.RepeatedCompositeFieldContainer[Attr]
     inputs: int
     outputs: int
-    def __init__(self, id: _Optional[int] = ..., op: _Optional[str] = ..., attrs: _Optional[_Iterable[_Union[Attr, _Mapping]]] = ..., inputs: _Optional[int] = ..., outputs: _Optional[int] = ...) -> None: ...
+    effect: bool
+    def __init__(self, id: _Optional[int] = ..., op: _Optional[str] = ..., attrs: _Optional[_Iterable[_Union[Attr, _Mapping]]] = ..., inputs: _Optional[int] = ..., outputs: _Optional[int] = ..., effect: bool = ...) -> None: ...
 
 class Attr(_message.Message):
-    __slots__ = ("name", "strings", "ints", "floats", "bools", "types", "shapes", "tensors")
+    __slots__ = ("name", "strings", "ints", "floats", "bools", "types", "shapes", "tensors", "funcs")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STRINGS_FIELD_NUMBER: _ClassVar[int]
     INTS_FIELD_NUMBER: _ClassVar[int]
@@ -218,6 +228,7 @@ class Attr(_message.Message):
     TYPES_FIELD_NUMBER: _ClassVar[int]
     SHAPES_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    FUNCS_FIELD_NUMBER: _ClassVar[int]
     name: str
     strings: _containers.RepeatedScalarFieldContainer[bytes]
     ints: _containers.RepeatedScalarFieldContainer[int]
@@ -226,7 +237,8 @@ class Attr(_message.Message):
     types: _containers.RepeatedScalarFieldContainer[int]
     shapes: _containers.RepeatedCompositeFieldContainer[Shape]
     tensors: _containers.RepeatedCompositeFieldContainer[TensorAttr]
-    def __init__(self, name: _Optional[str] = ..., strings: _Optional[_Iterable[bytes]] = ..., ints: _Optional[_Iterable[int]] = ..., floats: _Optional[_Iterable[float]] = ..., bools: _Optional[_Iterable[bool]] = ..., types: _Optional[_Iterable[int]] = ..., shapes: _Optional[_Iterable[_Union[Shape, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[TensorAttr, _Mapping]]] = ...) -> None: ...
+    funcs: _containers.RepeatedCompositeFieldContainer[Graph]
+    def __init__(self, name: _Optional[str] = ..., strings: _Optional[_Iterable[bytes]] = ..., ints: _Optional[_Iterable[int]] = ..., floats: _Optional[_Iterable[float]] = ..., bools: _Optional[_Iterable[bool]] = ..., types: _Optional[_Iterable[int]] = ..., shapes: _Optional[_Iterable[_Union[Shape, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[TensorAttr, _Mapping]]] = ..., funcs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ...) -> None: ...
 
 class Shape(_message.Message):
     __slots__ = ("unknown_rank", "dims")
@@ -313,14 +325,70 @@ class ImportReport(_message.Message):
     def __init__(self, handle: _Optional[int] = ..., unreachable: _Optional[str] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("request", "value", "blocked")
+    __slots__ = ("request", "value", "blocked", "graph")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     BLOCKED_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
     request: int
     value: Value
     blocked: bool
-    def __init__(self, request: _Optional[int] = ..., value: _Optional[_Union[Value, _Mapping]] = ..., blocked: bool = ...) -> None: ...
+    graph: Graph
+    def __init__(self, request: _Optional[int] = ..., value: _Optional[_Union[Value, _Mapping]] = ..., blocked: bool = ..., graph: _Optional[_Union[Graph, _Mapping]] = ...) -> None: ...
+
+class Graph(_message.Message):
+    __slots__ = ("nodes", "results", "compile")
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    COMPILE_FIELD_NUMBER: _ClassVar[int]
+    nodes: _containers.RepeatedCompositeFieldContainer[Node]
+    results: _containers.RepeatedScalarFieldContainer[int]
+    compile: bool
+    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., results: _Optional[_Iterable[int]] = ..., compile: bool = ...) -> None: ...
+
+class Node(_message.Message):
+    __slots__ = ("op", "attrs", "inputs", "outputs", "name", "site")
+    OP_FIELD_NUMBER: _ClassVar[int]
+    ATTRS_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    op: str
+    attrs: _containers.RepeatedCompositeFieldContainer[Attr]
+    inputs: _containers.RepeatedScalarFieldContainer[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[TensorType]
+    name: str
+    site: Site
+    def __init__(self, op: _Optional[str] = ..., attrs: _Optional[_Iterable[_Union[Attr, _Mapping]]] = ..., inputs: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[_Union[TensorType, _Mapping]]] = ..., name: _Optional[str] = ..., site: _Optional[_Union[Site, _Mapping]] = ...) -> None: ...
+
+class TensorType(_message.Message):
+    __slots__ = ("dtype", "shape")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    dtype: int
+    shape: Shape
+    def __init__(self, dtype: _Optional[int] = ..., shape: _Optional[_Union[Shape, _Mapping]] = ...) -> None: ...
+
+class GraphTask(_message.Message):
+    __slots__ = ("gradient", "to_graph_def", "from_graph_def")
+    GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    TO_GRAPH_DEF_FIELD_NUMBER: _ClassVar[int]
+    FROM_GRAPH_DEF_FIELD_NUMBER: _ClassVar[int]
+    gradient: GradientTask
+    to_graph_def: Graph
+    from_graph_def: bytes
+    def __init__(self, gradient: _Optional[_Union[GradientTask, _Mapping]] = ..., to_graph_def: _Optional[_Union[Graph, _Mapping]] = ..., from_graph_def: _Optional[bytes] = ...) -> None: ...
+
+class GradientTask(_message.Message):
+    __slots__ = ("forward", "wanted", "present")
+    FORWARD_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    PRESENT_FIELD_NUMBER: _ClassVar[int]
+    forward: Graph
+    wanted: _containers.RepeatedScalarFieldContainer[bool]
+    present: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, forward: _Optional[_Union[Graph, _Mapping]] = ..., wanted: _Optional[_Iterable[bool]] = ..., present: _Optional[_Iterable[bool]] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("data", "header")

@@ -11,7 +11,7 @@ from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.attrs import split_kind
 from teletensor_server.engine import private
 
-_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
+SCALAR_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
 
 
 class Catalog:
@@ -48,9 +48,9 @@ def _describe(op: Any) -> pb.OpDef:
             entry.keyword = attr.name + "_" if keyword.iskeyword(attr.name) else renamed.pop(0)
         kind, is_list = split_kind(attr.type)
         if attr.HasField("default_value"):
-            entry.default.CopyFrom(_convert(attr.default_value, kind, is_list))
+            entry.default.CopyFrom(convert_attr(attr.default_value, kind, is_list))
         if attr.HasField("allowed_values"):
-            entry.allowed.CopyFrom(_convert(attr.allowed_values, kind, is_list=True))
+            entry.allowed.CopyFrom(convert_attr(attr.allowed_values, kind, is_list=True))
         if attr.has_minimum:
             entry.minimum = attr.minimum
     return described
@@ -67,11 +67,11 @@ def _describe_arg(arg: Any, name: str) -> pb.ArgDef:
     )
 
 
-def _convert(value: Any, kind: str, is_list: bool) -> pb.Attr:
-    field = _FIELDS.get(kind, kind)
+def convert_attr(value: Any, kind: str, is_list: bool) -> pb.Attr:
+    field = SCALAR_FIELDS.get(kind, kind)
     elements = getattr(value.list, field) if is_list else [getattr(value, field)]
     attr = pb.Attr()
-    if kind in _FIELDS:
+    if kind in SCALAR_FIELDS:
         getattr(attr, kind + "s").extend(elements)
     elif kind == "type":
         attr.types.extend(filter(dtypes.is_known, elements))

@@ -17,7 +17,9 @@ from teletensor_server.policy.settings import Settings
 _LOCAL = "/job:localhost/replica:0/task:0/device:"
 # What TensorFlow adds to a message about its own insides.
 _NOISE = re.compile(
-    r"\{\{(function_)?node \S+\}\} ?(= )?|\s*\[Op:\w+\].*|\s*; (NodeDef:|Op<).*", re.S
+    r"\s*\[\[\{\{node \S+\}\}\]\]|"
+    r"\{\{(function_)?node \S+\}\} ?(= )?|\s*\[Op:\w+\].*|\s*; (NodeDef:|Op<).*",
+    re.S,
 )
 _MAX_MESSAGE = 4000
 

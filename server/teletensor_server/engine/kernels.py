@@ -1,27 +1,26 @@
 """Signatures made ready to run."""
 
-import itertools
+import math
 import re
 import weakref
 from typing import Any
 
 from teletensor._wire import dtypes, worker_pb2 as pb
-from teletensor._wire.attrs import ShapeAttr, TensorAttr, decode_attr
-from teletensor._wire.errors import Error, InvalidArgumentError, NotFoundError
+from teletensor._wire.attrs import FunctionAttr, ShapeAttr, TensorAttr
+from teletensor._wire.errors import Error, InvalidArgumentError
+from teletensor._wire.graphs import CALL, placeholder_node
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.functions import OVERWRITE_FIRST_INPUT, Library, find_op, read_attrs
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.engine.resources import Resources
-from teletensor_server.engine.wrappers import single_op_function
 
 # Ops that can wait for another op, for as long as that takes.
 _BLOCKING = re.compile(
     r"Queue(En|De)queue|BarrierTakeMany|MutexLock|TakeGradient|ReaderRead|GetNext|^Collective"
     r"|^Recv$|^(Ordered)?(Map)?(Stage|Unstage|Peek|StagePeek)(NoKey)?$"
 )
-_OVERWRITE_FIRST_INPUT = {"InplaceAdd", "InplaceSub", "InplaceUpdate"}
-
-_function_numbers = itertools.count()
+_NODE = re.compile(r"\{\{node \S*?(n\d+)\S*\}\}")
 
 
 class Kernel:
@@ -32,15 +31,21 @@ class Kernel:
     blocking = False
     # For an op that makes a variable: its shared name, which is empty if it has none.
     variable_name: bytes | None = None
+    variable_bytes = 0
 
     def __init__(self, op: str, inputs: int, outputs: int) -> None:
         self.op = op
         self.inputs = inputs
         self.outputs = outputs
+        self.effect = not outputs  # Its failure is for the next wait to raise.
         self.attrs: tuple[Any, ...] = ()
 
     def run(self, device: str, inputs: list[EagerTensor], canceller: Any) -> list[EagerTensor]:
         raise NotImplementedError
+
+    def origin_of(self, error: Exception) -> tuple[str, pb.Site] | None:
+        """For a function, the op inside it that raised `error`, and where that was traced."""
+        return None
 
 
 class RefusedKernel(Kernel):
@@ -57,10 +62,8 @@ class RefusedKernel(Kernel):
 class _OpKernel(Kernel):
     def __init__(self, engine: Engine, resources: Resources, signature: pb.Signature) -> None:
         super().__init__(signature.op, signature.inputs, signature.outputs)
-        definition = engine.catalog.definitions.get(self.op)
-        if definition is None:
-            raise NotFoundError(f"TensorFlow {engine.version} has no op {self.op!r}")
-        attrs = _read_attrs(definition, signature)
+        definition = find_op(engine, self.op)
+        attrs = read_attrs(definition, signature.attrs)
         input_types = _arg_types(definition, definition.input_arg, attrs)
         output_types = _arg_types(definition, definition.output_arg, attrs)
         if (len(input_types), len(output_types)) != (self.inputs, self.outputs):
@@ -74,27 +77,60 @@ class _OpKernel(Kernel):
         self._callee = self.op
         self._makes_named = self._needs_fresh_name = False
         self.blocking = bool(_BLOCKING.search(self.op))
-        if any(attr.name == "shared_name" for attr in definition.attr):
-            self._scope_name(attrs, dtypes.resource._code in output_types)
-
-        if any(_holds_tensor(value) for value in attrs.values()):
-            # Eager execution takes no tensor attrs, but a function's nodes do.
-            self._callee = f"teletensor_op_{next(_function_numbers)}"
-            self._runtime.add_function(
-                single_op_function(self._callee, definition, attrs, input_types, output_types)
+        self._origins: dict[str, tuple[str, pb.Site]] = {}
+        if self.op == CALL:
+            self._define(engine, pb.Graph.FromString(attrs["f"].message))
+        elif any(map(_needs_graph, attrs.values())):
+            nodes = [placeholder_node(dtypes.from_code(code), None) for code in input_types]
+            outputs = [pb.TensorType(dtype=code) for code in output_types]
+            nodes.append(
+                pb.Node(
+                    op=self.op, attrs=signature.attrs, inputs=range(self.inputs), outputs=outputs
+                )
             )
-            weakref.finalize(self, self._runtime.remove_function, self._callee).atexit = False
+            self._define(
+                engine,
+                pb.Graph(nodes=nodes, results=range(self.inputs, self.inputs + self.outputs)),
+            )
         else:
+            if any(attr.name == "shared_name" for attr in definition.attr):
+                self._scope_name(attrs, dtypes.resource._code in output_types)
             self.attrs = tuple(
                 part for name, value in attrs.items() for part in (name, _eager_form(value))
             )
         self.plain = (
             self.outputs == 1
             and self._callee == self.op
-            and not self.blocking
-            and self.op not in _OVERWRITE_FIRST_INPUT
+            and not (self.blocking or signature.effect)
+            and self.op not in OVERWRITE_FIRST_INPUT
             and dtypes.resource._code not in input_types + output_types
         )
+
+    def _define(self, engine: Engine, graph: pb.Graph) -> None:
+        """Registers `graph` as the function to call, for as long as this kernel lives."""
+        resources = self._resources
+
+        def scope_name(op: str, name: bytes) -> bytes:
+            return (
+                private.ANONYMOUS_NAME
+                if op == "VarHandleOp" and not name
+                else resources.scoped(name)
+            )
+
+        library = Library(engine, scope_name)
+        self._callee = library.define(graph)
+        for function in library.functions:
+            self._runtime.add_function(function)
+            weakref.finalize(
+                self, self._runtime.remove_function, function.signature.name
+            ).atexit = False
+        self._origins = library.origins
+        self.blocking = any(_BLOCKING.search(op) for op, _ in library.origins.values())
+
+    def origin_of(self, error: Exception) -> tuple[str, pb.Site] | None:
+        status = private.status_of(error)
+        origins = (self._origins.get(name) for name in _NODE.findall(status[1] if status else ""))
+        return next((each for each in origins if each and each[1].file), None)
 
     def _scope_name(self, attrs: dict[str, Any], makes_resource: bool) -> None:
         name = attrs.pop("shared_name", b"")
@@ -102,6 +138,9 @@ class _OpKernel(Kernel):
             name = b""
         if self.op == "VarHandleOp":
             self.variable_name = name
+            self.variable_bytes = attrs["dtype"].itemsize * math.prod(
+                n or 0 for n in attrs["shape"].dims or ()
+            )
             if not name:  # Freed with its last handle, and leaves no kernel in the cache.
                 attrs["shared_name"] = private.ANONYMOUS_NAME
                 return
@@ -115,7 +154,7 @@ class _OpKernel(Kernel):
         runtime, attrs = self._runtime, self.attrs
         if self._needs_fresh_name:
             attrs += ("shared_name", self._resources.fresh_name())
-        if self.op in _OVERWRITE_FIRST_INPUT:
+        if self.op in OVERWRITE_FIRST_INPUT:
             element = ("T", private.dtype_code(inputs[0]))
             inputs = runtime.execute(device, "DeepCopy", inputs[:1], element, 1) + inputs[1:]
         if self.blocking:
@@ -130,26 +169,16 @@ class _OpKernel(Kernel):
 
 
 def prepare(engine: Engine, resources: Resources, signature: pb.Signature) -> Kernel:
+    kernel: Kernel
     try:
-        return _OpKernel(engine, resources, signature)
+        kernel = _OpKernel(engine, resources, signature)
     except Exception as error:
-        reason = error
+        reason = error.with_traceback(None)
         if not isinstance(error, Error) and private.status_of(error) is None:
             reason = InvalidArgumentError(str(error))
-        return RefusedKernel(signature.op, signature.inputs, signature.outputs, reason)
-
-
-def _read_attrs(definition: Any, signature: pb.Signature) -> dict[str, Any]:
-    kinds = {attr.name: attr.type for attr in definition.attr}
-    attrs = {}
-    for attr in signature.attrs:
-        if attr.name not in kinds:
-            raise InvalidArgumentError(f"has no attr {attr.name!r}")
-        attrs[attr.name] = decode_attr(attr, kinds[attr.name])
-    for attr in definition.attr:
-        if attr.name not in attrs and not attr.HasField("default_value"):
-            raise InvalidArgumentError(f"attr {attr.name!r} is missing")
-    return attrs
+        kernel = RefusedKernel(signature.op, signature.inputs, signature.outputs, reason)
+    kernel.effect |= signature.effect
+    return kernel
 
 
 def _arg_types(definition: Any, args: Any, attrs: dict[str, Any]) -> list[int]:
@@ -169,9 +198,10 @@ def _arg_types(definition: Any, args: Any, attrs: dict[str, Any]) -> list[int]:
     return types
 
 
-def _holds_tensor(value: Any) -> bool:
+def _needs_graph(value: Any) -> bool:
+    """Eager execution takes no such attr, but a function's nodes do."""
     elements = value if isinstance(value, tuple) else (value,)
-    return any(isinstance(element, TensorAttr) for element in elements)
+    return any(isinstance(element, TensorAttr | FunctionAttr) for element in elements)
 
 
 def _eager_form(value: Any) -> Any:

@@ -40,6 +40,9 @@ class Runtime:
     def add_function(self, definition: function_pb2.FunctionDef) -> None:
         self._context.add_function_def(definition)
 
+    def function_count(self) -> int:
+        return len(self._context.list_function_names())
+
     def remove_function(self, name: str) -> None:
         self._context.remove_function(name)
 
@@ -50,6 +53,11 @@ def op_definitions() -> Any:
         return op_def_pb2.OpList.FromString(pywrap_tf_session.TF_GetBuffer(buffer)).op
     finally:
         pywrap_tf_session.TF_DeleteBuffer(buffer)
+
+
+def gradient_function(op: str) -> Any:
+    """None if the op is registered as having no gradient, and LookupError if it is absent."""
+    return ops._gradient_registry.lookup(op)
 
 
 def status_of(error: Exception) -> tuple[int, str] | None:

@@ -73,12 +73,12 @@ class Context:
         """Makes the outputs of an op that is not plain, and orders it among its variables' ops."""
         detail = Detail([Slot() for _ in range(kernel.outputs)], (), Slot())
         self.slots.update(enumerate(detail.outputs, id))
-        if not kernel.outputs:
+        if kernel.effect:
             executor.last_effect = detail.finished
         for variable in {slot.variable for slot in inputs if slot.variable is not None}:
             detail.after = (*detail.after, *variable.append(executor.id, detail.finished))
         if kernel.variable_name is not None:
-            order = VariableOrder()
+            order = VariableOrder(kernel.variable_bytes)
             if kernel.variable_name:
                 order = self._variables.setdefault((place.local, kernel.variable_name), order)
             detail.outputs[0].variable = order
@@ -134,7 +134,8 @@ class Context:
         with self.lock:
             slots = {slot for handle, slot in self.slots.items() if handle > 0}
         values = [slot.value for slot in slots if hasattr(slot, "value")]
-        return len(values), sum(map(size_of, values))
+        variables = {slot.variable for slot in slots if slot.variable is not None and slot.done}
+        return len(values), sum(map(size_of, values)) + sum(each.size for each in variables)
 
     def end(self, reason: pb.Error) -> None:
         with self.lock:

@@ -193,6 +193,10 @@ class Executor:
                     results = kernel.run(place.local, values, token.kernels)
         except Exception as raised:
             error = self._blame(explain(raised), op)
+            if origin := kernel.origin_of(raised):
+                error.op = origin[0]
+                error.site.CopyFrom(origin[1])
+                del error.inputs[:]  # They are the function's.
         self._waiting_since = None
 
         if results is not None:
@@ -217,9 +221,9 @@ class Executor:
             self._halt = pb.Error()
             self._halt.CopyFrom(error)
             self._halt.message += " (this stopped its executor, and the ops queued behind it)"
-        if halts or error.origin == id or not kernel.outputs:
+        if halts or error.origin == id or kernel.effect:
             self._listener.op_failed(
-                pb.Failure(executor=self.id, op=id, error=error, no_output=not kernel.outputs)
+                pb.Failure(executor=self.id, op=id, error=error, no_output=kernel.effect)
             )
         self._finish(op, error)
 

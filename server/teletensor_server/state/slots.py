@@ -75,7 +75,8 @@ class Slot:
 class VariableOrder:
     """Keeps a variable's ops in the order they were queued, whichever executors run them."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
+        self.size = size  # In bytes, as far as its declared shape tells.
         # Per executor, the end of its last op here. A cancelled op ends before its predecessors,
         # so the very last op alone would not do.
         self._last: dict[int, Slot] = {}

@@ -83,6 +83,7 @@ class Worker:
             devices=self.engine.device_names,
             release=RELEASE,
             tensorflow=self.engine.version,
+            functions=self.engine.runtime.function_count(),
             uptime_seconds=time.monotonic() - self._started,
         )
 

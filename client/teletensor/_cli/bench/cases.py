@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from teletensor._wire.codec import Array
 
 CHAIN_OPS = 10_000
 _FETCHES = 300
+_STEPS = 100
+_REPEATS = 500
 _BULK_ELEMENTS = (256 << 20) // 4
 
 
@@ -22,6 +25,7 @@ class Contestant:
 
     name: str
     remote = True  # If not, it has no transfers to time.
+    trains = False  # It has the three methods for training.
     add: Callable[[Any, Any], Any]
 
     def on(self, worker: int) -> AbstractContextManager[Any]:
@@ -39,6 +43,17 @@ class Contestant:
 
     def last(self, x: Any, worker: int) -> float:
         """The last element of a vector on `worker`. It is how a case waits for a transfer."""
+        raise NotImplementedError
+
+    def variable(self, array: Array) -> Any:
+        """On worker 0. It has `read_value`."""
+        raise NotImplementedError
+
+    def function(self, python_function: Callable[..., Any]) -> Callable[..., Any]:
+        raise NotImplementedError
+
+    def sgd_step(self, weights: list[Any], rate: float) -> Callable[[Any, Any], Any]:
+        """A function of a batch that updates a two-layer network's weights, and gives the loss."""
         raise NotImplementedError
 
 
@@ -114,11 +129,48 @@ def _between_workers(contestant: Contestant) -> float:
     return seconds
 
 
+def _training(contestant: Contestant, *, traced: bool) -> float:
+    rng = np.random.default_rng(0)
+    shapes = ((784, 128), (128,), (128, 10), (10,))
+    with contestant.on(0):
+        weights = [contestant.variable(rng.standard_normal(s, np.float32) / 30) for s in shapes]
+        batch = rng.standard_normal((64, 784), np.float32), rng.integers(0, 10, 64)
+        x, y = (contestant.put(each, 0) for each in batch)
+        step = contestant.sgd_step(weights, 0.1)
+        step = contestant.function(step) if traced else step
+        first = contestant.get(step(x, y))
+        contestant.get(step(x, y))
+        started = time.perf_counter()
+        for _ in range(_STEPS):
+            loss = step(x, y)
+        contestant.get(weights[-1].read_value())
+        last = contestant.get(loss)
+        seconds = time.perf_counter() - started
+    _check(contestant.name, 2 < first < 3 and last < 0.1)
+    return seconds / _STEPS
+
+
+def _repeated(contestant: Contestant, *, reads: bool) -> float:
+    with contestant.on(0):
+        variable = contestant.variable(np.ones(4, np.float32))
+        x, empty = variable.read_value(), contestant.function(lambda x: x + 0)
+        call = variable.read_value if reads else lambda: empty(x)
+        contestant.get(call())
+        started = time.perf_counter()
+        for _ in range(_REPEATS):
+            value = call()
+        result = contestant.get(value)
+        seconds = time.perf_counter() - started
+    _check(contestant.name, (result == 1).all())
+    return seconds / _REPEATS
+
+
 class Case(NamedTuple):
     title: str
     run: Callable[[Contestant], float]
-    target: float  # How many times faster than stock TensorFlow we have to be.
+    target: float | None  # How many times faster than stock TensorFlow we have to be.
     transfer: bool = False
+    training: bool = False
 
 
 CASES = {
@@ -127,6 +179,10 @@ CASES = {
     "upload": Case("upload of 256 MiB", _upload, 3, transfer=True),
     "download": Case("download of 256 MiB", _download, 0.9, transfer=True),
     "copy": Case("256 MiB worker to worker", _between_workers, 0.9, transfer=True),
+    "step": Case("MLP step, op by op", partial(_training, traced=False), 8, training=True),
+    "traced": Case("MLP step, traced", partial(_training, traced=True), 1, training=True),
+    "read": Case("variable read", partial(_repeated, reads=True), None, training=True),
+    "call": Case("call of an empty function", partial(_repeated, reads=False), None, training=True),
 }
 
 
@@ -139,5 +195,5 @@ def compete(start: Callable[[], AbstractContextManager[Contestant]]) -> None:
             print(contestant.name, file=answers)
             for line in sys.stdin:
                 case = CASES[line.strip()]
-                runs = contestant.remote or not case.transfer
+                runs = contestant.remote >= case.transfer and contestant.trains >= case.training
                 print(case.run(contestant) if runs else "", file=answers)

@@ -1,8 +1,9 @@
 """Teletensor as a contestant, with default settings."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import teletensor as tt
 from teletensor._cli.bench.cases import Contestant, compete
@@ -11,6 +12,7 @@ from teletensor._wire.codec import Array
 
 class Teletensor(Contestant):
     name = "Teletensor"
+    trains = True
 
     def __init__(self, context: tt.Context) -> None:
         self.add = operator.add
@@ -27,6 +29,24 @@ class Teletensor(Contestant):
 
     def last(self, x: tt.Tensor, worker: int) -> float:
         return float(x[-1])
+
+    def variable(self, array: Array) -> tt.Variable:
+        return tt.Variable(array, self._devices[0])
+
+    def function(self, python_function: Callable[..., Any]) -> Any:
+        return tt.function(python_function)
+
+    def sgd_step(self, weights: list[Any], rate: float) -> Callable[[Any, Any], Any]:
+        w1, b1, w2, b2 = weights
+        optimizer = tt.optim.SGD(rate)
+
+        def step(x: tt.Tensor, y: tt.Tensor) -> tt.Tensor:
+            with tt.GradientTape() as tape:
+                loss = tt.nn.cross_entropy(tt.nn.relu(x @ w1 + b1) @ w2 + b2, y)
+            optimizer.apply(tape.gradient(loss, weights), weights)
+            return loss
+
+        return step
 
 
 @contextmanager

@@ -25,8 +25,8 @@ def print_report(medians: Medians, rounds: int) -> None:
         show = format_bytes if case == IMPORT_MEMORY else _format_seconds
         ours = results["Teletensor"]
         stock = min(value for name, value in results.items() if name.startswith("stock"))
-        verdict = "met" if stock / ours >= target else "MISSED"
-        row = [title, show(ours), show(stock), _times(stock / ours), f"{target:g}x {verdict}"]
+        verdict = f"{target:g}x {'met' if stock / ours >= target else 'MISSED'}" if target else ""
+        row = [title, show(ours), show(stock), _times(stock / ours), verdict]
         for name in others:
             theirs = results.get(name)
             row.append("" if theirs is None else f"{show(theirs)} ({_times(theirs / ours)})")

@@ -7,7 +7,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -18,6 +18,8 @@ from teletensor._wire.codec import Array
 
 
 class TensorFlow(Contestant):
+    trains = True
+
     def __init__(self, mode: str) -> None:
         self.remote = mode != "local"
         self.name = f"stock {mode}" if self.remote else "local eager"
@@ -41,6 +43,28 @@ class TensorFlow(Contestant):
     def last(self, x: Any, worker: int) -> float:
         with self.on(worker):
             return float(x[-1])
+
+    def variable(self, array: Array) -> Any:
+        return tf.Variable(array)
+
+    def function(self, python_function: Callable[..., Any]) -> Any:
+        return tf.function(python_function, autograph=False)
+
+    def sgd_step(self, weights: list[Any], rate: float) -> Callable[[Any, Any], Any]:
+        w1, b1, w2, b2 = weights
+        alpha = tf.identity(rate)
+
+        def step(x: Any, y: Any) -> Any:
+            with tf.GradientTape() as tape:
+                hidden = tf.nn.relu(tf.add(tf.matmul(x, w1), b1))
+                logits = tf.add(tf.matmul(hidden, w2), b2)
+                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits))
+            # The fused kernel itself, which is much quicker than a Keras optimizer.
+            for weight, delta in zip(weights, tape.gradient(loss, weights), strict=True):
+                tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=alpha, delta=delta)
+            return loss
+
+        return step
 
 
 def _free_addresses(count: int) -> list[str]:

@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError
 from teletensor._wire.protocol import MAX_ARITY
 from teletensor_server.engine.engine import explain
+from teletensor_server.engine.graph_tasks import run_task
 from teletensor_server.engine.kernels import Kernel, prepare
 from teletensor_server.frontends.native.outbox import Outbox
 from teletensor_server.peers.pulls import Peers, import_slot
@@ -35,6 +37,8 @@ class BatchReader:
         self._batch = pb.Batch()
         self._selected: tuple[Executor, Place] | None = None
         self._touched: set[Executor] = set()
+        self._analyst = ThreadPoolExecutor(1, "graphs")  # Its thread starts with its first task.
+        context.on_end.append(self._release)
         # Opcode: what runs it, and how many operands it takes.
         self._instructions: dict[int, tuple[Callable[..., None], int]] = {
             pb.SELECT: (self._select, 3),
@@ -49,6 +53,7 @@ class BatchReader:
             pb.SUMMARIZE: (partial(self._ask, pb.SUMMARIZE), 2),
             pb.WAIT: (self._wait, 2),
             pb.SETTLE: (self._settle, 2),
+            pb.ANALYZE: (self._analyze, 2),
         }
 
     def apply(self, batch: pb.Batch) -> None:
@@ -65,6 +70,8 @@ class BatchReader:
             free = self._context.free
             for id in batch.frees:
                 free(id)
+            for id in batch.dropped_signatures:
+                self._kernels.pop(id, None)
         finally:
             # Last, so that the frees are in place and each intermediate dies with its last reader.
             self._batch = pb.Batch()
@@ -209,3 +216,13 @@ class BatchReader:
 
     def _settle(self, request: int, id: int) -> None:
         self._outbox.settle(request, self._executors(id))
+
+    def _analyze(self, request: int, index: int) -> None:
+        if index >= len(self._batch.tasks):
+            raise InvalidArgumentError(f"the batch has no task {index}")
+        engine, outbox, task = self._context.engine, self._outbox, self._batch.tasks[index]
+        self._analyst.submit(lambda: outbox.answer_in_full(request, run_task(engine, task)))
+
+    def _release(self) -> None:
+        self._analyst.shutdown(wait=False, cancel_futures=True)
+        self._kernels.clear()

@@ -40,6 +40,14 @@ class Outbox:
     def answer(self, request: int, blocked: bool = False) -> None:
         self._post(lambda reply: reply.answers.add(request=request, blocked=blocked))
 
+    def answer_in_full(self, request: int, answer: pb.Answer) -> None:
+        def add(reply: pb.Reply) -> int:
+            answer.request = request
+            reply.answers.append(answer)
+            return answer.ByteSize()
+
+        self._items.put(add)
+
     def answer_with(self, request: int, opcode: int, slot: Slot) -> None:
         def add(reply: pb.Reply) -> int:
             return _SMALL_ITEM_BYTES + self._fill(

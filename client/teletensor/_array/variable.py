@@ -1,0 +1,108 @@
+"""Variables: tensors whose value changes in place, on the worker."""
+
+from typing import Any, Self
+
+from teletensor._array.conversion import asarray
+from teletensor._array.ops import cast, known_shape, ops, signature_of
+from teletensor._array.shapes import check_broadcasts_to
+from teletensor._array.sizes import expanded
+from teletensor._core.convert import fits, to_array
+from teletensor._core.device import Device
+from teletensor._core.dispatch import VariableHandle
+from teletensor._core.handle import Handle, Symbol, VariableInfo, literal
+from teletensor._core.scope import DeviceScope, current_scope, scoped
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+
+
+class Variable(Tensor):
+    """A tensor that is updated in place. It stays on its device, and dies with its last reference.
+
+    Each op that takes it reads its value afresh. Tapes watch it unless `trainable` is false.
+    """
+
+    __slots__ = ("_stand_in",)
+    _kind = "Variable"
+
+    def __init__(
+        self,
+        value: Any,
+        device: Device | str | None = None,
+        trainable: bool = True,
+        *,
+        dtype: Any = None,
+    ) -> None:
+        if isinstance(value, Tensor) and isinstance(value._handle, Symbol):
+            raise InvalidArgumentError(
+                "Variable: its first value cannot be a traced tensor; make it outside the trace"
+            )
+        with scoped(handler=None):  # It is made once, even in a function that is being traced.
+            first = asarray(value, dtype, current_scope().device if device is None else device)
+            if first.dtype._kind == "opaque":
+                raise InvalidTypeError(f"Variable: cannot hold a {first.dtype}")
+            home = first.device if first.device._runs_ops else first.device._context.default_device
+            (resource,) = ops(
+                "VarHandleOp", shapes=[()], device=home, dtype=first.dtype, shape=first.shape
+            )
+            ops("AssignVariableOp", resource, first, shapes=[])
+        resource._handle.variable = VariableInfo(first.dtype, first.shape, bool(trainable))
+        read = signature_of("ReadVariableOp", (dtypes.resource._code,), (("dtype", first.dtype),))
+        self._stand_in = VariableHandle(resource._handle, read)
+
+    @property
+    def _handle(self) -> Handle:
+        return self._stand_in
+
+    @_handle.setter
+    def _handle(self, value: Handle) -> None:
+        self.assign(wrap(value))
+
+    @property
+    def _resource(self) -> Tensor:
+        return wrap(self._stand_in.resource)
+
+    @property
+    def trainable(self) -> bool:
+        return self._stand_in.resource.variable.trainable
+
+    def read_value(self) -> Tensor:
+        """The value now, which later updates do not change."""
+        return self.copy()
+
+    def assign(self, value: Any) -> Self:
+        """Replaces the value. Like every op, this is queued."""
+        return self._update("assign", "AssignVariableOp", value, validate_shape=True)
+
+    def assign_add(self, value: Any) -> Self:
+        """Adds to the value, atomically."""
+        return self._update("assign_add", "AssignAddVariableOp", value)
+
+    def assign_sub(self, value: Any) -> Self:
+        """Subtracts from the value, atomically."""
+        return self._update("assign_sub", "AssignSubVariableOp", value)
+
+    __iadd__ = assign_add
+    __isub__ = assign_sub
+
+    def _update(self, name: str, kernel: str, value: Any, **attrs: Any) -> Self:
+        default_float = self.device._context._default_float
+        given = (
+            value.dtype if isinstance(value, Tensor) else to_array(value, None, default_float)[1]
+        )
+        if given is not self.dtype and not fits(given._kind, self.dtype):
+            raise InvalidTypeError(f"{name}: cannot store {given} in a {self.dtype} variable")
+        if not isinstance(value, Tensor):
+            value = wrap(literal(*to_array(value, self.dtype, default_float)))
+        shape = known_shape(value)
+        if shape is not None and shape != self.shape and None not in shape:
+            if name == "assign" and shape:
+                raise InvalidArgumentError(f"assign: shapes differ: {self.shape} and {shape}")
+            check_broadcasts_to(name, shape, self.shape)
+            with DeviceScope(self.device):
+                value = expanded(value, self.shape)
+        ops(kernel, self._resource, cast(value, self.dtype), shapes=[], **attrs)
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Variable":
+        return Variable(self, self.device, self.trainable)

@@ -1,0 +1,1 @@
+"""Gradients, and what uses them."""

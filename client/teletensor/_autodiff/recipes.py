@@ -1,0 +1,159 @@
+"""TensorFlow's gradients, as lists of ops that a worker has traced for us."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from teletensor._core.device import Backend, Device
+from teletensor._core.dispatch import dispatch
+from teletensor._core.handle import Constant, Handle, Shape, literal
+from teletensor._core.opdefs import is_list
+from teletensor._core.signature import Signature
+from teletensor._wire import codec, dtypes, graphs, worker_pb2 as pb
+from teletensor._wire.attrs import decode_shape
+from teletensor._wire.dtypes import DType
+
+# Integer inputs with these names shape a gradient. Indices and labels are data: were they part of
+# the key, every batch would need a new trace.
+_STRUCTURAL = {"axis", "perm", "shape", "dims", "multiples", "paddings", "crops", "block_shape"}
+_STRUCTURAL |= {"fft_length", "k", "size", "size_splits", "num_lower", "num_upper", "num_segments"}
+_MAX_RECIPES = 4096
+
+
+class Key(NamedTuple):
+    signature: Signature
+    inputs: tuple[tuple[int, Shape, Any], ...]  # Dtype code, shape, and the bytes of a constant.
+    outputs: tuple[Shape, ...]
+    wanted: tuple[bool, ...]
+    present: tuple[bool, ...]
+
+
+class _Step(NamedTuple):
+    signature: Signature
+    inputs: list[int]
+    outputs: range
+    shapes: list[Shape]
+
+
+class Recipe:
+    """Its values are the op's inputs, its outputs, the gradients present, and then its own."""
+
+    def __init__(self, context: Backend, key: Key, graph: pb.Graph) -> None:
+        self._results = list(graph.results)
+        self._steps: list[_Step] = []
+        self._values: list[Any] = []
+        # A gradient has its input's shape, which TensorFlow cannot always infer.
+        promised = {result: each[1] for result, each in zip(self._results, key.inputs, strict=True)}
+        for node in graph.nodes:
+            outputs = range(len(self._values), len(self._values) + len(node.outputs))
+            self._values += [None] * len(outputs)
+            if node.op == "Const":
+                self._values[-1] = literal(*graphs.constant_value(node))
+            elif node.op != "Placeholder":
+                shapes = [
+                    decode_shape(each.shape) if promised.get(number) is None else promised[number]
+                    for number, each in zip(outputs, node.outputs, strict=True)
+                ]
+                step = _Step(context._catalog.signature(node), list(node.inputs), outputs, shapes)
+                self._steps.append(step)
+        self.uses = {number for step in self._steps for number in step.inputs} | set(self._results)
+        self._plans: dict[tuple[bool, ...], list[_Step]] = {}
+
+    def run(self, arguments: list[Any], needed: tuple[bool, ...], device: Device) -> list[Any]:
+        values = arguments + self._values[len(arguments) :]
+        for signature, inputs, outputs, shapes in self._plans.get(needed) or self._plan(needed):
+            made = dispatch(signature, [values[number] for number in inputs], shapes, device)
+            values[outputs.start : outputs.stop] = made
+        return [
+            values[n] if n >= 0 and use else None
+            for n, use in zip(self._results, needed, strict=True)
+        ]
+
+    def _plan(self, needed: tuple[bool, ...]) -> list[_Step]:
+        live = {number for number, use in zip(self._results, needed, strict=True) if use}
+        steps: list[_Step] = []
+        for step in reversed(self._steps):
+            if not live.isdisjoint(step.outputs):
+                steps.insert(0, step)
+                live.update(step.inputs)
+        self._plans[needed] = steps
+        return steps
+
+
+_recipes: dict[Key, Recipe] = {}
+# The keys that have been asked for, each with the records that are waiting to drop what they can.
+_awaited: dict[Key, list["weakref.WeakMethod[Callable[[Recipe], None]]"]] = {}
+_lock = threading.Lock()
+
+
+def describe_inputs(
+    context: Backend, signature: Signature, inputs: Sequence[Handle]
+) -> tuple[tuple[int, Shape, Any], ...]:
+    described: list[tuple[int, Shape, Any]] = [
+        (each.dtype._code, each.shape, None) for each in inputs
+    ]
+    for index, handle in enumerate(inputs):
+        if handle.value is not None and handle.dtype._kind == "int":
+            args = context._catalog[signature.op].inputs
+            # Structural inputs come after any list, so count from the back if there is one.
+            position = index - len(inputs) if any(map(is_list, args)) else index
+            if position >= -len(args) and args[position].name in _STRUCTURAL:
+                data = handle.ref[2] if type(handle) is Constant else handle.value.tobytes()
+                described[index] = (handle.dtype._code, handle.shape, data)
+    return tuple(described)
+
+
+def when_known(context: Backend, key: Key, then: Any) -> None:
+    """Calls the bound method `then` with the recipe, now or once a worker has described it."""
+    recipe = _recipes.get(key)
+    if recipe is not None:
+        then(recipe)
+        return
+    with _lock:
+        asked = key in _awaited
+        _awaited.setdefault(key, []).append(weakref.WeakMethod(then))
+
+    def arrived(answer: pb.Answer) -> None:
+        if answer.value.HasField("error"):  # It matters only if the gradient is asked for.
+            _awaited.pop(key, None)
+        else:
+            _learn(context, key, answer.graph)
+
+    if not asked:
+        context._analyze_later(_task(key), arrived)
+
+
+def recipe_for(context: Backend, key: Key) -> Recipe:
+    return _recipes.get(key) or _learn(context, key, context._analyze(_task(key)).graph)
+
+
+def _learn(context: Backend, key: Key, graph: pb.Graph) -> Recipe:
+    recipe = Recipe(context, key, graph)
+    with _lock:
+        if len(_recipes) >= _MAX_RECIPES:
+            del _recipes[next(iter(_recipes))]
+        _recipes[key] = recipe
+        waiting = _awaited.pop(key, [])
+    for reference in waiting:
+        if then := reference():
+            then(recipe)
+    return recipe
+
+
+def _task(key: Key) -> pb.GraphTask:
+    def input_node(dtype: DType, shape: Any, data: bytes | None) -> pb.Node:
+        if data is None:
+            return graphs.placeholder_node(dtype, shape)
+        return graphs.constant_node(codec.decode(data, dtype, shape), dtype)
+
+    nodes = [input_node(dtypes.from_code(code), shape, data) for code, shape, data in key.inputs]
+    outputs = map(graphs.tensor_type, key.signature.outputs, key.outputs)
+    message = key.signature.message
+    nodes.append(
+        pb.Node(op=message.op, attrs=message.attrs, inputs=range(len(nodes)), outputs=outputs)
+    )
+    forward = pb.Graph(nodes=nodes)
+    return pb.GraphTask(
+        gradient=pb.GradientTask(forward=forward, wanted=key.wanted, present=key.present)
+    )

@@ -1,0 +1,142 @@
+"""What a tape notes of one op."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from teletensor._array.conversion import asarray
+from teletensor._array.creation import zeros_like
+from teletensor._array.shapes import differ
+from teletensor._autodiff import recipes
+from teletensor._autodiff.rules import ForwardOp, is_differentiable, registered
+from teletensor._core.device import Device
+from teletensor._core.dispatch import dispatch
+from teletensor._core.handle import Handle, Shape
+from teletensor._core.raw_ops import written_attrs
+from teletensor._core.scope import DeviceScope
+from teletensor._core.signature import Signature
+from teletensor._core.tensor import copy_signature, move, wrap
+from teletensor._wire.errors import InvalidArgumentError
+
+_PASS_THROUGH = ("Identity", "ReadVariableOp")
+
+
+class Record:
+    """It names values by their refs, and holds only those that its gradient needs."""
+
+    __slots__ = (
+        "__weakref__",
+        "_homes",
+        "_kept",
+        "_key",
+        "_rule",
+        "device",
+        "inputs",
+        "outputs",
+        "signature",
+    )
+
+    def __init__(
+        self,
+        signature: Signature,
+        inputs: Sequence[Handle],
+        outputs: Sequence[Handle],
+        wanted: tuple[bool, ...],
+    ) -> None:
+        self.signature = signature
+        self.device = cast(Device, outputs[0].device)
+        self.inputs = [each.ref if use else None for each, use in zip(inputs, wanted, strict=True)]
+        self.outputs = [each.ref if is_differentiable(each.dtype) else None for each in outputs]
+        self._homes: list[Any] = [each.device for each in inputs]
+        self._rule: Any = signature.gradient or registered.get(signature.op)
+        self._key: recipes.Key | None = None
+        self._kept: list[Any] = []
+        if self._rule is not None or signature.op not in _PASS_THROUGH:
+            # An array of the program's may change before the gradient is taken.
+            self._kept = [_snapshot(each) for each in inputs] + list(outputs)
+        if self._rule is None and self._kept:
+            context = self.device._context
+            described = recipes.describe_inputs(context, signature, inputs)
+            shapes = tuple([each.shape for each in outputs])
+            self._key = recipes.Key(signature, described, shapes, wanted, (True,))
+            if len(outputs) == 1:  # Otherwise the recipe depends on which gradients will come.
+                recipes.when_known(context, self._key, self._keep_only)
+
+    def _keep_only(self, recipe: recipes.Recipe) -> None:
+        self._kept = [each if i in recipe.uses else None for i, each in enumerate(self._kept)]
+
+    def backward(
+        self, incoming: list[Handle | None], needed: tuple[bool, ...]
+    ) -> list[Handle | None]:
+        """A gradient for each needed input, on that input's device."""
+        if self._rule is not None:
+            found = self._by_rule(incoming, needed)
+        elif self._key is None:
+            found = incoming
+        else:
+            key = self._key
+            if len(incoming) > 1:
+                key = key._replace(present=tuple(each is not None for each in incoming))
+            recipe = recipes.recipe_for(self.device._context, key)
+            found = recipe.run(
+                self._kept + [each for each in incoming if each], needed, self.device
+            )
+        return [
+            _delivered(each, home, self.device) if use and each is not None else None
+            for each, use, home in zip(found, needed, self._homes, strict=True)
+        ]
+
+    def _by_rule(
+        self, incoming: list[Handle | None], needed: tuple[bool, ...]
+    ) -> list[Handle | None]:
+        name, count = self.signature.op, len(self.inputs)
+        inputs, outputs = list(map(wrap, self._kept[:count])), list(map(wrap, self._kept[count:]))
+        given = [None if each is None else wrap(each) for each in incoming]
+        with DeviceScope(self.device):
+            if self.signature.gradient is None:
+                inputs = [wrap(_delivered(x._handle, None, self.device)) for x in inputs]
+                given = [
+                    zeros_like(y) if dy is None and is_differentiable(y.dtype) else dy
+                    for dy, y in zip(given, outputs, strict=True)
+                ]
+            found = self._rule(
+                ForwardOp(name, inputs, outputs, written_attrs(self.signature)), *given
+            )
+            found = list(found) if isinstance(found, list | tuple) else [found]
+            if len(found) != count:
+                raise InvalidArgumentError(
+                    f"the gradient of {name} gave {len(found)} results for {count} inputs"
+                )
+            return [
+                _checked(each, x._handle) if use and each is not None else None
+                for each, x, use in zip(found, inputs, needed, strict=True)
+            ]
+
+
+def _snapshot(handle: Handle) -> Handle:
+    if type(handle) is not Handle or handle.device is not None or handle.value is None:
+        return handle
+    copy = Handle(None, handle.dtype, handle.value.copy())
+    copy.mirrors = handle.mirrors
+    return copy
+
+
+def _checked(gradient: Any, source: Handle) -> Handle:
+    about: Any = getattr(source, "variable", source)
+    handle = asarray(gradient, about.dtype)._handle.current()
+    shape: Shape = handle.shape
+    if (
+        shape is not None
+        and about.shape is not None
+        and (len(shape) != len(about.shape) or any(map(differ, shape, about.shape)))
+    ):
+        raise InvalidArgumentError(
+            f"a custom gradient has shape {shape}, for an input of shape {about.shape}"
+        )
+    return handle
+
+
+def _delivered(handle: Handle, home: Device | None, fallback: Device) -> Handle:
+    target = home if home is not None and home._runs_ops else handle.device or fallback
+    if handle.device is None:
+        return dispatch(copy_signature(handle.dtype), (handle,), (handle.shape,), target)[0]
+    return move(handle, target)

@@ -1,0 +1,172 @@
+"""The gradient tape."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+from teletensor._array.conversion import asarray
+from teletensor._array.creation import ones_like
+from teletensor._array.ops import known_shape, signature_of
+from teletensor._array.shapes import check_broadcasts_to
+from teletensor._array.sizes import expanded
+from teletensor._autodiff.records import Record
+from teletensor._autodiff.rules import is_differentiable, is_trainable, registered
+from teletensor._core.device import Device
+from teletensor._core.dispatch import Handler, dispatch
+from teletensor._core.handle import Handle, Shape
+from teletensor._core.nest import leaves, map_leaves
+from teletensor._core.scope import DeviceScope, current_scope, enter_scope, leave_scope
+from teletensor._core.signature import Signature
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._wire import dtypes
+from teletensor._wire.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+
+
+class _Recording(Handler):
+    def __init__(self, outer: Handler | None, tape: "GradientTape") -> None:
+        super().__init__(outer)
+        self._tape = tape
+
+    def run(
+        self,
+        signature: Signature,
+        inputs: Sequence[Handle],
+        shapes: Sequence[Shape],
+        device: Device | str | None,
+    ) -> Sequence[Handle]:
+        outputs = super().run(signature, inputs, shapes, device)
+        self._tape._note(signature, inputs, outputs)
+        return outputs
+
+
+class GradientTape:
+    """Records the ops of a `with` block, so that `gradient` can differentiate them.
+
+    It records an op if one of its float or complex inputs is watched: a trainable variable, a
+    tensor given to `watch`, or a result of a recorded op. Tapes nest, for higher derivatives.
+    Unless it is `persistent`, `gradient` can be called once, and releases what the tape held.
+    """
+
+    def __init__(self, persistent: bool = False) -> None:
+        self._persistent = persistent
+        self._records: list[Record] = []
+        self._watched: set[Any] = set()
+        self._paused = self._used = False
+
+    def __enter__(self) -> Self:
+        enter_scope(handler=_Recording(current_scope().handler, self))
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        leave_scope()
+
+    def watch(self, tensors: Any) -> None:
+        """Watches a tensor, or a nest of them."""
+        for tensor in _tensors("watch", tensors):
+            about = getattr(tensor._handle, "variable", tensor)
+            if is_differentiable(about.dtype):
+                self._watched.add(tensor._handle.ref)
+
+    @contextmanager
+    def stop_recording(self) -> Iterator[None]:
+        """This tape ignores the ops of a `with` block."""
+        paused, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = paused
+
+    def _note(
+        self, signature: Signature, inputs: Sequence[Handle], outputs: Sequence[Handle]
+    ) -> None:
+        if self._paused or self._used:
+            return
+        watched = self._watched
+        wanted = tuple(
+            [
+                each.ref in watched or (each.dtype is dtypes.resource and is_trainable(each))
+                for each in inputs
+            ]
+        )
+        stops = signature.op == "StopGradient" and signature.op not in registered
+        if any(wanted) and not stops and any(map(is_differentiable, signature.outputs)):
+            record = Record(signature, inputs, outputs, wanted)
+            self._records.append(record)
+            watched.update(ref for ref in record.outputs if ref is not None)
+
+    def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
+        """The gradient of the sum of `target` with respect to each of `sources`, in their nest.
+
+        A source that `target` does not depend on gives None. `output_gradients`, a nest like
+        `target`, weights its elements.
+        """
+        if self._used:
+            raise FailedPreconditionError(
+                "gradient was already called on this tape; use GradientTape(persistent=True)"
+            )
+        targets = _tensors("gradient: the target", target)
+        wanted = {each._handle.ref for each in _tensors("gradient: a source", sources)}
+        weights = [None] * len(targets)
+        if output_gradients is not None:
+            weights = [output_gradients] if isinstance(target, Tensor) else leaves(output_gradients)
+        if len(weights) != len(targets):
+            raise InvalidArgumentError(
+                f"gradient: {len(weights)} output gradients for {len(targets)} targets"
+            )
+
+        records, reached = [], set(wanted)
+        for record in self._records:  # Only those that a source leads to.
+            if not reached.isdisjoint(record.inputs):
+                records.append(record)
+                reached.update(ref for ref in record.outputs if ref is not None)
+        sums: dict[Any, Handle] = {}
+        for tensor, weight in zip(targets, weights, strict=True):
+            if tensor._handle.ref in self._watched and tensor._handle.ref in reached:
+                _accumulate(sums, tensor._handle.ref, _seed(tensor, weight))
+        if not self._persistent:
+            self._used, self._records, self._watched = True, [], set()
+
+        while records:
+            record = records.pop()
+            # A gradient is complete by now, and is let go unless it was asked for.
+            incoming = [sums.get(r) if r in wanted else sums.pop(r, None) for r in record.outputs]
+            if any(incoming):
+                needed = tuple([ref in reached for ref in record.inputs])
+                for ref, part in zip(record.inputs, record.backward(incoming, needed), strict=True):
+                    if part is not None:
+                        _accumulate(sums, ref, part)
+
+        def result(source: Tensor) -> Tensor | None:
+            return wrap(sums[source._handle.ref]) if source._handle.ref in sums else None
+
+        return map_leaves(result, sources)
+
+
+def _tensors(what: str, nest: Any) -> list[Tensor]:
+    found = leaves(nest)
+    for leaf in found:
+        if not isinstance(leaf, Tensor):
+            raise InvalidTypeError(
+                f"{what} must be a tensor or a variable, not {type(leaf).__name__}"
+            )
+    return found
+
+
+def _seed(target: Tensor, weight: Any) -> Handle:
+    device = target.device if target.device._runs_ops else target.device._context.default_device
+    with DeviceScope(device):
+        if weight is None:
+            return ones_like(target)._handle
+        seed, shape = asarray(weight, target.dtype, device), known_shape(target)
+        if shape is not None and None not in shape:
+            check_broadcasts_to("gradient: output_gradients", known_shape(seed), shape)
+            seed = expanded(seed, shape)
+        return seed._handle.current()
+
+
+def _accumulate(sums: dict[Any, Handle], ref: Any, part: Handle) -> None:
+    earlier = sums.get(ref)
+    if earlier is not None:
+        add = signature_of("AddV2", (part.dtype._code,) * 2)
+        part = dispatch(add, (earlier, part), (earlier.shape or part.shape,), earlier.device)[0]
+    sums[ref] = part

@@ -1,0 +1,88 @@
+"""Programs as functions on workers."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from teletensor._core.device import Device
+from teletensor._core.dispatch import dispatch
+from teletensor._core.handle import Handle, Shape
+from teletensor._core.scope import current_scope
+from teletensor._core.signature import Signature
+from teletensor._tracing.program import Program, free_handles
+from teletensor._tracing.trace import Node
+from teletensor._wire.attrs import AttrValue, FunctionAttr
+from teletensor._wire.graphs import CALL
+
+
+class _Segment(NamedTuple):
+    program: Program
+    device: Device
+    signature: Signature | None  # None: the client drives it.
+    shapes: list[Shape]
+
+
+def _sole_device(node: Node) -> Device | None:
+    """None for a branch or loop that spans devices."""
+    return node.device if len(Program((), [node], ()).devices) == 1 else None
+
+
+class Compiled:
+    """Each run of nodes on one device is one function, so a program on one is one instruction."""
+
+    def __init__(self, program: Program, *, jit_compile: bool = False) -> None:
+        self.program = program
+        self._jit_compile = jit_compile
+
+    def __call__(self, values: Sequence[Handle]) -> list[Handle]:
+        if current_scope().handler is not None:
+            return self.program.replay(values)
+        known = dict(zip(self.program.arguments, values, strict=True))
+        for part, device, signature, shapes in self._segments:
+            inputs = [known.get(each, each) for each in part.arguments]
+            made = (
+                part.replay(inputs)
+                if signature is None
+                else dispatch(signature, inputs, shapes, device)
+            )
+            known.update(zip(part.results, made, strict=True))
+        return [known.get(each, each) for each in self.program.results]
+
+    @cached_property
+    def _segments(self) -> list[_Segment]:
+        runs = [
+            (device, list(nodes))
+            for device, nodes in itertools.groupby(self.program.nodes, _sole_device)
+        ]
+        given, needed = set(self.program.arguments), set(self.program.results)
+        segments = []
+        for device, nodes in reversed(runs):
+            made = [each for node in nodes for each in node.outputs]
+            results = [each for each in made if each in needed and each not in given]
+            # An argument comes from outside, even if a node here makes it too.
+            fed = [each for each in made if each in given]
+            part = Program([*fed, *free_handles(nodes, (), fed)], nodes, results)
+            needed.update(part.arguments)
+            signature = None if device is None else self._register(part, device)
+            segments.append(
+                _Segment(part, nodes[0].device, signature, [each.shape for each in results])
+            )
+        return segments[::-1]
+
+    def _register(self, part: Program, device: Device) -> Signature:
+        inputs, outputs = (
+            tuple(each.dtype for each in side) for side in (part.arguments, part.results)
+        )
+        graph = part.message()
+        graph.compile = self._jit_compile
+        # Without its source: the link holds the signature, and must not hold what was captured.
+        attrs: dict[str, AttrValue] = {
+            "Tin": inputs,
+            "Tout": outputs,
+            "f": FunctionAttr(graph.SerializeToString()),
+        }
+        signature = Signature(CALL, attrs, len(inputs), outputs, effect=part.has_effect)
+        weakref.finalize(self, device._context._drop, signature).atexit = False
+        return signature

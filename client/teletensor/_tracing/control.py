@@ -1,0 +1,208 @@
+"""Branches and loops. Eagerly the client drives them; in a trace they become one op."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from teletensor._array.conversion import as_tensor
+from teletensor._array.ops import cast, known_shape
+from teletensor._array.rearranging import reshape
+from teletensor._array.shapes import differ
+from teletensor._core.dispatch import dispatch, place
+from teletensor._core.handle import Handle, Shape
+from teletensor._core.nest import leaves, map_leaves
+from teletensor._core.scope import current_scope, scoped
+from teletensor._core.signature import Signature
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._tracing import control_gradients
+from teletensor._tracing.program import CONTROL_OPS, Program, free_handles, subprograms
+from teletensor._tracing.trace import Trace, current_trace
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+
+
+def _predicate(name: str, value: Any) -> Tensor:
+    tensor = as_tensor(value)
+    shape = known_shape(tensor)
+    if any(differ(size, 1) for size in shape or ()):
+        raise InvalidArgumentError(
+            f"{name}: the condition must have one element, not shape {shape}"
+        )
+    return cast(tensor if shape == () else reshape(tensor, (), copy=True), dtypes.bool)
+
+
+def _form(nest: Any) -> Any:
+    """The nest's structure. Lists and tuples count as the same."""
+    if isinstance(nest, list | tuple):
+        return [_form(item) for item in nest]
+    if isinstance(nest, dict):
+        return {key: _form(item) for key, item in nest.items()}
+    return None if nest is None else len(leaves(nest))
+
+
+def _values(nest: Any) -> list[Tensor]:
+    return [as_tensor(leaf).copy() for leaf in leaves(nest) if leaf is not None]
+
+
+def _packed(like: Any, handles: Sequence[Handle]) -> Any:
+    remaining = iter(handles)
+    return map_leaves(lambda leaf: None if leaf is None else wrap(next(remaining)), like)
+
+
+def _like(like: Any, nest: Any) -> Any:
+    """`nest`, with its dicts in the order of those of `like`."""
+    if isinstance(like, dict):
+        return {key: _like(item, nest[key]) for key, item in like.items()}
+    return list(map(_like, like, nest)) if isinstance(like, list | tuple) else nest
+
+
+def _trace(
+    parent: Trace, like: Sequence[Handle], run: Callable[[list[Handle]], Any]
+) -> tuple[Program, Any]:
+    trace = Trace(parent)
+    arguments: list[Handle] = [trace.argument(x.device, x.dtype, x.shape) for x in like]  # type: ignore[arg-type]
+    with scoped(handler=trace):
+        returned = run(arguments)
+        results = [trace.admit(each._handle, each.device) for each in _values(returned)]
+    return Program(arguments, trace.nodes, results), returned
+
+
+def _captures(*programs: Program) -> list[Handle]:
+    found = (free_handles(each.nodes, each.results, each.arguments) for each in programs)
+    return list(dict.fromkeys(handle for handles in found for handle in handles))
+
+
+def _common_shape(first: Shape, second: Shape) -> Shape:
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
+
+
+def _check_alike(name: str, what: str, first: Sequence[Handle], second: Sequence[Handle]) -> None:
+    types = [[each.dtype.name for each in side] for side in (first, second)]
+    if types[0] != types[1]:
+        raise InvalidTypeError(f"{name}: the dtypes of {what} differ: {types[0]} and {types[1]}")
+
+
+def cond(
+    pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any
+) -> Any:
+    """`true_fn(*operands)` if `pred` is true, and otherwise `false_fn(*operands)`.
+
+    Eagerly this waits for `pred`. In a trace both functions are traced, must return nests of one
+    form and the same dtypes, and only the chosen one runs.
+    """
+    trace = current_trace()
+    if trace is None or not isinstance(pred, Tensor):
+        return true_fn(*operands) if pred else false_fn(*operands)
+    flag = _predicate("cond", pred)._handle.current()
+    first, structure = _trace(trace, (), lambda _: true_fn(*operands))
+
+    def second_branch(_: object) -> Any:
+        returned = false_fn(*operands)
+        if _form(returned) != _form(structure):
+            raise InvalidArgumentError(
+                f"cond: the results differ in form: {_form(structure)} and {_form(returned)}"
+            )
+        return _like(structure, returned)
+
+    second, _ = _trace(trace, (), second_branch)
+    _check_alike("cond", "the branches' results", first.results, second.results)
+    captures = _captures(first, second)
+    outputs = tuple(each.dtype for each in first.results)
+    attrs: dict[str, Any] = {
+        "Tcond": dtypes.bool,
+        "Tin": tuple(each.dtype for each in captures),
+        "Tout": outputs,
+    }
+    for name, branch in (("then_branch", first), ("else_branch", second)):
+        attrs[name] = Program(captures, branch.nodes, branch.results).attr()
+    gradient = control_gradients.of_cond(
+        cond, attrs["then_branch"].source, attrs["else_branch"].source
+    )
+    signature = Signature("If", attrs, 1 + len(captures), outputs, gradient=gradient)
+    shapes = [
+        _common_shape(a.shape, b.shape) for a, b in zip(first.results, second.results, strict=True)
+    ]
+    return _packed(structure, dispatch(signature, [flag, *captures], shapes))
+
+
+def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: Any) -> Any:
+    """Sets `loop_vars = body(*loop_vars)` while `cond(*loop_vars)`, and returns them.
+
+    If `loop_vars` is not a list or tuple, it is the functions' one argument. Eagerly this waits for
+    the condition at each turn. In a trace the dtypes and shapes must stay the same.
+    """
+    spread = isinstance(loop_vars, list | tuple)
+    structure, trace = loop_vars, current_trace()
+    start = [each._handle for each in _values(loop_vars)]
+
+    def call(function: Callable[..., Any], handles: Sequence[Handle]) -> Any:
+        nest = _packed(structure, handles)
+        return function(*nest) if spread else function(nest)
+
+    def advance(handles: Sequence[Handle]) -> Any:
+        returned = call(body, handles)
+        if spread and len(structure) == 1 and _form(returned) == _form(structure[0]):
+            returned = [returned]
+        if _form(returned) != _form(structure):
+            raise InvalidArgumentError(
+                f"while_loop: the body must return a nest like its arguments, "
+                f"{_form(structure)}, not {_form(returned)}"
+            )
+        return _like(structure, returned)
+
+    if trace is None:
+        while call(cond, start):
+            start = [each._handle for each in _values(advance(start))]
+        return _packed(structure, start)
+
+    device = place("while_loop", start, current_scope().device)
+    test, _ = _trace(trace, start, lambda handles: _predicate("while_loop", call(cond, handles)))
+    step, _ = _trace(trace, start, advance)
+    _check_alike("while_loop", "the body's arguments and results", start, step.results)
+    for before, after in zip(start, step.results, strict=True):
+        shapes = before.shape, after.shape
+        if None not in shapes and (
+            len(before.shape or ()) != len(after.shape or ())
+            or any(map(differ, before.shape or (), after.shape or ()))
+        ):
+            raise InvalidArgumentError(
+                f"while_loop: the body changes shape {before.shape} to {after.shape}"
+            )
+    # What the two functions capture goes round the loop unchanged.
+    captures = _captures(test, step)
+    test = Program([*test.arguments, *captures], test.nodes, test.results)
+    step = Program([*step.arguments, *captures], step.nodes, [*step.results, *captures])
+    inputs = [*start, *captures]
+    types = tuple(each.dtype for each in inputs)
+    attrs: dict[str, Any] = {"T": types, "cond": test.attr(), "body": step.attr()}
+    gradient = control_gradients.of_loop(while_loop, test, step, len(start))
+    signature = Signature("While", attrs, len(inputs), types, gradient=gradient)
+    pinned = any(each.dtype is dtypes.resource for each in captures)
+    made = dispatch(signature, inputs, [each.shape for each in inputs], None if pinned else device)
+    return _packed(structure, made[: len(start)])
+
+
+def _replay_cond(signature: Signature, inputs: list[Handle]) -> Sequence[Handle]:
+    def branch(program: Program) -> Callable[[], list[Tensor]]:
+        return lambda: list(map(wrap, program.replay(inputs[1:])))
+
+    first, second = map(branch, subprograms(signature))
+    return [each._handle for each in cond(wrap(inputs[0]), first, second)]
+
+
+def _replay_loop(signature: Signature, inputs: list[Handle]) -> Sequence[Handle]:
+    test, step = subprograms(signature)
+    # The captures are the trailing arguments that the test and the step have in common.
+    count = sum(a is not b for a, b in zip(test.arguments, step.arguments, strict=True))
+    captures = inputs[count:]
+
+    def run(program: Program, values: Sequence[Tensor]) -> list[Tensor]:
+        return list(map(wrap, program.replay([*(each._handle for each in values), *captures])))
+
+    start = list(map(wrap, inputs[:count]))
+    final = while_loop(lambda *v: run(test, v)[0], lambda *v: run(step, v)[:count], start)
+    return [*(each._handle for each in final), *captures]
+
+
+CONTROL_OPS.update({"If": _replay_cond, "While": _replay_loop})

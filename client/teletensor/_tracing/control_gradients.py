@@ -1,0 +1,134 @@
+"""Gradients of traced branches and loops. They run the forward ops again, under a tape."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from teletensor._array.creation import zeros, zeros_like
+from teletensor._array.ops import constant, known_shape, op, ops
+from teletensor._autodiff.rules import ForwardOp, is_differentiable, with_gradient
+from teletensor._autodiff.tape import GradientTape
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._tracing.program import Program
+from teletensor._wire import dtypes
+from teletensor._wire.errors import UnimplementedError
+
+
+def _positions(tensors: Sequence[Tensor]) -> list[int]:
+    """Of those that can have a gradient: floats, and the resources of float variables."""
+    return [
+        i
+        for i, x in enumerate(tensors)
+        if is_differentiable(getattr(x._handle, "variable", x).dtype)
+    ]
+
+
+def _zeros(x: Tensor) -> Tensor:
+    info = getattr(x._handle, "variable", None)
+    return zeros_like(x) if info is None else zeros(info.shape, info.dtype)
+
+
+def _run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return list(map(wrap, program.replay([each._handle for each in inputs])))
+
+
+def _pull_back(
+    program: Program, inputs: Sequence[Tensor], incoming: dict[int, Tensor]
+) -> list[Tensor]:
+    """The gradients of the inputs at `_positions`, given those of some results."""
+    given = list(inputs)
+    for i in _positions(inputs):
+        if inputs[i].dtype is not dtypes.resource:  # One value may be two of the inputs.
+            given[i] = op("Identity", inputs[i], shape=known_shape(inputs[i]))
+    sources = [given[i] for i in _positions(inputs)]
+    with GradientTape() as tape:
+        tape.watch(sources)
+        results = _run(program, given)
+    found = tape.gradient([results[i] for i in incoming], sources, list(incoming.values()))
+    return [_zeros(x) if each is None else each for each, x in zip(found, sources, strict=True)]
+
+
+def _check_repeatable(name: str, *programs: Program) -> None:
+    if any(program.has_effect for program in programs):
+        raise UnimplementedError(
+            f"cannot differentiate a traced {name} that assigns to a variable or draws random "
+            "numbers; do that outside it"
+        )
+
+
+def _spread(count: int, positions: list[int], found: Sequence[Tensor]) -> list[Tensor | None]:
+    by_position = dict(zip(positions, found, strict=True))
+    return [by_position.get(i) for i in range(count)]
+
+
+def of_cond(cond: Callable[..., Any], first: Program, second: Program) -> Callable[..., Any]:
+    def gradient(forward: ForwardOp, *given: Tensor | None) -> list[Tensor | None]:
+        _check_repeatable("cond", first, second)
+        flag, *inputs = forward.inputs
+        incoming = {i: each for i, each in enumerate(given) if each is not None}
+        found = cond(
+            flag,
+            lambda: _pull_back(first, inputs, incoming),
+            lambda: _pull_back(second, inputs, incoming),
+        )
+        return [None, *_spread(len(inputs), _positions(inputs), found)]
+
+    return gradient
+
+
+def of_loop(
+    loop: Callable[..., Any], test: Program, step: Program, count: int
+) -> Callable[..., Any]:
+    def gradient(forward: ForwardOp, *given: Tensor | None) -> list[Tensor | None]:
+        _check_repeatable("while_loop", test, step)
+        inputs = forward.inputs
+        start, captures = inputs[:count], inputs[count:]
+        positions = _positions(inputs)
+        carried = [i for i in positions if i < count]
+        any_shape = constant(-1, dtypes.int32)
+
+        def record(turns: Tensor, stacks: list[Tensor], values: list[Tensor]) -> Any:
+            pushed = [
+                op("TensorListPushBack", *pair, shape=())
+                for pair in zip(stacks, values, strict=True)
+            ]
+            return turns + 1, pushed, _run(step, [*values, *captures])[:count]
+
+        def unwind(turns: Tensor, stacks: list[Tensor], sums: list[Tensor]) -> Any:
+            popped = [
+                ops(
+                    "TensorListPopBack",
+                    stack,
+                    any_shape,
+                    shapes=[(), known_shape(x)],
+                    element_dtype=x.dtype,
+                )
+                for stack, x in zip(stacks, start, strict=True)
+            ]
+            values = [value for _, value in popped]
+            found = _pull_back(step, [*values, *captures], dict(zip(carried, sums, strict=False)))
+            totals = [
+                new if i < count else old + new
+                for i, old, new in zip(positions, sums, found, strict=True)
+            ]
+            return turns - 1, [stack for stack, _ in popped], totals
+
+        empty = [
+            op("EmptyTensorList", any_shape, any_shape, shape=(), element_dtype=x.dtype)
+            for x in start
+        ]
+        turns, stacks, _ = loop(
+            lambda turns, stacks, values: _run(test, [*values, *captures])[0],
+            record,
+            (0, empty, start),
+        )
+        sums = [_zeros(inputs[i]) if (each := given[i]) is None else each for i in positions]
+        found = loop(lambda turns, *_: turns > 0, unwind, (turns, stacks, sums))[2]
+        # The stacks hide the inputs from an outer tape, which must not take that for a zero.
+        hidden = [inputs[i] for i in positions if inputs[i].dtype is not dtypes.resource]
+        return _spread(len(inputs), positions, with_gradient(found, hidden, _no_second_derivative))
+
+    return gradient
+
+
+def _no_second_derivative(*_: Tensor) -> Sequence[Any]:
+    raise UnimplementedError("cannot take a second derivative of a traced while_loop")

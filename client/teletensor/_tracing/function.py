@@ -1,0 +1,191 @@
+"""`tt.function`."""
+
+import dataclasses
+import functools
+import inspect
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from teletensor._array.conversion import asarray
+from teletensor._array.variable import Variable
+from teletensor._core.callers import warn
+from teletensor._core.handle import Handle
+from teletensor._core.nest import map_leaves
+from teletensor._core.scope import current_scope, default_context, scoped
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._tracing.compiled import Compiled
+from teletensor._tracing.program import Program
+from teletensor._tracing.trace import Trace, current_trace
+from teletensor._wire.errors import InvalidTypeError
+
+_MAX_TRACES = 128
+_RECENT_CALLS, _FREQUENT_TRACES = 10, 5
+
+
+class _Place:
+    """Marks a tensor's place in a function's results."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+class _Identity:
+    """An argument that can only be told from others by which object it is."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def _describe(value: Any, handles: list[Handle]) -> Any:
+    """What a trace depends on in `value`. Its tensors are added to `handles`."""
+    if isinstance(value, Variable):
+        return Variable, value._handle.ref
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        handle = (value if isinstance(value, Tensor) else asarray(value))._handle
+        handles.append(handle)
+        return handle.dtype._code, handle.shape, id(handle.device)
+    if isinstance(value, list | tuple | deque):
+        return type(value), *[_describe(item, handles) for item in value]
+    if isinstance(value, Mapping):
+        return type(value), *[(key, _describe(item, handles)) for key, item in value.items()]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        return type(value), _describe(fields, handles)
+    if isinstance(value, float):
+        return value.hex()  # It tells -0.0 from 0.0, and NaN equals itself.
+    return type(value), value if getattr(value, "__hash__", None) else _Identity(value)
+
+
+class _Traced(NamedTuple):
+    compiled: Compiled
+    results: Any
+    context: Any
+
+
+class Function:
+    """What `function` returns."""
+
+    def __init__(self, python_function: Callable[..., Any], jit_compile: bool) -> None:
+        functools.update_wrapper(self, python_function, updated=())
+        self.python_function = python_function
+        self._jit_compile = jit_compile
+        self._traces: dict[Any, _Traced] = {}
+        self._by_instance: dict[int, dict[Any, _Traced]] = {}
+        self._lock = threading.RLock()
+        self._recent: deque[bool] = deque(maxlen=_RECENT_CALLS)
+        self._warned = False
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        if instance is None:
+            return self
+        if (
+            id(instance) not in self._by_instance
+        ):  # Its traces die with it, and so free its variables.
+            weakref.finalize(instance, self._by_instance.pop, id(instance), None)
+        traces = self._by_instance.setdefault(id(instance), {})
+        method = functools.partial(self.python_function, instance)
+        return lambda *args, **kwargs: self._call(method, traces, args, kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self.python_function, self._traces, args, kwargs)
+
+    def _call(
+        self, target: Callable[..., Any], traces: dict[Any, _Traced], args: Any, kwargs: Any
+    ) -> Any:
+        if kwargs:  # So that how an argument is passed makes no difference.
+            bound = inspect.signature(target).bind(*args, **kwargs)
+            args, kwargs = bound.args, bound.kwargs
+        handles: list[Handle] = []
+        described = _describe((args, kwargs), handles)
+        context = handles[0].device._context if handles and handles[0].device else default_context()
+        key = (described, current_scope().device, context)
+        traced = traces.get(key)
+        self._recent.append(traced is None)
+        if traced is None:
+            with self._lock:
+                traced = traces.get(key) or self._trace(
+                    target, traces, key, (args, kwargs), handles
+                )
+        made = traced.compiled(handles)
+        return map_leaves(
+            lambda x: wrap(made[x.position]) if isinstance(x, _Place) else x, traced.results
+        )
+
+    def _trace(
+        self,
+        target: Callable[..., Any],
+        traces: dict[Any, _Traced],
+        key: Any,
+        inputs: Any,
+        handles: list[Any],
+    ) -> _Traced:
+        self._warn_if_frequent()
+        context, trace = key[-1], Trace(current_trace())
+        arguments = [trace.argument(each.device, each.dtype, each.shape) for each in handles]
+        remaining = iter(arguments)
+
+        def symbolic(leaf: Any) -> Any:
+            is_value = isinstance(leaf, Tensor | np.ndarray | np.generic) and not isinstance(
+                leaf, Variable
+            )
+            return wrap(next(remaining)) if is_value else leaf
+
+        results: list[Handle] = []
+
+        def place(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            results.append(trace.admit(leaf._handle.current(), leaf.device))
+            return _Place(len(results) - 1)
+
+        args, kwargs = map_leaves(symbolic, inputs)
+        with scoped(handler=trace, context=context):
+            structure = map_leaves(place, target(*args, **kwargs))
+        program = Program(arguments, trace.nodes, results)
+        traced = _Traced(Compiled(program, jit_compile=self._jit_compile), structure, context)
+        for old in [each for each, value in traces.items() if value.context._closed] + list(traces)[
+            :-_MAX_TRACES
+        ]:
+            traces.pop(old, None)
+        # One that uses tensors of the trace around it is of no use outside that.
+        used = [*results, *(each for node in trace.nodes for each in node.inputs)]
+        if all(getattr(each, "owner", trace.token) is trace.token for each in used):
+            traces[key] = traced
+        return traced
+
+    def _warn_if_frequent(self) -> None:
+        if sum(self._recent) >= _FREQUENT_TRACES and not self._warned:
+            self._warned = True
+            warn(
+                f"{getattr(self, '__name__', 'a function')} was retraced in {sum(self._recent)} "
+                f"of its last {len(self._recent)} calls. Each new shape, dtype or Python value "
+                "needs a new trace: pass numbers as tensors, and keep shapes fixed",
+                UserWarning,
+            )
+
+
+def function(
+    python_function: Callable[..., Any] | None = None, /, *, jit_compile: bool = False
+) -> Any:
+    """A decorator that turns a function's ops into one call on the worker.
+
+    The Python code runs once for each combination of its tensor arguments' dtypes, shapes and
+    devices and its other arguments' values. Variables are read at each call. `jit_compile`
+    compiles the ops with XLA.
+    """
+    if python_function is None:
+        return functools.partial(function, jit_compile=jit_compile)
+    if not callable(python_function):
+        raise InvalidTypeError(f"function: {python_function!r:.60} is not callable")
+    return Function(python_function, jit_compile)

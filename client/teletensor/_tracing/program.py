@@ -1,0 +1,157 @@
+"""Programs: traced nodes, from some handles to others."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from teletensor._core.device import Device
+from teletensor._core.dispatch import Handler, dispatch
+from teletensor._core.handle import Constant, Handle, Shape
+from teletensor._core.scope import DeviceScope, current_scope, scoped
+from teletensor._core.signature import Signature
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._tracing.trace import Node
+from teletensor._wire import dtypes, graphs, worker_pb2 as pb
+from teletensor._wire.attrs import FunctionAttr
+
+# How to replay each op that holds programs. `control` fills this in.
+CONTROL_OPS: dict[str, Callable[[Signature, list[Handle]], Sequence[Handle]]] = {}
+
+
+def is_embedded(handle: Handle) -> bool:
+    """Small integers are shapes and axes, which compilers need to see. Floats may be watched."""
+    known = handle.value is not None and handle.device is not None and handle.device._runs_ops
+    return type(handle) is Constant or (known and handle.dtype._kind == "int")
+
+
+def free_handles(
+    nodes: Iterable[Node], results: Sequence[Handle], bound: Sequence[Handle] = ()
+) -> list[Handle]:
+    """What `nodes` and `results` take from outside, other than `bound` and small constants."""
+    inside = set(bound)
+    found: dict[Handle, None] = {}
+    for node in nodes:
+        found.update((each, None) for each in node.inputs if each not in inside)
+        inside.update(node.outputs)
+    found.update((each, None) for each in results if each not in inside)
+    return [each for each in found if not is_embedded(each)]
+
+
+def subprograms(signature: Signature) -> list["Program"]:
+    return [each.source for each in signature.attrs.values() if isinstance(each, FunctionAttr)]
+
+
+def has_effect(node: Node) -> bool:
+    takes_resource = any(each.dtype is dtypes.resource for each in node.inputs)
+    if inner := subprograms(node.signature):
+        return any(each.has_effect for each in inner)
+    return not node.outputs or (takes_resource and node.signature.op != "ReadVariableOp")
+
+
+@dataclass(eq=False)
+class Program:
+    """Its `arguments` may be any handles: a node's use of one takes the value given for it."""
+
+    arguments: Sequence[Handle]
+    nodes: Sequence[Node]
+    results: Sequence[Handle]
+
+    @cached_property
+    def has_effect(self) -> bool:
+        return any(map(has_effect, self.nodes))
+
+    @cached_property
+    def devices(self) -> set[Device]:
+        inner = (each.devices for node in self.nodes for each in subprograms(node.signature))
+        return {node.device for node in self.nodes}.union(*inner)
+
+    def replay(self, values: Sequence[Handle]) -> list[Handle]:
+        """Dispatches the nodes one by one, so that a tape or an outer trace sees them."""
+        known = dict(zip(self.arguments, values, strict=True))
+        given = set(known)
+        for node in self.nodes:
+            made = replay_node(node, [known.get(each, each) for each in node.inputs], known)
+            known.update(
+                pair for pair in zip(node.outputs, made, strict=True) if pair[0] not in given
+            )
+        return [known.get(each, each) for each in self.results]
+
+    def message(self, *, named: bool = False) -> pb.Graph:
+        graph = pb.Graph()
+        numbers: dict[Handle, int] = {}
+        count = 0
+
+        def add(node: pb.Node, outputs: Sequence[Handle]) -> None:
+            nonlocal count
+            graph.nodes.append(node)
+            for each in outputs:
+                numbers.setdefault(each, count)
+                count += 1
+
+        def number(handle: Handle) -> int:
+            if handle not in numbers:
+                assert handle.value is not None
+                add(graphs.constant_node(handle.value, handle.dtype), [handle])
+            return numbers[handle]
+
+        for each in self.arguments:
+            add(graphs.placeholder_node(each.dtype, each.shape), [each])
+        for node in self.nodes:
+            made = pb.Node(
+                op=node.signature.op,
+                attrs=node.signature.message.attrs,
+                inputs=[number(each) for each in node.inputs],
+                outputs=[graphs.tensor_type(each.dtype, each.shape) for each in node.outputs],
+                name=node.name if named else "",
+                site=node.site,
+            )
+            add(made, node.outputs)
+        graph.results.extend([number(each) for each in self.results])
+        return graph
+
+    def attr(self) -> FunctionAttr:
+        return FunctionAttr(self.message().SerializeToString(), self)
+
+
+def replay_node(node: Node, inputs: list[Handle], known: dict[Handle, Handle]) -> Sequence[Handle]:
+    signature = node.signature
+    if signature.op in CONTROL_OPS:
+        with DeviceScope(node.device):
+            return CONTROL_OPS[signature.op](signature, inputs)
+    if signature.gradient is not None:
+        gradient = _substituted(signature.gradient, known)
+        signature = Signature(
+            signature.op, signature.attrs, len(inputs), signature.outputs, gradient=gradient
+        )
+    return dispatch(signature, inputs, [each.shape for each in node.outputs], node.device)
+
+
+class _Substituting(Handler):
+    def __init__(self, outer: Handler | None, known: dict[Handle, Handle]) -> None:
+        super().__init__(outer)
+        self._known = known
+
+    def run(
+        self,
+        signature: Signature,
+        inputs: Sequence[Handle],
+        shapes: Sequence[Shape],
+        device: Device | str | None,
+    ) -> Sequence[Handle]:
+        return super().run(
+            signature, [self._known.get(each, each) for each in inputs], shapes, device
+        )
+
+
+def _substituted(rule: Callable[..., Any], known: dict[Handle, Handle]) -> Callable[..., Any]:
+    """A custom gradient closes over traced tensors, and must get this replay's values for them."""
+
+    def gradient(*args: Any) -> list[Any]:
+        with scoped(handler=_Substituting(current_scope().handler, known)):
+            found = rule(*args)
+        return [
+            wrap(known.get(x._handle, x._handle)) if isinstance(x, Tensor) else x for x in found
+        ]
+
+    return gradient

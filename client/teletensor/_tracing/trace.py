@@ -1,0 +1,111 @@
+"""The handler that notes ops in place of running them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from teletensor._core.callers import program_frame
+from teletensor._core.device import Device
+from teletensor._core.dispatch import Handler, place
+from teletensor._core.handle import Constant, Handle, Shape, Symbol
+from teletensor._core.scope import current_scope
+from teletensor._core.signature import Signature
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.dtypes import DType
+from teletensor._wire.errors import AlreadyExistsError, InvalidArgumentError, wire_text
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    name: str
+    signature: Signature
+    inputs: Sequence[Handle]  # Symbols of this trace or an outer one, and real handles.
+    outputs: Sequence[Symbol]
+    device: Device
+    site: pb.Site
+
+
+class Trace(Handler):
+    def __init__(self, parent: "Trace | None" = None) -> None:
+        super().__init__(None)
+        self.tracing = True
+        self.nodes: list[Node] = []
+        self.token = object()
+        # A branch or a loop's body may use the tensors of the traces around it.
+        self.visible: set[object] = {self.token} | (parent.visible if parent else set())
+        self._names: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    def argument(self, device: Device, dtype: DType, shape: Shape) -> Symbol:
+        return Symbol(self.token, f"{self._fresh('argument')}:0", device, dtype, shape)
+
+    def run(
+        self,
+        signature: Signature,
+        inputs: Sequence[Handle],
+        shapes: Sequence[Shape],
+        device: Device | str | None,
+    ) -> Sequence[Handle]:
+        return self.add(signature, inputs, shapes, place(signature.op, inputs, device)).outputs
+
+    def add(
+        self,
+        signature: Signature,
+        inputs: Sequence[Handle],
+        shapes: Sequence[Shape],
+        device: Device,
+        name: str | None = None,
+    ) -> Node:
+        if not device._runs_ops:
+            raise InvalidArgumentError(
+                f"{signature.op}: a traced op cannot run on the host, {device}"
+            )
+        if name in self._names:
+            raise AlreadyExistsError(f"the graph already has an operation named {name!r}")
+        name = name or self._fresh(signature.op)
+        self._names.add(name)
+        outputs = [
+            Symbol(self.token, f"{name}:{index}", device, dtype, shape)
+            for index, (dtype, shape) in enumerate(zip(signature.outputs, shapes, strict=True))
+        ]
+        frame = program_frame(1)
+        code = frame.f_code
+        site = pb.Site(
+            file=wire_text(code.co_filename), line=frame.f_lineno, function=wire_text(code.co_name)
+        )
+        self.nodes.append(
+            Node(
+                name,
+                signature,
+                [self.admit(each, device) for each in inputs],
+                outputs,
+                device,
+                site,
+            )
+        )
+        return self.nodes[-1]
+
+    def admit(self, handle: Handle, device: Device) -> Handle:
+        """`handle` in a form that this trace can keep."""
+        if isinstance(handle, Symbol) and handle.owner not in self.visible:
+            raise InvalidArgumentError(
+                f"{handle.name} belongs to another traced function or graph; pass it as an "
+                "argument, or return it from there"
+            )
+        if handle.device is None and type(handle) is not Constant and handle.value is not None:
+            return device._put(current_scope().executor, handle.value, handle.dtype)  # A snapshot.
+        return handle
+
+    def _fresh(self, base: str) -> str:
+        while True:
+            name = f"{base}_{self._counts[base]}" if self._counts[base] else base
+            self._counts[base] += 1
+            if name not in self._names:
+                return name
+
+
+def current_trace() -> Trace | None:
+    handler = current_scope().handler
+    while handler is not None and not isinstance(handler, Trace):
+        handler = handler.outer
+    return handler

@@ -1,0 +1,3 @@
+"""Optimizers, on TensorFlow's fused kernels."""
+
+from teletensor._autodiff.optimizers import *

@@ -1,0 +1,86 @@
+"""Work on graphs that clients, having no TensorFlow, ask of a worker."""
+
+from functools import lru_cache
+from typing import Any
+
+import tensorflow as tf
+
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.attrs import decode_shape
+from teletensor._wire.errors import (
+    Error,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+)
+from teletensor._wire.protocol import MAX_MESSAGE_BYTES
+from teletensor_server.engine import private
+from teletensor_server.engine.engine import Engine, explain
+from teletensor_server.engine.functions import to_graph_def
+from teletensor_server.engine.graph_reader import from_graph_def, simplified
+
+# Their gradient functions take None for a missing gradient, and zeros would cost or mislead.
+_TAKE_NONE = ("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCross", "FusedBatchNorm", "IdentityN")
+
+
+def run_task(engine: Engine, task: pb.GraphTask) -> pb.Answer:
+    try:
+        if task.HasField("gradient"):
+            return pb.Answer(graph=_gradient(engine, task.gradient.SerializeToString()))
+        if task.HasField("to_graph_def"):
+            data = to_graph_def(engine, task.to_graph_def).SerializeToString()
+            answer = pb.Answer(value=pb.Value(data=data))
+        else:
+            answer = pb.Answer(graph=from_graph_def(engine, task.from_graph_def))
+        if answer.ByteSize() > MAX_MESSAGE_BYTES * 3 // 4:
+            raise ResourceExhaustedError(f"the graph is too large: {answer.ByteSize()} bytes")
+        return answer
+    except Exception as error:
+        return pb.Answer(value=pb.Value(error=explain(error)))
+
+
+@lru_cache(maxsize=2048)
+def _gradient(engine: Engine, request: bytes) -> pb.Graph:
+    task = pb.GradientTask.FromString(request)
+    node = task.forward.nodes[-1]
+    try:
+        function = private.gradient_function(node.op)
+    except LookupError:
+        raise NotFoundError(
+            f"{node.op} has no gradient; give it one with register_gradient"
+        ) from None
+    if function is None:
+        return pb.Graph(results=[-1] * len(node.inputs))
+    try:
+        with tf.Graph().as_default() as graph:
+            tf.graph_util.import_graph_def(to_graph_def(engine, task.forward), name="")
+            op = graph.get_operation_by_name(f"unnamed/{len(task.forward.nodes) - 1}")
+            arguments, results = _trace(function, op, task)
+        return simplified(engine, arguments, results)
+    except Exception as error:
+        problem = type(error) if isinstance(error, Error) else InvalidArgumentError
+        raise problem(f"cannot differentiate {node.op}: {error}") from None
+
+
+def _trace(function: Any, op: Any, task: pb.GradientTask) -> tuple[list[Any], list[Any]]:
+    arguments, incoming = [*op.inputs, *op.outputs], []
+    types = task.forward.nodes[-1].outputs
+    for output, known, present in zip(op.outputs, types, task.present, strict=True):
+        output.set_shape(decode_shape(known.shape))
+        if present:
+            arguments.append(tf.compat.v1.placeholder(output.dtype, output.shape))
+            incoming.append(arguments[-1])
+        else:
+            zeros = (
+                output.dtype.is_floating or output.dtype.is_complex
+            ) and not op.type.startswith(_TAKE_NONE)
+            incoming.append(tf.zeros_like(output) if zeros else None)
+    op.skip_input_indices = {index for index, wanted in enumerate(task.wanted) if not wanted}
+    results = function(op, *incoming)
+    results = list(results) if isinstance(results, list | tuple) else [results]
+    results += [None] * (len(op.inputs) - len(results))
+    # Converting makes IndexedSlices dense.
+    return arguments, [
+        tf.convert_to_tensor(each) if wanted and each is not None else None
+        for each, wanted in zip(results, task.wanted, strict=True)
+    ]
