@@ -135,6 +135,8 @@ def test_every_gradient_that_tensorflow_has_for_the_raw_op_table(tf):
 
     compared = 0
     for op, arguments in CASES:
+        if arguments.get("shape", ()) is None:  # EnsureShape refuses this in any graph.
+            continue
         try:
             expected = gradients(tf, tf.constant, op, arguments)
         except (LookupError, NotImplementedError):

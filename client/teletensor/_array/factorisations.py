@@ -151,10 +151,10 @@ def eigvalsh(x: Tensor, /) -> Tensor:
 
 def _general(name: str, x: Tensor, vectors: bool) -> EigResult:
     x, shape = _matrices(name, x, square=True)
-    attrs = {"compute_v": vectors, "Tout": complex_of(x.dtype)}
+    shapes = [shape[:-1], shape if vectors else None]
     return EigResult(
-        *ops("Eig", _finite(name, x), shapes=[shape[:-1], shape if vectors else None], **attrs)
-    )  # type: ignore[arg-type]
+        *ops("Eig", _finite(name, x), shapes=shapes, compute_v=vectors, Tout=complex_of(x.dtype))
+    )
 
 
 @composite
