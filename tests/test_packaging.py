@@ -36,5 +36,6 @@ def test_the_wheel_is_thin_until_the_extra_is_added(run, tmp_path):
 
 
 def test_installing_from_git(run):
-    run("pip", "install", f"teletensor[server] @ git+file://{ROOT}")
+    # Older pips refuse a URL with no host.
+    run("pip", "install", f"teletensor[server] @ git+file://localhost{ROOT}")
     assert "Both workers have stopped" in run("teletensor", "demo").stdout

@@ -139,9 +139,9 @@ def test_every_gradient_that_tensorflow_has_for_the_raw_op_table(tf):
             continue
         try:
             expected = gradients(tf, tf.constant, op, arguments)
-        except (LookupError, NotImplementedError):
+        except (LookupError, NotImplementedError, tf.errors.InvalidArgumentError):
             with pytest.raises(tt.errors.Error):
-                gradients(tt, tt.asarray, op, arguments)
+                tt.fetch(gradients(tt, tt.asarray, op, arguments))
             continue
         for ours, theirs in zip(gradients(tt, tt.asarray, op, arguments), expected, strict=True):
             assert (ours is None) == (theirs is None), op

@@ -143,3 +143,11 @@ def test_what_cannot_be_differentiated_says_so():
     assert float(tt.grad(tt.grad(tt.function(power)))(x)) == 12
     with pytest.raises(NotImplementedError, match="second derivative"):
         tt.function(tt.grad(tt.grad(power)))(x)
+
+
+def test_a_stale_view_can_be_captured():
+    x = tt.zeros(2)
+    part = x[1:]
+    x += 1
+    assert tt.function(lambda: part * 2)().tolist() == [2]
+    assert part.tolist() == [1]

@@ -57,3 +57,13 @@ def test_it_reads_a_frozen_graph(tf):
     assert graph.run("output", {"input:0": X}).tolist() == [[0, 8], [8, 44]]
     with pytest.raises(ValueError, match="not a GraphDef"):
         tt.Graph.from_graph_def(b"\xff rubbish")
+
+
+def test_raw_ops_have_shapes_too():
+    with tt.Graph() as graph:
+        x = graph.placeholder(tt.float32, (None, 3))
+        assert tt.raw_ops.Tile(input=x, multiples=[1, 2]).shape == (None, 6)
+        assert tt.raw_ops.Neg(x=graph.placeholder(tt.int32)).shape is None
+        with pytest.raises(ValueError, match=r"^MatMul: Dimensions must be equal.*\[2,3\]"):
+            tt.raw_ops.MatMul(a=x, b=X)
+    assert [each.type for each in graph.operations] == ["Placeholder", "Tile", "Placeholder", "Neg"]

@@ -15,6 +15,7 @@ from teletensor._array.sizes import (
     common_sizes,
     element_count,
     expanded,
+    filled,
     flattened,
     iota,
     reshaped,
@@ -25,10 +26,11 @@ from teletensor._array.sizes import (
     with_axis,
 )
 from teletensor._array.slicing import BasicKey, Span, gathered, sliced
-from teletensor._array.views import Cut, view
+from teletensor._array.views import Cut, before_write, view, write
 from teletensor._core.convert import leaf_types, to_array
 from teletensor._core.handle import Shape, literal
-from teletensor._core.tensor import Tensor, move, wrap
+from teletensor._core.scope import current_scope
+from teletensor._core.tensor import Tensor, snapshot, wrap
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidIndexError, InvalidTypeError
 
@@ -96,7 +98,7 @@ def get_item(x: Tensor, key: Any) -> Tensor:
 
 def _picked_view(x: Tensor, key: Key) -> Tensor:
     """Indexing with integer scalars on the worker, which is basic indexing in NumPy."""
-    key = tuple(item.copy() if isinstance(item, Tensor) else item for item in key)
+    key = tuple(snapshot(item) if isinstance(item, Tensor) else item for item in key)
     outline = tuple(0 if isinstance(item, Tensor) else item for item in key)
     if slicing.result_shape(known_shape(x), outline) == () and ... not in outline:
         return _gather(x, key)
@@ -117,6 +119,7 @@ def slice_view(x: Tensor, key: BasicKey) -> Tensor:
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
     items, arrays = _read_key(key)
+    before_write(x)
     with beside("index", x):
         if isinstance(value, Tensor) or any(issubclass(t, Tensor) for t in leaf_types(value)):
             value = as_tensor(value)
@@ -126,7 +129,7 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
         else:
             value = wrap(literal(*to_array(value, x.dtype, context_of(x)._default_float)))
         updated = _scatter(x, items, value) if arrays else _replace(x, items, value)
-    x._handle = move(updated._handle, x.device)
+    write(x, updated._handle)
 
 
 def _fitted(value: Tensor, target: Shape) -> Tensor:
@@ -161,6 +164,18 @@ def _store(x: Tensor, positions: Tensor, value: Tensor) -> Tensor:
     updates = flattened(expanded(value, sizes(positions)))
     flat = flattened(x)
     indices = with_axis(flattened(positions), 1)
+    if current_scope().handler is not None and x.dtype._kind in ("float", "complex"):
+        # The kernel's gradient would also reach the values that were overwritten.
+        order = iota(element_count(updates))
+        writers = op(
+            "TensorScatterUpdate",
+            filled(sizes(flat), 0, dtypes.int64),
+            indices,
+            order,
+            shape=known_shape(flat),
+        )
+        stays = gathered(writers, flattened(positions), 0) == order
+        updates = select(stays, updates, op("StopGradient", updates, shape=known_shape(updates)))
     flat = op("TensorScatterUpdate", flat, indices, updates, shape=known_shape(flat))
     return op("Reshape", flat, shape_vector(x), shape=known_shape(x))
 

@@ -9,8 +9,9 @@ from teletensor._array.matmul import matmul
 from teletensor._array.ops import cast
 from teletensor._array.promotion import OPERAND_TYPES
 from teletensor._array.shapes import differ
+from teletensor._array.views import before_write, write
 from teletensor._core.convert import fits
-from teletensor._core.tensor import Tensor, move
+from teletensor._core.tensor import Tensor
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 Operator = Callable[[Tensor, Any], Any]
@@ -55,14 +56,14 @@ def _reflected_matmul(self: Tensor, other: Any) -> Any:
 
 def _in_place(name: str, operator: Operator) -> Operator:
     def update(self: Tensor, other: Any) -> Any:
+        # NumPy gives a scalar for a sum or an element, and scalars do not change.
+        if type(self) is Tensor and self._handle.shape == () and not hasattr(self, "_is_array"):
+            return operator(self, other)
+        before_write(self)
         result = operator(self, other)
         if result is NotImplemented:
             return result
         old, new = self._handle, result._handle
-        if old.shape == () and type(self) is Tensor and not hasattr(self, "_is_array"):
-            return (
-                result  # NumPy gives a scalar for a sum or an element, and scalars do not change.
-            )
         if new.dtype is not old.dtype:
             if not fits(new.dtype._kind, old.dtype):
                 raise InvalidTypeError(f"{name}: cannot store {new.dtype} in place in {old.dtype}")
@@ -78,7 +79,7 @@ def _in_place(name: str, operator: Operator) -> Operator:
             raise InvalidArgumentError(
                 f"{name}: cannot store shape {new.shape} in place in shape {old.shape}"
             )
-        self._handle = move(new, self.device)
+        write(self, new)
         return self
 
     return update

@@ -2,12 +2,13 @@
 
 import builtins
 import math
+from functools import lru_cache
 from typing import Any
 
 from teletensor._array import elementwise
 from teletensor._array.conversion import as_tensor
 from teletensor._array.joining import concat
-from teletensor._array.ops import cast, composite, ints, known_shape, op, require
+from teletensor._array.ops import cast, composite, constant, ints, known_shape, op, require
 from teletensor._array.promotion import check_numeric, inexact, promoted, real_of, widened
 from teletensor._array.shapes import Axes, count, integers, read_axes, read_axis
 from teletensor._array.sizes import (
@@ -30,18 +31,23 @@ from teletensor._wire.errors import InvalidArgumentError
 _MAX_ARG_RANK = 7  # Of ArgMax and ArgMin.
 
 
+@lru_cache(maxsize=256)
+def _axes(axes: tuple[int, ...]) -> Tensor:
+    return constant(axes, dtypes.int32)  # The gradients of unknown shapes take no other dtype.
+
+
 def _reduce(name: str, kernel: str, x: Tensor, axis: Axes | None, keepdims: bool) -> Tensor:
     shape, keep = known_shape(x), bool(keepdims)
     if shape is None and axis is None:
-        every = iota(cast(op("Rank", x, shape=()), dtypes.int64))
+        every = cast(iota(cast(op("Rank", x, shape=()), dtypes.int64)), dtypes.int32)
         return op(kernel, x, every, shape=None if keep else (), keep_dims=keep)
     if shape is None:
-        return op(kernel, x, ints(integers(name, "axis", axis)), shape=None, keep_dims=keep)
+        return op(kernel, x, _axes(integers(name, "axis", axis)), shape=None, keep_dims=keep)
     axes = read_axes(name, axis, len(shape))
     result = tuple(
         1 if i in axes else size for i, size in enumerate(shape) if keep or i not in axes
     )
-    return op(kernel, x, ints(axes), shape=result, keep_dims=keep)
+    return op(kernel, x, _axes(axes), shape=result, keep_dims=keep)
 
 
 def _reduced_count(name: str, x: Tensor, axis: Axes | None) -> Size:

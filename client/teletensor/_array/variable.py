@@ -16,6 +16,16 @@ from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 
+def _stand_in(resource: Handle) -> VariableHandle:
+    attrs = (("dtype", resource.variable.dtype),)
+    return VariableHandle(resource, signature_of("ReadVariableOp", (dtypes.resource._code,), attrs))
+
+
+def value_of(resource: Handle) -> Handle:
+    """Reads the variable that owns `resource`."""
+    return _stand_in(resource).current()
+
+
 class Variable(Tensor):
     """A tensor that is updated in place. It stays on its device, and dies with its last reference.
 
@@ -47,8 +57,7 @@ class Variable(Tensor):
             )
             ops("AssignVariableOp", resource, first, shapes=[])
         resource._handle.variable = VariableInfo(first.dtype, first.shape, bool(trainable))
-        read = signature_of("ReadVariableOp", (dtypes.resource._code,), (("dtype", first.dtype),))
-        self._stand_in = VariableHandle(resource._handle, read)
+        self._stand_in = _stand_in(resource._handle)
 
     @property
     def _handle(self) -> Handle:
@@ -68,7 +77,7 @@ class Variable(Tensor):
 
     def read_value(self) -> Tensor:
         """The value now, which later updates do not change."""
-        return self.copy()
+        return wrap(self._handle)
 
     def assign(self, value: Any) -> Self:
         """Replaces the value. Like every op, this is queued."""

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from teletensor._array.ops import known_shape
-from teletensor._core.handle import Handle
-from teletensor._core.scope import DeviceScope
+from teletensor._core.dispatch import VariableHandle
+from teletensor._core.handle import Handle, Symbol
+from teletensor._core.scope import DeviceScope, current_scope, scoped
 from teletensor._core.tensor import Tensor, move, wrap
 from teletensor._wire.codec import Array
 
@@ -43,7 +44,11 @@ class View(Tensor):
     @property
     def _handle(self) -> Handle:
         if self._base is not None and self._source() is not (current := self._base._handle):
-            with DeviceScope(self._value.device):
+            # A trace that merely reads a real view must not leave a symbol in it.
+            handler = current_scope().handler
+            if handler is not None and handler.tracing and not isinstance(self._value, Symbol):
+                handler = handler if isinstance(current, Symbol) else None
+            with scoped(device=self._value.device, handler=handler):
                 part = wrap(current)
                 for cut in self._cuts():
                     part = cut.read(part)
@@ -120,4 +125,28 @@ def view(x: Tensor, cut: Cut, in_numpy: Callable[[Array], Array]) -> Tensor:
     else:
         result._base, result._path = x, _Path(cut, None)
     result._source = weakref.ref(result._base._handle)
+    if not hasattr(result._base, "_views"):
+        result._base._views = weakref.WeakValueDictionary()
+    result._base._views[id(result)] = result
     return result
+
+
+def _base_of(x: Tensor) -> Tensor:
+    return x._base if isinstance(x, View) and x._base is not None else x
+
+
+def before_write(x: Tensor) -> None:
+    base, handler = _base_of(x), current_scope().handler
+    if type(base._handle) is VariableHandle:
+        if isinstance(x, View):  # It is a snapshot, and must not bring old values back.
+            x._source = weakref.ref(x._value)
+    elif handler is not None:
+        handler.check_write(base._handle)
+
+
+def write(x: Tensor, value: Handle) -> None:
+    """Points `x` at `value`, on its own device."""
+    x._handle = move(value, x.device)
+    if current_scope().handler is not None:  # A tape must see the new cuts while it is recording.
+        for each in list(getattr(_base_of(x), "_views", {}).values()):
+            each._handle  # noqa: B018

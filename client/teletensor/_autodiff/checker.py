@@ -63,7 +63,7 @@ def _compare(function: Callable[..., Any], tensors: list[Tensor]) -> tuple[Gradi
         return [asarray(each, device=x.device) for each, x in zip(given, tensors, strict=True)]
 
     def results(given: list[Tensor]) -> list[Tensor]:
-        found = map(as_tensor, leaves(function(*(each.copy() for each in given))))
+        found = map(as_tensor, leaves(function(*given)))
         return [each for each in found if is_differentiable(each.dtype)]
 
     sources = arguments()

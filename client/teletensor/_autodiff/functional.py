@@ -38,8 +38,7 @@ def value_and_grad(
         given = list(args)
         for position in positions:
             given[position] = map_leaves(distinct, given[position])
-        # Copies, in case the function writes to its arguments.
-        sources = tuple(map_leaves(Tensor.copy, given[position]) for position in positions)
+        sources = tuple(given[position] for position in positions)
         with GradientTape() as tape:
             tape.watch(sources)
             value = function(*given, **kwargs)

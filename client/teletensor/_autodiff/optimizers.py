@@ -9,8 +9,8 @@ from teletensor._array.ops import cast, constant, known_shape, ops
 from teletensor._array.shapes import differ
 from teletensor._array.variable import Variable
 from teletensor._core.device import Device
-from teletensor._core.nest import leaves
-from teletensor._core.scope import DeviceScope, scoped
+from teletensor._core.nest import aligned, leaves
+from teletensor._core.scope import DeviceScope, current_scope, scoped
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType
@@ -36,11 +36,14 @@ class _Optimizer:
 
     @property
     def learning_rate(self) -> float:
-        """It can be assigned at any time, and traced functions follow without retracing."""
+        """It can be assigned between steps, and traced functions follow without retracing."""
         return self._learning_rate
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
+        handler = current_scope().handler
+        if handler is not None and handler.tracing and hasattr(self, "_learning_rate"):
+            raise InvalidArgumentError("assign learning_rate outside the traced function")
         self._learning_rate = _setting("learning_rate", value)
         with scoped(handler=None):
             for rate in self._rates.values():
@@ -48,7 +51,7 @@ class _Optimizer:
 
     def apply(self, gradients: Any, variables: Any) -> None:
         """Queues one update. The two are nests of one form, and a gradient of None is skipped."""
-        given, targets = leaves(gradients), leaves(variables)
+        given, targets = leaves(aligned(variables, gradients)), leaves(variables)
         if len(given) != len(targets):
             raise InvalidArgumentError(
                 f"apply: {len(given)} gradients for {len(targets)} variables"

@@ -10,12 +10,12 @@ from teletensor._autodiff import recipes
 from teletensor._autodiff.rules import ForwardOp, is_differentiable, registered
 from teletensor._core.device import Device
 from teletensor._core.dispatch import dispatch
-from teletensor._core.handle import Handle, Shape
+from teletensor._core.handle import Handle, Shape, Symbol
 from teletensor._core.raw_ops import written_attrs
 from teletensor._core.scope import DeviceScope
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import copy_signature, move, wrap
-from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.errors import InvalidArgumentError, UnimplementedError
 
 _PASS_THROUGH = ("Identity", "ReadVariableOp")
 
@@ -76,7 +76,7 @@ class Record:
             key = self._key
             if len(incoming) > 1:
                 key = key._replace(present=tuple(each is not None for each in incoming))
-            recipe = recipes.recipe_for(self.device._context, key)
+            recipe = self._recipe(key)
             found = recipe.run(
                 self._kept + [each for each in incoming if each], needed, self.device
             )
@@ -84,6 +84,23 @@ class Record:
             _delivered(each, home, self.device) if use and each is not None else None
             for each, use, home in zip(found, needed, self._homes, strict=True)
         ]
+
+    def _recipe(self, key: recipes.Key) -> recipes.Recipe:
+        context, count = self.device._context, len(self.inputs)
+        try:
+            return recipes.recipe_for(context, key)
+        except (InvalidArgumentError, UnimplementedError):
+            vague = [
+                x for x in self._kept if x is not None and (x.shape is None or None in x.shape)
+            ]
+            if None in self._kept or any(isinstance(each, Symbol) for each in vague):
+                raise
+        # Some of TensorFlow's gradients need sizes, which are worth a wait.
+        for handle in vague:
+            context._learn_shape(handle)
+        inputs = recipes.describe_inputs(context, self.signature, self._kept[:count])
+        outputs = tuple(each.shape for each in self._kept[count:])
+        return recipes.recipe_for(context, key._replace(inputs=inputs, outputs=outputs))
 
     def _by_rule(
         self, incoming: list[Handle | None], needed: tuple[bool, ...]

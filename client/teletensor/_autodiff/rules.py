@@ -17,7 +17,7 @@ from teletensor._core.nest import leaves, map_leaves
 from teletensor._core.raw_ops import current_catalog
 from teletensor._core.scope import contexts, current_scope, scoped
 from teletensor._core.signature import Signature
-from teletensor._core.tensor import Tensor, wrap
+from teletensor._core.tensor import Tensor, snapshot, wrap
 from teletensor._wire import dtypes
 from teletensor._wire.errors import AlreadyExistsError, InvalidArgumentError, InvalidTypeError
 
@@ -124,10 +124,10 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
     @wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         args = map_leaves(
-            lambda x: as_tensor(x).copy() if isinstance(x, Tensor | np.ndarray) else x, args
+            lambda x: snapshot(as_tensor(x)) if isinstance(x, Tensor | np.ndarray) else x, args
         )
         positions = [i for i, leaf in enumerate(leaves(args)) if isinstance(leaf, Tensor)]
-        inputs = [leaves(args)[i].copy() for i in positions]
+        inputs = [snapshot(leaves(args)[i]) for i in positions]
         total = len(leaves(args))
         with scoped(handler=_RefuseVariables(current_scope().handler)):
             returned = function(*args, **kwargs)

@@ -1,5 +1,6 @@
 """The gradient tape."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -14,7 +15,7 @@ from teletensor._autodiff.rules import is_differentiable, is_trainable, register
 from teletensor._core.device import Device
 from teletensor._core.dispatch import Handler, dispatch
 from teletensor._core.handle import Handle, Shape
-from teletensor._core.nest import leaves, map_leaves
+from teletensor._core.nest import aligned, leaves, map_leaves
 from teletensor._core.scope import DeviceScope, current_scope, enter_scope, leave_scope
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
@@ -51,6 +52,7 @@ class GradientTape:
         self._persistent = persistent
         self._records: list[Record] = []
         self._watched: set[Any] = set()
+        self._watched_as: dict[int, tuple[weakref.ref[Tensor], Any]] = {}
         self._paused = self._used = False
 
     def __enter__(self) -> Self:
@@ -66,6 +68,12 @@ class GradientTape:
             about = getattr(tensor._handle, "variable", tensor)
             if is_differentiable(about.dtype):
                 self._watched.add(tensor._handle.ref)
+                self._watched_as[id(tensor)] = weakref.ref(tensor), tensor._handle.ref
+
+    def _ref_of(self, source: Tensor) -> Any:
+        """A watched tensor stands for the value that it had then, whatever was written since."""
+        reference, ref = self._watched_as.get(id(source), (None, None))
+        return ref if reference is not None and reference() is source else source._handle.ref
 
     @contextmanager
     def stop_recording(self) -> Iterator[None]:
@@ -105,10 +113,14 @@ class GradientTape:
                 "gradient was already called on this tape; use GradientTape(persistent=True)"
             )
         targets = _tensors("gradient: the target", target)
-        wanted = {each._handle.ref for each in _tensors("gradient: a source", sources)}
+        wanted = set(map(self._ref_of, _tensors("gradient: a source", sources)))
         weights = [None] * len(targets)
         if output_gradients is not None:
-            weights = [output_gradients] if isinstance(target, Tensor) else leaves(output_gradients)
+            weights = (
+                [output_gradients]
+                if isinstance(target, Tensor)
+                else leaves(aligned(target, output_gradients))
+            )
         if len(weights) != len(targets):
             raise InvalidArgumentError(
                 f"gradient: {len(weights)} output gradients for {len(targets)} targets"
@@ -121,7 +133,8 @@ class GradientTape:
                 reached.update(ref for ref in record.outputs if ref is not None)
         sums: dict[Any, Handle] = {}
         for tensor, weight in zip(targets, weights, strict=True):
-            if tensor._handle.ref in self._watched and tensor._handle.ref in reached:
+            watched = tensor._handle.ref in self._watched or getattr(tensor, "trainable", False)
+            if watched and tensor._handle.ref in reached:
                 _accumulate(sums, tensor._handle.ref, _seed(tensor, weight))
         if not self._persistent:
             self._used, self._records, self._watched = True, [], set()
@@ -137,7 +150,7 @@ class GradientTape:
                         _accumulate(sums, ref, part)
 
         def result(source: Tensor) -> Tensor | None:
-            return wrap(sums[source._handle.ref]) if source._handle.ref in sums else None
+            return wrap(found) if (found := sums.get(self._ref_of(source))) else None
 
         return map_leaves(result, sources)
 

@@ -29,6 +29,11 @@ class Handler:
         target = place(signature.op, inputs, device)
         return target._execute(current_scope().executor, signature, inputs, shapes)
 
+    def check_write(self, handle: Handle) -> None:
+        """Raises unless the tensor with this handle may be given a new value."""
+        if self.outer is not None:
+            self.outer.check_write(handle)
+
 
 class VariableHandle(Handle):
     """A variable where a value is expected. Each op that takes it reads it afresh."""

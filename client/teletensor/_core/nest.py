@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+from teletensor._wire.errors import InvalidArgumentError
+
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     """A nest of the same types, with `function` applied to each leaf in order."""
@@ -30,3 +32,14 @@ def leaves(nest: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, nest)
     return found
+
+
+def aligned(like: Any, nest: Any) -> Any:
+    """`nest` with its dicts in the order of those in `like`, so that their leaves pair up."""
+    if isinstance(like, Mapping) and isinstance(nest, Mapping):
+        if like.keys() != nest.keys():
+            raise InvalidArgumentError(f"the dicts' keys differ: {list(like)} and {list(nest)}")
+        return {key: aligned(item, nest[key]) for key, item in like.items()}
+    if isinstance(like, list | tuple) and isinstance(nest, list | tuple) and len(like) == len(nest):
+        return list(map(aligned, like, nest))
+    return nest

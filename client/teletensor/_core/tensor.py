@@ -4,6 +4,7 @@ import math
 from collections.abc import Generator
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from teletensor._core.device import Device
 from teletensor._core.dispatch import dispatch, resolve
 from teletensor._core.handle import Handle, Symbol
 from teletensor._core.notebook import html_table
+from teletensor._core.scope import current_scope
 from teletensor._core.signature import Signature
 from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
@@ -32,10 +34,11 @@ class Tensor(TensorApi):
     Operations on it are queued and return at once. `.numpy()` waits for its value.
     """
 
-    __slots__ = ("__weakref__", "_handle", "_is_array")
+    __slots__ = ("__weakref__", "_handle", "_is_array", "_views")
 
     _handle: Handle
     _is_array: bool  # Set if it was made as an array. Other 0-d tensors act as NumPy's scalars.
+    _views: "WeakValueDictionary[int, Tensor]"  # Set once it has had one.
     _kind = "Tensor"
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -105,7 +108,12 @@ class Tensor(TensorApi):
     def copy(self) -> "Tensor":
         """A tensor with the same value, which later writes do not reach."""
         handle = self._handle
-        if handle.value is not None and type(handle) is Handle and not handle.value.flags.owndata:
+        if self.device._runs_ops and handle.dtype is not dtypes.resource:
+            # It shares the memory, but a tape must be able to tell it from the original.
+            (handle,) = dispatch(
+                copy_signature(handle.dtype), (handle,), (handle.shape,), self.device
+            )
+        elif handle.value is not None and current_scope().handler is None:
             handle = Handle(handle.device, handle.dtype, handle.value.copy())  # It may be borrowed.
         return as_array(wrap(handle))
 
@@ -208,6 +216,11 @@ def wrap(handle: Handle) -> Tensor:
     tensor = object.__new__(Tensor)
     tensor._handle = handle.current()
     return tensor
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """The very same value, under a name that later writes do not reach."""
+    return wrap(tensor._handle)
 
 
 def as_array(tensor: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ from teletensor._array.rearranging import reshape
 from teletensor._array.shapes import differ
 from teletensor._core.dispatch import dispatch, place
 from teletensor._core.handle import Handle, Shape
-from teletensor._core.nest import leaves, map_leaves
+from teletensor._core.nest import aligned, leaves, map_leaves
 from teletensor._core.scope import current_scope, scoped
 from teletensor._core.signature import Signature
-from teletensor._core.tensor import Tensor, wrap
+from teletensor._core.tensor import Tensor, snapshot, wrap
 from teletensor._tracing import control_gradients
 from teletensor._tracing.program import CONTROL_OPS, Program, free_handles, subprograms
 from teletensor._tracing.trace import Trace, current_trace
@@ -40,19 +40,12 @@ def _form(nest: Any) -> Any:
 
 
 def _values(nest: Any) -> list[Tensor]:
-    return [as_tensor(leaf).copy() for leaf in leaves(nest) if leaf is not None]
+    return [snapshot(as_tensor(leaf)) for leaf in leaves(nest) if leaf is not None]
 
 
 def _packed(like: Any, handles: Sequence[Handle]) -> Any:
     remaining = iter(handles)
     return map_leaves(lambda leaf: None if leaf is None else wrap(next(remaining)), like)
-
-
-def _like(like: Any, nest: Any) -> Any:
-    """`nest`, with its dicts in the order of those of `like`."""
-    if isinstance(like, dict):
-        return {key: _like(item, nest[key]) for key, item in like.items()}
-    return list(map(_like, like, nest)) if isinstance(like, list | tuple) else nest
 
 
 def _trace(
@@ -103,7 +96,7 @@ def cond(
             raise InvalidArgumentError(
                 f"cond: the results differ in form: {_form(structure)} and {_form(returned)}"
             )
-        return _like(structure, returned)
+        return aligned(structure, returned)
 
     second, _ = _trace(trace, (), second_branch)
     _check_alike("cond", "the branches' results", first.results, second.results)
@@ -149,7 +142,7 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: An
                 f"while_loop: the body must return a nest like its arguments, "
                 f"{_form(structure)}, not {_form(returned)}"
             )
-        return _like(structure, returned)
+        return aligned(structure, returned)
 
     if trace is None:
         while call(cond, start):
@@ -157,18 +150,10 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: An
         return _packed(structure, start)
 
     device = place("while_loop", start, current_scope().device)
-    test, _ = _trace(trace, start, lambda handles: _predicate("while_loop", call(cond, handles)))
-    step, _ = _trace(trace, start, advance)
-    _check_alike("while_loop", "the body's arguments and results", start, step.results)
-    for before, after in zip(start, step.results, strict=True):
-        shapes = before.shape, after.shape
-        if None not in shapes and (
-            len(before.shape or ()) != len(after.shape or ())
-            or any(map(differ, before.shape or (), after.shape or ()))
-        ):
-            raise InvalidArgumentError(
-                f"while_loop: the body changes shape {before.shape} to {after.shape}"
-            )
+    step = _trace_body(trace, start, advance)
+    test, _ = _trace(
+        trace, step.arguments, lambda handles: _predicate("while_loop", call(cond, handles))
+    )
     # What the two functions capture goes round the loop unchanged.
     captures = _captures(test, step)
     test = Program([*test.arguments, *captures], test.nodes, test.results)
@@ -179,8 +164,34 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: An
     gradient = control_gradients.of_loop(while_loop, test, step, len(start))
     signature = Signature("While", attrs, len(inputs), types, gradient=gradient)
     pinned = any(each.dtype is dtypes.resource for each in captures)
-    made = dispatch(signature, inputs, [each.shape for each in inputs], None if pinned else device)
+    made = dispatch(
+        signature, inputs, [each.shape for each in step.arguments], None if pinned else device
+    )
     return _packed(structure, made[: len(start)])
+
+
+def _trace_body(
+    trace: Trace, start: Sequence[Handle], body: Callable[[list[Handle]], Any]
+) -> Program:
+    """Traces it again, knowing less, for as long as its results know less than its arguments."""
+    while True:
+        step, _ = _trace(trace, start, body)
+        _check_alike("while_loop", "the body's arguments and results", start, step.results)
+        shapes = []
+        for before, after in zip(start, step.results, strict=True):
+            old, new = before.shape, after.shape
+            if (
+                old is not None
+                and new is not None
+                and (len(old) != len(new) or any(map(differ, old, new)))
+            ):
+                raise InvalidArgumentError(f"while_loop: the body changes shape {old} to {new}")
+            shapes.append(_common_shape(old, new))
+        if shapes == [each.shape for each in start]:
+            return step
+        start = step.arguments
+        for argument, shape in zip(start, shapes, strict=True):
+            argument.shape = shape
 
 
 def _replay_cond(signature: Signature, inputs: list[Handle]) -> Sequence[Handle]:

@@ -3,28 +3,34 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from teletensor._array.creation import zeros, zeros_like
+from teletensor._array.creation import zeros_like
 from teletensor._array.ops import constant, known_shape, op, ops
+from teletensor._array.variable import value_of
 from teletensor._autodiff.rules import ForwardOp, is_differentiable, with_gradient
 from teletensor._autodiff.tape import GradientTape
+from teletensor._core.handle import Handle
+from teletensor._core.scope import current_scope
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._tracing.program import Program
+from teletensor._tracing.trace import Trace
 from teletensor._wire import dtypes
 from teletensor._wire.errors import UnimplementedError
 
 
 def _positions(tensors: Sequence[Tensor]) -> list[int]:
-    """Of those that can have a gradient: floats, and the resources of float variables."""
-    return [
-        i
-        for i, x in enumerate(tensors)
-        if is_differentiable(getattr(x._handle, "variable", x).dtype)
-    ]
+    return [i for i, x in enumerate(tensors) if is_differentiable(x.dtype)]
 
 
-def _zeros(x: Tensor) -> Tensor:
-    info = getattr(x._handle, "variable", None)
-    return zeros_like(x) if info is None else zeros(info.shape, info.dtype)
+def _as_of_now(captures: Sequence[Handle]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """A function that replaces the variables among the last of some inputs by their values now."""
+    taped = not isinstance(current_scope().handler, Trace)
+    values = [wrap(value_of(x)) if taped and hasattr(x, "variable") else None for x in captures]
+
+    def replace(inputs: Sequence[Tensor]) -> list[Tensor]:
+        padded = [None] * (len(inputs) - len(values)) + values
+        return [x if value is None else value for x, value in zip(inputs, padded, strict=True)]
+
+    return replace
 
 
 def _run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -37,14 +43,13 @@ def _pull_back(
     """The gradients of the inputs at `_positions`, given those of some results."""
     given = list(inputs)
     for i in _positions(inputs):
-        if inputs[i].dtype is not dtypes.resource:  # One value may be two of the inputs.
-            given[i] = op("Identity", inputs[i], shape=known_shape(inputs[i]))
+        given[i] = op("Identity", inputs[i], shape=known_shape(inputs[i]))  # Two may be one value.
     sources = [given[i] for i in _positions(inputs)]
     with GradientTape() as tape:
         tape.watch(sources)
         results = _run(program, given)
     found = tape.gradient([results[i] for i in incoming], sources, list(incoming.values()))
-    return [_zeros(x) if each is None else each for each, x in zip(found, sources, strict=True)]
+    return [zeros_like(x) if each is None else each for each, x in zip(found, sources, strict=True)]
 
 
 def _check_repeatable(name: str, *programs: Program) -> None:
@@ -61,9 +66,11 @@ def _spread(count: int, positions: list[int], found: Sequence[Tensor]) -> list[T
 
 
 def of_cond(cond: Callable[..., Any], first: Program, second: Program) -> Callable[..., Any]:
+    as_then = _as_of_now(first.arguments)
+
     def gradient(forward: ForwardOp, *given: Tensor | None) -> list[Tensor | None]:
         _check_repeatable("cond", first, second)
-        flag, *inputs = forward.inputs
+        flag, *inputs = as_then(forward.inputs)
         incoming = {i: each for i, each in enumerate(given) if each is not None}
         found = cond(
             flag,
@@ -78,9 +85,11 @@ def of_cond(cond: Callable[..., Any], first: Program, second: Program) -> Callab
 def of_loop(
     loop: Callable[..., Any], test: Program, step: Program, count: int
 ) -> Callable[..., Any]:
+    as_then = _as_of_now(step.arguments[count:])
+
     def gradient(forward: ForwardOp, *given: Tensor | None) -> list[Tensor | None]:
         _check_repeatable("while_loop", test, step)
-        inputs = forward.inputs
+        inputs = as_then(forward.inputs)
         start, captures = inputs[:count], inputs[count:]
         positions = _positions(inputs)
         carried = [i for i in positions if i < count]
@@ -121,10 +130,10 @@ def of_loop(
             record,
             (0, empty, start),
         )
-        sums = [_zeros(inputs[i]) if (each := given[i]) is None else each for i in positions]
+        sums = [zeros_like(inputs[i]) if (each := given[i]) is None else each for i in positions]
         found = loop(lambda turns, *_: turns > 0, unwind, (turns, stacks, sums))[2]
         # The stacks hide the inputs from an outer tape, which must not take that for a zero.
-        hidden = [inputs[i] for i in positions if inputs[i].dtype is not dtypes.resource]
+        hidden = [inputs[i] for i in positions]
         return _spread(len(inputs), positions, with_gradient(found, hidden, _no_second_derivative))
 
     return gradient

@@ -52,7 +52,10 @@ def _describe(value: Any, handles: list[Handle]) -> Any:
     if isinstance(value, Variable):
         return Variable, value._handle.ref
     if isinstance(value, Tensor | np.ndarray | np.generic):
-        handle = (value if isinstance(value, Tensor) else asarray(value))._handle
+        tensor = value if isinstance(value, Tensor) else asarray(value)
+        handle = tensor._handle
+        if handle.shape is None:  # Too little to trace with, so this is worth a wait.
+            tensor.device._context._learn_shape(handle)
         handles.append(handle)
         return handle.dtype._code, handle.shape, id(handle.device)
     if isinstance(value, list | tuple | deque):

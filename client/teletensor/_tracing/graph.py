@@ -6,11 +6,10 @@ from typing import Any, Self
 
 from teletensor._array.conversion import asarray, target_device
 from teletensor._array.shapes import differ
-from teletensor._array.variable import Variable
+from teletensor._array.variable import Variable, value_of
 from teletensor._core.attr_values import read_attr
 from teletensor._core.convert import fits
 from teletensor._core.device import Device
-from teletensor._core.dispatch import VariableHandle
 from teletensor._core.handle import Handle, Symbol
 from teletensor._core.nest import leaves, map_leaves
 from teletensor._core.opdefs import suggestion
@@ -61,7 +60,7 @@ class Graph:
     """Ops to run later. In `with graph:`, ops are added to it and do not run."""
 
     def __init__(self) -> None:
-        self._trace = Trace()
+        self._trace = Trace(strict=True)
         self._operations: dict[str, Operation] = {}
         self._plans: dict[Any, Compiled] = {}
 
@@ -204,7 +203,7 @@ class Graph:
         context = (nodes[0].device if nodes else target_device(None))._context
         captures = free_handles(nodes, ())
         with scoped(handler=None):
-            current = [_current_value(each) for each in captures]
+            current = [value_of(each) if hasattr(each, "variable") else each for each in captures]
             values = zip(captures, current, context._fetch(current), strict=True)
             frozen = {each: Handle(None, now.dtype, value) for each, now, value in values}
         program = Program((), [_frozen_node(node, frozen) for node in nodes], ())
@@ -244,14 +243,6 @@ def _feed(symbol: Symbol, value: Any) -> Handle:
     ):
         raise InvalidArgumentError(f"run: {symbol.name} has shape {wanted}, and was fed {given}")
     return handle
-
-
-def _current_value(handle: Handle) -> Handle:
-    if not hasattr(handle, "variable"):
-        return handle
-    info = handle.variable
-    read = Signature("ReadVariableOp", {"dtype": info.dtype}, 1, (info.dtype,))
-    return VariableHandle(handle, read).current()
 
 
 def _frozen_node(node: Node, frozen: Mapping[Handle, Handle]) -> Node:

@@ -1,5 +1,6 @@
 """Programs: traced nodes, from some handles to others."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,8 @@ from teletensor._core.tensor import Tensor, wrap
 from teletensor._tracing.trace import Node
 from teletensor._wire import dtypes, graphs, worker_pb2 as pb
 from teletensor._wire.attrs import FunctionAttr
+
+_RANDOM = re.compile(r"Random|Multinomial|(Parameterized)?TruncatedNormal")
 
 # How to replay each op that holds programs. `control` fills this in.
 CONTROL_OPS: dict[str, Callable[[Signature, list[Handle]], Sequence[Handle]]] = {}
@@ -46,6 +49,8 @@ def has_effect(node: Node) -> bool:
     takes_resource = any(each.dtype is dtypes.resource for each in node.inputs)
     if inner := subprograms(node.signature):
         return any(each.has_effect for each in inner)
+    if _RANDOM.match(node.signature.op):
+        return True
     return not node.outputs or (takes_resource and node.signature.op != "ReadVariableOp")
 
 
@@ -116,6 +121,8 @@ class Program:
 
 def replay_node(node: Node, inputs: list[Handle], known: dict[Handle, Handle]) -> Sequence[Handle]:
     signature = node.signature
+    if signature.op == "ReadVariableOp" and inputs[0].dtype is not dtypes.resource:
+        return inputs  # A gradient replays with the value that the variable had.
     if signature.op in CONTROL_OPS:
         with DeviceScope(node.device):
             return CONTROL_OPS[signature.op](signature, inputs)

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from teletensor._core.callers import program_frame
 from teletensor._core.device import Device
 from teletensor._core.dispatch import Handler, place
-from teletensor._core.handle import Constant, Handle, Shape, Symbol
+from teletensor._core.handle import SMALL_BYTES, Constant, Handle, Shape, Symbol, new_local_ref
 from teletensor._core.scope import current_scope
 from teletensor._core.signature import Signature
-from teletensor._wire import worker_pb2 as pb
+from teletensor._remote.ids import new_id
+from teletensor._wire import graphs, worker_pb2 as pb
+from teletensor._wire.attrs import FunctionAttr, decode_shape
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import AlreadyExistsError, InvalidArgumentError, wire_text
 
@@ -26,13 +28,16 @@ class Node:
 
 
 class Trace(Handler):
-    def __init__(self, parent: "Trace | None" = None) -> None:
+    def __init__(self, parent: "Trace | None" = None, *, strict: bool = False) -> None:
+        """With `strict`, a raw op whose shapes do not fit raises here and not when it runs."""
         super().__init__(None)
         self.tracing = True
         self.nodes: list[Node] = []
         self.token = object()
         # A branch or a loop's body may use the tensors of the traces around it.
         self.visible: set[object] = {self.token} | (parent.visible if parent else set())
+        self._strict: bool = strict or (parent is not None and parent._strict)
+        self._first_refs = new_local_ref(), new_id()  # Handles made since lie outside these two.
         self._names: set[str] = set()
         self._counts: Counter[str] = Counter()
 
@@ -46,7 +51,28 @@ class Trace(Handler):
         shapes: Sequence[Shape],
         device: Device | str | None,
     ) -> Sequence[Handle]:
-        return self.add(signature, inputs, shapes, place(signature.op, inputs, device)).outputs
+        target = place(signature.op, inputs, device)
+        if None in shapes and not any(
+            isinstance(a, FunctionAttr) for a in signature.attrs.values()
+        ):
+            try:
+                found = _ask_shapes(signature, inputs, target)
+                shapes = [a if a is not None else b for a, b in zip(shapes, found, strict=True)]
+            except InvalidArgumentError:
+                if self._strict:
+                    raise
+        return self.add(signature, inputs, shapes, target).outputs
+
+    def check_write(self, handle: Handle) -> None:
+        if isinstance(handle, Symbol):
+            own = handle.owner is self.token
+        else:
+            own = not self._first_refs[0] <= handle.ref <= self._first_refs[1]
+        if not own:
+            raise InvalidArgumentError(
+                "traced code cannot write to a tensor from outside it: use a tt.Variable, a loop "
+                "variable, or a .copy()"
+            )
 
     def add(
         self,
@@ -102,6 +128,19 @@ class Trace(Handler):
             self._counts[base] += 1
             if name not in self._names:
                 return name
+
+
+def _ask_shapes(signature: Signature, inputs: Sequence[Handle], device: Device) -> list[Shape]:
+    """For an op that the client has no shape rule for."""
+    nodes = [
+        graphs.constant_node(x.value, x.dtype)
+        if x.value is not None and x.known_bytes <= SMALL_BYTES
+        else graphs.placeholder_node(x.dtype, x.shape)
+        for x in inputs
+    ]
+    nodes.append(pb.Node(op=signature.op, attrs=signature.message.attrs, inputs=range(len(nodes))))
+    answer = device._context._analyze(pb.GraphTask(infer_shapes=pb.Graph(nodes=nodes)))
+    return [decode_shape(each.shape) for each in answer.graph.nodes[0].outputs]
 
 
 def current_trace() -> Trace | None:

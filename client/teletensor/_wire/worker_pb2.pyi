@@ -371,14 +371,16 @@ class TensorType(_message.Message):
     def __init__(self, dtype: _Optional[int] = ..., shape: _Optional[_Union[Shape, _Mapping]] = ...) -> None: ...
 
 class GraphTask(_message.Message):
-    __slots__ = ("gradient", "to_graph_def", "from_graph_def")
+    __slots__ = ("gradient", "to_graph_def", "from_graph_def", "infer_shapes")
     GRADIENT_FIELD_NUMBER: _ClassVar[int]
     TO_GRAPH_DEF_FIELD_NUMBER: _ClassVar[int]
     FROM_GRAPH_DEF_FIELD_NUMBER: _ClassVar[int]
+    INFER_SHAPES_FIELD_NUMBER: _ClassVar[int]
     gradient: GradientTask
     to_graph_def: Graph
     from_graph_def: bytes
-    def __init__(self, gradient: _Optional[_Union[GradientTask, _Mapping]] = ..., to_graph_def: _Optional[_Union[Graph, _Mapping]] = ..., from_graph_def: _Optional[bytes] = ...) -> None: ...
+    infer_shapes: Graph
+    def __init__(self, gradient: _Optional[_Union[GradientTask, _Mapping]] = ..., to_graph_def: _Optional[_Union[Graph, _Mapping]] = ..., from_graph_def: _Optional[bytes] = ..., infer_shapes: _Optional[_Union[Graph, _Mapping]] = ...) -> None: ...
 
 class GradientTask(_message.Message):
     __slots__ = ("forward", "wanted", "present")

@@ -26,6 +26,10 @@ def _shape(tensor: Any) -> Shape:
     return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
 
 
+def output_types(op: Any) -> list[pb.TensorType]:
+    return [tensor_type(_dtype(each), _shape(each)) for each in op.outputs]
+
+
 class _Writer:
     """Tensors go by name, since `==` on them is an op."""
 
@@ -56,7 +60,7 @@ class _Writer:
             if attr.name in given:
                 node.attrs.append(convert_attr(given[attr.name], *split_kind(attr.type)))
                 node.attrs[-1].name = attr.name
-        node.outputs.extend(tensor_type(_dtype(each), _shape(each)) for each in op.outputs)
+        node.outputs.extend(output_types(op))
         return node
 
 

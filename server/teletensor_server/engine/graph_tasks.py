@@ -1,5 +1,6 @@
 """Work on graphs that clients, having no TensorFlow, ask of a worker."""
 
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +18,7 @@ from teletensor._wire.protocol import MAX_MESSAGE_BYTES
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.engine.functions import to_graph_def
-from teletensor_server.engine.graph_reader import from_graph_def, simplified
+from teletensor_server.engine.graph_reader import from_graph_def, output_types, simplified
 
 # Their gradient functions take None for a missing gradient, and zeros would cost or mislead.
 _TAKE_NONE = ("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCross", "FusedBatchNorm", "IdentityN")
@@ -27,6 +28,8 @@ def run_task(engine: Engine, task: pb.GraphTask) -> pb.Answer:
     try:
         if task.HasField("gradient"):
             return pb.Answer(graph=_gradient(engine, task.gradient.SerializeToString()))
+        if task.HasField("infer_shapes"):
+            return pb.Answer(graph=_infer_shapes(engine, task.infer_shapes))
         if task.HasField("to_graph_def"):
             data = to_graph_def(engine, task.to_graph_def).SerializeToString()
             answer = pb.Answer(value=pb.Value(data=data))
@@ -37,6 +40,21 @@ def run_task(engine: Engine, task: pb.GraphTask) -> pb.Answer:
         return answer
     except Exception as error:
         return pb.Answer(value=pb.Value(error=explain(error)))
+
+
+def _last_op(engine: Engine, graph: pb.Graph) -> Any:
+    with tf.Graph().as_default() as imported:
+        tf.graph_util.import_graph_def(to_graph_def(engine, graph), name="")
+    return imported.get_operation_by_name(f"unnamed/{len(graph.nodes) - 1}")
+
+
+def _infer_shapes(engine: Engine, graph: pb.Graph) -> pb.Graph:
+    try:
+        op = _last_op(engine, graph)
+    except ValueError as error:
+        reason = re.sub(r" for '\{\{node .*\)'", "", str(error))
+        raise InvalidArgumentError(f"{graph.nodes[-1].op}: {reason}") from None
+    return pb.Graph(nodes=[pb.Node(op=op.type, outputs=output_types(op))])
 
 
 @lru_cache(maxsize=2048)
@@ -52,9 +70,8 @@ def _gradient(engine: Engine, request: bytes) -> pb.Graph:
     if function is None:
         return pb.Graph(results=[-1] * len(node.inputs))
     try:
-        with tf.Graph().as_default() as graph:
-            tf.graph_util.import_graph_def(to_graph_def(engine, task.forward), name="")
-            op = graph.get_operation_by_name(f"unnamed/{len(task.forward.nodes) - 1}")
+        op = _last_op(engine, task.forward)
+        with op.graph.as_default():
             arguments, results = _trace(function, op, task)
         return simplified(engine, arguments, results)
     except Exception as error:

@@ -28,6 +28,7 @@ else:
 print(seconds, size, flush=True)
 os._exit(0)
 """
+_TOO_SLOW_SECONDS = 20  # A contestant that takes longer over a case runs it only once.
 _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3"}
 
 
@@ -97,10 +98,13 @@ def _compete(cases: list[str], peers: Sequence[Path], rounds: int) -> Medians:
             samples: dict[str, list[float]] = {}
             for _ in range(rounds + 1):
                 for name, process in contestants.items():
-                    if (seconds := process.run(case)) is not None:
+                    once = name in samples and samples[name][0] > _TOO_SLOW_SECONDS
+                    if not once and (seconds := process.run(case)) is not None:
                         samples.setdefault(name, []).append(seconds)
             # The first round only warms up.
-            medians[case] = {name: statistics.median(each[1:]) for name, each in samples.items()}
+            medians[case] = {
+                name: statistics.median(each[1:] or each) for name, each in samples.items()
+            }
     return medians
 
 
