@@ -58,11 +58,14 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("mode", ["eager", "traced step", "traced model", "xla"])
-@pytest.mark.parametrize("name", MODELS)
+MODES = ["eager", "traced step", "traced model", "xla"]
+
+
+# XLA cannot differentiate a loop without a bound on its turns.
+@pytest.mark.parametrize(
+    ("name", "mode"), [(n, m) for n in MODELS for m in MODES if (n, m) != ("loop", "xla")]
+)
 def test_models_give_tensorflows_values_and_gradients(ctx, tf, name, mode):
-    if (name, mode) == ("loop", "xla"):
-        pytest.skip("XLA needs a bound on the number of turns to differentiate a loop")
     data, shapes, model, reference = MODELS[name]
     arrays = [np.random.default_rng(1).normal(size=shape).astype("f") for shape in shapes]
     theirs = [tf.Variable(each) for each in arrays]

@@ -182,6 +182,11 @@ def test_a_cancelled_sync_op_with_no_output_raises(ctx):
     queue = ops.FIFOQueueV2(component_types=[tt.int64], capacity=1)
     with tt.Executor("sync") as executor:
         ops.QueueEnqueueV2(handle=queue, components=[1])
-        threading.Timer(0.5, executor.cancel).start()
+
+        def cancel_once_queued():
+            eventually(lambda: ctx.stats().round_trips == 2)
+            executor.cancel()
+
+        threading.Thread(target=cancel_once_queued).start()
         with pytest.raises(tt.errors.CancelledError):
             ops.QueueEnqueueV2(handle=queue, components=[2])

@@ -1,3 +1,4 @@
+import _thread
 import os
 import random
 import signal
@@ -14,7 +15,11 @@ from tests.support.workers import Daemon, eventually, live, run_python
 
 
 def interrupt_in(seconds):
-    threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+    def interrupt():
+        time.sleep(seconds)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    _thread.start_new_thread(interrupt, ())  # Thread.start itself could be interrupted.
 
 
 def test_ctrl_c_during_a_wait_leaves_the_context_usable(ctx):
@@ -30,16 +35,20 @@ def test_ctrl_c_during_a_wait_leaves_the_context_usable(ctx):
 
 def test_ctrl_c_at_any_moment_loses_nothing_and_leaks_nothing(ctx):
     rng, counter, large = random.Random(0), variable(0), np.ones(200_000)
-    queued = 0
-    for _ in range(40):
-        with pytest.raises(KeyboardInterrupt):
+    queued = interrupts = 0
+    while interrupts < 40:
+        try:
             interrupt_in(rng.uniform(0.001, 0.02))
-            while True:
+            # Python drops an interrupt that lands in a finalizer, such as one of gRPC's.
+            deadline = time.monotonic() + 5
+            while time.monotonic() < deadline:
                 tt.raw_ops.AssignAddVariableOp(resource=counter, value=1)
                 queued += 1
                 x = tt.asarray(large if queued % 20 == 0 else 1.0) + 1
                 if queued % 7 == 0:
                     x.numpy()
+        except KeyboardInterrupt:
+            interrupts += 1
         # The interrupt may land between the op and its count.
         actual = int(read(counter, tt.int64))
         assert actual - queued in (0, 1)

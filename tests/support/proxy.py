@@ -19,6 +19,7 @@ class Proxy:
         self.replies_flow.set()
         self.bytes_up = self.bytes_down = 0
         self.cut_after = None  # Cut once, when this many more bytes have passed.
+        self._lock = threading.Lock()
         self._sockets = []
         _spawn(self._accept)
 
@@ -68,12 +69,14 @@ class Proxy:
                 else:
                     self.replies_flow.wait()
                     self.bytes_down += len(data)
-                if (left := self.cut_after) is not None:
-                    self.cut_after = left - len(data) if left > len(data) else None
-                    if left <= len(data):
-                        sink.sendall(data[:left])
-                        self.cut()
-                        break
+                with self._lock:
+                    left = self.cut_after
+                    if left is not None:
+                        self.cut_after = left - len(data) if left > len(data) else None
+                if left is not None and left <= len(data):
+                    sink.sendall(data[:left])
+                    self.cut()
+                    break
                 sink.sendall(data)
         _shut(source)
         _shut(sink)

@@ -1,6 +1,6 @@
 """Large values, on a connection of their own."""
 
-import threading
+import _thread
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -37,7 +37,7 @@ class _Attempt:
 
     def run(self, show: Callable[[int], None]) -> None:
         try:
-            threading.Thread(target=self._run, name="teletensor-transfer", daemon=True).start()
+            _thread.start_new_thread(self._run, ())  # Thread.start has locks of its own.
             while True:
                 try:
                     error = self._outcome.get(timeout=POLL_SECONDS)

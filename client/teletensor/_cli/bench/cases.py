@@ -64,8 +64,8 @@ def _check(name: str, right: object) -> None:
 
 def _chain(contestant: Contestant) -> float:
     x, one = (contestant.put(np.full(4, value, np.float32), 0) for value in (0, 1))
-    add = contestant.add
     with contestant.on(0):
+        add = contestant.add
         started = time.perf_counter()
         for _ in range(CHAIN_OPS):
             x = add(x, one)

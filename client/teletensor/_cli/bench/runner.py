@@ -48,6 +48,8 @@ class _Process:
         assert self._process.stdout is not None
         line: str = self._process.stdout.readline()
         if not line:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(timeout=10)  # It may still be writing its traceback.
             self._log.seek(0)
             raise InternalError(f"{self._process.args!r} failed:\n{self._log.read()[-3000:]}")
         return line.strip()
