@@ -85,7 +85,8 @@ def complex_log1p(x: Tensor) -> Tensor:
 
 
 def complex_expm1(x: Tensor) -> Tensor:
-    return select(magnitude(x) < 0.5, broadcast_op("Expm1", x), broadcast_op("Exp", x) - 1)
+    near = broadcast_op("Expm1", x) + 0  # The standard has no negative zero here.
+    return select(magnitude(x) < 0.5, near, broadcast_op("Exp", x) - 1)
 
 
 def float_remainder(x: Tensor, y: Tensor) -> Tensor:
