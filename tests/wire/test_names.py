@@ -75,6 +75,7 @@ def test_dtypes_compare_by_value():
     assert tt.float32 == np.float32
     assert np.dtype("float32") == tt.float32
     assert tt.float32 != np.float64
+    assert tt.float32.__name__ == np.float32.__name__
     assert tt.float64 != None  # noqa: E711  NumPy's own dtype says that they are equal.
     assert {np.dtype("int8"): 1}[tt.int8] == 1
     assert np.zeros(1, tt.uint16).dtype == np.uint16

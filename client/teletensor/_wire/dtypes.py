@@ -18,7 +18,7 @@ class DType:
     """The type of a tensor's elements. It equals the NumPy dtype of the same name."""
 
     def __init__(self, name: str, code: int, kind: Kind, itemsize: int) -> None:
-        self.name = name
+        self.name = self.__name__ = name  # `np.float32` has the second.
         self.itemsize = itemsize
         self._code = code
         self._kind = kind
