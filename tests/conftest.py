@@ -8,7 +8,8 @@ from tests.support.workers import Daemon
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it when it is imported.
-os.environ.pop("TELETENSOR_CLUSTER", None)
+for name in [name for name in os.environ if name.startswith("TELETENSOR_")]:
+    del os.environ[name]
 
 settings.register_profile(
     "seeded",
@@ -22,9 +23,14 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    """The addresses of the two workers that most tests share. The second has two CPU devices."""
-    with Daemon() as first, Daemon("--cpu-devices", "2") as second:
+def data_root(tmp_path_factory):
+    return tmp_path_factory.mktemp("data")
+
+
+@pytest.fixture(scope="session")
+def cluster(data_root):
+    """The two workers that most tests share. The first has files, and the second two CPUs."""
+    with Daemon("--data-root", data_root) as first, Daemon("--cpu-devices", "2") as second:
         yield [first.address, second.address]
         assert "Traceback" not in first.output() + second.output()
 

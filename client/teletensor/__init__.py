@@ -50,6 +50,7 @@ from teletensor._remote.executor import Executor as Executor
 from teletensor._tracing.control import cond as cond, while_loop as while_loop
 from teletensor._tracing.function import function as function
 from teletensor._tracing.graph import Graph as Graph
+from teletensor._wire.credentials import TLS as TLS
 from teletensor._wire.dtypes import (
     DType as DType,
     bfloat16 as bfloat16,

@@ -12,11 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 import teletensor as tt
-from tests.support.workers import COMMAND, Daemon, unused_address
-
-
-def run(*arguments):
-    return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=150)
+from tests.support.workers import COMMAND, Daemon, run, status, unused_address
 
 
 def test_status(ctx, cluster):
@@ -56,7 +52,7 @@ def test_the_thread_count_is_set_and_ctrl_c_stops_cleanly():
             with tt.connect(each.address):
                 x = tt.asarray(np.eye(500))
                 assert (x @ x).numpy().trace() == 500
-            counts.append(psutil.Process(each.process.pid).num_threads())
+            counts.append(psutil.Process(status(each.address)["pid"]).num_threads())
         assert counts[1] - counts[0] >= 39
         daemon.process.send_signal(signal.SIGINT)
         assert daemon.process.wait() == 0

@@ -9,23 +9,23 @@ import psutil
 import pytest
 
 import teletensor as tt
-from tests.support.workers import eventually, live, status
+from tests.support.workers import eventually, gone, live
 
 
-def gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
+@pytest.mark.filterwarnings("ignore:.*is not answering")
 def test_workers_outlive_the_thread_that_started_them_and_stop_at_close(tmp_path, monkeypatch):
     (tmp_path / "tensorflow.py").write_text("raise SystemExit('shadowed')")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TELETENSOR_ALLOW_OP", "PrintV2")
+    monkeypatch.setenv("TELETENSOR_TOKEN_FILE", "meant-for-another-worker")
     with ThreadPoolExecutor() as pool:
         ctx = pool.submit(tt.local, workers=2, cpu_devices=2).result()
     with ctx:
-        pids = live(ctx.addresses, "pid")
+        with pytest.raises(tt.errors.UnauthenticatedError):
+            tt.connect(ctx.addresses[0])
+        token = ctx._workers[0].credentials.token
+        pids = live(ctx.addresses, "pid", token)
+        assert token not in " ".join(psutil.Process(pids[0]).cmdline())
         assert len(ctx.devices) == 4
         x = tt.asarray(1, device=ctx.devices[3]) + 1
         assert int(x) == 2
@@ -35,7 +35,8 @@ def test_workers_outlive_the_thread_that_started_them_and_stop_at_close(tmp_path
         os.kill(pids[1], signal.SIGKILL)
         with pytest.raises(tt.errors.WorkerLostError, match="SIGKILL"):
             x.numpy()
-        assert int(tt.asarray(2) + 1) == 3
+        assert [int(tt.asarray(2, device=each) + 1) for each in ctx.devices] == [3] * 4
+        pids += live(ctx.addresses, "pid", token)
     assert all(map(gone, pids))
 
 
@@ -45,10 +46,11 @@ def test_workers_die_with_a_killed_parent():
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as parent:
-        pid = status(parent.stdout.readline().strip())["pid"]
-        assert os.getsid(pid) == pid  # So that Ctrl-C misses it.
+        parent.stdout.readline()
+        pids = [each.pid for each in psutil.Process(parent.pid).children(recursive=True)]
+        assert [os.getsid(pid) for pid in pids] == [pids[0]] * 2  # So that Ctrl-C misses them.
         parent.kill()
-    eventually(lambda: gone(pid))
+    eventually(lambda: all(map(gone, pids)))
 
 
 def test_without_the_extra_the_error_names_it(monkeypatch):

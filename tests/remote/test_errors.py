@@ -110,15 +110,15 @@ def test_a_closed_context(ctx, use):
         use(ctx, x)
 
 
-def test_closing_waits_for_ops_with_no_output(ctx, tmp_path, monkeypatch):
+def test_closing_waits_for_ops_with_no_output(ctx, data_root, monkeypatch):
     monkeypatch.setattr("teletensor._remote.context._DRAIN_SECONDS", 0)
     with tt.Executor():
         busy = tt.eye(700)
         for _ in range(20):
             busy = busy @ busy
-        ops.WriteFile(filename=str(tmp_path / "saved"), contents="done")
+        ops.WriteFile(filename=str(data_root / "saved"), contents="done")
     ctx.close()
-    assert (tmp_path / "saved").read_text() == "done"
+    assert (data_root / "saved").read_text() == "done"
 
 
 def test_closing_warns_of_a_blocked_op_with_no_output(ctx):

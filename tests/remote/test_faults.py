@@ -1,9 +1,12 @@
 import _thread
+import math
 import os
 import random
 import signal
-import threading
+import subprocess
+import sys
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -11,7 +14,9 @@ import pytest
 import teletensor as tt
 from tests.support.ops import Gate, read, variable
 from tests.support.proxy import Proxy
-from tests.support.workers import Daemon, eventually, live, run_python
+from tests.support.workers import eventually, live, run_python
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is not answering")
 
 
 def interrupt_in(seconds):
@@ -68,15 +73,27 @@ def test_each_op_runs_once_across_cuts(cluster):
             assert int(read(counter, tt.int64)) == 50 * round
 
 
-def test_a_transfer_survives_a_cut(cluster):
-    array = np.arange(1 << 20)
-    with Proxy(cluster[0]) as proxy, tt.connect(proxy.address):
-        proxy.cut_after = 3 << 20
+@pytest.mark.parametrize("route", ["client", "peer", "relay"])
+def test_a_transfer_goes_on_from_where_it_was_cut(cluster, route):
+    """No connection lasts for a quarter of the tensor, so starting again would never end."""
+    array, rng = np.arange(2 << 20), random.Random(0)
+    with (
+        Proxy(cluster[0]) as proxy,
+        tt.connect([proxy.address, cluster[1]]) as ctx,
+        warnings.catch_warnings(action="error"),
+    ):
+        if route == "relay":
+            ctx._copies._relayed[tuple(ctx._workers)] = math.inf
+        proxy.cut_every = lambda: rng.randrange(2 << 20, 4 << 20)
         x = tt.asarray(array)
-        assert proxy.cut_after is None
-        proxy.cut_after = 3 << 20
-        np.testing.assert_array_equal(x.numpy(), array)
-        assert proxy.cut_after is None
+        cuts, received = proxy.cuts, ctx.stats().bytes_received
+        y = x if route == "client" else x.to_device("/task:1")
+        np.testing.assert_array_equal(y.numpy(), array)
+        assert cuts >= 4
+        assert proxy.cuts - cuts >= 4
+        if route == "peer":
+            assert ctx.stats().bytes_received - received < 1.1 * array.nbytes
+        proxy.cut_every = None
 
 
 def test_an_unreachable_worker_is_named_and_may_come_back(cluster):
@@ -110,20 +127,6 @@ def test_a_copy_from_an_unreachable_worker_stays_queued(cluster):
         eventually(lambda: "Tensor([1., 1." in repr(y))
 
 
-def test_a_stopped_worker_says_so(cluster):
-    with Daemon() as daemon, tt.connect([daemon.address, cluster[0]]) as ctx:
-        x = Gate().block()
-        threading.Timer(0.3, daemon.process.terminate).start()
-        with pytest.raises(tt.errors.WorkerLostError, match="SIGTERM") as caught:
-            x.numpy()
-        assert caught.value.address == daemon.address
-        assert daemon.process.wait() == 0
-        assert int(tt.asarray(1, device="/task:1") + 1) == 2
-        with pytest.raises(tt.errors.WorkerLostError):
-            ctx.sync()
-        ctx.sync()
-
-
 def test_a_lease_is_renewed_and_runs_out_in_silence(cluster):
     with Proxy(cluster[0]) as proxy, tt.connect(proxy.address, lease=2):
         x = tt.asarray(1)
@@ -135,25 +138,78 @@ def test_a_lease_is_renewed_and_runs_out_in_silence(cluster):
         proxy.refusing = False
         with pytest.raises(tt.errors.WorkerLostError, match="lease"):
             x.numpy()
+        assert int(tt.asarray(1) + 1) == 2
+
+
+SLEEPER = """
+import sys, warnings, teletensor as tt
+warnings.simplefilter("error")
+tt.connect(sys.argv[1], reconnect_timeout=2)
+x = tt.asarray(20) + 1
+x.numpy()
+print(flush=True)
+input()
+print(tt.fetch(x * 2, timeout=2))
+"""
+
+
+def test_a_client_that_sleeps_through_its_timeouts_carries_on(cluster):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        Proxy(cluster[0]) as proxy,
+        subprocess.Popen([sys.executable, "-c", SLEEPER, proxy.address], **pipes) as client,
+    ):
+        client.stdout.readline()
+        proxy.replies_flow.clear()
+        sent = proxy.bytes_up
+        print(file=client.stdin, flush=True)
+        eventually(lambda: proxy.bytes_up > sent + 50)  # It is waiting.
+        client.send_signal(signal.SIGSTOP)
+        time.sleep(3)
+        proxy.cut()
+        proxy.replies_flow.set()
+        client.send_signal(signal.SIGCONT)
+        assert client.communicate()[0] == "42\n"
+
+
+def test_a_long_kernel_raises_no_alarm_and_what_is_behind_it_can_be_dropped(cluster):
+    with (
+        tt.connect(cluster[0], reconnect_timeout=0.2) as ctx,
+        warnings.catch_warnings(action="error"),
+    ):
+        kinds = {"output_types": [tt.int64], "output_shapes": [[]]}
+        numbers = tt.raw_ops.RangeDataset(start=7, stop=8, step=1, **kinds)
+        slow = tt.raw_ops.SleepDataset(  # For longer than a ping may take.
+            input_dataset=numbers, sleep_microseconds=6_000_000, **kinds
+        )
+        ctx.sync()
+        (seven,) = tt.raw_ops.DatasetToSingleElement(dataset=slow, **kinds)
+        assert int(seven) == 7
+        behind = Gate().block() + 1
+        ctx.cancel()
+        with pytest.raises(tt.errors.CancelledError):
+            behind.numpy()
 
 
 FORK = """
 import os, sys, teletensor as tt
-tt.connect(sys.argv[1])
+ctx = tt.connect(sys.argv[1])
 x = tt.asarray(1) + 1
 if os.fork() == 0:
-    try:
-        x.numpy()
-    except tt.errors.FailedPreconditionError as error:
-        print(error, flush=True)
-    del x
-    os._exit(0)
-os.wait()
+    for use in (x.numpy, lambda: x + 1, lambda: tt.ones(1), lambda: tt.connect(sys.argv[1])):
+        try:
+            use()
+        except tt.errors.FailedPreconditionError as error:
+            print(error, flush=True)
+    del x, use
+    ctx.close()
+    sys.exit(0)
+assert os.wait()[1] == 0
 print(int(x + 1))
 """
 
 
 def test_a_forked_child_cannot_use_or_harm_the_context(cluster):
-    child, parent = run_python(FORK, cluster[0]).stdout.splitlines()
-    assert "spawn" in child
+    *child, parent = run_python(FORK, cluster[0]).stdout.splitlines()
+    assert ["spawn" in line for line in child] == [True] * 4
     assert parent == "3"

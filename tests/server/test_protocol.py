@@ -1,73 +1,16 @@
-"""A client written from docs/protocol.md alone, which also sends what ours never would."""
-
-import secrets
-from queue import SimpleQueue
+import contextlib
+import threading
+import time
 
 import grpc
 import numpy as np
 import pytest
+from google.protobuf.message import DecodeError
 from hypothesis import given, strategies as st
 
 from teletensor._wire import worker_pb2 as pb
-from tests.support.workers import status
-
-FLOAT = 1
-NEG = pb.Signature(id=1, op="Neg", attrs=[pb.Attr(name="T", types=[FLOAT])], inputs=1, outputs=1)
-SELECT = [-pb.SELECT, 100, 0, 0]
-TWO = pb.Value(dtype=FLOAT, shape=[1], data=np.float32(2).tobytes())
-
-
-class Client:
-    def __init__(self, address):
-        self.channel = grpc.insecure_channel(address)
-        key = secrets.token_bytes(16)
-        opened = self.call(
-            "Open", pb.OpenRequest(min_version=1, max_version=1, key=key), pb.OpenReply
-        )
-        self.key = pb.ContextKey(incarnation=opened.incarnation, key=key)
-        self.sent = self.epoch = 0
-        self.queues = []
-        self.attach()
-
-    def call(self, method, request, reply, kind="unary_unary"):
-        stub = getattr(self.channel, kind)(
-            f"/teletensor.v1.Worker/{method}",
-            lambda each: each.SerializeToString(),
-            reply.FromString,
-        )
-        return stub(request, timeout=60)
-
-    def attach(self):
-        self.epoch += 1
-        self.queues.append(SimpleQueue())
-        self.queues[-1].put(pb.Batch(attach=pb.Attach(context=self.key, epoch=self.epoch)))
-        self.replies = self.call("Link", iter(self.queues[-1].get, None), pb.Reply, "stream_stream")
-
-    def send(self, **fields):
-        self.sent += 1
-        batch = pb.Batch(number=self.sent, **fields)
-        self.queues[-1].put(batch)
-        return batch
-
-    def fetch(self, handle):
-        """The value, or the error that ended the context."""
-        request = 10**6 + self.sent
-        self.send(code=[-pb.FETCH, request, handle])
-        for reply in self.replies:
-            if reply.HasField("lost"):
-                return pb.Value(error=reply.lost)
-            for answer in reply.answers:
-                if answer.request == request:
-                    return answer.value
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exc_info):
-        self.call("Close", self.key, pb.CloseReply)
-        for queue in self.queues:
-            queue.put(None)
-        self.channel.close()
+from tests.support.raw_client import FLOAT, NEG, SELECT, TWO, Client
+from tests.support.workers import eventually, status
 
 
 @pytest.fixture
@@ -153,3 +96,81 @@ def test_versions_that_do_not_overlap_are_both_named(client):
     message = client.call("Open", request, pb.OpenReply).error.message
     assert "7 to 9" in message
     assert "1 to 1" in message
+
+
+_WORDS = st.integers(0, 4) | st.sampled_from([2**31, 2**63 - 1])
+_VALUES = st.builds(
+    pb.Value,
+    dtype=st.sampled_from([0, 1, 7, 9, 10, 20, 21, 101]),
+    shape=st.lists(st.integers(-1, 3) | st.just(2**62), max_size=3),
+    data=st.binary(max_size=24),
+    bulk_size=_WORDS,
+)
+_ATTRS = st.builds(
+    pb.Attr,
+    name=st.sampled_from(["T", "N", "dtype", "value", "f", "Tin", "Tout", "axis"]),
+    types=st.lists(st.sampled_from([0, 1, 20, 21]), max_size=2),
+    ints=st.lists(st.integers(-1, 2**40), max_size=1),
+    tensors=st.lists(st.builds(pb.TensorAttr, proto=st.binary(max_size=12)), max_size=1),
+    funcs=st.lists(st.builds(pb.Graph, results=st.lists(st.integers(-2, 2))), max_size=1),
+)
+_SIGNATURES = st.builds(
+    pb.Signature,
+    id=st.integers(0, 2),
+    op=st.sampled_from(["Neg", "Const", "Pack", "StatefulPartitionedCall", ""]),
+    attrs=st.lists(_ATTRS, max_size=4),
+    inputs=st.integers(0, 2),
+    outputs=st.integers(0, 2),
+)
+
+
+@given(
+    st.lists(_SIGNATURES, max_size=3),
+    st.lists(_VALUES, min_size=1, max_size=2),
+    st.lists(st.integers(-2, 2), max_size=8),
+    st.binary(max_size=8),
+)
+def test_any_batch_gives_a_value_or_an_error(cluster, signatures, values, code, tail):
+    with Client(cluster[0]) as client:
+        batch = pb.Batch(signatures=signatures, values=values, code=[*SELECT, -pb.PUT, 1, 0, *code])
+        with contextlib.suppress(DecodeError):
+            batch.MergeFromString(tail)
+        client.send(**{field.name: each for field, each in batch.ListFields() if field.number > 3})
+        answer = client.fetch(1)
+        assert answer.dtype or answer.error.code not in (0, grpc.StatusCode.INTERNAL.value[0])
+    assert status(cluster[0])["restarts"] == 0
+
+
+def test_a_client_that_ignores_its_credit_is_ended(client, cluster):
+    ticket = pb.Ticket(secret=bytes(16))  # Nobody relays it, so the ops wait.
+    client.send(signatures=[NEG], tickets=[ticket], code=[-pb.IMPORT, 1, 0])
+    client.send(code=SELECT + [word for id in range(200, 70_000) for word in (1, 0, id, 1)])
+    assert "ops queued on one executor, over the limit of 65536" in client.fetch(1).error.message
+
+
+def test_replies_stop_until_they_are_acknowledged(client):
+    large = pb.Value(dtype=FLOAT, shape=[1 << 18], data=bytes(1 << 20))
+    fetches = [word for request in range(1, 101) for word in (-pb.FETCH, request, 1)]
+    client.send(values=[large], code=[*SELECT, -pb.PUT, 1, 0, *fetches])
+    answers, last = [], []
+
+    def read():
+        for reply in client.replies:
+            answers.extend(answer.request for answer in reply.answers)
+            last.append(reply.number)
+            if len(answers) == 100:
+                return
+
+    threading.Thread(target=read, daemon=True).start()
+    eventually(lambda: len(answers) >= 32)
+    time.sleep(0.5)
+    assert len(answers) < 40
+    eventually(lambda: client.queues[-1].put(pb.Batch(ack=max(last))) or len(answers) == 100)
+
+
+def test_ids_reach_only_the_contexts_own_handles(client, cluster):
+    assert_serves(client)
+    with Client(cluster[0]) as other:
+        other.send(frees=[50, 51], code=[-pb.CANCEL, 100])
+        assert "unknown handle" in other.fetch(51).error.message
+    assert client.fetch(50).data == TWO.data

@@ -19,11 +19,14 @@ class Proxy:
         self.replies_flow.set()
         self.bytes_up = self.bytes_down = 0
         self.cut_after = None  # Cut once, when this many more bytes have passed.
+        self.cut_every = None  # Gives the next `cut_after`.
+        self.cuts = 0
         self._lock = threading.Lock()
         self._sockets = []
         _spawn(self._accept)
 
     def cut(self):
+        self.cuts += 1
         sockets, self._sockets = self._sockets, []
         for each in sockets:
             _shut(each)
@@ -70,7 +73,7 @@ class Proxy:
                     self.replies_flow.wait()
                     self.bytes_down += len(data)
                 with self._lock:
-                    left = self.cut_after
+                    left = self.cut_after or (self.cut_every and self.cut_every())
                     if left is not None:
                         self.cut_after = left - len(data) if left > len(data) else None
                 if left is not None and left <= len(data):

@@ -1,23 +1,33 @@
 """Real worker processes for tests."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 
+import psutil
+
 from teletensor._cli.status import worker_status
 from teletensor._wire.addresses import parse_address
+from teletensor._wire.credentials import Credentials
 
 COMMAND = [sys.executable, "-m", "teletensor"]
 
 
 class Daemon:
-    def __init__(self, *flags, listen="127.0.0.1:0"):
-        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+    def __init__(self, *flags, listen="127.0.0.1:0", env=None):
+        self.log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         command = [*COMMAND, "serve", "--listen", listen, "--parent", str(os.getpid()), *flags]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self.log, text=True)
+        self.process = subprocess.Popen(
+            command,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            text=True,
+            env=os.environ | (env or {}),
+        )
         self._address = None
 
     @property
@@ -36,17 +46,17 @@ class Daemon:
         return self
 
     def __exit__(self, *exc_info):
-        self.process.kill()
+        self.process.send_signal(signal.SIGQUIT)
         self.process.communicate()
         self.log.close()
 
 
-def status(address):
-    return worker_status(parse_address(address), timeout=10)
+def status(address, token=None, tls=None):
+    return worker_status(parse_address(address), Credentials.find(token, tls), timeout=10)
 
 
-def live(addresses, field="live_tensors"):
-    return [status(address)[field] for address in addresses]
+def live(addresses, field="live_tensors", token=None):
+    return [status(address, token)[field] for address in addresses]
 
 
 def eventually(condition, seconds=20):
@@ -65,3 +75,16 @@ def unused_address():
 def run_python(source, *arguments, **options):
     command = [sys.executable, "-c", source, *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
+
+
+def run(*arguments, **options):
+    """Runs `teletensor`."""
+    command = [*COMMAND, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

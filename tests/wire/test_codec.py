@@ -11,6 +11,12 @@ from teletensor._wire.summary import MAX_BYTES, summarize
 LARGE = np.arange(700 * 900, dtype=np.float32).reshape(700, 900)
 
 
+def read_data(value, stream):
+    assembly = chunks.Assembly(value)
+    assembly.fill(stream, 0)
+    return assembly.data
+
+
 @pytest.mark.parametrize(
     "array", [LARGE, LARGE.T, LARGE[::-1, ::2], LARGE.astype(">f4"), LARGE.astype(np.int64)]
 )
@@ -20,7 +26,7 @@ def test_chunks_are_valid_protobuf_and_read_back(array):
     parsed = b"".join(pb.Chunk.FromString(chunk).data for chunk in written)
     assert parsed == array.astype("<f4").tobytes()
     stream = iter(written)
-    assert bytes(chunks.read_data(chunks.read_header(stream).value, stream)) == parsed
+    assert bytes(read_data(chunks.read_header(stream).value, stream)) == parsed
 
 
 @given(st.lists(st.binary(max_size=20), max_size=8))
@@ -48,7 +54,7 @@ def test_a_stream_of_the_wrong_length_is_refused(pieces, message):
     value = pb.Value(dtype=dtypes.uint8._code, shape=[8], bulk_size=8)
     stream = (pb.Chunk(data=piece).SerializeToString() for piece in pieces)
     with pytest.raises(InvalidArgumentError, match=message):
-        chunks.read_data(value, stream)
+        read_data(value, stream)
 
 
 @pytest.mark.parametrize("shape", [(10**9,), (1000,) * 3, (2,) * 30, (7,) * 9, (0, 10**6)])

@@ -1,13 +1,16 @@
 """The commands and their flags. Each imports what it needs when it runs."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from teletensor._wire.errors import Error
-from teletensor._wire.protocol import DEFAULT_PORT, RELEASE
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.credentials import TLS, Credentials
+from teletensor._wire.errors import Error, wire_text
+from teletensor._wire.protocol import RELEASE
 
 app = typer.Typer(
     help="Run tensor operations on other machines.",
@@ -33,62 +36,109 @@ def _common(
     pass
 
 
-@app.command()
-def serve(
-    listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where to listen. Port 0 picks one.")
-    ] = f"127.0.0.1:{DEFAULT_PORT}",
-    advertise: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="Where peers dial, if not where the client does."),
-    ] = None,
-    cpu_devices: Annotated[
-        int, typer.Option(min=1, max=1024, metavar="N", help="Logical CPU devices.")
-    ] = 1,
-    threads: Annotated[
-        int | None,
-        typer.Option(min=1, max=4096, metavar="N", help="Kernel threads. Default: one per core."),
-    ] = None,
-    max_lease: Annotated[
-        float,
-        typer.Option(min=0, metavar="SECONDS", help="Keep a silent client's tensors; 0 for ever."),
-    ] = 12 * 3600,
-    insecure: Annotated[
-        bool, typer.Option("--insecure", help="Listen beyond loopback, open to anyone.")
-    ] = False,
-    parent: Annotated[int | None, typer.Option(hidden=True)] = None,
-) -> None:
+_Addresses = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="ADDRESS...", help="Workers. Default: TELETENSOR_CLUSTER."),
+]
+_Timeout = Annotated[float, typer.Option(min=0, max=3600, metavar="SECONDS")]
+_Token = Annotated[str | None, typer.Option(metavar="SECRET", help="Default: TELETENSOR_TOKEN.")]
+_Ca = Annotated[Path | None, typer.Option(metavar="FILE", help="Use TLS, and trust this CA.")]
+_Cert = Annotated[Path | None, typer.Option(metavar="FILE", help="A client certificate.")]
+_Key = Annotated[Path | None, typer.Option(metavar="FILE", help="Its key.")]
+
+
+def _credentials(token: str | None, *files: Path | None) -> Credentials:
+    return Credentials.find(token, TLS(*files) if any(files) else None)
+
+
+# Its flags, and their help, come from the server's table of settings.
+@app.command(
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)
+def serve(command: typer.Context) -> None:
     """Run a worker."""
     from teletensor._launch.local import require_server
-    from teletensor._wire.addresses import parse_address
-    from teletensor_server.daemon.serve import serve
-    from teletensor_server.policy.settings import Settings
+    from teletensor_server.daemon.logs import start_logging
+    from teletensor_server.daemon.supervisor import serve
+    from teletensor_server.policy.sources import read_settings
 
-    settings = Settings(
-        listen=parse_address(listen, listening=True),
-        advertise=None if advertise is None else parse_address(advertise),
-        cpu_devices=cpu_devices,
-        threads=threads,
-        max_lease=max_lease,
-        insecure=insecure,
-    )
+    start_logging()
+    settings, parent = read_settings(command.args, os.environ)
     require_server("teletensor serve")
     serve(settings, parent)
 
 
 @app.command()
 def status(
-    addresses: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="ADDRESS...", help="Workers. Default: TELETENSOR_CLUSTER."),
-    ] = None,
+    addresses: _Addresses = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
-    timeout: Annotated[float, typer.Option(min=0, max=3600, metavar="SECONDS")] = 5,
+    contexts: Annotated[bool, typer.Option("--contexts", help="List the contexts too.")] = False,
+    timeout: _Timeout = 5,
+    token: _Token = None,
+    tls_ca: _Ca = None,
+    tls_cert: _Cert = None,
+    tls_key: _Key = None,
 ) -> None:
     """Show what workers hold. Exits with 1 if one does not answer."""
     from teletensor._cli.status import show_status
 
-    raise typer.Exit(0 if show_status(addresses, as_json, timeout) else 1)
+    credentials = _credentials(token, tls_ca, tls_cert, tls_key)
+    raise typer.Exit(0 if show_status(addresses, credentials, timeout, as_json, contexts) else 1)
+
+
+@app.command()
+def evict(
+    addresses: _Addresses = None,
+    context: Annotated[
+        list[int] | None,
+        typer.Option(
+            min=1, max=1 << 62, metavar="N", help="This one, even if connected; repeatable."
+        ),
+    ] = None,
+    user: Annotated[str, typer.Option(metavar="NAME", help="Only this token name's.")] = "",
+    idle: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="Those whose clients are silent this long."),
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Connected ones too.")] = False,
+    timeout: _Timeout = 5,
+    token: _Token = None,
+    tls_ca: _Ca = None,
+    tls_cert: _Cert = None,
+    tls_key: _Key = None,
+) -> None:
+    """Free the contexts of clients that are gone, or those that are named."""
+    from teletensor._cli.evict import evict_contexts
+
+    request = pb.EvictRequest(
+        contexts=context,
+        user=wire_text(user),
+        silent_seconds=idle,
+        connected=everything or bool(context) or idle is not None,
+    )
+    credentials = _credentials(token, tls_ca, tls_cert, tls_key)
+    raise typer.Exit(0 if evict_contexts(addresses, request, credentials, timeout) else 1)
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def certs(
+    command: typer.Context,
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME...", help="Names and IP addresses that workers are dialled by."),
+    ] = None,
+    client: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Make a client certificate for this user; repeatable."),
+    ] = None,
+    days: Annotated[int, typer.Option(min=1, max=3650, help="How long they are valid.")] = 825,
+) -> None:
+    """Make a certificate authority and certificates. An authority already in DIR is kept."""
+    from teletensor._cli.certs import make_certificates
+
+    make_certificates(folder, [*(host or ()), *command.args], client or [], days)
 
 
 @app.command()

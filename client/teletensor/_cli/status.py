@@ -13,13 +13,20 @@ from rich.text import Text
 from teletensor._remote import grpc_calls
 from teletensor._remote.options import CLUSTER_VARIABLE, read_target
 from teletensor._wire.addresses import Address
+from teletensor._wire.credentials import Credentials
 from teletensor._wire.errors import Error, InvalidArgumentError
-from teletensor._wire.summary import format_bytes
+from teletensor._wire.summary import format_bytes, printable
 
 
-def worker_status(address: Address, timeout: float) -> dict[str, Any]:
+def named_workers(addresses: list[str] | None) -> list[Address]:
+    if not addresses and not os.environ.get(CLUSTER_VARIABLE, "").strip():
+        raise InvalidArgumentError(f"name a worker, as HOST:PORT, or set {CLUSTER_VARIABLE}")
+    return list(read_target(",".join(addresses) if addresses else None).values())
+
+
+def worker_status(address: Address, credentials: Credentials, timeout: float) -> dict[str, Any]:
     try:
-        reply = grpc_calls.status(address, timeout)
+        reply = grpc_calls.status(address, credentials, timeout)
     except Error as error:
         return {"address": str(address), "error": str(error)}
     return {
@@ -33,27 +40,73 @@ def worker_status(address: Address, timeout: float) -> dict[str, Any]:
         "version": reply.release,
         "tensorflow": reply.tensorflow,
         "uptime_seconds": round(reply.uptime_seconds, 1),
+        "max_memory": reply.max_memory,
+        "restarts": reply.restarts,
+        "context_list": [
+            {
+                "context": each.context,
+                "user": each.user,
+                "client": each.client,
+                "live_tensors": each.live_tensors,
+                "live_bytes": each.live_bytes,
+                "connected": each.connected,
+                "silent_seconds": round(each.silent_seconds, 1),
+            }
+            for each in reply.context_list
+        ],
     }
 
 
-def show_status(addresses: list[str] | None, as_json: bool, timeout: float) -> bool:
+def _print_table(columns: list[str], rows: list[list[Any]]) -> None:
+    table = Table(*columns, box=None)
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    table.columns[0].no_wrap = True
+    Console().print(table)
+
+
+def _print_workers(workers: list[dict[str, Any]]) -> None:
+    keys = ["address", "pid", "contexts", "live_tensors"]
+    rows = [
+        [*map(each.get, keys), format_bytes(each["live_bytes"]), " ".join(each["devices"])]
+        for each in workers
+    ]
+    _print_table([*keys[:3], "tensors", "memory", "devices"], rows)
+
+
+def _print_contexts(workers: list[dict[str, Any]]) -> None:
+    rows = [
+        [
+            worker["address"],
+            *map(each.get, ("context", "user", "client")),
+            format_bytes(each["live_bytes"]),
+            "connected" if each["connected"] else f"gone for {each['silent_seconds']:.0f} s",
+        ]
+        for worker in workers
+        for each in worker["context_list"]
+    ]
+    _print_table(["address", "context", "user", "client", "memory", "state"], rows)
+
+
+def show_status(
+    addresses: list[str] | None,
+    credentials: Credentials,
+    timeout: float,
+    as_json: bool,
+    contexts: bool,
+) -> bool:
     """Returns whether every worker answered."""
-    if not addresses and not os.environ.get(CLUSTER_VARIABLE, "").strip():
-        raise InvalidArgumentError(f"name a worker, as HOST:PORT, or set {CLUSTER_VARIABLE}")
-    cluster = read_target(",".join(addresses) if addresses else None)
+    cluster = named_workers(addresses)
     with ThreadPoolExecutor(len(cluster)) as pool:
-        workers = list(pool.map(lambda address: worker_status(address, timeout), cluster.values()))
+        workers = list(pool.map(lambda each: worker_status(each, credentials, timeout), cluster))
     answered = [worker for worker in workers if "error" not in worker]
     if as_json:
         print(json.dumps(workers, indent=2))
     elif answered:
-        table = Table("address", "pid", "contexts", "tensors", "memory", "devices", box=None)
-        for worker in answered:
-            cells = [str(worker[key]) for key in ("address", "pid", "contexts", "live_tensors")]
-            cells += [format_bytes(worker["live_bytes"]), " ".join(worker["devices"])]
-            table.add_row(*map(Text, cells))
-        table.columns[0].no_wrap = True
-        Console().print(table)
+        _print_workers(answered)
+        if contexts:
+            print()
+            _print_contexts(answered)
     for worker in workers:
         if "error" in worker:
             print(f"teletensor: {worker['error']}", file=sys.stderr)

@@ -6,8 +6,7 @@ from typing import Any
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.attrs import AttrValue, encode_attr
 from teletensor._wire.dtypes import DType
-from teletensor._wire.errors import InvalidArgumentError
-from teletensor._wire.protocol import MAX_ARITY, MAX_MESSAGE_BYTES
+from teletensor._wire.limits import check_signature
 
 
 class Signature:
@@ -26,10 +25,6 @@ class Signature:
         effect: bool = False,
         gradient: Any = None,
     ) -> None:
-        if max(inputs, len(outputs)) > MAX_ARITY:
-            raise InvalidArgumentError(
-                f"{op}: an op may have {MAX_ARITY} inputs or outputs at most"
-            )
         self.op = op
         self.attrs = attrs
         self.outputs = outputs
@@ -43,8 +38,4 @@ class Signature:
             outputs=len(outputs),
             effect=effect,
         )
-        if self.message.ByteSize() > MAX_MESSAGE_BYTES // 2:
-            raise InvalidArgumentError(
-                f"{op}: its attrs take {self.message.ByteSize()} bytes, over the limit of "
-                f"{MAX_MESSAGE_BYTES // 2}; send large values with asarray"
-            )
+        check_signature(self.message)

@@ -10,7 +10,9 @@ from teletensor._remote.context import Context
 from teletensor._remote.grpc_calls import open_all
 from teletensor._remote.options import CLUSTER_VARIABLE, Options, Placement, Target, read_target
 from teletensor._wire import dtypes
+from teletensor._wire.credentials import TLS, Credentials
 from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.grpc_stub import check_not_forked
 
 
 def connect(
@@ -24,6 +26,8 @@ def connect(
     job: str = "localhost",
     task: int = 0,
     reconnect_timeout: float = 30,
+    token: str | None = None,
+    tls: TLS | None = None,
 ) -> Context:
     """Opens a context on running workers, and makes it the default.
 
@@ -39,10 +43,14 @@ def connect(
             and warns, and `"explicit"` raises.
         job: With `task`, names the client's own address space.
         reconnect_timeout: Seconds that a wait gives a broken link to come back.
+        token: The secret that the workers ask for. `None` reads `TELETENSOR_TOKEN`.
+        tls: For workers that use TLS. `None` reads `TELETENSOR_TLS_CA`, and if that is set,
+            `TELETENSOR_TLS_CERT` and `TELETENSOR_TLS_KEY`.
     """
     default_float = dtypes.as_dtype(default_float)
+    credentials = Credentials.find(token, tls)
     options = Options(
-        timeout, lease, device, default_float, placement, job, task, reconnect_timeout
+        timeout, lease, device, default_float, placement, job, task, reconnect_timeout, credentials
     )
     return open_context(target, options)
 
@@ -60,6 +68,7 @@ def open_context(target: Target | None, options: Options) -> Context:
 
 
 def _connect_from_environment() -> Context | None:
+    check_not_forked()
     return connect() if os.environ.get(CLUSTER_VARIABLE, "").strip() else None
 
 

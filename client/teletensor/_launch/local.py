@@ -2,25 +2,19 @@
 
 import contextlib
 import importlib.util
-import os
-import select
-import signal
-import subprocess
+import secrets
 import sys
-import tempfile
-import threading
-import time
 from typing import Any
 
 from teletensor._core.device import Device
 from teletensor._launch.connect import open_context
+from teletensor._launch.process import WorkerProcess
 from teletensor._remote.context import Context
 from teletensor._remote.options import Options, Placement, check_count
 from teletensor._wire import dtypes
-from teletensor._wire.errors import MissingExtraError, UnavailableError
-
-_START_SECONDS = 180  # TensorFlow's first import from a slow disk can take over a minute.
-_READY = b"listening on "
+from teletensor._wire.credentials import Credentials
+from teletensor._wire.errors import MissingExtraError
+from teletensor._wire.grpc_stub import check_not_forked
 
 
 def local(
@@ -35,8 +29,8 @@ def local(
 ) -> Context:
     """Starts worker processes on this machine, and opens a context on them.
 
-    They stop when the context closes or this process ends, however it ends. It needs the
-    `[server]` extra.
+    They stop when the context closes or this process ends, however it ends, and only this context
+    has their token. It needs the `[server]` extra.
 
     Args:
         workers: How many processes. They are the tasks of job `worker`.
@@ -45,12 +39,14 @@ def local(
     """
     check_count("workers", workers, least=1)
     check_count("cpu_devices", cpu_devices, least=1)
-    options = Options(30, None, device, dtypes.as_dtype(default_float), placement, job, task, 30)
+    token, default_float = secrets.token_hex(32), dtypes.as_dtype(default_float)
+    options = Options(30, None, device, default_float, placement, job, task, 30, Credentials(token))
+    check_not_forked()
     require_server("tt.local()")
     with contextlib.ExitStack() as cleanup:
         processes = []
         for _ in range(workers):
-            processes.append(_Process(cpu_devices))
+            processes.append(WorkerProcess(token, "--cpu-devices", str(cpu_devices)))
             cleanup.callback(processes[-1].stop)
         context = open_context([process.address() for process in processes], options)
         for worker, process in zip(context._workers, processes, strict=True):
@@ -70,65 +66,3 @@ def require_server(user: str) -> None:
                 f"{user} needs the [server] extra, which brings TensorFlow: "
                 'pip install "teletensor[server]"'
             )
-
-
-def _forward(pipe: int) -> None:
-    """Passes on what ops print. The worker would block if its pipe filled up."""
-    with open(pipe, "rb", buffering=0) as output:
-        while text := output.read(1 << 16):
-            with contextlib.suppress(OSError):
-                os.write(1, text)
-
-
-class _Process:
-    def __init__(self, cpu_devices: int) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115  `stop` closes it.
-        # -P: a file in the current folder must not shadow a module that the worker imports.
-        command = [sys.executable, "-P", "-m", "teletensor", "serve", "--listen", "127.0.0.1:0"]
-        command += ["--cpu-devices", str(cpu_devices), "--max-lease", "0"]
-        command += ["--parent", str(os.getpid())]
-        self._process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            start_new_session=True,  # So that Ctrl-C in the terminal misses it.
-        )
-
-    def address(self) -> str:
-        """Waits until it listens."""
-        assert self._process.stdout is not None
-        pipe = self._process.stdout.fileno()
-        deadline = time.monotonic() + _START_SECONDS
-        output = b""
-        while b"\n" not in (rest := output.partition(_READY)[2]):
-            if not select.select([pipe], [], [], max(deadline - time.monotonic(), 0))[0]:
-                raise UnavailableError(f"a local worker did not start within {_START_SECONDS} s")
-            if not (more := os.read(pipe, 4096)):
-                self._process.wait()
-                raise UnavailableError(f"a local worker could not start: {self.post_mortem()}")
-            output += more
-        threading.Thread(target=_forward, args=(os.dup(pipe),), daemon=True).start()
-        return rest.partition(b"\n")[0].decode()
-
-    def post_mortem(self) -> str | None:
-        """How it ended, or None if it is running."""
-        code = self._process.poll()
-        if code is None:
-            return None
-        how = f"exited with status {code}"
-        if code < 0:
-            how = f"was killed by {signal.Signals(-code).name}"
-        with contextlib.suppress(OSError, ValueError):
-            self._log.seek(max(self._log.seek(0, os.SEEK_END) - 2000, 0))
-            lines = self._log.read().decode(errors="replace").splitlines()
-            if last := [line for line in lines if " INFO " not in line][-5:]:
-                how += ", after printing:\n" + "\n".join(last)
-        return f"its process {how}"
-
-    def stop(self) -> None:
-        self._process.kill()  # It holds nothing that outlives its context.
-        self._process.wait()
-        assert self._process.stdout is not None
-        self._process.stdout.close()
-        self._log.close()

@@ -62,6 +62,7 @@ class _Listener:
     def __init__(self, waits: Waits, copies: Copies) -> None:
         self.op_failed = waits.failures.record
         self.import_reported = copies.reported
+        self.context_lost = copies.target_lost
 
 
 class Context:
@@ -142,7 +143,9 @@ class Context:
             if self._copies.ended != copies_ended:  # Their sources have only now been let go.
                 self._wait_for(workers)
         except WorkerLostError as error:  # Say it once, so that the others can still be waited for.
-            self._known_lost |= {each for each in workers if each.link.address == error.address}
+            self._known_lost |= {
+                each for each in workers if each.link.ended and each.link.address == error.address
+            }
             raise
         self._waits.failures.raise_first(self._lanes(), of_any_executor=True)
 
@@ -205,7 +208,7 @@ class Context:
         with contextlib.suppress(Error):
             if patient:
                 complete = not any(answer.blocked for answer in self._waits.ask(fences))
-            self._wait_for(live, _DRAIN_SECONDS)
+            self._waits.ask([Question(each.link, pb.WAIT, 0) for each in live], _DRAIN_SECONDS)
             complete = True
         return complete
 
@@ -221,7 +224,8 @@ class Context:
 
     def _repr_html_(self) -> str:
         def state(link: Link) -> str:
-            return "closed" if self._closed else "lost" if link.ended else link.down or "connected"
+            lost = link.ended or link.lost
+            return "closed" if self._closed else "lost" if lost else link.down or "connected"
 
         rows = [
             (
@@ -243,8 +247,10 @@ class Context:
         if self._closed is not None:
             raise self._closed()
 
-    def _wait_for(self, workers: Sequence[Worker], timeout: float | None = None) -> None:
-        self._waits.ask([Question(worker.link, pb.WAIT, 0) for worker in workers], timeout)
+    def _wait_for(self, workers: Sequence[Worker]) -> None:
+        questions = [Question(worker.link, pb.WAIT, 0) for worker in workers]
+        lanes = [lane for lane in self._lanes() if lane.worker in workers]
+        self._waits.finish(questions, lanes)
 
     def _find_device(self, name: str) -> Device:
         device = self._found.get(name)

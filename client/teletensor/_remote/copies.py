@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import threading
+import time
 import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,12 +12,15 @@ from teletensor._core.callers import warn
 from teletensor._remote.encoder import Instruction
 from teletensor._remote.handles import ImportedHandle, RemoteHandle
 from teletensor._remote.ids import new_id
+from teletensor._remote.link import Link
 from teletensor._remote.worker import Worker
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import AbortedError, Error, WorkerUnreachableError, encode_error
 
 if TYPE_CHECKING:
     from teletensor._remote.devices import RemoteDevice
+
+_RELAY_SECONDS = 300.0  # Then the direct path is tried again.
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Copies:
     def __init__(self) -> None:
         self.ended = 0
         self._running: dict[int, _Copy] = {}
-        self._relayed: set[tuple[Worker, Worker]] = set()
+        self._relayed: dict[tuple[Worker, Worker], float] = {}  # Until when.
         self._lock = threading.Lock()
 
     def start(self, source: RemoteHandle, device: "RemoteDevice") -> ImportedHandle:
@@ -39,7 +43,7 @@ class Copies:
         origin, target = source.device._worker, device._worker
         origin.link.check()
         ticket = origin.ticket(secrets.token_bytes(16))
-        if (origin, target) in self._relayed:
+        if origin.link.lost or time.monotonic() < self._relayed.get((origin, target), 0):
             ticket.address = ""
         export = RemoteHandle(source.device, new_id(), source.dtype, source.shape)
         imported = ImportedHandle(device, new_id(), source.dtype, source.shape)
@@ -52,22 +56,35 @@ class Copies:
 
     def reported(self, report: pb.ImportReport) -> None:
         if not report.unreachable:
-            self._running.pop(report.handle, None)
+            copy = self._running.pop(report.handle, None)
+            if report.failed and copy and (imported := copy.imported()):
+                imported.failed = True
             self.ended += 1
         elif copy := self._running.get(report.handle):
             arguments = (copy, report.handle, report.unreachable)
             threading.Thread(target=self._relay, args=arguments, daemon=True).start()
 
+    def target_lost(self, link: Link) -> None:
+        for handle, copy in self._running.copy().items():
+            if copy.target.link is link and link.loss is not None and link.loss.took(handle):
+                self._running.pop(handle, None)
+
     def _relay(self, copy: _Copy, handle: int, reason: str) -> None:
-        origin, target = copy.export.device._worker, copy.target
+        origin, target, secret = copy.export.device._worker, copy.target, copy.ticket.secret
         target.link.awaited.append(origin.link)
+
+        def ticket() -> pb.Ticket:
+            origin.link.check_handle(copy.export.ref)
+            target.link.check_handle(handle)
+            return origin.ticket(secret)  # The source may have a new context by now.
+
         try:
             # A source that is down for us too is no reason to give up on the direct path.
-            if origin.link.down is None and origin.link.ended is None:
+            if copy.ticket == ticket() and origin.link.down is None:
                 self._note_relay(origin, target, copy.ticket.address, reason)
             while handle in self._running:
                 try:
-                    origin.bulk.relay(copy.ticket, target.bulk, handle)
+                    origin.bulk.relay(ticket, target.bulk, handle)
                     break
                 except WorkerUnreachableError:
                     if not (origin.link.down or target.link.down):
@@ -79,15 +96,23 @@ class Copies:
             if isinstance(error, WorkerUnreachableError):
                 error = AbortedError(f"a copy from {origin.link.name} could not be relayed")
             with contextlib.suppress(Error):  # Then the target is gone too, and its waits say so.
-                target.bulk.fail(handle, encode_error(error))
+                if handle in self._running:
+                    target.bulk.fail(handle, self._wire_form(error, origin))
         finally:
             target.link.awaited.remove(origin.link)
 
+    @staticmethod
+    def _wire_form(error: Exception, origin: Worker) -> pb.Error:
+        """A loss keeps its origin, so that `sync` does not raise what a fetch has shown."""
+        loss = origin.link.loss
+        return loss.error if loss and loss.error.message == str(error) else encode_error(error)
+
     def _note_relay(self, origin: Worker, target: Worker, address: str, reason: str) -> None:
         with self._lock:
-            if (origin, target) in self._relayed:
-                return
-            self._relayed.add((origin, target))
+            known = (origin, target) in self._relayed
+            self._relayed[origin, target] = time.monotonic() + _RELAY_SECONDS
+        if known:
+            return
         warn(
             f"worker {target.link.name} cannot reach {origin.link.name} at {address} ({reason}), "
             "so this client relays their copies, which is slower; start the source with "

@@ -1,5 +1,6 @@
 """A worker's devices, and the client's own."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
@@ -20,7 +21,12 @@ from teletensor._remote.worker import Worker
 from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
-from teletensor._wire.errors import CancelledError, InvalidArgumentError
+from teletensor._wire.errors import (
+    CancelledError,
+    DeadlineExceededError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+)
 from teletensor._wire.protocol import CHUNK_BYTES
 
 if TYPE_CHECKING:
@@ -29,6 +35,7 @@ if TYPE_CHECKING:
 # Uploads take credit by size, so that they cannot pile up ahead of a slow worker.
 _BYTES_PER_CREDIT = 4096
 _UPLOADS_AHEAD = 8
+_ROOM_SECONDS = 10.0  # How long a refused upload waits for queued ops to free memory.
 
 _BATON = Constant(dtypes.bool, np.array(True))
 
@@ -135,7 +142,7 @@ class RemoteDevice(Device):
                 output.shape = tuple(value.shape)
         else:
             cancels = lane.cancels
-            waits.ask([Question(self._link, pb.WAIT, lane.id)])
+            waits.finish([Question(self._link, pb.WAIT, lane.id)], [lane])
             waits.failures.raise_effects([lane])
             if lane.cancels != cancels:
                 raise CancelledError("the executor was cancelled while this op was queued")
@@ -149,7 +156,7 @@ class RemoteDevice(Device):
         if type(handle) is Constant or (remote and cast(RemoteDevice, source)._link is self._link):
             return handle
         mirror: Handle | None = (handle.mirrors or {}).get(self._worker)
-        if mirror is not None and not getattr(mirror, "failed", False):
+        if mirror is not None and self._still_has(mirror):
             return mirror
         if remote and not signature.copies:
             self._allow_implicit_copy(handle, signature.op)
@@ -162,6 +169,11 @@ class RemoteDevice(Device):
         if not signature.copies:  # Or deleting the copy would not free it.
             handle.mirrors = (handle.mirrors or {}) | {self._worker: mirror}
         return mirror
+
+    def _still_has(self, copy: Handle) -> bool:
+        loss = self._link.loss
+        lost = loss is not None and type(copy) is not Constant and loss.took(copy.ref)
+        return not (lost or getattr(copy, "failed", False))
 
     def _allow_implicit_copy(self, handle: Handle, op: str) -> None:
         if handle.dtype is dtypes.resource:
@@ -194,7 +206,13 @@ class RemoteDevice(Device):
         else:
             waits = self._worker.waits
             waits.round_trips += 1
-            self._worker.bulk.upload(handle.ref, self._index, array, dtype)
+            try:
+                self._worker.bulk.upload(handle.ref, self._index, array, dtype)
+            except ResourceExhaustedError:
+                # The upload may have overtaken frees, or ops that hold their inputs.
+                with contextlib.suppress(DeadlineExceededError):
+                    waits.ask([Question(self._link, pb.WAIT, lane.id)], _ROOM_SECONDS)
+                self._worker.bulk.upload(handle.ref, self._index, array, dtype)
             waits.failures.raise_effects(executor._lanes_of(waits))
         self._post(instructions)
         lane.spent += cost

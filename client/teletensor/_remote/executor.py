@@ -9,7 +9,8 @@ from teletensor._remote.ids import new_id
 from teletensor._remote.lane import Lane
 from teletensor._remote.waits import Question, Waits
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError
+from teletensor._wire.protocol import MAX_EXECUTORS
 
 if TYPE_CHECKING:
     from teletensor._remote.worker import Worker
@@ -47,7 +48,7 @@ class Executor:
         With `stop_on_error`, it raises the error that stopped the executor until that is cleared.
         """
         for waits, lanes in self._by_context().items():
-            waits.ask([Question(lane.worker.link, pb.WAIT, lane.id) for lane in lanes])
+            waits.finish([Question(lane.worker.link, pb.WAIT, lane.id) for lane in lanes], lanes)
             waits.failures.raise_stopped(lanes)
             waits.failures.raise_first(lanes)
 
@@ -78,6 +79,10 @@ class Executor:
             with self._lock:
                 # A new dict, so that readers need no lock. Closed contexts drop out here.
                 lanes = {each: lane for each, lane in self._lanes.items() if not each.closed}
+                if len(worker.link.lanes) >= MAX_EXECUTORS:
+                    raise ResourceExhaustedError(
+                        f"a context may have {MAX_EXECUTORS} executors on a worker at most"
+                    )
                 lane = lanes.get(worker) or Lane(worker, stop_on_error=self._stop_on_error)
                 self._lanes = lanes | {worker: lane}
         return lane

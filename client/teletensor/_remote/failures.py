@@ -58,11 +58,17 @@ class Failures:
         for lane in lanes:
             if lane.failed_effects:
                 with self._lock:
-                    taken, lane.failed_effects = lane.failed_effects, []
+                    taken = [each for each in lane.failed_effects if not self._told(each)]
+                    lane.failed_effects = []
                     for failure in taken:
                         self._mark(failure.error.origin)
                 failed += taken
         return sorted(failed, key=lambda failure: failure.op)
+
+    def _told(self, failure: pb.Failure) -> bool:
+        """Updates that were lost with their worker are no news once that loss has been raised."""
+        lost = failure.error.kind == pb.Error.KIND_WORKER_LOST
+        return lost and failure.op <= failure.error.origin and failure.error.origin in self._seen
 
     def raise_first(self, lanes: list[Lane], *, of_any_executor: bool = False) -> None:
         """Raises the earliest error that nobody has seen, or else a failed effect."""
@@ -101,7 +107,11 @@ class Failures:
     def take_unseen(self) -> list[Error]:
         with self._lock:
             unseen, self._unseen = self._unseen, {}
-        return [decode_error(unseen[origin].error) for origin in sorted(unseen)]
+        return [
+            decode_error(failure.error)
+            for _, failure in sorted(unseen.items())
+            if failure.executor  # Tensors that were lost and never missed need no mention.
+        ]
 
 
 def _first_of(failed: list[pb.Failure]) -> Error:

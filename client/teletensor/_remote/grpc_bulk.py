@@ -16,11 +16,14 @@ from teletensor._remote.waits import Waits
 from teletensor._wire import chunks, codec, dtypes, worker_pb2 as pb
 from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
-from teletensor._wire.errors import Error, decode_error, error_class
-from teletensor._wire.grpc_stub import Stub, failure_reason
+from teletensor._wire.errors import Error, ResourceExhaustedError, decode_error, error_class
+from teletensor._wire.grpc_stub import LINK_FAULTS, Stub, failure_reason
 
-_ATTEMPTS = 10
-_LINK_FAULTS = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL}
+_ATTEMPTS = 12  # In a row, with no byte gained.
+
+
+class _ContextGone(Exception):
+    """The worker has lost the context. The link is about to learn that, and deals with it."""
 
 
 class _Attempt:
@@ -29,8 +32,9 @@ class _Attempt:
     Ctrl-C inside gRPC's Python code can leave its locks held, so the program's thread only waits.
     """
 
-    def __init__(self, work: Callable[["_Attempt"], None]) -> None:
+    def __init__(self, work: Callable[["_Attempt"], object]) -> None:
         self.moved = 0
+        self.start: int | None = None  # How far earlier attempts got, once that is known.
         self._work = work
         self._abandoned = False
         self._outcome: SimpleQueue[Exception | None] = SimpleQueue()
@@ -86,46 +90,72 @@ class Bulk:
         self._stub.close()
 
     def upload(self, handle: int, device: int, array: Array, dtype: DType) -> None:
+        link, resuming = self._link, False
+
         def work(attempt: _Attempt) -> None:
-            header = pb.Header(context=self._link.key, handle=handle, device=device)
-            self._send(attempt.watch(chunks.write_value(header, array, dtype)))
+            nonlocal resuming
+            header = pb.Header(context=link.key, handle=handle, device=device)
+            resuming, resumed = True, resuming
+            if not resumed or self._resume(header, attempt):
+                self._send(attempt.watch(chunks.write_value(header, array, dtype)))
 
         self._waits.flush()  # Frees first, so that the old value and the new are not both held.
-        label = f"Uploading to {self._link.address}"
-        with ProgressBar(label, codec.wire_size(array, dtype)) as bar:
-            self._retry(work, bar.show)
+        with ProgressBar(f"Uploading to {link.address}", codec.wire_size(array, dtype)) as bar:
+            try:
+                self._retry(work, link.ask_for_context, bar.show)
+            except ResourceExhaustedError as error:
+                where = f"an upload of {dtype} {array.shape} to {link.name} ({link.address})"
+                raise ResourceExhaustedError(f"{where}: {error}") from None
+        if link.loss is not None and link.loss.took(handle):  # It went to the next context.
+            link.loss.survivors.add(handle)
+
+    def _resume(self, header: pb.Header, attempt: _Attempt) -> bool:
+        """Sets the header's offset. Returns whether the worker wants any more."""
+        header.probe = True
+        reply = self._send(iter([chunks.header_chunk(header)]))
+        header.probe = False
+        header.offset = attempt.moved = attempt.start = reply.received
+        return not reply.complete
 
     def download(
         self, handles: Sequence[int], total: int, check: Callable[[], None]
     ) -> list[Array]:
         """`check` is called while it waits, and may raise to give up."""
         arrays: list[Array] = []
+        unfinished: list[chunks.Assembly] = []
 
         def work(attempt: _Attempt) -> None:
-            attempt.moved = sum(array.nbytes for array in arrays)
-            request = pb.DownloadRequest(context=self._link.key, handles=handles[len(arrays) :])
+            offset = sum(each.received for each in unfinished)
+            attempt.moved = attempt.start = sum(array.nbytes for array in arrays) + offset
+            request = pb.DownloadRequest(
+                context=self._link.key, handles=handles[len(arrays) :], offset=offset
+            )
             with self._receiving(self._stub.download(request)) as received:
                 stream = attempt.watch(received)
                 for _ in request.handles:
                     value = chunks.read_header(stream).value
                     self._raise(value.error)
-                    data = chunks.read_data(value, stream)
+                    if not unfinished:
+                        unfinished.append(chunks.Assembly(value))
+                    unfinished[0].fill(stream, unfinished[0].received)
+                    data = unfinished.pop().data
                     arrays.append(codec.decode(data, dtypes.from_code(value.dtype), value.shape))
 
+        def prepare() -> None:
+            check()
+            for handle in handles:
+                self._link.check_handle(handle)
+
         with ProgressBar(f"Downloading from {self._link.address}", total) as bar:
-
-            def show(moved: int) -> None:
-                check()
-                bar.show(moved)
-
-            self._retry(work, show)
+            self._retry(work, prepare, bar.show)
         return arrays
 
-    def relay(self, ticket: pb.Ticket, target: "Bulk", handle: int) -> None:
+    def relay(self, new_ticket: Callable[[], pb.Ticket], target: "Bulk", handle: int) -> None:
         """Passes an exported value on to another worker, a chunk at a time."""
 
-        def work(_: _Attempt) -> None:
+        def work(attempt: _Attempt) -> None:
             broke: list[grpc.RpcError] = []
+            header = pb.Header(context=target._link.key, handle=handle, relayed=True)
 
             def rest(stream: Iterator[bytes]) -> Iterator[bytes]:
                 yield chunks.header_chunk(header)
@@ -134,38 +164,50 @@ class Bulk:
                 except grpc.RpcError as error:
                     broke.append(error)
 
-            with self._receiving(self._stub.pull(ticket)) as stream:
-                header = chunks.read_header(stream)
-                header.context.CopyFrom(target._link.key)
-                header.handle, header.relayed = handle, True
-                try:
-                    target._send(rest(stream))
-                except Error:
-                    if broke:
-                        raise broke[0] from None
-                    raise
+            if not target._resume(header, attempt):
+                return
+            ticket = new_ticket()
+            ticket.offset = header.offset
+            try:
+                with self._receiving(self._stub.pull(ticket)) as stream:
+                    header.value.CopyFrom(chunks.read_header(stream).value)
+                    try:
+                        target._send(rest(stream))
+                    except Error:
+                        if broke:
+                            raise broke[0] from None
+                        raise
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                    raise _ContextGone from None
+                raise
 
-        self._retry(work, other=target._link)
+        self._retry(work, new_ticket, other=target._link)
 
     def fail(self, handle: int, error: pb.Error) -> None:
         """Gives an imported handle an error in place of its value."""
         header = pb.Header(context=self._link.key, handle=handle, relayed=True)
         header.value.error.CopyFrom(error)
-        self._retry(lambda _: self._send(iter([chunks.header_chunk(header)])))
+        self._retry(
+            lambda _: self._send(iter([chunks.header_chunk(header)])),
+            lambda: self._link.check_handle(handle),
+        )
 
-    def _send(self, stream: Iterator[bytes]) -> None:
+    def _send(self, stream: Iterator[bytes]) -> pb.UploadReply:
         def counted() -> Iterator[bytes]:
             for chunk in stream:
                 self.bytes_sent += len(chunk)
                 yield chunk
 
         with self._running(self._stub.upload.future(counted())) as call:
-            self._raise(call.result().error)
+            reply: pb.UploadReply = call.result()
+        self._raise(reply.error)
+        return reply
 
-    def _raise(self, error: pb.Error) -> None:
-        if error.kind == pb.Error.KIND_WORKER_LOST:
-            self._link.lose(error.message)
-            self._link.check()
+    @staticmethod
+    def _raise(error: pb.Error) -> None:
+        if error.kind == pb.Error.KIND_WORKER_LOST and not error.origin:
+            raise _ContextGone
         if error.code:
             raise decode_error(error)
 
@@ -190,27 +232,38 @@ class Bulk:
 
     def _retry(
         self,
-        work: Callable[[_Attempt], None],
+        work: Callable[[_Attempt], object],
+        prepare: Callable[[], object],
         show: Callable[[int], None] = lambda _: None,
         other: Link | None = None,
     ) -> None:
+        """`prepare` is called before each attempt and all the while, and may raise to give up."""
         links = {self._link, other or self._link}
         patience = self._waits.patience(quiet=other is not None)
-        for number in range(_ATTEMPTS):
-            time.sleep(number * POLL_SECONDS)
+        furthest = failures = 0
+
+        def poll(moved: int) -> None:
+            prepare()
             patience.check(links)
-            while any(link.down for link in links):
+            show(moved)
+
+        while failures < _ATTEMPTS:
+            poll(furthest)
+            for _ in range(failures - 1):
                 time.sleep(POLL_SECONDS)
-                show(0)
-                patience.check(links)
+                poll(furthest)
+            while any(link.down for link in links):
+                time.sleep(POLL_SECONDS / 5)
+                poll(furthest)
+            attempt = _Attempt(work)
             try:
-                _Attempt(work).run(show)
+                attempt.run(poll)
                 return
-            except grpc.FutureCancelledError:
+            except (grpc.FutureCancelledError, _ContextGone):
                 reason = "the link broke"
             except grpc.RpcError as error:
                 reason = failure_reason(error)
-                if error.code() not in _LINK_FAULTS:
+                if error.code() not in LINK_FAULTS:
                     self._link.check()
                     raise error_class(error.code().value[0])(
                         f"worker {self._link.name} at {self._link.address}: {reason}"
@@ -219,4 +272,7 @@ class Bulk:
                 for link in links:
                     link.check()
                 raise
+            failures += 1
+            if attempt.start is not None and attempt.start > furthest:
+                furthest, failures = attempt.start, 1
         raise unreachable(self._link, f"a transfer failed {_ATTEMPTS} times ({reason})")

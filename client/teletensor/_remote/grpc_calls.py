@@ -1,19 +1,30 @@
-"""The calls that need no context: opening one, and asking for a worker's status."""
+"""The calls that need no context: opening one, and those of an operator."""
 
+import os
+import re
 import secrets
-import time
+import socket
 from collections.abc import Mapping
 from threading import Event, Thread
+from typing import Any
 
 import grpc
 
 from teletensor._remote.options import Options
+from teletensor._remote.patience import Stopwatch
 from teletensor._remote.worker import Opened
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import Address
-from teletensor._wire.errors import WorkerUnreachableError, error_class
-from teletensor._wire.grpc_stub import Stub, close_context, failure_reason
-from teletensor._wire.protocol import MAX_VERSION, MIN_VERSION
+from teletensor._wire.credentials import Credentials
+from teletensor._wire.errors import (
+    UnauthenticatedError,
+    WorkerUnreachableError,
+    encode_error,
+    error_class,
+    wire_text,
+)
+from teletensor._wire.grpc_stub import LINK_FAULTS, TLS_FAILED, Stub, close_context, failure_reason
+from teletensor._wire.protocol import MAX_VERSION, MIN_VERSION, RELEASE
 
 _RETRY_SECONDS = 0.05
 _LONGEST_CALL_SECONDS = 3600.0
@@ -47,7 +58,7 @@ def open_all(cluster: Mapping[str, Address], options: Options, catalogs: list[st
             thread.join()
         for each in outcomes.values():
             if isinstance(each, Opened):
-                close_context(each.stub, pb.ContextKey(key=each.key))
+                close_context(each.stub, pb.ContextKey(key=each.request.key))
                 each.stub.close()
         raise
     return opened
@@ -56,6 +67,7 @@ def open_all(cluster: Mapping[str, Address], options: Options, catalogs: list[st
 def _open(
     name: str, address: Address, options: Options, catalogs: list[str], give_up: Event
 ) -> Opened:
+    tls = options.credentials.tls
     request = pb.OpenRequest(
         min_version=MIN_VERSION,
         max_version=MAX_VERSION,
@@ -64,15 +76,19 @@ def _open(
         address_space=name,
         address=str(address),
         known_catalogs=catalogs,
+        peer_ca=tls.ca if tls else None,
+        release=f"Teletensor {RELEASE}",
+        client=wire_text(f"pid {os.getpid()} on {socket.gethostname()}"),
     )
-    stub = Stub(address)
+    stub = Stub(address, options.credentials)
     try:
         # It may be starting, so keep trying. The error has to be raised within the timeout.
-        reply = _call_until(stub, request, time.monotonic() + 0.95 * options.timeout, give_up)
+        reply = _call_until(stub, request, 0.95 * options.timeout, give_up)
         if isinstance(reply, str):
+            late = "" if reply.startswith(TLS_FAILED) else f" within {options.timeout:g} s"
             raise WorkerUnreachableError(
-                f"cannot reach worker {name} at {address} within {options.timeout:g} s: {reply}. "
-                "Is `teletensor serve` running there?",
+                f"cannot reach worker {name} at {address}{late}: {reply}"
+                f"{_hint(reply, options.credentials)}",
                 str(address),
             )
         if reply.HasField("error"):
@@ -80,15 +96,25 @@ def _open(
     except BaseException:
         stub.close()
         raise
-    return Opened(name, address, stub, request.key, reply)
+    return Opened(name, address, stub, options.credentials, request, reply)
+
+
+def _hint(reason: str, credentials: Credentials) -> str:
+    if reason.startswith(TLS_FAILED):
+        return ""
+    if not re.search("closed|reset|SETTINGS|end of|broken pipe|SSL|handshake", reason, re.I):
+        return ". Is `teletensor serve` running there?"
+    if credentials.tls is None:
+        return ". If it uses TLS, pass tls=tt.TLS(ca=...) or set TELETENSOR_TLS_CA"
+    return ". Does it use TLS, and does it want a client certificate from another authority?"
 
 
 def _call_until(
-    stub: Stub, request: pb.OpenRequest, deadline: float, give_up: Event
+    stub: Stub, request: pb.OpenRequest, seconds: float, give_up: Event
 ) -> pb.OpenReply | str:
     """The reply, or why there is none."""
-    reason = "no answer"
-    while (left := deadline - time.monotonic()) > 0 and not give_up.is_set():
+    reason, clock = "no answer", Stopwatch()
+    while (left := seconds - clock.read()) > 0 and not give_up.is_set():
         call = stub.open.future(request, timeout=min(left, _LONGEST_CALL_SECONDS))
         try:
             while not give_up.is_set():
@@ -96,25 +122,43 @@ def _call_until(
                     reply: pb.OpenReply = call.result(timeout=_RETRY_SECONDS)
                     return reply
                 except grpc.FutureTimeoutError:
-                    pass
+                    clock.read()
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 continue
             reason = failure_reason(error)
-            if error.code() != grpc.StatusCode.UNAVAILABLE:
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                return pb.OpenReply(error=encode_error(UnauthenticatedError(reason)))
+            if error.code() not in LINK_FAULTS or reason.startswith(TLS_FAILED):
                 break
             give_up.wait(min(_RETRY_SECONDS, left))
     return reason
 
 
-def status(address: Address, timeout: float) -> pb.StatusReply:
-    stub = Stub(address)
+def status(address: Address, credentials: Credentials, timeout: float) -> pb.StatusReply:
+    reply: pb.StatusReply = _call("status", pb.StatusRequest(), address, credentials, timeout)
+    return reply
+
+
+def evict(
+    request: pb.EvictRequest, address: Address, credentials: Credentials, timeout: float
+) -> list[pb.ContextStatus]:
+    return list(_call("evict", request, address, credentials, timeout).evicted)
+
+
+def _call(
+    method: str, request: object, address: Address, credentials: Credentials, timeout: float
+) -> Any:
+    stub = Stub(address, credentials)
     try:
-        reply: pb.StatusReply = stub.status(pb.StatusRequest(), timeout=timeout)
-        return reply
+        return getattr(stub, method)(request, timeout=timeout)
     except grpc.RpcError as error:
+        reason = failure_reason(error)
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            raise UnauthenticatedError(f"worker at {address}: {reason}") from None
         raise WorkerUnreachableError(
-            f"cannot reach a worker at {address}: {failure_reason(error)}", str(address)
+            f"cannot reach a worker at {address}: {reason}{_hint(reason, credentials)}",
+            str(address),
         ) from None
     finally:
         stub.close()

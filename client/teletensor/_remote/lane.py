@@ -21,6 +21,7 @@ class Lane:
         self.stop_on_error = stop_on_error
         # Credit: taken, and given back. An op calls `pace` first if `spent` has reached `limit`.
         self.spent = self.limit = self._returned = 0
+        self._written_off = 0  # What no worker is going to report, as it was lost.
         self._credit_came = threading.Lock()  # Unlocked: look again.
         # Ops with no output: queued, and known to have finished.
         self.effects = self.settled = 0
@@ -50,6 +51,15 @@ class Lane:
         self.limit = min(self._returned + link.credit, self.spent + _BATCH_OPS)
 
     def credit_returned(self, total: int) -> None:
-        self._returned = max(self._returned, total)
+        self._returned = max(self._returned, self._written_off + total)
         with contextlib.suppress(RuntimeError):
             self._credit_came.release()
+
+    def start_again(self) -> None:
+        """For a new context, which counts from 0."""
+        self._written_off = self.spent
+        self.credit_returned(0)
+
+    def refund(self, amount: int) -> None:
+        self._written_off += amount
+        self.credit_returned(0)

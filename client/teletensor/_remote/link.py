@@ -3,13 +3,16 @@
 import contextlib
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Protocol
 
 from teletensor._remote.encoder import Encoder, Item
+from teletensor._remote.ids import new_id
+from teletensor._remote.loss import Loss, requests_in
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.errors import Error, WorkerLostError
+from teletensor._wire.errors import Error, WorkerLostError, decode_error, encode_error
 from teletensor._wire.sequencer import Sequencer
 
 if TYPE_CHECKING:
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
 _LINGER_SECONDS = 0.001
 _MAX_ITEMS = 2048  # In one batch, so that the worker can start before it has read them all.
 _HEARTBEAT_SECONDS = 5.0
+_MAX_LOSSES = 16
 
 
 class Listener(Protocol):
@@ -26,6 +30,8 @@ class Listener(Protocol):
     def op_failed(self, lane: "Lane | None", failure: pb.Failure) -> None: ...
 
     def import_reported(self, report: pb.ImportReport) -> None: ...
+
+    def context_lost(self, link: "Link") -> None: ...
 
 
 class Link:
@@ -40,25 +46,37 @@ class Link:
     def __init__(self, name: str, address: str, key: bytes, opened: pb.OpenReply) -> None:
         self.name = name
         self.address = address
-        self.key = pb.ContextKey(incarnation=opened.incarnation, key=key)
-        self.credit = opened.credit
         self._inbox: SimpleQueue[Item] = SimpleQueue()
         self.post = self._inbox.put
         self.requests: dict[int, Callable[[pb.Answer], None]] = {}
         self.lanes: weakref.WeakValueDictionary[int, Lane] = weakref.WeakValueDictionary()
         self.ops = self.bytes_sent = self.bytes_received = 0
         self.down: str | None = None  # Why no stream is attached.
+        self.refusal: type[Error] | None = None  # The worker answers, and will not let us in.
         self.awaited: list[Link] = []  # The sources of copies that this worker cannot pull.
         self.has_effects = False  # An op with no output has been queued.
         self.ended: Callable[[], Error] | None = None  # Makes the error for any further use.
-        self._heartbeat = min(_HEARTBEAT_SECONDS, opened.lease_seconds / 4 or _HEARTBEAT_SECONDS)
-        self._encoder = Encoder()
-        self._sequencer = Sequencer()
+        self.loss: Loss | None = None  # The latest.
+        self.lost = False  # The worker has no context for us.
+        self._told_lost: str | None = None
+        self._losses: list[pb.Loss] = []
+        self._backlog: list[Item] = []  # It goes before the inbox.
         self._epoch = 0
+        self._answered = threading.Event()  # The current stream may carry new batches.
         self._lock = threading.Lock()  # Guards the sequencer.
         self._writer = threading.Lock()  # A replaced stream's writer may still be in the inbox.
         self._hurry = threading.Lock()  # Unlocked: send without lingering.
         self._hurry.acquire()
+        self._begin(key, opened)
+
+    def _begin(self, key: bytes, opened: pb.OpenReply) -> None:
+        self.key = pb.ContextKey(incarnation=opened.incarnation, key=key)
+        self.opened = opened
+        self.credit = opened.credit
+        limits = filter(None, (opened.lease_seconds, opened.give_way_seconds))
+        self._heartbeat = min([_HEARTBEAT_SECONDS, *(limit / 4 for limit in limits)])
+        self._encoder = Encoder()
+        self._sequencer = Sequencer()
 
     def flush(self) -> None:
         if self._hurry.locked():
@@ -76,32 +94,116 @@ class Link:
                 lane.limit = 0  # So that its next op checks.
         self.post(None)
 
-    def lose(self, why: str) -> None:
+    def check_handle(self, handle: int) -> None:
+        self.check()
+        if self.loss is not None and self.loss.took(handle):
+            raise decode_error(self.loss.error)
+
+    def _lost_error(self, why: str) -> WorkerLostError:
         message = f"worker {self.name} at {self.address} lost this context's tensors: {why}"
+        return WorkerLostError(message, self.address)
+
+    def lose_for_good(self, why: str) -> None:
         if self.ended is None:
-            self.end(lambda: WorkerLostError(message, self.address))
+            self.end(lambda: self._lost_error(why))
 
     def new_stream(self) -> Iterator[bytes]:
         """The messages of a stream that replaces the last one."""
         with self._lock:
             self._epoch += 1
             self._sequencer.restart()
+            self._answered = threading.Event()
+            if self._epoch == 1:
+                self._answered.set()
             attach = pb.Attach(context=self.key, epoch=self._epoch)
             first = self._sequencer.acknowledge(pb.Batch(attach=attach))
-        return self._messages(first, attach.epoch)
+        return self._messages(first, attach.epoch, self._answered)
 
-    def stream_ended(self, reason: str) -> None:
-        self.down = reason
+    def stream_ended(self, reason: str, refusal: type[Error] | None = None) -> None:
+        self.down, self.refusal = reason, refusal
         with self._lock:
             self._epoch += 1
+        self._answered.set()
         self.post(None)
+        if self._told_lost is not None and self.ended is None:
+            why, self._told_lost = self._told_lost, None
+            self.down = why
+            self._lose(why)
 
-    def _messages(self, message: bytes | None, epoch: int) -> Iterator[bytes]:
-        while message is not None:
-            self.bytes_sent += len(message)
-            yield message
+    def _lose(self, why: str) -> None:
+        """Fails all that was sent. What was not is for a new context."""
+        with self._writer:
+            unsent, self._backlog = [*self._backlog, *self._take(self._inbox.qsize())], []
+        error = encode_error(self._lost_error(why))
+        error.origin = new_id()
+        loss = Loss(error, self)
+        effects = Counter(item[0].id for item in unsent if type(item) is tuple and item[2].effect)
+        failures: list[tuple[Lane | None, pb.Failure]] = []
+        for lane in [lane for reference in self.lanes.valuerefs() if (lane := reference())]:
+            lane.start_again()
+            if lane.effects - effects[lane.id] > lane.settled:
+                failures.append((lane, pb.Failure(executor=lane.id, no_output=True)))
+        for owner, failure in failures or [(None, pb.Failure())]:
+            failure.op = error.origin
+            failure.error.CopyFrom(error)
+            self.op_failed(owner, failure)
+        for request in self.requests.copy().keys() - requests_in(unsent):
+            loss.fail(request)
+        for item in unsent:
+            loss.sift(item)
+        self.loss, self.lost = loss, True
+        self.listener.context_lost(self)
+
+    def stand_in(self, seconds: float) -> bool:
+        """Answers for a lost context a while. Returns whether there is work for a new one."""
+        assert self.loss is not None
+        with contextlib.suppress(Empty):
+            self.loss.sift(self._inbox.get(timeout=seconds))
+            for item in self._take(self._inbox.qsize()):
+                self.loss.sift(item)
+        return self.loss.wanted
+
+    def ask_for_context(self) -> None:
+        if self.lost and self.loss is not None:
+            self.loss.wanted = True
+            self.post(None)
+
+    def reopened(self, key: bytes, opened: pb.OpenReply) -> None:
+        assert self.loss is not None
+        if opened.devices[: len(self.opened.devices)] != self.opened.devices:
+            self.lose_for_good("it has restarted with other devices, so connect again")
+            return
+        self._losses.append(pb.Loss(below=self.loss.below, error=self.loss.error))
+        del self._losses[:-_MAX_LOSSES]
+        with self._writer, self._lock:
+            self._begin(key, opened)
+            self._sequencer.send(pb.Batch(losses=self._losses))
+            self._backlog, self.loss.kept = self.loss.kept, []
+        self.lost = False
+
+    def answer(self, answer: pb.Answer) -> None:
+        if deliver := self.requests.pop(answer.request, None):
+            deliver(answer)
+
+    def op_failed(self, lane: "Lane | None", failure: pb.Failure) -> None:
+        self.listener.op_failed(lane, failure)
+
+    def _take(self, count: int) -> list[Item]:
+        take = self._inbox.get_nowait
+        return [take() for _ in range(count)]
+
+    def _messages(self, first: bytes, epoch: int, answered: threading.Event) -> Iterator[bytes]:
+        self.bytes_sent += len(first)
+        yield first
+        # If the worker has lost the context, what is not yet in a batch can go to the next one.
+        answered.wait()
+        while True:
             with self._writer:
                 message = self._next_message(epoch)
+            if message is None:
+                return
+            self.bytes_sent += len(message)
+            yield message
 
     def _next_message(self, epoch: int) -> bytes | None:
         sequencer = self._sequencer
@@ -116,38 +218,47 @@ class Link:
                     return message
                 if batches is None or sequencer.ack_urgent:
                     return sequencer.acknowledge(pb.Batch())  # This also renews the lease.
-            batches = self._gather()
+            batches = self._gather(epoch)
 
-    def _gather(self) -> list[pb.Batch] | None:
+    def _gather(self, epoch: int) -> list[pb.Batch] | None:
         """Waits for something to be posted. None if it is time for a heartbeat."""
-        try:
-            items = [self._inbox.get(timeout=self._heartbeat)]
-        except Empty:
-            return None
-        self._hurry.acquire(timeout=_LINGER_SECONDS)
-        waiting, take = self._inbox.qsize(), self._inbox.get_nowait
-        items += [take() for _ in range(min(waiting, _MAX_ITEMS))]
-        if waiting > _MAX_ITEMS:
-            self.flush()
+        if self._backlog:
+            items, self._backlog = self._backlog[:_MAX_ITEMS], self._backlog[_MAX_ITEMS:]
+        else:
+            try:
+                items = [self._inbox.get(timeout=self._heartbeat)]
+            except Empty:
+                return None
+            self._hurry.acquire(timeout=_LINGER_SECONDS)
+            waiting = self._inbox.qsize()
+            items += self._take(min(waiting, _MAX_ITEMS))
+            if waiting > _MAX_ITEMS:
+                self.flush()
+            if epoch != self._epoch:
+                self._backlog = items
+                return []
         try:
             return self._encoder.encode(items)
         except Exception as error:  # What was taken is gone, so nothing after it can be trusted.
-            self.lose(f"the client could not encode a batch: {error!r}")
+            self.lose_for_good(f"the client could not encode a batch: {error!r}")
             return []
 
-    def receive(self, message: bytes) -> None:
+    def receive(self, message: bytes) -> bool:
+        """Returns whether the stream goes on."""
         self.bytes_received += len(message)
         reply = pb.Reply.FromString(message)
         if reply.HasField("lost"):
-            self.lose(reply.lost.message)
-            return
-        self.down = None
+            self._told_lost = reply.lost.message
+            return False
+        if self.down is not None:
+            self.down = self.refusal = None
+            self._answered.set()
         with self._lock:
             fresh = self._sequencer.receive(reply, len(message))
             if self._sequencer.ack_urgent:
                 self.post(None)
         if not fresh:
-            return
+            return True
         for failure in reply.failures:
             self.listener.op_failed(self.lanes.get(failure.executor), failure)
         for progress in reply.progress:
@@ -156,5 +267,5 @@ class Link:
         for report in reply.imports:
             self.listener.import_reported(report)
         for answer in reply.answers:
-            if deliver := self.requests.pop(answer.request, None):
-                deliver(answer)
+            self.answer(answer)
+        return True

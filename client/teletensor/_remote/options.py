@@ -10,6 +10,7 @@ from teletensor._core.device import Device
 from teletensor._core.scope import check_device_type
 from teletensor._wire import dtypes
 from teletensor._wire.addresses import Address, parse_address
+from teletensor._wire.credentials import Credentials
 from teletensor._wire.device_names import JOB_NAME, address_space
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
@@ -30,6 +31,7 @@ class Options:
     job: str
     task: int
     reconnect_timeout: float
+    credentials: Credentials
 
     def __post_init__(self) -> None:
         for name in ("timeout", "lease", "reconnect_timeout"):

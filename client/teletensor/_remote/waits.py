@@ -1,8 +1,6 @@
 """Every wait for a worker's answer."""
 
-import math
 import numbers
-import time
 from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
@@ -44,6 +42,19 @@ class Waits:
         inquiry.wait()
         return inquiry.answers()
 
+    def finish(
+        self, questions: Sequence[Question], lanes: Sequence[Lane], timeout: float | None = None
+    ) -> None:
+        """Asks WAITs that cover `lanes`. It raises if a worker loses the ops meanwhile."""
+        effects = [lane.effects for lane in lanes]
+        answers = self.ask(questions, timeout)
+        for lane, count in zip(lanes, effects, strict=True):
+            lane.settled = max(lane.settled, count)
+        for answer in answers:
+            if answer.value.HasField("error"):
+                self.failures.raise_effects(lanes)
+                raise self.failures.see(answer.value.error)
+
     def values(self, questions: Sequence[Question], lanes: Sequence[Lane]) -> list[pb.Value]:
         inquiry = Inquiry(self, questions, lanes)
         inquiry.wait()
@@ -68,7 +79,6 @@ class Inquiry:
         self._waits = waits
         self._lanes = lanes
         self._timeout = timeout
-        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._patience = waits.patience()
         self._unsettled = [(lane, lane.effects) for lane in lanes if lane.effects != lane.settled]
         fences = [Question(lane.worker.link, pb.SETTLE, lane.id) for lane, _ in self._unsettled]
@@ -84,7 +94,9 @@ class Inquiry:
     @property
     def pause(self) -> float:
         """How long to wait before the next `check`."""
-        return max(min(POLL_SECONDS, self._deadline - time.monotonic()), 0)
+        if self._timeout is None:
+            return POLL_SECONDS
+        return max(min(POLL_SECONDS, self._timeout - self._patience.clock.read()), 0)
 
     def post(self, deliver: Callable[[pb.Answer], None]) -> None:
         """`deliver` is called on a link's reader, and must pass each answer on to `take`."""
@@ -119,7 +131,7 @@ class Inquiry:
         self.check_time()
 
     def check_time(self) -> None:
-        if time.monotonic() >= self._deadline:
+        if self._timeout is not None and self._patience.clock.read() >= self._timeout:
             raise DeadlineExceededError(f"the value did not come within {self._timeout:g} s")
 
     def abandon(self) -> None:

@@ -9,6 +9,7 @@ from teletensor._remote.link import Link, Listener
 from teletensor._remote.waits import Waits
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import Address
+from teletensor._wire.credentials import Credentials
 from teletensor._wire.errors import Error
 from teletensor._wire.grpc_stub import Stub, close_context
 
@@ -20,7 +21,8 @@ class Opened:
     address_space: str
     address: Address
     stub: Stub
-    key: bytes
+    credentials: Credentials
+    request: pb.OpenRequest
     reply: pb.OpenReply
 
 
@@ -30,28 +32,30 @@ class Worker:
         self.closed = False
         # Where we started the process ourselves: says how it ended, if it has.
         self.post_mortem: Callable[[], str | None] = lambda: None
-        self.link = Link(opened.address_space, str(opened.address), opened.key, opened.reply)
+        self.link = Link(
+            opened.address_space, str(opened.address), opened.request.key, opened.reply
+        )
         self.link.listener = listener
         self.link.bytes_received = opened.reply.ByteSize()
-        self.bulk = Bulk(self.link, Stub(opened.address, bulk=True), waits)
-        self._context_number = opened.reply.context
-        self._peer_address = opened.reply.advertised_address or self.link.address
+        self.bulk = Bulk(self.link, Stub(opened.address, opened.credentials, bulk=True), waits)
+        self.credentials = opened.credentials
         self._stub = opened.stub
-        self._stream = Stream(self.link, opened.stub, self._stream_broke)
+        self._stream = Stream(self.link, opened.stub, opened.request, self._stream_broke)
         waits.links.append(self.link)
         self._stream.start()
 
     def ticket(self, secret: bytes) -> pb.Ticket:
+        opened = self.link.opened
         return pb.Ticket(
-            incarnation=self.link.key.incarnation,
-            context=self._context_number,
+            incarnation=opened.incarnation,
+            context=opened.context,
             secret=secret,
-            address=self._peer_address,
+            address=opened.advertised_address or self.link.address,
         )
 
     def _stream_broke(self) -> None:
         if self.link.ended is None and (cause := self.post_mortem()):
-            self.link.lose(cause)
+            self.link.lose_for_good(cause)
         self.bulk.interrupt()
 
     def close(self, error: Callable[[], Error]) -> None:

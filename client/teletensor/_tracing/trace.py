@@ -138,8 +138,8 @@ def _ask_shapes(signature: Signature, inputs: Sequence[Handle], device: Device) 
         else graphs.placeholder_node(x.dtype, x.shape)
         for x in inputs
     ]
-    nodes.append(pb.Node(op=signature.op, attrs=signature.message.attrs, inputs=range(len(nodes))))
-    answer = device._context._analyze(pb.GraphTask(infer_shapes=pb.Graph(nodes=nodes)))
+    graph = graphs.one_op(nodes, signature.op, signature.message.attrs)
+    answer = device._context._analyze(pb.GraphTask(infer_shapes=graph))
     return [decode_shape(each.shape) for each in answer.graph.nodes[0].outputs]
 
 

@@ -3,6 +3,7 @@
 Data chunks are framed here, not by protobuf, which would copy each twice more in either direction.
 """
 
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -22,7 +23,7 @@ def header_chunk(header: pb.Header) -> bytes:
 
 
 def write_value(header: pb.Header, array: codec.Array, dtype: dtypes.DType) -> Iterator[bytes]:
-    """The chunks of one value. `header` gives the fields other than `value`."""
+    """The chunks of one value, from `header.offset` on. This sets `header.value`."""
     size = codec.wire_size(array, dtype)
     if size <= CHUNK_BYTES:
         header.value.CopyFrom(codec.encode_value(array, dtype))
@@ -30,11 +31,14 @@ def write_value(header: pb.Header, array: codec.Array, dtype: dtypes.DType) -> I
     else:
         header.value.CopyFrom(pb.Value(dtype=dtype._code, shape=array.shape, bulk_size=size))
         yield header_chunk(header)
-        yield from write_data(array, dtype)
+        yield from write_data(array, dtype, header.offset)
 
 
-def write_data(array: codec.Array, dtype: dtypes.DType) -> Iterator[bytes]:
-    return map(_data_chunk, codec.encode_pieces(array, dtype))
+def write_data(array: codec.Array, dtype: dtypes.DType, offset: int) -> Iterator[bytes]:
+    for piece in codec.encode_pieces(array, dtype):
+        if offset < len(piece):
+            yield _data_chunk(piece[offset:])
+        offset = max(offset - len(piece), 0)
 
 
 def _data_chunk(piece: memoryview) -> bytes:
@@ -57,27 +61,40 @@ def read_header(chunks: Iterator[bytes]) -> pb.Header:
     return chunk.header
 
 
-def read_data(value: pb.Value, chunks: Iterator[bytes]) -> bytes | codec.Bytes:
-    """The elements of `value`, read from `chunks` unless they are inline."""
-    size = value.bulk_size
-    if not size:
-        return value.data
-    codec.check_size(dtypes.from_code(value.dtype), value.shape, size)
-    padded = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -padded.ctypes.data % _ALIGNMENT
-    buffer = padded[start : start + size]
-    position = 0
-    while position < size:
-        chunk = next(chunks, None)
-        if chunk is None:
-            raise InvalidArgumentError(f"the tensor ended after {position} of its {size} bytes")
-        piece = _chunk_data(chunk)
-        if position + len(piece) > size:
-            raise InvalidArgumentError(f"more than the tensor's {size} bytes were sent")
-        # NumPy releases the GIL while it copies; a memoryview would not.
-        buffer[position : position + len(piece)] = piece
-        position += len(piece)
-    return buffer
+class Assembly:
+    """The elements of one value as they arrive. A stream that breaks can be taken up by another."""
+
+    def __init__(self, value: pb.Value) -> None:
+        self.value = value
+        self.received = 0
+        self.data: bytes | codec.Bytes = value.data
+        self._lock = threading.Lock()
+        if size := value.bulk_size:
+            codec.check_size(dtypes.from_code(value.dtype), value.shape, size)
+            padded = np.empty(size + _ALIGNMENT, np.uint8)
+            start = -padded.ctypes.data % _ALIGNMENT
+            self.data = self._buffer = padded[start : start + size]
+
+    def fill(self, chunks: Iterator[bytes], position: int) -> None:
+        """Reads the rest of the data from `chunks`, which start at `position`."""
+        size = self.value.bulk_size
+        if position > self.received:
+            raise InvalidArgumentError(f"the data starts at {position}, but {self.received} came")
+        while position < size:
+            chunk = next(chunks, None)
+            if chunk is None:
+                raise InvalidArgumentError(f"the tensor ended after {position} of its {size} bytes")
+            piece = _chunk_data(chunk)
+            end = position + len(piece)
+            if end > size:
+                raise InvalidArgumentError(f"more than the tensor's {size} bytes were sent")
+            # A broken stream may still be draining, and must not write to a finished value.
+            with self._lock:
+                if end > self.received:
+                    # NumPy releases the GIL while it copies; a memoryview would not.
+                    self._buffer[self.received : end] = piece[self.received - position :]
+                    self.received = end
+            position = end
 
 
 def _chunk_data(chunk: bytes) -> codec.Bytes:

@@ -63,10 +63,14 @@ def least_size(dtype: DType, shape: Sequence[int]) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
-def check_size(dtype: DType, shape: Sequence[int], size: int) -> None:
-    """Raises unless `size` bytes can be the elements of such a tensor."""
+def check_rank(shape: Sequence[int]) -> None:
     if len(shape) > MAX_RANK:
         raise InvalidArgumentError(f"rank {len(shape)} is over the limit of {MAX_RANK}")
+
+
+def check_size(dtype: DType, shape: Sequence[int], size: int) -> None:
+    """Raises unless `size` bytes can be the elements of such a tensor."""
+    check_rank(shape)
     if any(dim < 0 for dim in shape):
         raise InvalidArgumentError(f"shape {tuple(shape)} has a negative dimension")
     needed = least_size(dtype, shape)

@@ -1,5 +1,7 @@
 """The parts of a `Graph` message."""
 
+from collections.abc import Iterable, Sequence
+
 from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.attrs import ShapeAttr, encode_attr, encode_shape
 from teletensor._wire.dtypes import DType
@@ -29,3 +31,15 @@ def constant_value(node: pb.Node) -> tuple[codec.Array, DType]:
     value = next(attr for attr in node.attrs if attr.name == "value").tensors[0].value
     dtype = dtypes.from_code(value.dtype)
     return codec.decode(value.data, dtype, value.shape), dtype
+
+
+def one_op(
+    inputs: Sequence[pb.Node],
+    op: str,
+    attrs: Iterable[pb.Attr],
+    outputs: Sequence[pb.TensorType] = (),
+) -> pb.Graph:
+    """A graph of `inputs`, which have an output each, and an op that takes them in order."""
+    first = len(inputs)
+    node = pb.Node(op=op, attrs=attrs, inputs=range(first), outputs=outputs)
+    return pb.Graph(nodes=[*inputs, node], results=range(first, first + len(outputs)))

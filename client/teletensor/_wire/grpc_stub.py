@@ -1,6 +1,7 @@
 """How to dial a worker. Links and bulk data are bytes here; their callers own the encoding."""
 
 import contextlib
+import os
 import re
 from typing import Any
 
@@ -8,9 +9,21 @@ import grpc
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import Address
+from teletensor._wire.credentials import Credentials
+from teletensor._wire.errors import FailedPreconditionError
 from teletensor._wire.protocol import MAX_MESSAGE_BYTES
 
 SERVICE = "teletensor.v1.Worker"
+PING_SECONDS = 4  # How long a link's ping may go unanswered.
+# A call that ends with one of these may succeed if it is made again.
+LINK_FAULTS = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL}
+TLS_FAILED = "TLS failed"
+NO_PING = "it stopped answering pings"
+_TLS_CAUSES = {
+    "CERTIFICATE_VERIFY_FAILED": "its certificate has expired, or is not from the given CA",
+    "not in peer certificate|Hostname Verification": "its certificate is for another host name",
+    "WRONG_VERSION_NUMBER": "it does not use TLS",
+}
 
 
 def link_options(keepalive_seconds: float, timeout_seconds: float) -> list[tuple[str, Any]]:
@@ -24,13 +37,32 @@ def link_options(keepalive_seconds: float, timeout_seconds: float) -> list[tuple
     ]
 
 
+class _Method:
+    def __init__(self, method: Any, token: str | None) -> None:
+        self._method = method
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else None
+
+    def __call__(self, request: Any, timeout: float | None = None) -> Any:
+        return self._method(request, timeout=timeout, metadata=self._metadata)
+
+    def future(self, request: Any, timeout: float | None = None) -> Any:
+        return self._method.future(request, timeout=timeout, metadata=self._metadata)
+
+
 class Stub:
     """One connection to a worker, shared with no other stub."""
 
-    def __init__(self, address: Address, *, bulk: bool = False) -> None:
+    first_pid: int | None = None  # The process that started gRPC's threads.
+
+    def __init__(
+        self, address: Address, credentials: Credentials, *, bulk: bool = False, name: str = ""
+    ) -> None:
+        """`name` is the host that the worker's certificate must be for, if not the address's."""
+        check_not_forked()
+        Stub.first_pid = os.getpid()
         options = [
             # A ping on a bulk connection queues behind data, so it gets longer to come back.
-            *link_options(2, 20 if bulk else 5),
+            *link_options(1, 20 if bulk else PING_SECONDS),
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 1000),
             # Despite its name, this is how long one attempt to connect may take.
@@ -38,28 +70,45 @@ class Stub:
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_retries", 0),
             ("grpc.enable_http_proxy", int(not address.is_loopback)),
+            # A restarted container has a new IP address, and the default is to ask every 30 s.
+            ("grpc.dns_min_time_between_resolutions_ms", 1000),
         ]
         # With the scheme spelt out, a host called "unix" is a host.
-        self._channel = channel = grpc.insecure_channel(f"dns:///{address}", options)
-        self.open = self._unary("Open", pb.OpenRequest, pb.OpenReply)
-        self.close_context = self._unary("Close", pb.ContextKey, pb.CloseReply)
-        self.status = self._unary("Status", pb.StatusRequest, pb.StatusReply)
-        self.link: Any = channel.stream_stream(f"/{SERVICE}/Link")
-        self.upload: Any = channel.stream_unary(
-            f"/{SERVICE}/Upload", response_deserializer=pb.UploadReply.FromString
-        )
-        self.download: Any = channel.unary_stream(
-            f"/{SERVICE}/Download", pb.DownloadRequest.SerializeToString
-        )
-        self.pull: Any = channel.unary_stream(f"/{SERVICE}/Pull", pb.Ticket.SerializeToString)
+        target = f"dns:///{address}"
+        if (tls := credentials.tls) is None:
+            self._channel = grpc.insecure_channel(target, options)
+        else:
+            options += [("grpc.ssl_target_name_override", name)] * bool(name)
+            trust = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert)
+            self._channel = grpc.secure_channel(target, trust, options)
 
-    def _unary(self, method: str, request: Any, reply: Any) -> Any:
-        return self._channel.unary_unary(
-            f"/{SERVICE}/{method}", request.SerializeToString, reply.FromString
-        )
+        def method(kind: str, name: str, request: Any = None, reply: Any = None) -> _Method:
+            made = getattr(self._channel, kind)(
+                f"/{SERVICE}/{name}",
+                request and request.SerializeToString,
+                reply and reply.FromString,
+            )
+            return _Method(made, credentials.token)
+
+        self.open = method("unary_unary", "Open", pb.OpenRequest, pb.OpenReply)
+        self.close_context = method("unary_unary", "Close", pb.ContextKey, pb.CloseReply)
+        self.status = method("unary_unary", "Status", pb.StatusRequest, pb.StatusReply)
+        self.evict = method("unary_unary", "Evict", pb.EvictRequest, pb.EvictReply)
+        self.link = method("stream_stream", "Link")
+        self.upload = method("stream_unary", "Upload", reply=pb.UploadReply)
+        self.download = method("unary_stream", "Download", pb.DownloadRequest)
+        self.pull = method("unary_stream", "Pull", pb.Ticket)
 
     def close(self) -> None:
         self._channel.close()
+
+
+def check_not_forked() -> None:
+    if Stub.first_pid not in (None, os.getpid()):
+        raise FailedPreconditionError(
+            "this process was forked from one that had connected to a worker, and gRPC's threads "
+            'do not survive a fork: start processes with multiprocessing\'s "spawn" method'
+        )
 
 
 def failure_reason(error: grpc.RpcError) -> str:
@@ -73,6 +122,11 @@ def failure_reason(error: grpc.RpcError) -> str:
         return "the host name does not resolve"
     if "Connection refused" in details:
         return "connection refused"
+    if re.search("ping timeout|keepalive", details, re.I):
+        return NO_PING
+    for pattern, cause in _TLS_CAUSES.items():
+        if re.search(pattern, details):
+            return f"{TLS_FAILED}: {cause}"
     return details.rpartition("last error: ")[2]
 
 

@@ -14,3 +14,11 @@ MESSAGE_TARGET_BYTES = 2 << 20
 MAX_MESSAGE_BYTES = 64 << 20
 # Inputs or outputs of one op.
 MAX_ARITY = 65_536
+# The attrs of one op, functions included.
+MAX_ATTR_BYTES = 32 << 20
+# The ops of a function, with those of the functions inside it.
+MAX_FUNCTION_OPS = 250_000
+# Protobuf parses messages 100 deep, and each function takes three levels.
+MAX_FUNCTION_DEPTH = 24
+# For one context on one worker.
+MAX_EXECUTORS = 4096

@@ -25,6 +25,7 @@ class Numbered(Protocol):
 class Sequencer:
     def __init__(self) -> None:
         self._kept: deque[bytes] = deque()  # Messages numbered from _acknowledged + 1.
+        self.kept_bytes = 0
         self._acknowledged = 0
         self._written = 0  # The last number on the current stream.
         self._received = 0
@@ -35,6 +36,7 @@ class Sequencer:
         """Numbers `message` and keeps it until the other end has it."""
         message.number = self._acknowledged + len(self._kept) + 1
         self._kept.append(self.acknowledge(message))
+        self.kept_bytes += len(self._kept[-1])
 
     def acknowledge(self, message: Numbered) -> bytes:
         """`message` with the current ack, serialized."""
@@ -57,7 +59,7 @@ class Sequencer:
         if message.number > self._received + 1:
             raise InvalidArgumentError(f"message {message.number} came after {self._received}")
         while self._acknowledged < message.ack:
-            self._kept.popleft()
+            self.kept_bytes -= len(self._kept.popleft())
             self._acknowledged += 1
         if message.number <= self._received:
             return False

@@ -49,3 +49,8 @@ def _shown(array: Array, edge: int) -> int:
 def _short_string(value: object) -> str:
     assert isinstance(value, bytes)
     return repr(value[:_STRING_BYTES]) + ("..." if len(value) > _STRING_BYTES else "")
+
+
+def printable(text: str, limit: int = 200) -> str:
+    """Another party's `text` as one short line, with nothing in it that a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in cut(text, limit))

@@ -39,7 +39,7 @@ SETTLE: Opcode
 ANALYZE: Opcode
 
 class OpenRequest(_message.Message):
-    __slots__ = ("min_version", "max_version", "key", "lease_seconds", "address_space", "address", "known_catalogs")
+    __slots__ = ("min_version", "max_version", "key", "lease_seconds", "address_space", "address", "known_catalogs", "peer_ca", "release", "client")
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     MAX_VERSION_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,9 @@ class OpenRequest(_message.Message):
     ADDRESS_SPACE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     KNOWN_CATALOGS_FIELD_NUMBER: _ClassVar[int]
+    PEER_CA_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
     min_version: int
     max_version: int
     key: bytes
@@ -54,10 +57,13 @@ class OpenRequest(_message.Message):
     address_space: str
     address: str
     known_catalogs: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., key: _Optional[bytes] = ..., lease_seconds: _Optional[float] = ..., address_space: _Optional[str] = ..., address: _Optional[str] = ..., known_catalogs: _Optional[_Iterable[str]] = ...) -> None: ...
+    peer_ca: bytes
+    release: str
+    client: str
+    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., key: _Optional[bytes] = ..., lease_seconds: _Optional[float] = ..., address_space: _Optional[str] = ..., address: _Optional[str] = ..., known_catalogs: _Optional[_Iterable[str]] = ..., peer_ca: _Optional[bytes] = ..., release: _Optional[str] = ..., client: _Optional[str] = ...) -> None: ...
 
 class OpenReply(_message.Message):
-    __slots__ = ("version", "incarnation", "context", "lease_seconds", "devices", "advertised_address", "credit", "catalog_hash", "catalog", "error")
+    __slots__ = ("version", "incarnation", "context", "lease_seconds", "devices", "advertised_address", "credit", "catalog_hash", "catalog", "error", "give_way_seconds")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +74,7 @@ class OpenReply(_message.Message):
     CATALOG_HASH_FIELD_NUMBER: _ClassVar[int]
     CATALOG_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    GIVE_WAY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     version: int
     incarnation: int
     context: int
@@ -78,7 +85,8 @@ class OpenReply(_message.Message):
     catalog_hash: str
     catalog: bytes
     error: Error
-    def __init__(self, version: _Optional[int] = ..., incarnation: _Optional[int] = ..., context: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., devices: _Optional[_Iterable[str]] = ..., advertised_address: _Optional[str] = ..., credit: _Optional[int] = ..., catalog_hash: _Optional[str] = ..., catalog: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    give_way_seconds: float
+    def __init__(self, version: _Optional[int] = ..., incarnation: _Optional[int] = ..., context: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., devices: _Optional[_Iterable[str]] = ..., advertised_address: _Optional[str] = ..., credit: _Optional[int] = ..., catalog_hash: _Optional[str] = ..., catalog: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., give_way_seconds: _Optional[float] = ...) -> None: ...
 
 class ContextKey(_message.Message):
     __slots__ = ("incarnation", "key")
@@ -97,7 +105,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("pid", "contexts", "live_tensors", "live_bytes", "devices", "release", "tensorflow", "uptime_seconds", "functions")
+    __slots__ = ("pid", "contexts", "live_tensors", "live_bytes", "devices", "release", "tensorflow", "uptime_seconds", "functions", "context_list", "max_memory", "restarts")
     PID_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     LIVE_TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +115,9 @@ class StatusReply(_message.Message):
     TENSORFLOW_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_LIST_FIELD_NUMBER: _ClassVar[int]
+    MAX_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_FIELD_NUMBER: _ClassVar[int]
     pid: int
     contexts: int
     live_tensors: int
@@ -116,7 +127,46 @@ class StatusReply(_message.Message):
     tensorflow: str
     uptime_seconds: float
     functions: int
-    def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., functions: _Optional[int] = ...) -> None: ...
+    context_list: _containers.RepeatedCompositeFieldContainer[ContextStatus]
+    max_memory: int
+    restarts: int
+    def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., functions: _Optional[int] = ..., context_list: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., max_memory: _Optional[int] = ..., restarts: _Optional[int] = ...) -> None: ...
+
+class ContextStatus(_message.Message):
+    __slots__ = ("context", "user", "client", "live_tensors", "live_bytes", "connected", "silent_seconds")
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    LIVE_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    LIVE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CONNECTED_FIELD_NUMBER: _ClassVar[int]
+    SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    context: int
+    user: str
+    client: str
+    live_tensors: int
+    live_bytes: int
+    connected: bool
+    silent_seconds: float
+    def __init__(self, context: _Optional[int] = ..., user: _Optional[str] = ..., client: _Optional[str] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., connected: bool = ..., silent_seconds: _Optional[float] = ...) -> None: ...
+
+class EvictRequest(_message.Message):
+    __slots__ = ("contexts", "user", "silent_seconds", "connected")
+    CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CONNECTED_FIELD_NUMBER: _ClassVar[int]
+    contexts: _containers.RepeatedScalarFieldContainer[int]
+    user: str
+    silent_seconds: float
+    connected: bool
+    def __init__(self, contexts: _Optional[_Iterable[int]] = ..., user: _Optional[str] = ..., silent_seconds: _Optional[float] = ..., connected: bool = ...) -> None: ...
+
+class EvictReply(_message.Message):
+    __slots__ = ("evicted",)
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
+    evicted: _containers.RepeatedCompositeFieldContainer[ContextStatus]
+    def __init__(self, evicted: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("dtype", "shape", "data", "bulk_size", "summary", "error")
@@ -165,7 +215,7 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., kind: _Optional[_Union[Error.Kind, str]] = ..., origin: _Optional[int] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., address: _Optional[str] = ..., site: _Optional[_Union[Site, _Mapping]] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("number", "ack", "attach", "forget", "signatures", "sites", "constants", "code", "frees", "values", "tickets", "tasks", "dropped_signatures")
+    __slots__ = ("number", "ack", "attach", "forget", "signatures", "sites", "constants", "code", "frees", "values", "tickets", "tasks", "dropped_signatures", "losses")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ACK_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
@@ -179,6 +229,7 @@ class Batch(_message.Message):
     TICKETS_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_SIGNATURES_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
     number: int
     ack: int
     attach: Attach
@@ -192,7 +243,16 @@ class Batch(_message.Message):
     tickets: _containers.RepeatedCompositeFieldContainer[Ticket]
     tasks: _containers.RepeatedCompositeFieldContainer[GraphTask]
     dropped_signatures: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., forget: bool = ..., signatures: _Optional[_Iterable[_Union[Signature, _Mapping]]] = ..., sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Constant, _Mapping]]] = ..., code: _Optional[_Iterable[int]] = ..., frees: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., tickets: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., tasks: _Optional[_Iterable[_Union[GraphTask, _Mapping]]] = ..., dropped_signatures: _Optional[_Iterable[int]] = ...) -> None: ...
+    losses: _containers.RepeatedCompositeFieldContainer[Loss]
+    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., forget: bool = ..., signatures: _Optional[_Iterable[_Union[Signature, _Mapping]]] = ..., sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Constant, _Mapping]]] = ..., code: _Optional[_Iterable[int]] = ..., frees: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., tickets: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., tasks: _Optional[_Iterable[_Union[GraphTask, _Mapping]]] = ..., dropped_signatures: _Optional[_Iterable[int]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ...) -> None: ...
+
+class Loss(_message.Message):
+    __slots__ = ("below", "error")
+    BELOW_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    below: int
+    error: Error
+    def __init__(self, below: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
 
 class Attach(_message.Message):
     __slots__ = ("context", "epoch")
@@ -317,12 +377,14 @@ class Progress(_message.Message):
     def __init__(self, executor: _Optional[int] = ..., returned: _Optional[int] = ...) -> None: ...
 
 class ImportReport(_message.Message):
-    __slots__ = ("handle", "unreachable")
+    __slots__ = ("handle", "unreachable", "failed")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
     handle: int
     unreachable: str
-    def __init__(self, handle: _Optional[int] = ..., unreachable: _Optional[str] = ...) -> None: ...
+    failed: bool
+    def __init__(self, handle: _Optional[int] = ..., unreachable: _Optional[str] = ..., failed: bool = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("request", "value", "blocked", "graph")
@@ -401,44 +463,56 @@ class Chunk(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., header: _Optional[_Union[Header, _Mapping]] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("value", "context", "handle", "device", "relayed")
+    __slots__ = ("value", "context", "handle", "device", "relayed", "offset", "probe")
     VALUE_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     RELAYED_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
     value: Value
     context: ContextKey
     handle: int
     device: int
     relayed: bool
-    def __init__(self, value: _Optional[_Union[Value, _Mapping]] = ..., context: _Optional[_Union[ContextKey, _Mapping]] = ..., handle: _Optional[int] = ..., device: _Optional[int] = ..., relayed: bool = ...) -> None: ...
+    offset: int
+    probe: bool
+    def __init__(self, value: _Optional[_Union[Value, _Mapping]] = ..., context: _Optional[_Union[ContextKey, _Mapping]] = ..., handle: _Optional[int] = ..., device: _Optional[int] = ..., relayed: bool = ..., offset: _Optional[int] = ..., probe: bool = ...) -> None: ...
 
 class UploadReply(_message.Message):
-    __slots__ = ("error",)
+    __slots__ = ("error", "received", "complete")
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
     error: Error
-    def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    received: int
+    complete: bool
+    def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ..., received: _Optional[int] = ..., complete: bool = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
-    __slots__ = ("context", "handles")
+    __slots__ = ("context", "handles", "offset")
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     HANDLES_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
     context: ContextKey
     handles: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, context: _Optional[_Union[ContextKey, _Mapping]] = ..., handles: _Optional[_Iterable[int]] = ...) -> None: ...
+    offset: int
+    def __init__(self, context: _Optional[_Union[ContextKey, _Mapping]] = ..., handles: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class Ticket(_message.Message):
-    __slots__ = ("incarnation", "context", "secret", "address")
+    __slots__ = ("incarnation", "context", "secret", "address", "offset")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
     incarnation: int
     context: int
     secret: bytes
     address: str
-    def __init__(self, incarnation: _Optional[int] = ..., context: _Optional[int] = ..., secret: _Optional[bytes] = ..., address: _Optional[str] = ...) -> None: ...
+    offset: int
+    def __init__(self, incarnation: _Optional[int] = ..., context: _Optional[int] = ..., secret: _Optional[bytes] = ..., address: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class Catalog(_message.Message):
     __slots__ = ("ops",)

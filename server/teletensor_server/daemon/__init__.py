@@ -1,1 +1,1 @@
-"""The worker process."""
+"""The worker's two processes: the engine's, and a supervisor that imports no TensorFlow."""

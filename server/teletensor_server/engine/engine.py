@@ -7,11 +7,20 @@ import tensorflow as tf
 
 from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.dtypes import DType
-from teletensor._wire.errors import InternalError, InvalidArgumentError, encode_error, wire_text
+from teletensor._wire.errors import (
+    InternalError,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    encode_error,
+    wire_text,
+)
 from teletensor._wire.summary import MAX_BYTES, cut, summarize
 from teletensor_server.engine import private
 from teletensor_server.engine.catalog import Catalog
 from teletensor_server.engine.private import EagerTensor
+from teletensor_server.engine.screening import GUARD_REFUSAL, Screen
+from teletensor_server.engine.serialized import clean_serialized
+from teletensor_server.policy.ops import OpPolicy
 from teletensor_server.policy.settings import Settings
 
 _LOCAL = "/job:localhost/replica:0/task:0/device:"
@@ -31,6 +40,7 @@ class Engine:
         _configure(settings)
         self.runtime = private.Runtime()
         self.catalog = Catalog()
+        self.screen = Screen(OpPolicy(settings), self.catalog)
         self.device_names = [
             f"{device.device_type}:{device.name.rpartition(':')[2]}"
             for device in tf.config.list_logical_devices()
@@ -59,7 +69,7 @@ class Engine:
         """The tensor that `value` describes and `data` holds."""
         dtype = dtypes.from_code(value.dtype)
         if dtype is dtypes.variant:
-            text = private.make_tensor(bytes(data), self.host)
+            text = private.make_tensor(clean_serialized(bytes(data)), self.host)
             return self._run(device, "ParseTensor", text, "out_type", dtype)
         array = codec.decode(data, dtype, value.shape)
         if dtype is dtypes.string:
@@ -81,12 +91,26 @@ class Engine:
     @staticmethod
     def elements(tensor: EagerTensor, dtype: DType) -> codec.Array:
         element = dtype.dtype  # Raises for a resource or variant.
+        codec.check_rank(private.shape_of(tensor))
         return np.asarray(private.view(tensor), element)
 
     def summarize(self, tensor: EagerTensor) -> str:
         if dtypes.from_code(private.dtype_code(tensor))._kind == "opaque":
             return cut(wire_text(private.opaque_summary(tensor)), MAX_BYTES)
         return summarize(self.dump(tensor)[0])
+
+    def size_of(self, tensor: EagerTensor) -> int:
+        """The bytes of its elements. What a resource or variant refers to is not counted."""
+        dtype = dtypes.from_code(private.dtype_code(tensor))
+        size = private.count_of(tensor) * dtype.itemsize
+        if dtype is dtypes.string:
+            (lengths,) = self.runtime.execute(self.host, "StringLength", [tensor], (), 1)
+            size += int(np.sum(private.view(lengths), dtype=np.int64))
+        return size
+
+    def table_size(self, device: str, table: EagerTensor) -> int:
+        (size,) = self.runtime.execute(device, "LookupTableSizeV2", [table], (), 1)
+        return int(private.view(size))
 
     def _run(self, device: str, op: str, x: EagerTensor, attr: str, dtype: DType) -> EagerTensor:
         return self.runtime.execute(device, op, [x], (attr, dtype._code), 1)[0]
@@ -112,18 +136,12 @@ def describe_briefly(tensor: EagerTensor) -> str:
     return f"{tensor.dtype.name} {private.shape_of(tensor)}"
 
 
-def size_of(tensor: EagerTensor) -> int:
-    """The bytes of its elements. What a resource or variant refers to is not counted."""
-    dtype, shape = describe(tensor)
-    if dtype is dtypes.string:
-        return codec.wire_size(Engine.elements(tensor, dtype), dtype)
-    return codec.least_size(dtype, shape)
-
-
 def explain(error: Exception) -> pb.Error:
     """The wire form of any exception, TensorFlow's included."""
     status = private.status_of(error)
     if status is None:
         return encode_error(error)
     code, message = status
+    if code == tf.errors.UNKNOWN and (refusal := GUARD_REFUSAL.search(message)):
+        return encode_error(PermissionDeniedError(refusal[1]))
     return pb.Error(code=code, message=cut(wire_text(_NOISE.sub("", message)), _MAX_MESSAGE))

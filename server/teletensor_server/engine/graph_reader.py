@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.attrs import split_kind
-from teletensor._wire.errors import InvalidArgumentError, UnimplementedError
+from teletensor._wire.errors import Error, InvalidArgumentError, UnimplementedError
 from teletensor._wire.graphs import Shape, constant_node, placeholder_node, tensor_type
 from teletensor_server.engine import private
 from teletensor_server.engine.catalog import convert_attr
@@ -67,7 +67,11 @@ class _Writer:
 def from_graph_def(engine: Engine, serialized: bytes) -> pb.Graph:
     with tf.Graph().as_default() as graph:
         try:
-            tf.graph_util.import_graph_def(tf.compat.v1.GraphDef.FromString(serialized), name="")
+            graph_def = tf.compat.v1.GraphDef.FromString(serialized)
+            engine.screen.graph_def(graph_def)
+            tf.graph_util.import_graph_def(graph_def, name="")
+        except Error:
+            raise
         except Exception as error:
             raise InvalidArgumentError(
                 f"not a GraphDef that TensorFlow can import: {error}"

@@ -29,7 +29,7 @@ def run_task(engine: Engine, task: pb.GraphTask) -> pb.Answer:
         if task.HasField("gradient"):
             return pb.Answer(graph=_gradient(engine, task.gradient.SerializeToString()))
         if task.HasField("infer_shapes"):
-            return pb.Answer(graph=_infer_shapes(engine, task.infer_shapes))
+            return pb.Answer(graph=infer_shapes(engine, task.infer_shapes))
         if task.HasField("to_graph_def"):
             data = to_graph_def(engine, task.to_graph_def).SerializeToString()
             answer = pb.Answer(value=pb.Value(data=data))
@@ -43,12 +43,14 @@ def run_task(engine: Engine, task: pb.GraphTask) -> pb.Answer:
 
 
 def _last_op(engine: Engine, graph: pb.Graph) -> Any:
+    graph_def = to_graph_def(engine, graph)
+    engine.screen.graph_def(graph_def)
     with tf.Graph().as_default() as imported:
-        tf.graph_util.import_graph_def(to_graph_def(engine, graph), name="")
+        tf.graph_util.import_graph_def(graph_def, name="")
     return imported.get_operation_by_name(f"unnamed/{len(graph.nodes) - 1}")
 
 
-def _infer_shapes(engine: Engine, graph: pb.Graph) -> pb.Graph:
+def infer_shapes(engine: Engine, graph: pb.Graph) -> pb.Graph:
     try:
         op = _last_op(engine, graph)
     except ValueError as error:

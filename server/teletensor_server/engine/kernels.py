@@ -8,12 +8,14 @@ from typing import Any
 from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.attrs import FunctionAttr, ShapeAttr, TensorAttr
 from teletensor._wire.errors import Error, InvalidArgumentError
-from teletensor._wire.graphs import CALL, placeholder_node
+from teletensor._wire.graphs import CALL, one_op, placeholder_node
+from teletensor._wire.limits import check_signature
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.functions import OVERWRITE_FIRST_INPUT, Library, find_op, read_attrs
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.engine.resources import Resources
+from teletensor_server.engine.sizing import ALIASES, VIEWS, Sizer, function_bytes
 
 # Ops that can wait for another op, for as long as that takes.
 _BLOCKING = re.compile(
@@ -32,9 +34,18 @@ class Kernel:
     # For an op that makes a variable: its shared name, which is empty if it has none.
     variable_name: bytes | None = None
     variable_bytes = 0
+    # The same for any other resource. It lasts until its context ends.
+    resource_name: bytes | None = None
+    takes_resource = False
+    # The input whose memory the results may share.
+    source: int | None = None
+    # For a plain op: the bytes of an element of its result, and what to multiply the product of
+    # its inputs' counts by for a bound on that result.
+    itemsize = scale = 0
 
     def __init__(self, op: str, inputs: int, outputs: int) -> None:
         self.op = op
+        self.label = b""  # For whoever runs it to set.
         self.inputs = inputs
         self.outputs = outputs
         self.effect = not outputs  # Its failure is for the next wait to raise.
@@ -46,6 +57,17 @@ class Kernel:
     def origin_of(self, error: Exception) -> tuple[str, pb.Site] | None:
         """For a function, the op inside it that raised `error`, and where that was traced."""
         return None
+
+    def guess_bytes(self, inputs: list[EagerTensor]) -> int:
+        """A quick, generous figure for the memory that running it takes."""
+        return 0
+
+    def known_bytes(self, inputs: list[EagerTensor]) -> int:
+        """What it is sure to take."""
+        return 0
+
+    def shares_memory(self, result: EagerTensor, source: EagerTensor) -> bool:
+        return self.op in ALIASES or private.overlaps(result, source)
 
 
 class RefusedKernel(Kernel):
@@ -63,6 +85,7 @@ class _OpKernel(Kernel):
     def __init__(self, engine: Engine, resources: Resources, signature: pb.Signature) -> None:
         super().__init__(signature.op, signature.inputs, signature.outputs)
         definition = find_op(engine, self.op)
+        engine.screen.policy.check(self.op)
         attrs = read_attrs(definition, signature.attrs)
         input_types = _arg_types(definition, definition.input_arg, attrs)
         output_types = _arg_types(definition, definition.output_arg, attrs)
@@ -77,33 +100,36 @@ class _OpKernel(Kernel):
         self._callee = self.op
         self._makes_named = self._needs_fresh_name = False
         self.blocking = bool(_BLOCKING.search(self.op))
+        self.takes_resource = dtypes.resource._code in input_types
         self._origins: dict[str, tuple[str, pb.Site]] = {}
+        self._sizer: Sizer | None = None
+        self._function_bytes = 0
         if self.op == CALL:
-            self._define(engine, pb.Graph.FromString(attrs["f"].message))
-        elif any(map(_needs_graph, attrs.values())):
+            graph = pb.Graph.FromString(attrs["f"].message)
+            self._define(engine, graph)
+            self._function_bytes = function_bytes(graph)
+        elif any(map(_needs_graph, attrs.values())) or engine.screen.policy.has_conditions(self.op):
             nodes = [placeholder_node(dtypes.from_code(code), None) for code in input_types]
             outputs = [pb.TensorType(dtype=code) for code in output_types]
-            nodes.append(
-                pb.Node(
-                    op=self.op, attrs=signature.attrs, inputs=range(self.inputs), outputs=outputs
-                )
-            )
-            self._define(
-                engine,
-                pb.Graph(nodes=nodes, results=range(self.inputs, self.inputs + self.outputs)),
-            )
+            self._define(engine, one_op(nodes, self.op, signature.attrs, outputs))
         else:
             if any(attr.name == "shared_name" for attr in definition.attr):
                 self._scope_name(attrs, dtypes.resource._code in output_types)
             self.attrs = tuple(
                 part for name, value in attrs.items() for part in (name, _eager_form(value))
             )
+            self._sizer = sizer = Sizer(engine, signature, definition, attrs, output_types)
+            self.itemsize = max((dtypes.from_code(t).itemsize for t in output_types), default=0)
+            self.scale = sizer.itemsize if sizer.bounded else 1 << 62
+            if self.op in ALIASES | VIEWS:
+                self.source = int(self.op == "Split")
         self.plain = (
             self.outputs == 1
             and self._callee == self.op
             and not (self.blocking or signature.effect)
             and self.op not in OVERWRITE_FIRST_INPUT
             and dtypes.resource._code not in input_types + output_types
+            and dtypes.string._code not in output_types  # Their size takes an op to find.
         )
 
     def _define(self, engine: Engine, graph: pb.Graph) -> None:
@@ -120,6 +146,8 @@ class _OpKernel(Kernel):
         library = Library(engine, scope_name)
         self._callee = library.define(graph)
         for function in library.functions:
+            engine.screen.function(function)
+        for function in library.functions:
             self._runtime.add_function(function)
             weakref.finalize(
                 self, self._runtime.remove_function, function.signature.name
@@ -131,6 +159,12 @@ class _OpKernel(Kernel):
         status = private.status_of(error)
         origins = (self._origins.get(name) for name in _NODE.findall(status[1] if status else ""))
         return next((each for each in origins if each and each[1].file), None)
+
+    def guess_bytes(self, inputs: list[EagerTensor]) -> int:
+        return self._sizer.guess(inputs) if self._sizer else self._function_bytes
+
+    def known_bytes(self, inputs: list[EagerTensor]) -> int:
+        return self._sizer.infer(inputs) if self._sizer else self._function_bytes
 
     def _scope_name(self, attrs: dict[str, Any], makes_resource: bool) -> None:
         name = attrs.pop("shared_name", b"")
@@ -145,6 +179,8 @@ class _OpKernel(Kernel):
                 attrs["shared_name"] = private.ANONYMOUS_NAME
                 return
         self._makes_named = makes_resource
+        if makes_resource:
+            self.resource_name = name
         if makes_resource and not name:
             self._needs_fresh_name = True
         else:
@@ -171,6 +207,7 @@ class _OpKernel(Kernel):
 def prepare(engine: Engine, resources: Resources, signature: pb.Signature) -> Kernel:
     kernel: Kernel
     try:
+        check_signature(signature)
         kernel = _OpKernel(engine, resources, signature)
     except Exception as error:
         reason = error.with_traceback(None)

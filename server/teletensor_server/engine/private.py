@@ -1,14 +1,17 @@
 """Every private TensorFlow call that the worker makes."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import function_pb2, op_def_pb2
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import cancellation, context, core
 from tensorflow.python.framework import ops
+from tensorflow.python.ops import script_ops
 
 EagerTensor = Any
 
@@ -16,6 +19,8 @@ ANONYMOUS_NAME: bytes = context.anonymous_name().encode()
 Cancellation: Any = cancellation.CancellationManager
 # (array, device). It adopts an aligned array's memory, and holds the array until it is done.
 make_tensor: Any = ops.EagerTensor
+count_of: Callable[[EagerTensor], int] = ops.EagerTensor._num_elements
+_OBJECT_TYPES = {each.as_datatype_enum for each in (tf.string, tf.resource, tf.variant)}
 
 
 class Runtime:
@@ -60,6 +65,11 @@ def gradient_function(op: str) -> Any:
     return ops._gradient_registry.lookup(op)
 
 
+def register_callback(function: Callable[..., Any]) -> str:
+    """The token by which a PyFunc node calls `function`, for as long as that lives."""
+    return str(script_ops._py_funcs.insert(function))
+
+
 def status_of(error: Exception) -> tuple[int, str] | None:
     """The code and message, if TensorFlow raised `error`."""
     if isinstance(error, tf.errors.OpError):
@@ -86,3 +96,10 @@ def view(tensor: EagerTensor) -> Any:
 
 def opaque_summary(tensor: EagerTensor) -> str:
     return str(tensor._summarize_value())
+
+
+def overlaps(a: EagerTensor, b: EagerTensor) -> bool:
+    """Whether they are known to share memory. Looking at any but a CPU's numbers would copy."""
+    on_host = "CPU" in a.backing_device and "CPU" in b.backing_device
+    plain = a._datatype_enum() not in _OBJECT_TYPES
+    return on_host and plain and bool(np.may_share_memory(a._numpy(), b._numpy()))

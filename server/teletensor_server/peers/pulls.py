@@ -4,51 +4,78 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 import grpc
 
 from teletensor._wire import chunks, worker_pb2 as pb
 from teletensor._wire.addresses import parse_address
-from teletensor._wire.grpc_stub import Stub, failure_reason
-from teletensor_server.engine.engine import Engine, explain
-from teletensor_server.peers.streams import read_slot
+from teletensor._wire.credentials import Certificates, Credentials
+from teletensor._wire.errors import PermissionDeniedError
+from teletensor._wire.grpc_stub import LINK_FAULTS, Stub, failure_reason
+from teletensor_server.engine.engine import explain
+from teletensor_server.peers.streams import Arrival
+from teletensor_server.policy.peers import PeerRule, permitted
+from teletensor_server.state.context import Context
 from teletensor_server.state.slots import CancelToken, Slot
 
 _MAX_CONNECTIONS = 256
-_ATTEMPTS = 3  # A pull may be repeated, and the first may find a connection that has gone stale.
+# How long a pull that makes no progress is tried again. A source that has answered before has
+# only a broken link, and gets longer than one that may never be within reach.
+_FIRST_SECONDS, _KNOWN_SECONDS = 0.3, 3.0
+
+
+class _Peer(NamedTuple):
+    stub: Stub
+    answered: threading.Event
 
 
 class Peers:
-    """Connections to other workers, shared by all contexts."""
+    """Connections to other workers. Contexts with the same credentials share them."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self._stubs: OrderedDict[tuple[str, int], Stub] = OrderedDict()
+    def __init__(self, rules: Sequence[PeerRule], tls: Certificates | None) -> None:
+        self._rules = rules
+        self._tls = tls
+        self._peers: OrderedDict[tuple[str, int, Credentials], _Peer] = OrderedDict()
         self._lock = threading.Lock()
 
-    def stub(self, ticket: pb.Ticket) -> Stub:
+    def find(self, ticket: pb.Ticket, context: Context) -> _Peer:
+        # The client chooses the address, so it is shown the client's token and never one of ours.
+        tls = self._tls and replace(self._tls, ca=context.identity.peer_ca or None)
+        credentials = Credentials(context.token, tls)
         # By incarnation too: a new worker at an old address must not inherit a reconnect delay.
-        key = (ticket.address, ticket.incarnation)
+        key = (ticket.address, ticket.incarnation, credentials)
+        peer = self._peers.get(key)
+        if peer is None:
+            address = parse_address(ticket.address)
+            if (target := permitted(address, self._rules)) is None:
+                raise PermissionDeniedError("that is not among its --peers")
+            name = "" if target == address else address.host
+            peer = _Peer(Stub(target, credentials, bulk=True, name=name), threading.Event())
         with self._lock:
-            stub = self._stubs.pop(key, None) or Stub(parse_address(ticket.address), bulk=True)
-            self._stubs[key] = stub
-            if len(self._stubs) > _MAX_CONNECTIONS:
-                self._stubs.popitem(last=False)  # It closes when its last pull lets go of it.
-            return stub
+            peer = self._peers[key] = self._peers.pop(key, peer)
+            if len(self._peers) > _MAX_CONNECTIONS:
+                self._peers.popitem(last=False)  # It closes when its last pull lets go of it.
+            return peer
 
 
-def import_slot(peers: Peers, ticket: pb.Ticket, report: Callable[[str], None]) -> Slot:
+class Report(Protocol):
+    def __call__(self, unreachable: str = "", failed: bool = False) -> None: ...
+
+
+def import_slot(peers: Peers, context: Context, ticket: pb.Ticket, report: Report) -> Slot:
     """A slot for the value behind `ticket`.
 
-    `report` is called with why the source is out of reach, if it is, and then once with "" when
+    `report` is called with why the source is out of reach, if it is, and then once without when
     the ticket is no longer needed. That call may come from a finalizer.
     """
     slot = Slot()
-    slot.source = _Import(peers, ticket, report)
-    ended = weakref.finalize(slot, report, "")
+    slot.source = _Import(peers, context, ticket, report)
+    ended = weakref.finalize(slot, report)
     ended.atexit = False
-    slot.when_done(lambda _: ended())
+    slot.when_done(lambda done: report(failed=done.error is not None) if ended.detach() else None)
     return slot
 
 
@@ -58,8 +85,9 @@ class _Import:
     It belongs to no executor, so one that is blocked or cancelled cannot keep it from another.
     """
 
-    def __init__(self, peers: Peers, ticket: pb.Ticket, report: Callable[[str], None]) -> None:
+    def __init__(self, peers: Peers, context: Context, ticket: pb.Ticket, report: Report) -> None:
         self._peers = peers
+        self._context = context
         self._ticket = pb.Ticket()
         self._ticket.CopyFrom(ticket)  # The original would keep its whole batch in memory.
         self._report = report
@@ -90,20 +118,34 @@ class _Import:
         """Returns why the source cannot be reached, if it cannot."""
         if not self._ticket.address:
             return "no address was given"
-        engine, stub = self._peers.engine, self._peers.stub(self._ticket)
-        for attempt in range(1, _ATTEMPTS + 1):
-            started = time.monotonic()
-            call = stub.pull(self._ticket)
+        ticket = self._ticket
+        try:
+            peer = self._peers.find(ticket, self._context)
+        except PermissionDeniedError as refusal:
+            return str(refusal)
+        arrival = None
+        failing_since = None
+        while True:
+            ticket.offset = arrival.received if arrival else 0
+            call = peer.stub.pull(ticket)
             try:
                 with token.interrupting(call.cancel):
-                    read_slot(engine, slot, chunks.read_header(call).value, call, engine.host)
+                    value = chunks.read_header(call).value
+                    peer.answered.set()
+                    if arrival is None or value != arrival.value:
+                        arrival = Arrival(self._context, value)
+                    arrival.fill(call, ticket.offset if value.bulk_size else 0)
+                arrival.deliver(slot, self._context.engine.host)
+                return None
             except grpc.RpcError as error:
                 if token.cancelled:
-                    break
-                quick = time.monotonic() - started < 1
-                if attempt == _ATTEMPTS or not quick or error.code() != grpc.StatusCode.UNAVAILABLE:
+                    return None
+                now, known = time.monotonic(), peer.answered.is_set()
+                if failing_since is None or (arrival and arrival.received > ticket.offset):
+                    failing_since = now
+                patience = _KNOWN_SECONDS if known else _FIRST_SECONDS
+                if error.code() not in LINK_FAULTS or now - failing_since > patience:
                     return failure_reason(error)
-                time.sleep(0.1)
-            else:
-                break
-        return None
+                time.sleep(0.05)
+            finally:
+                call.cancel()

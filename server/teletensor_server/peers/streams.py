@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from teletensor._wire import chunks, dtypes, worker_pb2 as pb
 from teletensor._wire.errors import FailedPreconditionError
 from teletensor_server.engine.engine import Engine, explain
+from teletensor_server.state.context import Context
 from teletensor_server.state.slots import Slot
 
 
-def write_slot(engine: Engine, slot: Slot) -> Iterator[bytes]:
-    """The chunks of a finished slot's value, or of its error."""
+def write_slot(engine: Engine, slot: Slot, offset: int = 0) -> Iterator[bytes]:
+    """The chunks of a finished slot's value from `offset` on, or of its error."""
     error = slot.error
     if error is None:
         try:
@@ -22,17 +23,23 @@ def write_slot(engine: Engine, slot: Slot) -> Iterator[bytes]:
         yield chunks.header_chunk(pb.Header(value=pb.Value(error=error)))
     elif dtype is dtypes.variant:
         value = pb.Value(dtype=dtype._code, bulk_size=array.size)
-        yield chunks.header_chunk(pb.Header(value=value))
-        yield from chunks.write_data(array, dtypes.uint8)
+        yield chunks.header_chunk(pb.Header(value=value, offset=offset))
+        yield from chunks.write_data(array, dtypes.uint8, offset)
     else:
-        yield from chunks.write_value(pb.Header(), array, dtype)
+        yield from chunks.write_value(pb.Header(offset=offset), array, dtype)
 
 
-def read_slot(
-    engine: Engine, slot: Slot, value: pb.Value, stream: Iterator[bytes], device: str
-) -> None:
-    """Finishes `slot` with `value`, whose data may follow in `stream`."""
-    if value.HasField("error"):
-        slot.fail(value.error)
-    else:
-        slot.succeed(engine.load(value, chunks.read_data(value, stream), device))
+class Arrival(chunks.Assembly):
+    """A value on its way in. Its context pays before any memory is taken."""
+
+    def __init__(self, context: Context, value: pb.Value) -> None:
+        self._context = context
+        self._charge = context.meter.admit(value.bulk_size or len(value.data))
+        super().__init__(value)
+
+    def deliver(self, slot: Slot, device: str) -> None:
+        if self.value.HasField("error"):
+            slot.fail(self.value.error)
+        else:
+            tensor = self._context.engine.load(self.value, self.data, device)
+            self._context.meter.fill(slot, tensor, self._charge)

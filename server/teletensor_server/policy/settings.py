@@ -1,23 +1,113 @@
-"""A worker's settings."""
+"""A worker's settings. This one table gives the flags, the variables and the file's keys."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from teletensor._wire.addresses import Address
+from teletensor._wire.addresses import Address, parse_address
 from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.protocol import DEFAULT_PORT
+from teletensor_server.policy import values
+from teletensor_server.policy.peers import PeerRule, read_peer
 
 
-@dataclass(frozen=True)
+class Definition(NamedTuple):
+    read: Callable[[str], Any]
+    metavar: str | None  # None for a switch.
+    help: str
+
+
+def setting(default: Any, read: Callable[[str], Any], metavar: str | None, help: str) -> Any:
+    """A default of `()` makes it a list."""
+    return field(default=default, metadata={"definition": Definition(read, metavar, help)})
+
+
+@dataclass(frozen=True, repr=False)  # A repr would show the token.
 class Settings:
-    listen: Address
-    advertise: Address | None
-    cpu_devices: int
-    threads: int | None
-    max_lease: float  # Seconds; 0 keeps contexts for ever.
-    insecure: bool
+    listen: Address = setting(
+        Address("127.0.0.1", DEFAULT_PORT),
+        values.listener,
+        "HOST:PORT",
+        "Where to listen. Port 0 picks one.",
+    )
+    advertise: Address | None = setting(
+        None, parse_address, "HOST:PORT", "Where peers dial, if not where the client does."
+    )
+    cpu_devices: int = setting(1, values.count(1024), "N", "Logical CPU devices.")
+    threads: int | None = setting(
+        None, values.count(4096), "N", "Kernel threads. Default: one per core."
+    )
+
+    max_lease: float = setting(
+        12 * 3600, values.seconds, "SECONDS", "Keep a silent client's tensors; 0 for ever."
+    )
+    give_way_after: float = setting(
+        600,
+        values.seconds,
+        "SECONDS",
+        "A client silent for this long loses its memory to one that needs it; 0 for never.",
+    )
+    grace: float = setting(10, values.seconds, "SECONDS", "Time for queued work after SIGTERM.")
+
+    max_memory: int | None = setting(
+        None,
+        values.size,
+        "SIZE",
+        "For all tensors; 0 for no limit. Default: 80% of the machine's or container's memory.",
+    )
+    user_memory: int = setting(0, values.size, "SIZE", "For the contexts of one token's name.")
+    context_memory: int = setting(0, values.size, "SIZE", "For one context.")
+    max_contexts: int = setting(1024, values.count(1 << 20), "N", "Contexts open at once.")
+
+    token_file: Path | None = setting(
+        None, values.path, "FILE", "One name:secret or secret a line. SIGHUP reloads it."
+    )
+    token: str | None = setting(
+        None, str, "SECRET", "One token. Prefer TELETENSOR_TOKEN: others can see a flag."
+    )
+    admin: tuple[str, ...] = setting(
+        (), str, "NAME", "A token's name that may see and evict everyone's contexts."
+    )
+    tls_cert: Path | None = setting(None, values.path, "FILE", "This worker's certificate.")
+    tls_key: Path | None = setting(None, values.path, "FILE", "Its private key.")
+    tls_client_ca: Path | None = setting(
+        None, values.path, "FILE", "Require client certificates from this authority."
+    )
+    insecure: bool = setting(
+        False, values.switch, None, "Listen beyond loopback, open to anyone who gets there."
+    )
+    peers: tuple[PeerRule, ...] = setting(
+        (), read_peer, "HOST[:PORT]|CIDR|none", "What clients may make it dial. Default: anything."
+    )
+
+    allow_op: tuple[str, ...] = setting((), str, "OP", "Allow an op that is refused by default.")
+    data_root: Path | None = setting(None, values.path, "DIR", "Open this folder to file ops.")
+    read_only: bool = setting(False, values.switch, None, "Forbid writing in the data root.")
+    no_landlock: bool = setting(
+        False, values.switch, None, "Do not have Linux confine the engine's file access."
+    )
 
     def __post_init__(self) -> None:
-        if not (self.listen.is_loopback or self.insecure):
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise InvalidArgumentError("--tls-cert and --tls-key go together")
+        if self.tls_client_ca and not self.tls_cert:
+            raise InvalidArgumentError("--tls-client-ca needs --tls-cert and --tls-key")
+        if self.data_root is not None and not self.data_root.is_dir():
+            raise InvalidArgumentError(f"--data-root: {self.data_root} is not a folder")
+        for secret in filter(None, (self.token_file, self.tls_key)):
+            if self.data_root and secret.resolve().is_relative_to(self.data_root.resolve()):
+                raise InvalidArgumentError(f"{secret} is in --data-root, where clients can read it")
+        self.check_exposure(self.listen)
+
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self.token or self.token_file)
+
+    def check_exposure(self, address: Address) -> None:
+        if not (address.is_loopback or self.has_tokens or self.tls_client_ca or self.insecure):
             raise InvalidArgumentError(
-                f"refusing to listen on {self.listen}: whoever reaches it could run ops as this "
-                "user. Listen on 127.0.0.1, or pass --insecure on a network that you trust"
+                f"refusing to listen on {address}: whoever reaches it could run ops here. Give it "
+                "a token (--token-file or TELETENSOR_TOKEN) or --tls-client-ca, or pass "
+                "--insecure on a network that you trust"
             )

@@ -5,31 +5,57 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.errors import InvalidArgumentError, NotFoundError, encode_error
-from teletensor_server.engine.engine import Engine, size_of
+from teletensor._wire.errors import (
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+    encode_error,
+)
+from teletensor._wire.protocol import MAX_EXECUTORS
+from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.resources import Resources
 from teletensor_server.state.executor import Detail, Executor, Listener, Place
+from teletensor_server.state.journal import Journal
+from teletensor_server.state.metering import Meter
+from teletensor_server.state.quotas import Account, Contents
 from teletensor_server.state.slots import CancelToken, Slot, VariableOrder
 
 
 @dataclass(frozen=True)
 class Identity:
     number: int
+    fingerprint: str  # Of its key.
     address_space: str  # The worker's, as this client names it.
     address: str
+    client: str
+    user: str
+    peer_ca: bytes
+
+    def __str__(self) -> str:
+        return f"context {self.number} of {self.user}"
 
 
 class Context:
     listener: Listener  # The front end sets this before it queues any work.
 
-    def __init__(self, engine: Engine, identity: Identity, lease: float) -> None:
+    def __init__(
+        self, engine: Engine, journal: Journal, identity: Identity, account: Account, lease: float
+    ) -> None:
         self.engine = engine
         self.identity = identity
         self.lease = lease
+        self.gives_way = False
+        self.connected = False
+        self.token: str | None = None  # Its client's latest, to show to peers.
+        self.losses: list[tuple[int, pb.Error]] = []
+        self.uploads: dict[tuple[int, bool], Any] = {}  # Unfinished, by handle and `relayed`.
+        self._journal_row = partial(journal.row, identity.fingerprint, str(identity))
         self.last_heard = time.monotonic()
         self.resources = Resources(engine, identity.number)
         self.places = [
@@ -38,6 +64,7 @@ class Context:
         ]
         # Held while the tables below change, and never while an op runs.
         self.lock = threading.RLock()
+        self.meter = Meter(engine, account, partial(_pass_through, self.lock))
         self.slots: dict[int, Slot] = {}  # Constants have negative keys.
         self.executors: dict[int, Executor] = {}
         # An op may wait for an import whose handle has been freed.
@@ -46,9 +73,10 @@ class Context:
         self.lifetime = CancelToken()
         self.on_end: list[Callable[[], None]] = []
         self._variables: dict[tuple[str, bytes], VariableOrder] = {}
+        self._contents: dict[tuple[str, str, bytes | int], Contents] = {}
         self._secrets: dict[int, bytes] = {}
         self._exports: dict[bytes, Slot] = {}
-        self._awaited: dict[bytes, Slot] = {}
+        self._awaited: dict[Slot, bytes] = {}  # Pulls that came early, and their secrets.
         # The free of an abandoned upload can overtake it, as they use two connections.
         self._freed_early: deque[int] = deque(maxlen=1024)
 
@@ -57,14 +85,19 @@ class Context:
         slot = self.slots.get(handle)
         if slot is None:
             slot = Slot()
-            slot.fail(encode_error(NotFoundError(f"unknown handle {handle}")))
+            lost = next((error for below, error in self.losses if 0 < handle < below), None)
+            slot.fail(lost or encode_error(NotFoundError(f"unknown handle {handle}")))
         return slot
 
     def executor(self, id: int) -> Executor:
         if id <= 0:
             raise InvalidArgumentError(f"executor {id}: ids are positive")
         if id not in self.executors:
-            self.executors[id] = Executor(id, self.engine, self.listener)
+            if len(self.executors) >= 2 * MAX_EXECUTORS:  # Freed ones stay until they finish.
+                raise ResourceExhaustedError(f"a context may have {MAX_EXECUTORS} executors")
+            self.executors[id] = Executor(
+                id, self.engine, self.meter, self.listener, self._journal_row
+            )
         return self.executors[id]
 
     def detail(
@@ -78,14 +111,27 @@ class Context:
         for variable in {slot.variable for slot in inputs if slot.variable is not None}:
             detail.after = (*detail.after, *variable.append(executor.id, detail.finished))
         if kernel.variable_name is not None:
-            order = VariableOrder(kernel.variable_bytes)
+            order = VariableOrder()
             if kernel.variable_name:
                 order = self._variables.setdefault((place.local, kernel.variable_name), order)
             detail.outputs[0].variable = order
+        if kernel.variable_name is not None or kernel.resource_name is not None:
+            contents = Contents(kernel.variable_bytes)
+            if kernel.resource_name is not None:  # It outlives its handles.
+                key = (place.local, kernel.op, kernel.resource_name or id)
+                contents = self._contents.setdefault(key, contents)
+            detail.outputs[0].contents = contents
         elif kernel.op in ("Identity", "IdentityN"):
             for output, slot in zip(detail.outputs, inputs, strict=False):
-                output.variable = slot.variable
+                output.variable, output.contents = slot.variable, slot.contents
         return detail
+
+    def wants_upload(self, handle: int, *, relayed: bool) -> bool:
+        with self.lock:
+            slot = (self.imports if relayed else self.slots).get(handle)
+            if slot is not None:
+                return not slot.done
+            return not (relayed or self.ended is not None or handle in self._freed_early)
 
     def upload_target(self, handle: int, *, relayed: bool) -> Slot:
         """The slot for an uploaded value. If nobody wants the value now, one that nobody holds."""
@@ -98,6 +144,8 @@ class Context:
 
     def free(self, id: int) -> None:
         """Frees a handle or an executor."""
+        if self.uploads:
+            self.uploads.pop((id, False), None)
         if self.slots.pop(id, None) is not None:
             if self._secrets and id in self._secrets:
                 self._exports.pop(self._secrets.pop(id), None)
@@ -113,29 +161,44 @@ class Context:
     def export(self, handle: int, slot: Slot, secret: bytes) -> None:
         self.slots[handle] = self._exports[secret] = slot
         self._secrets[handle] = secret
-        if (awaited := self._awaited.pop(secret, None)) is not None:
-            awaited.succeed(None)
+        for arrival in [each for each, wanted in self._awaited.items() if wanted == secret]:
+            arrival.succeed(None)
 
     def find_export(self, secret: bytes, token: CancelToken) -> Slot | None:
         """The exported slot, once it is done. None if `token` is cancelled first."""
         with self.lock:
             slot = self._exports.get(secret)
             if slot is None:  # A pull can come before the batch that exports its value.
-                arrival = self._awaited.setdefault(secret, Slot())
+                self._awaited[arrival := Slot()] = secret
         if slot is None:
             arrival.wait(token)
-            slot = self._exports.get(secret)
+            with self.lock:
+                slot = self._exports.get(secret)
+                self._awaited.pop(arrival, None)
         if slot is not None:
             slot.wait(token)
         return slot if slot is not None and slot.done else None
 
-    def usage(self) -> tuple[int, int]:
-        """The number and bytes of the tensors that the client holds handles to."""
+    def status(self) -> pb.ContextStatus:
+        """It counts the tensors that the client holds handles to."""
         with self.lock:
             slots = {slot for handle, slot in self.slots.items() if handle > 0}
         values = [slot.value for slot in slots if hasattr(slot, "value")]
-        variables = {slot.variable for slot in slots if slot.variable is not None and slot.done}
-        return len(values), sum(map(size_of, values)) + sum(each.size for each in variables)
+        held = {slot.contents for slot in slots if slot.contents is not None and slot.done}
+        inside = sum(each.charge.size if each.charge else each.declared for each in held)
+        return pb.ContextStatus(
+            context=self.identity.number,
+            user=self.identity.user,
+            client=self.identity.client,
+            live_tensors=len(values),
+            live_bytes=sum(map(self.engine.size_of, values)) + inside,
+            connected=self.connected,
+            silent_seconds=self.silence,
+        )
+
+    @property
+    def silence(self) -> float:
+        return max(time.monotonic() - self.last_heard, 0)
 
     def end(self, reason: pb.Error) -> None:
         with self.lock:
@@ -151,6 +214,13 @@ class Context:
                 executor.cancel(reason.message)
                 # A running op may still make a resource, so each executor sweeps as it stops.
                 executor.retire(self.resources.destroy)
-            for table in (self.slots, self.executors, self._exports, self._awaited):
+            tables: Any = (self.slots, self.executors, self.uploads, self._exports, self._awaited)
+            for table in tables:
                 table.clear()
+            self.meter.account.close()
         self.resources.destroy()
+
+
+def _pass_through(lock: threading.RLock) -> None:
+    with lock:
+        pass

@@ -4,20 +4,28 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import CancelledError, encode_error
+from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine, describe_briefly, explain
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.policy.limits import CREDIT
+from teletensor_server.state.journal import IDLE, CallSite
+from teletensor_server.state.metering import Meter
+from teletensor_server.state.quotas import SMALL_BYTES
 from teletensor_server.state.slots import CancelToken, Slot
 
 _IDLE_SECONDS = 5.0  # Then the thread ends; new work starts another.
 _BLOCKED_SECONDS = 0.25  # A shorter wait is taken for ordinary work.
 _REPORT_EVERY = CREDIT // 8
 _MAX_INPUTS_SHOWN = 8
+_NOTHING = Slot()
+
+JournalRow = Callable[[], AbstractContextManager[tuple[memoryview, memoryview]]]
 
 
 class Listener(Protocol):
@@ -53,14 +61,19 @@ class Marker:
 
 # Kernel, place, inputs, outputs, id, site, token. A plain op's outputs are one Slot.
 # It is a bare tuple because one is made for every op.
-Op = tuple[Kernel, Place, list[Slot], Any, int, pb.Site, CancelToken]
+Op = tuple[Kernel, Place, list[Slot], Any, int, CallSite, CancelToken]
 
 
 class Executor:
     """The link's reader calls the public methods, and none of them blocks."""
 
-    def __init__(self, id: int, engine: Engine, listener: Listener) -> None:
+    def __init__(
+        self, id: int, engine: Engine, meter: Meter, listener: Listener, journal_row: JournalRow
+    ) -> None:
         self.id = id
+        self._meter = meter
+        self._journal_row = journal_row
+        self._draining = False
         self.stop_on_error = False
         self.token = CancelToken()
         self.queue: deque[Op | Marker] = deque()
@@ -78,6 +91,10 @@ class Executor:
     @property
     def returned(self) -> int:
         return self._ran + self._dropped
+
+    @property
+    def idle(self) -> bool:
+        return not (self.queue or self._draining)
 
     @property
     def blocked(self) -> bool:
@@ -128,39 +145,59 @@ class Executor:
         self.wake()
 
     def _serve(self) -> None:
-        while True:
-            self._drain()
-            if self._retired or not self._work.acquire(timeout=_IDLE_SECONDS):
-                with self._lock:
-                    if not self.queue:
-                        self._running = False
-                        return
+        with self._journal_row() as (op_note, site_note):
+            while True:
+                self._draining = True
+                self._drain(op_note, site_note)
+                op_note[:] = IDLE
+                self._draining = False
+                if self._retired or not self._work.acquire(timeout=_IDLE_SECONDS):
+                    with self._lock:
+                        if not self.queue:
+                            self._running = False
+                            return
 
-    def _drain(self) -> None:
-        take, execute = self.queue.popleft, self._execute
+    def _drain(self, op_note: memoryview, site_note: memoryview) -> None:
+        take, execute, count_of = self.queue.popleft, self._execute, private.count_of
+        charge_for, account = self._meter.charge_for, self._meter.account
         while True:
             try:
                 step = take()
             except IndexError:
                 return
             if isinstance(step, Marker):
+                op_note[:] = IDLE
                 self._pass(step)
                 continue
-            kernel, place, inputs, output, _, _, _ = step
+            kernel, place, inputs, output, _, site, _ = step
+            op_note[:] = kernel.label
+            site_note[:] = site.label
+            done = False
             if kernel.plain and self._halt is None:
                 try:
-                    (output.value,) = execute(
-                        place.local, kernel.op, [slot.value for slot in inputs], kernel.attrs, 1
-                    )
-                except AttributeError:  # An input is pending or has failed.
-                    self._run_carefully(step)
+                    values, bound = [], kernel.scale
+                    for slot in inputs:
+                        values.append(slot.value)
+                        bound *= slot.count
+                    if bound < account.quick:
+                        done = True
+                        (value,) = execute(place.local, kernel.op, values, kernel.attrs, 1)
+                        count = count_of(value)
+                        size = count * kernel.itemsize
+                        if size > SMALL_BYTES or kernel.source is not None:
+                            output.charge = charge_for(kernel, inputs, value, size)
+                        if count:
+                            output.count = count
+                        output.value = value
+                        if output.watchers:
+                            output.notify()
                 except Exception as error:
-                    self._fail(step, self._blame(explain(error), step))
-                else:
-                    if output.watchers:
-                        output.notify()
-            else:
-                self._run_carefully(step)
+                    if done:  # Otherwise an input is pending or has failed.
+                        self._fail(step, self._blame(explain(error), step))
+                del values
+                slot = value = _NOTHING  # They would keep memory in use during the next op.
+            if not done:
+                self._run_carefully(step, op_note)
             self._ran += 1
             if not self._ran % _REPORT_EVERY:
                 self._listener.credit_returned(self)
@@ -173,7 +210,7 @@ class Executor:
         if marker.action is not None:
             marker.action()
 
-    def _run_carefully(self, op: Op) -> None:
+    def _run_carefully(self, op: Op, op_note: memoryview) -> None:
         kernel, place, inputs, target, _, _, token = op
         if self._halt is not None:
             self._fail(op, self._halt)
@@ -182,6 +219,7 @@ class Executor:
         try:
             for slot in (*inputs, *target.after) if isinstance(target, Detail) else inputs:
                 if not slot.done:
+                    op_note[:] = IDLE
                     self._waiting_since = time.monotonic()
                     slot.wait(token)
                     self._waiting_since = None
@@ -189,8 +227,10 @@ class Executor:
                 error = next((slot.error for slot in inputs if slot.error is not None), None)
                 if error is None:
                     self._waiting_since = time.monotonic() if kernel.blocking else None
-                    values = [slot.value for slot in inputs]
-                    results = kernel.run(place.local, values, token.kernels)
+                    op_note[:] = kernel.label
+                    results = self._meter.run(
+                        kernel, place.local, inputs, _outputs(target), token.kernels
+                    )
         except Exception as raised:
             error = self._blame(explain(raised), op)
             if origin := kernel.origin_of(raised):
@@ -240,7 +280,7 @@ class Executor:
         kernel, place, _, _, _, site, _ = op
         error.op, error.device = kernel.op, place.name
         error.address = error.address or place.address
-        error.site.CopyFrom(site)
+        error.site.CopyFrom(site.message)
         return error
 
     def _blame(self, error: pb.Error, op: Op) -> pb.Error:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor_server.engine.private import Cancellation, EagerTensor
+from teletensor_server.state.quotas import Charge, Contents
 
 _watchers_lock = threading.Lock()
 
@@ -30,6 +31,10 @@ class Slot:
     watchers: list[Callable[["Slot"], None]] | None = None
     source: Source | None = None
     variable: "VariableOrder | None" = None
+    contents: Contents | None = None  # For a resource.
+    charge: Charge | None = None
+    # Its elements. Where there are none, this stays large: such an input bounds no result.
+    count = 1 << 40
 
     @property
     def done(self) -> bool:
@@ -40,6 +45,7 @@ class Slot:
         self.notify()
 
     def fail(self, error: pb.Error) -> None:
+        self.charge = None
         self.error = error
         self.notify()
 
@@ -75,8 +81,7 @@ class Slot:
 class VariableOrder:
     """Keeps a variable's ops in the order they were queued, whichever executors run them."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size  # In bytes, as far as its declared shape tells.
+    def __init__(self) -> None:
         # Per executor, the end of its last op here. A cancelled op ends before its predecessors,
         # so the very last op alone would not do.
         self._last: dict[int, Slot] = {}

@@ -3,89 +3,217 @@
 import itertools
 import logging
 import os
-import secrets
 import threading
 import time
+from functools import partial
+from weakref import WeakValueDictionary
 
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.errors import FailedPreconditionError, WorkerLostError, encode_error
+from teletensor._wire.errors import (
+    FailedPreconditionError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnavailableError,
+    WorkerLostError,
+    encode_error,
+)
 from teletensor._wire.protocol import RELEASE
+from teletensor._wire.summary import printable
 from teletensor_server.engine.engine import Engine
+from teletensor_server.policy.access import Caller
+from teletensor_server.policy.limits import MAX_NAME, default_max_memory
 from teletensor_server.policy.settings import Settings
 from teletensor_server.state.context import Context, Identity
+from teletensor_server.state.journal import Life, fingerprint
+from teletensor_server.state.quotas import Account, Pool
 
 _log = logging.getLogger(__name__)
 
+_MAX_ENDINGS = 4096
+
 
 class Worker:
-    def __init__(self, settings: Settings, engine: Engine) -> None:
+    def __init__(self, settings: Settings, engine: Engine, life: Life) -> None:
         self.settings = settings
         self.engine = engine
-        self.incarnation = secrets.randbits(64)
+        self.incarnation = life.incarnation
+        self.stopping = False
+        self.ended_count = 0
+        self._max_memory = settings.max_memory
+        if self._max_memory is None:
+            self._max_memory = default_max_memory()
+        self._memory = Pool("this worker", "--max-memory", self._max_memory)
+        self._users: WeakValueDictionary[str, Pool] = WeakValueDictionary()
+        self._life = life
         self._started = time.monotonic()
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self._contexts: dict[bytes, Context] = {}
+        self._endings: dict[bytes, str] = {}  # Why recent contexts ended, for clients that return.
 
-    def open(self, key: bytes, address_space: str, address: str, lease: float) -> Context:
-        longest = self.settings.max_lease
-        if not lease > 0 or 0 < longest < lease:
-            lease = longest
+    def open(self, request: pb.OpenRequest, caller: Caller) -> Context:
+        if self.stopping:
+            raise UnavailableError("it is shutting down")
+        most = self.settings.max_contexts
+        if len(self._contexts) >= most and request.key not in self._contexts:
+            for key, context in self._giving_way()[:1]:
+                self._give_way(key, context, "its place")
         with self._lock:
-            if key not in self._contexts:
-                identity = Identity(next(self._numbers), address_space, address)
-                self._contexts[key] = Context(self.engine, identity, lease)
-                _log.info("context %d opened", identity.number)
-            return self._contexts[key]
+            if request.key not in self._contexts:
+                if len(self._contexts) >= most:
+                    raise ResourceExhaustedError(
+                        f"it has {most} contexts open, which is all that --max-contexts allows"
+                    )
+                self._contexts[request.key] = self._new_context(request, caller)
+            return self._owned(self._contexts[request.key], caller)
 
-    def find(self, key: pb.ContextKey) -> Context:
+    def _new_context(self, request: pb.OpenRequest, caller: Caller) -> Context:
+        settings, name = self.settings, caller.name
+        identity = Identity(
+            next(self._numbers),
+            fingerprint(request.key),
+            request.address_space[:MAX_NAME],
+            request.address[:MAX_NAME],
+            printable(request.client),
+            name,
+            request.peer_ca,
+        )
+        user = Pool(f"the user {name!r}", "--user-memory", settings.user_memory)
+        account = Account(
+            Pool("this context", "--context-memory", settings.context_memory),
+            self._users.setdefault(name, user),
+            self._memory,
+            partial(self._make_room, request.key),
+        )
+        lease, longest = request.lease_seconds, settings.max_lease
+        fixed = lease > 0 and not 0 < longest < lease
+        context = Context(
+            self.engine, self._life.journal, identity, account, lease if fixed else longest
+        )
+        context.gives_way = not fixed
+        _log.info("%s opened by %s", identity, identity.client or "a client")
+        return context
+
+    def find(self, key: pb.ContextKey, caller: Caller) -> Context:
         if key.incarnation != self.incarnation:
-            raise WorkerLostError("it has restarted", "")
+            death = self._life.deaths.get(key.incarnation)
+            raise WorkerLostError(death.told_to(key.key) if death else "it has restarted", "")
         context = self._contexts.get(key.key)
         if context is None:
-            raise WorkerLostError("the context's lease ran out", "")
-        context.last_heard = time.monotonic()
+            raise WorkerLostError(self._endings.get(key.key, "the context's lease ran out"), "")
+        return self._owned(context, caller)
+
+    @staticmethod
+    def _owned(context: Context, caller: Caller) -> Context:
+        if context.identity.user != caller.name:
+            raise PermissionDeniedError("that context belongs to another user")
+        context.last_heard, context.token = time.monotonic(), caller.token
         return context
 
     def find_exporter(self, ticket: pb.Ticket) -> Context:
         if ticket.incarnation == self.incarnation:
-            for context in self._snapshot().values():
+            for context in self.contexts():
                 if context.identity.number == ticket.context:
                     return context
         raise FailedPreconditionError("another worker answers at that address")
 
+    def close(self, key: bytes, caller: Caller) -> None:
+        context = self._contexts.get(key)
+        if context is not None and context.identity.user == caller.name:
+            self.end(key, "the context was closed")
+
     def end(self, key: bytes, why: str) -> None:
         with self._lock:
             context = self._contexts.pop(key, None)
-        if context is not None:
-            context.end(encode_error(WorkerLostError(why, context.identity.address)))
-            _log.info("context %d ended: %s", context.identity.number, why)
+            if context is None:
+                return
+            self._endings[key] = why
+            if len(self._endings) > _MAX_ENDINGS:
+                del self._endings[next(iter(self._endings))]
+        context.end(encode_error(WorkerLostError(why, context.identity.address)))
+        self.ended_count += 1
+        _log.info("%s ended: %s", context.identity, printable(why, 500))
 
     def end_all(self, why: str) -> None:
         for key in self._snapshot():
             self.end(key, why)
 
+    def evict(self, request: pb.EvictRequest, caller: Caller) -> list[pb.ContextStatus]:
+        evicted = []
+        for key, context in self._snapshot().items():
+            identity = context.identity
+            if (
+                caller.may_see(identity.user)
+                and (not request.contexts or identity.number in request.contexts)
+                and request.user in ("", identity.user)
+                and context.silence >= request.silent_seconds
+                and (request.connected or not context.connected)
+            ):
+                evicted.append(context.status())
+                self.end(key, f"the context was evicted by {caller.name}, which ended its lease")
+        return evicted
+
     def expire_leases(self, stalled: float) -> None:
         """`stalled` seconds, for which this process did not run, count against no client."""
         now = time.monotonic()
         for key, context in self._snapshot().items():
-            context.last_heard = min(context.last_heard + stalled, now)
-            if 0 < context.lease < now - context.last_heard:
+            if stalled:
+                context.last_heard = min(context.last_heard + stalled, now)
+            if 0 < context.lease < context.silence:
                 self.end(key, f"the context's lease of {context.lease:g} s ran out")
 
-    def status(self) -> pb.StatusReply:
-        usage = [context.usage() for context in self._snapshot().values()]
+    def _giving_way(self) -> list[tuple[bytes, Context]]:
+        """The contexts that may be ended for another's sake, the longest silent first."""
+        after = self.settings.give_way_after
+        silent = [
+            (key, context)
+            for key, context in self._snapshot().items()
+            if context.gives_way and 0 < after < context.silence
+        ]
+        return sorted(silent, key=lambda each: each[1].last_heard)
+
+    def _make_room(self, asker: bytes, pool: Pool, needed: float) -> None:
+        """Ends none unless that frees enough."""
+        chosen = []
+        for key, context in self._giving_way():
+            account = context.meter.account
+            counts = pool is account.user or pool is account.total
+            if needed > 0 and key != asker and counts and account.own.used:
+                chosen.append((key, context))
+                needed -= account.own.used
+        for key, context in chosen if needed <= 0 else ():
+            self._give_way(key, context, "its memory")
+
+    def _give_way(self, key: bytes, context: Context, what: str) -> None:
+        self.end(
+            key,
+            f"the context's lease ran out early: it had been silent for {context.silence:.0f} s, "
+            f"and another needed {what}",
+        )
+
+    @property
+    def idle(self) -> bool:
+        return all(each.idle for c in self.contexts() for each in list(c.executors.values()))
+
+    def status(self, caller: Caller) -> pb.StatusReply:
+        contexts = [context.status() for context in self.contexts()]
         return pb.StatusReply(
             pid=os.getpid(),
-            contexts=len(usage),
-            live_tensors=sum(count for count, _ in usage),
-            live_bytes=sum(size for _, size in usage),
+            contexts=len(contexts),
+            live_tensors=sum(each.live_tensors for each in contexts),
+            live_bytes=sum(each.live_bytes for each in contexts),
             devices=self.engine.device_names,
             release=RELEASE,
             tensorflow=self.engine.version,
             functions=self.engine.runtime.function_count(),
             uptime_seconds=time.monotonic() - self._started,
+            context_list=[each for each in contexts if caller.may_see(each.user)],
+            max_memory=self._max_memory,
+            restarts=self._life.restarts,
         )
+
+    def contexts(self) -> list[Context]:
+        return list(self._snapshot().values())
 
     def _snapshot(self) -> dict[bytes, Context]:
         with self._lock:

@@ -4,21 +4,33 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError
+from teletensor._wire.graphs import CALL
 from teletensor._wire.protocol import MAX_ARITY
 from teletensor_server.engine.engine import explain
 from teletensor_server.engine.graph_tasks import run_task
 from teletensor_server.engine.kernels import Kernel, prepare
 from teletensor_server.frontends.native.outbox import Outbox
 from teletensor_server.peers.pulls import Peers, import_slot
-from teletensor_server.policy.limits import CREDIT, MIN_SECRET_BYTES
+from teletensor_server.policy.limits import (
+    CREDIT,
+    MAX_DEFINITION_BYTES,
+    MAX_DEFINITIONS,
+    MAX_HANDLES,
+    MAX_QUEUED,
+    MAX_REQUESTS,
+    MIN_SECRET_BYTES,
+)
 from teletensor_server.state.context import Context
 from teletensor_server.state.executor import Executor, Marker, Place
+from teletensor_server.state.journal import CallSite, op_label
 from teletensor_server.state.slots import Slot
 
-_NO_SITE = pb.Site()
+_NO_SITE = CallSite(pb.Site())
+_MAX_LOSSES = 64
 
 
 class BatchReader:
@@ -32,8 +44,10 @@ class BatchReader:
         self._outbox = outbox
         self._peers = peers
         self._kernels: dict[int, Kernel] = {}
-        self._sites: dict[int, pb.Site] = {}
+        self._sites: dict[int, CallSite] = {}
         self._constants: list[int] = []
+        self._defined_bytes = 0
+        self._unanswered: set[object] = set()
         self._batch = pb.Batch()
         self._selected: tuple[Executor, Place] | None = None
         self._touched: set[Executor] = set()
@@ -72,29 +86,61 @@ class BatchReader:
                 free(id)
             for id in batch.dropped_signatures:
                 self._kernels.pop(id, None)
+            self._context.meter.account.count_handles(len(self._context.slots))
+            self._check_limits()
         finally:
             # Last, so that the frees are in place and each intermediate dies with its last reader.
             self._batch = pb.Batch()
             while self._touched:
                 self._touched.pop().wake()
 
+    def _check_limits(self) -> None:
+        """A client that keeps to its credit and heeds its errors never gets this far."""
+        counts = {
+            "ops queued on one executor": (
+                max((len(each.queue) for each in self._touched), default=0),
+                MAX_QUEUED,
+            ),
+            "handles": (len(self._context.slots), 2 * MAX_HANDLES),
+            "unanswered requests": (self._outbox.backlog + len(self._unanswered), MAX_REQUESTS),
+        }
+        for what, (count, limit) in counts.items():
+            if count > limit:
+                raise ResourceExhaustedError(f"it has {count} {what}, over the limit of {limit}")
+
     def _define(self, batch: pb.Batch) -> None:
         context = self._context
         if batch.forget:
             self._kernels.clear()
             self._sites.clear()
+            self._defined_bytes = 0
             while self._constants:
                 context.slots.pop(self._constants.pop(), None)
+        if batch.losses:
+            kept = pb.Batch(losses=batch.losses[-_MAX_LOSSES:])
+            context.losses = [(each.below, each.error) for each in kept.losses]
+        if not (batch.signatures or batch.sites or batch.constants):
+            return
+        definitions: Any = [*batch.signatures, *batch.sites, *batch.constants]
+        self._defined_bytes += sum(each.ByteSize() for each in definitions)
+        count = len(definitions) + len(self._kernels) + len(self._sites) + len(self._constants)
+        if count > MAX_DEFINITIONS or self._defined_bytes > MAX_DEFINITION_BYTES:
+            raise ResourceExhaustedError(
+                f"its definitions are over the limit of {MAX_DEFINITIONS}, or of "
+                f"{MAX_DEFINITION_BYTES} bytes"
+            )
         for signature in batch.signatures:
             if max(signature.inputs, signature.outputs) > MAX_ARITY:
                 raise InvalidArgumentError(f"an op may have at most {MAX_ARITY} inputs or outputs")
-            self._kernels[signature.id] = prepare(context.engine, context.resources, signature)
+            kernel = prepare(context.engine, context.resources, signature)
+            kernel.label = op_label("traced function" if kernel.op == CALL else kernel.op)
+            self._kernels[signature.id] = kernel
         for site in batch.sites:
-            # A copy, since the original would keep its whole batch in memory.
-            self._sites[site.id] = pb.Site(file=site.file, line=site.line, function=site.function)
+            self._sites[site.id] = CallSite(site)
         for constant in batch.constants:
             self._constants.append(-constant.id)
-            context.slots[-constant.id] = self._load(constant.value, context.engine.host)
+            # They are shared by ops to come, so a refusal would outlast its cause.
+            context.slots[-constant.id] = self._load(constant.value, context.engine.host, free=True)
 
     def _ops(self, code: list[int], position: int) -> int:
         """Queues the run of ops at `position`, and returns where it ends."""
@@ -148,10 +194,11 @@ class BatchReader:
         self._selected = executor, self._context.places[device]
         self._touched.add(executor)
 
-    def _load(self, value: pb.Value, device: str) -> Slot:
-        slot = Slot()
+    def _load(self, value: pb.Value, device: str, *, free: bool = False) -> Slot:
+        slot, meter, data = Slot(), self._context.meter, value.data
         try:
-            slot.succeed(self._context.engine.load(value, value.data, device))
+            charge = None if free else meter.admit(len(data))
+            meter.fill(slot, self._context.engine.load(value, data, device), charge)
         except Exception as error:
             slot.fail(explain(error))
         return slot
@@ -178,7 +225,7 @@ class BatchReader:
 
     def _import(self, handle: int, index: int) -> None:
         report = partial(self._outbox.import_report, handle)
-        slot = import_slot(self._peers, self._ticket(index), report)
+        slot = import_slot(self._peers, self._context, self._ticket(index), report)
         self._context.slots[handle] = self._context.imports[handle] = slot
 
     def _executors(self, id: int) -> list[Executor]:
@@ -197,6 +244,9 @@ class BatchReader:
     def _ask(self, opcode: int, request: int, handle: int) -> None:
         slot = self._context.slot(handle)
         slot.when_done(partial(self._outbox.answer_with, request, opcode))
+        if not slot.done:
+            self._unanswered.add(mark := object())
+            slot.when_done(lambda _: self._unanswered.discard(mark))
         if slot.source is not None and not slot.done:  # An import that no op may ever need.
             threading.Thread(target=slot.wait, args=(self._context.lifetime,), daemon=True).start()
 
@@ -221,7 +271,9 @@ class BatchReader:
         if index >= len(self._batch.tasks):
             raise InvalidArgumentError(f"the batch has no task {index}")
         engine, outbox, task = self._context.engine, self._outbox, self._batch.tasks[index]
-        self._analyst.submit(lambda: outbox.answer_in_full(request, run_task(engine, task)))
+        self._unanswered.add(mark := object())
+        work = self._analyst.submit(lambda: outbox.answer_in_full(request, run_task(engine, task)))
+        work.add_done_callback(lambda _: self._unanswered.discard(mark))
 
     def _release(self) -> None:
         self._analyst.shutdown(wait=False, cancel_futures=True)

@@ -1,6 +1,7 @@
 """The gRPC server, with health and reflection."""
 
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -9,7 +10,9 @@ from grpc_reflection.v1alpha import reflection
 from teletensor._wire.addresses import Address
 from teletensor._wire.errors import UnavailableError
 from teletensor._wire.grpc_stub import SERVICE, link_options
+from teletensor_server.frontends.native.grpc_access import Gate
 from teletensor_server.frontends.native.grpc_service import Service
+from teletensor_server.policy.access import Access
 from teletensor_server.state.worker import Worker
 
 _OPTIONS = [
@@ -22,21 +25,26 @@ _OPTIONS = [
 
 
 class Server:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, access: Access, address: Address) -> None:
         # Links and early pulls hold a thread each, so the pool must never be what runs out.
         pool = ThreadPoolExecutor(max_workers=1 << 20, thread_name_prefix="rpc")
-        self._server = grpc.server(pool, [Service(worker).handler()], options=_OPTIONS)
+        self.service = Service(worker, access)
+        self._server = grpc.server(pool, [self.service.handler()], [Gate(access)], _OPTIONS)
         self._health = health.HealthServicer()
         self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
             (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server
         )
-        wanted = worker.settings.listen
         try:
-            self.address = Address(wanted.host, self._server.add_insecure_port(str(wanted)))
+            if (tls := access.tls) is None:
+                self._server.add_insecure_port(str(address))
+            else:
+                pair: Any = (tls.key, tls.cert)
+                credentials = grpc.ssl_server_credentials([pair], tls.ca, tls.ca is not None)
+                self._server.add_secure_port(str(address), credentials)
         except RuntimeError:
-            raise UnavailableError(f"cannot listen on {wanted}: the address is in use") from None
+            raise UnavailableError(f"cannot listen on {address}: the address is in use") from None
         self._server.start()
 
     def stop_advertising(self) -> None:

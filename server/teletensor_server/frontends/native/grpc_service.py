@@ -9,33 +9,53 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from teletensor._wire import chunks, worker_pb2 as pb
+from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import (
     Error,
     FailedPreconditionError,
     InvalidArgumentError,
+    UnavailableError,
+    WorkerLostError,
     encode_error,
 )
 from teletensor._wire.grpc_stub import SERVICE
 from teletensor._wire.protocol import MAX_VERSION, MIN_VERSION, RELEASE
-from teletensor_server.engine.engine import explain
+from teletensor._wire.summary import printable
+from teletensor_server.frontends.native.grpc_access import caller_of
+from teletensor_server.frontends.native.grpc_transfers import Transfers
 from teletensor_server.frontends.native.link import Link
 from teletensor_server.peers.pulls import Peers
-from teletensor_server.peers.streams import read_slot, write_slot
-from teletensor_server.policy.limits import CREDIT, MIN_SECRET_BYTES
+from teletensor_server.policy.access import Access
+from teletensor_server.policy.limits import CREDIT, MAX_NAME, MIN_SECRET_BYTES
 from teletensor_server.state.context import Context
-from teletensor_server.state.slots import CancelToken, Slot
 from teletensor_server.state.worker import Worker
 
 _log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, access: Access) -> None:
         self._worker = worker
+        self._access = access
         self._engine = worker.engine
-        self._peers = Peers(worker.engine)
+        self._peers = Peers(worker.settings.peers, access.tls)
+        self._transfers = Transfers(worker, access)
         self._links: dict[Context, Link] = {}
+
+    @property
+    def idle(self) -> bool:
+        """Whether there is nothing left to tell or send to any client."""
+        return self._transfers.idle and all(link.idle for link in list(self._links.values()))
+
+    def drop_revoked(self) -> None:
+        """Ends the streams that were let in by a token that is no longer good."""
+        for context, link in list(self._links.items()):
+            try:
+                if self._access.identify(context.token).name == context.identity.user:
+                    continue
+            except Error:
+                pass
+            link.detach()
 
     def handler(self) -> grpc.GenericRpcHandler:
         def unary(method: Any, request: Any, reply: Any) -> Any:
@@ -47,38 +67,48 @@ class Service:
             "Open": unary(self.open, pb.OpenRequest, pb.OpenReply),
             "Close": unary(self.close, pb.ContextKey, pb.CloseReply),
             "Status": unary(self.status, pb.StatusRequest, pb.StatusReply),
+            "Evict": unary(self.evict, pb.EvictRequest, pb.EvictReply),
             "Link": grpc.stream_stream_rpc_method_handler(self.link),
             "Upload": grpc.stream_unary_rpc_method_handler(
-                self.upload, response_serializer=pb.UploadReply.SerializeToString
+                self._transfers.upload, response_serializer=pb.UploadReply.SerializeToString
             ),
             "Download": grpc.unary_stream_rpc_method_handler(
-                self.download, pb.DownloadRequest.FromString
+                self._transfers.download, pb.DownloadRequest.FromString
             ),
-            "Pull": grpc.unary_stream_rpc_method_handler(self.pull, pb.Ticket.FromString),
+            "Pull": grpc.unary_stream_rpc_method_handler(
+                self._transfers.pull, pb.Ticket.FromString
+            ),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     def open(self, request: pb.OpenRequest, call: grpc.ServicerContext) -> pb.OpenReply:
         version = min(request.max_version, MAX_VERSION)
         if version < max(request.min_version, MIN_VERSION):
+            release = f" ({printable(request.release)})" if request.release else ""
             mismatch = FailedPreconditionError(
-                f"the client speaks protocol versions {request.min_version} to "
+                f"the client{release} speaks protocol versions {request.min_version} to "
                 f"{request.max_version}, and the worker (Teletensor {RELEASE}) "
                 f"{MIN_VERSION} to {MAX_VERSION}: upgrade the older one"
             )
             return pb.OpenReply(error=encode_error(mismatch))
-        if len(request.key) < MIN_SECRET_BYTES:
-            short = InvalidArgumentError(f"a context's key needs {MIN_SECRET_BYTES} bytes")
-            return pb.OpenReply(error=encode_error(short))
-        context = self._worker.open(
-            request.key, request.address_space, request.address, request.lease_seconds
-        )
+        caller = caller_of(self._access, call)
+        try:
+            if not MIN_SECRET_BYTES <= len(request.key) <= MAX_NAME:
+                raise InvalidArgumentError(
+                    f"a context's key needs {MIN_SECRET_BYTES} to {MAX_NAME} bytes"
+                )
+            context = self._worker.open(request, caller)
+        except UnavailableError as error:
+            call.abort(error.code, str(error))  # So that the client tries again.
+        except Error as error:
+            return pb.OpenReply(error=encode_error(error))
         catalog = self._engine.catalog
         return pb.OpenReply(
             version=version,
             incarnation=self._worker.incarnation,
             context=context.identity.number,
             lease_seconds=context.lease,
+            give_way_seconds=self._worker.settings.give_way_after * context.gives_way,
             devices=self._engine.device_names,
             advertised_address=str(self._worker.settings.advertise or ""),
             credit=CREDIT,
@@ -87,11 +117,14 @@ class Service:
         )
 
     def close(self, key: pb.ContextKey, call: grpc.ServicerContext) -> pb.CloseReply:
-        self._worker.end(key.key, "the context was closed")
+        self._worker.close(key.key, caller_of(self._access, call))
         return pb.CloseReply()
 
     def status(self, request: pb.StatusRequest, call: grpc.ServicerContext) -> pb.StatusReply:
-        return self._worker.status()
+        return self._worker.status(caller_of(self._access, call))
+
+    def evict(self, request: pb.EvictRequest, call: grpc.ServicerContext) -> pb.EvictReply:
+        return pb.EvictReply(evicted=self._worker.evict(request, caller_of(self._access, call)))
 
     def link(self, messages: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
         first = next(messages, b"")
@@ -102,10 +135,12 @@ class Service:
         if not attach.epoch:
             call.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stream must start with an attach")
         try:
-            link = self._link_of(self._worker.find(attach.context))
-        except Error as error:
+            link = self._link_of(self._worker.find(attach.context, caller_of(self._access, call)))
+        except WorkerLostError as error:
             yield pb.Reply(lost=encode_error(error)).SerializeToString()
             return
+        except Error as error:
+            call.abort(error.code, str(error))
         if not link.attach(attach.epoch):
             call.abort(grpc.StatusCode.ABORTED, "a later stream has replaced this one")
         arguments = (link, attach, itertools.chain([first], messages))
@@ -131,53 +166,7 @@ class Service:
             # Part of the batch has run, so the context cannot go on.
             if not isinstance(error, Error | DecodeError):
                 _log.exception("a batch failed")
-            self._worker.end(attach.context.key, f"it could not read a batch: {error}")
+            why = "it ended the context" if isinstance(error, MemoryError) else ""
+            self._worker.end(attach.context.key, f"{why or 'it could not read a batch'}: {error}")
         finally:
             link.detach(attach.epoch)
-
-    def upload(self, stream: Iterator[bytes], call: grpc.ServicerContext) -> pb.UploadReply:
-        try:
-            header = chunks.read_header(stream)
-            context = self._worker.find(header.context)
-            if not 0 < header.handle < 1 << 63:
-                raise InvalidArgumentError("an upload needs a handle")
-            arrived = Slot()
-            device = self._engine.device(header.device)
-            read_slot(self._engine, arrived, header.value, stream, device)
-            if next(stream, None) is not None:
-                raise InvalidArgumentError("more was sent than the tensor holds")
-        except grpc.RpcError:
-            raise
-        except Exception as error:
-            return pb.UploadReply(error=explain(error))
-        target = context.upload_target(header.handle, relayed=header.relayed)
-        if target.done:
-            pass  # A repeat, after the first reply was lost.
-        elif arrived.error is not None:
-            target.fail(arrived.error)
-        else:
-            target.succeed(arrived.value)
-        return pb.UploadReply()
-
-    def download(self, request: pb.DownloadRequest, call: grpc.ServicerContext) -> Iterator[bytes]:
-        try:
-            context = self._worker.find(request.context)
-        except Error as error:
-            yield chunks.header_chunk(pb.Header(value=pb.Value(error=encode_error(error))))
-            return
-        for handle in request.handles:
-            yield from write_slot(self._engine, context.slot(handle))
-
-    def pull(self, ticket: pb.Ticket, call: grpc.ServicerContext) -> Iterator[bytes]:
-        try:
-            context = self._worker.find_exporter(ticket)
-        except Error as error:
-            call.abort(error.code, str(error))
-        token = CancelToken()
-        if not call.add_callback(token.cancel):
-            return
-        with context.lifetime.interrupting(token.cancel):
-            slot = context.find_export(ticket.secret, token)
-        if slot is None:
-            call.abort(grpc.StatusCode.FAILED_PRECONDITION, "the ticket is no longer valid")
-        yield from write_slot(self._engine, slot)

@@ -9,6 +9,7 @@ from teletensor._wire.sequencer import Sequencer
 from teletensor_server.frontends.native.batches import BatchReader
 from teletensor_server.frontends.native.outbox import Outbox
 from teletensor_server.peers.pulls import Peers
+from teletensor_server.policy.limits import REPLY_WINDOW_BYTES
 from teletensor_server.state.context import Context
 
 # How long an ack waits for a reply to ride on, and how often blocked executors are looked for.
@@ -25,8 +26,9 @@ class Link:
         self._writer = threading.Lock()  # A fenced stream's writer may still be in the outbox.
         self._highest_epoch = 0
         self._epoch: int | None = None
-        self._ticking = False
-        context.on_end.append(self._outbox.wake)
+        self._ticking = self._held_back = False
+        self._acknowledged = threading.Event()
+        context.on_end += (self._outbox.discard, self._outbox.wake)
 
     def attach(self, epoch: int) -> bool:
         """Makes `epoch` the current stream, unless a later one came first."""
@@ -34,26 +36,35 @@ class Link:
             if epoch <= self._highest_epoch:
                 return False
             self._epoch = self._highest_epoch = epoch
+            self._context.connected = True
             self._sequencer.restart()
         self._outbox.wake()
         return True
 
-    def detach(self, epoch: int) -> None:
+    @property
+    def idle(self) -> bool:
+        return self._epoch is None or not self._outbox.backlog
+
+    def detach(self, epoch: int | None = None) -> None:
+        """Ends that stream, or else the current one."""
         with self._lock:
-            if self._epoch == epoch:
+            if epoch in (self._epoch, None):
                 self._epoch = None
+                self._context.connected = False
         self._outbox.wake()
 
     def receive(self, epoch: int, batch: pb.Batch, size: int) -> None:
         context = self._context
         with context.lock:
-            if epoch != self._highest_epoch or context.ended is not None:
+            if epoch != self._epoch or context.ended is not None:
                 return
             context.last_heard = time.monotonic()
             with self._lock:
                 fresh = self._sequencer.receive(batch, size)
                 # The writer may be asleep with no time limit.
                 wake = self._sequencer.ack_urgent or (fresh and not self._ticking)
+                if self._held_back:
+                    self._acknowledged.set()
             if fresh:
                 self._reader.apply(batch)
         if wake:
@@ -91,4 +102,11 @@ class Link:
                 # Keep ticking for a while after the last reply, so that a busy link needs no wake.
                 self._ticking = not overdue or sequencer.ack_owed or self._outbox.settling
                 timeout = _TICK_SECONDS if self._ticking else None
-            reply = self._outbox.collect(timeout)
+                self._held_back = sequencer.kept_bytes > REPLY_WINDOW_BYTES
+                if self._held_back:
+                    self._acknowledged.clear()
+            if self._held_back:  # The client reads too slowly, or not at all.
+                reply = None
+                self._acknowledged.wait(_TICK_SECONDS)
+            else:
+                reply = self._outbox.collect(timeout)

@@ -26,6 +26,10 @@ class Outbox:
     def wake(self) -> None:
         self._items.put(None)
 
+    @property
+    def backlog(self) -> int:
+        return self._items.qsize() + len(self._settling)
+
     def op_failed(self, failure: pb.Failure) -> None:
         self._post(lambda reply: reply.failures.append(failure))
 
@@ -34,8 +38,9 @@ class Outbox:
             lambda reply: reply.progress.add(executor=executor.id, returned=executor.returned)
         )
 
-    def import_report(self, handle: int, unreachable: str) -> None:
-        self._post(lambda reply: reply.imports.add(handle=handle, unreachable=unreachable))
+    def import_report(self, handle: int, unreachable: str = "", failed: bool = False) -> None:
+        report = pb.ImportReport(handle=handle, unreachable=unreachable, failed=failed)
+        self._post(lambda reply: reply.imports.append(report))
 
     def answer(self, request: int, blocked: bool = False) -> None:
         self._post(lambda reply: reply.answers.add(request=request, blocked=blocked))

@@ -1,0 +1,91 @@
+"""A worker that is a child of this process."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+from teletensor._wire.credentials import TOKEN_VARIABLE
+from teletensor._wire.errors import UnavailableError
+
+_START_SECONDS = 180  # TensorFlow's first import from a slow disk can take over a minute.
+_READY = b"listening on "
+# These would be meant for a shared worker on this machine. Other settings apply.
+_NOT_INHERITED = tuple(
+    f"TELETENSOR_{name}" for name in ("ADVERTISE", "CONFIG", "HTTP", "PEERS", "TLS_", "TOKEN")
+)
+
+
+def _forward(pipe: int) -> None:
+    """Passes on what ops print. The worker would block if its pipe filled up."""
+    with open(pipe, "rb", buffering=0) as output:
+        while text := output.read(1 << 16):
+            with contextlib.suppress(OSError):
+                os.write(1, text)
+
+
+class WorkerProcess:
+    def __init__(self, token: str, *flags: str) -> None:
+        self._ready = False
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  `stop` closes it.
+        # -P: a file in the current folder must not shadow a module that the worker imports.
+        command = [sys.executable, "-P", "-m", "teletensor", "serve", "--listen", "127.0.0.1:0"]
+        command += ["--max-lease", "0", "--give-way-after", "0", "--parent", str(os.getpid())]
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
+        self._process = subprocess.Popen(
+            [*command, *flags],
+            env=inherited | {TOKEN_VARIABLE: token},  # Other users could read a flag.
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            start_new_session=True,  # So that Ctrl-C in the terminal misses it.
+        )
+
+    def address(self) -> str:
+        """Waits until it listens."""
+        assert self._process.stdout is not None
+        pipe = self._process.stdout.fileno()
+        deadline = time.monotonic() + _START_SECONDS
+        output = b""
+        while b"\n" not in (rest := output.partition(_READY)[2]):
+            if not select.select([pipe], [], [], max(deadline - time.monotonic(), 0))[0]:
+                raise UnavailableError(f"a local worker did not start within {_START_SECONDS} s")
+            if not (more := os.read(pipe, 4096)):
+                self._process.wait()
+                raise UnavailableError(f"a local worker could not start: {self.post_mortem()}")
+            output += more
+        self._ready = True
+        threading.Thread(target=_forward, args=(os.dup(pipe),), daemon=True).start()
+        return rest.partition(b"\n")[0].decode()
+
+    def post_mortem(self) -> str | None:
+        """How it ended, or None if it is running."""
+        code = self._process.poll()
+        if code is None:
+            return None
+        how = f"exited with status {code}"
+        if code < 0:
+            how = f"was killed by {signal.Signals(-code).name}"
+        with contextlib.suppress(OSError, ValueError):
+            self._log.seek(max(self._log.seek(0, os.SEEK_END) - 2000, 0))
+            lines = self._log.read().decode(errors="replace").splitlines()
+            if last := [line for line in lines if " INFO " not in line][-5:]:
+                how += ", after printing:\n" + "\n".join(last)
+        return f"its process {how}"
+
+    def stop(self) -> None:
+        # It holds nothing that outlives its context, so it gets no time to finish.
+        self._process.send_signal(signal.SIGQUIT if self._ready else signal.SIGTERM)
+        try:
+            self._process.wait(timeout=5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        assert self._process.stdout is not None
+        self._process.stdout.close()
+        self._log.close()

@@ -1,0 +1,155 @@
+"""The process that runs TensorFlow and serves clients."""
+
+import contextlib
+import ctypes
+import gc
+import importlib.metadata
+import logging
+import os
+import select
+import signal
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from teletensor._wire.addresses import Address
+from teletensor._wire.errors import Error, FailedPreconditionError
+from teletensor_server.daemon import landlock
+from teletensor_server.daemon.channel import Channel
+from teletensor_server.policy.access import Access
+from teletensor_server.policy.settings import Settings
+from teletensor_server.state.journal import Life
+
+if TYPE_CHECKING:
+    from teletensor_server.engine.engine import Engine
+
+_log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25
+# With all work done, a client may still be about to fetch its result.
+_QUIET_SECONDS = 0.5
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What the supervisor has read and opened, so that the engine needs no access to it."""
+
+    settings: Settings
+    access: Access
+    address: Address
+    scratch: Path
+
+
+def run_engine(brief: Brief, life: Life, channel: Channel) -> NoReturn:
+    """Call it in a process that has just been forked, and so has one thread."""
+    code = 1
+    try:
+        # The terminal sends these to the supervisor too, which says what to do.
+        for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(number, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Nothing is open yet.
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        with contextlib.suppress(AttributeError):  # Elsewhere, the channel's end tells.
+            ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+        _confine(brief, first=not life.restarts)
+        _Serving(brief, life, channel).run()
+        code = 0
+    except Error as error:
+        channel.send(failed=str(error))
+    except BaseException:
+        _log.exception("the engine failed")
+    finally:
+        os._exit(code)  # A kernel may be running, and the interpreter's exit would wait or crash.
+
+
+def _confine(brief: Brief, *, first: bool) -> None:
+    settings, root = brief.settings, brief.settings.data_root
+    tempfile.tempdir = os.environ["TMPDIR"] = str(brief.scratch)
+    os.environ["KERAS_HOME"] = str(brief.scratch)  # Importing TensorFlow reads a file there.
+    # An op that the operator added may be meant to use files, and no folder is named for it.
+    if settings.no_landlock or (settings.allow_op and root is None):
+        return
+    rights = {brief.scratch: landlock.WRITE}
+    if root is not None:
+        rights[root] = landlock.READ if settings.read_only else landlock.WRITE
+    if not landlock.confine(rights) and root is not None and first:
+        _log.warning("this system has no Landlock, so only the op policy guards the data root")
+
+
+def _start_engine(settings: Settings) -> "Engine":
+    # Op failures go to the client that caused them, not to the operator's terminal.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # TensorFlow imports Keras if it can, and Keras half of what is installed. No op needs it.
+    sys.modules.update(dict.fromkeys(("keras", "tf_keras", "jax")))  # type: ignore[arg-type]
+    try:
+        from teletensor_server.engine.engine import Engine
+
+        return Engine(settings)
+    except Error:
+        raise
+    except Exception as error:
+        names = importlib.metadata.packages_distributions().get("tensorflow", [])
+        version = importlib.metadata.version(names[0]) if names else "of unknown version"
+        hint = "; try --no-landlock" if "ermission denied" in str(error) else ""
+        raise FailedPreconditionError(
+            f"cannot start on TensorFlow {version} (2.22 is supported): {error!r}{hint}"
+        ) from error
+
+
+class _Serving:
+    def __init__(self, brief: Brief, life: Life, channel: Channel) -> None:
+        engine = _start_engine(brief.settings)
+
+        from teletensor_server.frontends.native.grpc_server import Server
+        from teletensor_server.state.worker import Worker
+
+        self._brief = brief
+        self._channel = channel
+        self._worker = Worker(brief.settings, engine, life)
+        self._stop_cause: str | None = None
+        self._trimmed_at = 0
+        self._server = Server(self._worker, brief.access, brief.address)
+
+    def run(self) -> None:
+        gc.freeze()  # Each full collection would otherwise walk all of TensorFlow's objects.
+        gc.set_threshold(50_000)  # Queued ops are many small objects, and form no cycles.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stop_cause", "SIGTERM"))
+        self._channel.send(ready=True)
+        while self._stop_cause is None:
+            self._tick(_TICK_SECONDS)
+        _log.info("stopping on %s", self._stop_cause)
+        self._worker.stopping = True
+        self._server.stop_advertising()
+        self._finish_work()
+        self._worker.end_all(f"it was stopped by {self._stop_cause}, and is shutting down")
+        self._server.stop(grace=1)
+
+    def _tick(self, seconds: float) -> None:
+        before = time.monotonic()
+        select.select([self._channel.socket], [], [], seconds)
+        self._worker.expire_leases(stalled=max(time.monotonic() - before - 2 * _TICK_SECONDS, 0))
+        for message in self._channel.receive():
+            if "tokens" in message:
+                self._brief.access.tokens = message["tokens"]
+                self._server.service.drop_revoked()
+            self._stop_cause = self._stop_cause or message.get("stop")
+        if self._channel.closed:
+            os._exit(0)
+        if self._trimmed_at != self._worker.ended_count:
+            self._trimmed_at = self._worker.ended_count
+            with contextlib.suppress(AttributeError):  # glibc keeps freed memory until it is asked.
+                ctypes.CDLL(None).malloc_trim(0)
+
+    def _finish_work(self) -> None:
+        busy_at = time.monotonic()
+        deadline = busy_at + self._brief.settings.grace
+        while time.monotonic() < min(deadline, busy_at + _QUIET_SECONDS):
+            if not self._worker.contexts():
+                return
+            self._tick(0.02)
+            if not (self._worker.idle and self._server.service.idle):
+                busy_at = time.monotonic()

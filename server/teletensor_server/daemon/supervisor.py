@@ -1,0 +1,196 @@
+"""Keeps an engine running. It has one thread and never starts gRPC, so it is safe to fork."""
+
+import logging
+import math
+import os
+import secrets
+import select
+import signal
+import socket
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from teletensor._wire.errors import Error, FailedPreconditionError, InvalidArgumentError
+from teletensor_server.daemon.channel import Channel
+from teletensor_server.daemon.engine_process import Brief, run_engine
+from teletensor_server.daemon.ports import reserve
+from teletensor_server.policy.access import Access, read_tokens
+from teletensor_server.policy.settings import Settings
+from teletensor_server.state.journal import Death, Journal, Life
+
+_log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 30
+_EXIT_SECONDS = 5  # Beyond the grace period. Then the engine is killed.
+_MAX_DEATHS = 64
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP, signal.SIGCHLD)
+
+
+def serve(settings: Settings, parent: int | None) -> None:
+    """Serves until a signal comes, or the process `parent` ends."""
+    access = Access(settings)
+    if access.tokens == {}:
+        raise InvalidArgumentError(f"the token file {settings.token_file} has no tokens")
+    with ExitStack() as stack:
+        address = reserve(settings.listen, stack)
+        if warning := exposure(settings):
+            _log.warning("%s", warning)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="teletensor-"))
+        _Supervisor(Brief(settings, access, address, Path(scratch)), parent).run()
+
+
+def exposure(settings: Settings) -> str | None:
+    """What the operator should know about who can reach or overhear the worker."""
+    if settings.listen.is_loopback:
+        return None
+    if not (settings.has_tokens or settings.tls_client_ca):
+        return f"anyone who reaches {settings.listen} can run ops here"
+    if settings.tls_cert is None:
+        return "without TLS, tokens and tensors cross the network in the clear: use --tls-cert"
+    return None
+
+
+class _Child:
+    """One run of the engine."""
+
+    def __init__(self, brief: Brief, life: Life) -> None:
+        self.life = life
+        self.ready = False
+        self.failure: str | None = None  # Why it could not start.
+        self.status: int | None = None
+        ours, theirs = socket.socketpair()
+        sys.stdout.flush()
+        # Until the child has its own handlers, a signal for it would be taken for one of ours.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        self.pid = os.fork()
+        if self.pid == 0:
+            ours.close()
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            run_engine(brief, life, Channel(theirs))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        theirs.close()
+        self.channel = Channel(ours)
+
+    def poll(self) -> None:
+        pid, status = os.waitpid(self.pid, os.WNOHANG)
+        for message in self.channel.receive():
+            self.ready |= "ready" in message
+            self.failure = message.get("failed")
+        if pid:
+            self.status = os.waitstatus_to_exitcode(status)
+            self.channel.socket.close()
+
+    def kill(self) -> None:
+        if self.status is None:
+            os.kill(self.pid, signal.SIGKILL)
+            os.waitpid(self.pid, 0)
+
+    @property
+    def cause(self) -> str:
+        if self.status is None or self.status >= 0:
+            return f"exited with status {self.status}"
+        hint = " (perhaps for want of memory)" * (self.status == -signal.SIGKILL)
+        return f"was killed by {signal.Signals(-self.status).name}{hint}"
+
+
+class _Supervisor:
+    def __init__(self, brief: Brief, parent: int | None) -> None:
+        self._brief = brief
+        self._parent = parent
+        self._deaths: dict[int, Death] = {}
+        self._restarts = 0
+        self._announced = False
+        self._deadline = math.inf  # For the engine to have stopped by.
+        self._child: _Child | None = None
+        self._signals, self._signal_writer = socket.socketpair()
+        self._signal_writer.setblocking(False)
+        signal.set_wakeup_fd(self._signal_writer.fileno())
+        for number in _SIGNALS:
+            signal.signal(number, lambda *_: None)
+
+    def run(self) -> None:
+        pause = 0.0
+        while True:
+            life = Life(secrets.randbits(64), Journal(), self._restarts, dict(self._deaths))
+            child = self._child = _Child(self._brief, life)
+            try:
+                self._watch(child)
+            finally:
+                child.kill()
+                self._child = None
+            if self._deadline < math.inf or child.status == 0:
+                return
+            if not self._announced:
+                raise FailedPreconditionError(child.failure or f"the engine {child.cause}")
+            self._bury(child)
+            pause = 0 if child.ready else min(2 * pause + 1, _LONGEST_PAUSE_SECONDS)
+            resume = time.monotonic() + pause
+            while time.monotonic() < resume:
+                self._wait([])
+                if self._deadline < math.inf:
+                    return
+
+    def _watch(self, child: _Child) -> None:
+        while child.status is None and time.monotonic() < self._deadline:
+            self._wait([] if child.channel.closed else [child.channel.socket])
+            was_ready = child.ready
+            child.poll()
+            if child.ready and not self._announced:
+                self._announced = True
+                print(f"listening on {self._brief.address}", flush=True)
+            elif child.ready and not was_ready:
+                _log.info("a new engine is serving")
+
+    def _bury(self, child: _Child) -> None:
+        if not child.ready:
+            _log.error("a new engine could not start: %s", child.failure or f"it {child.cause}")
+            return
+        death = self._deaths[child.life.incarnation] = Death(
+            child.cause, child.life.journal.running()
+        )
+        if len(self._deaths) > _MAX_DEATHS:
+            del self._deaths[next(iter(self._deaths))]
+        self._restarts += 1
+        _log.error("the engine %s, and its tensors are lost; starting another", death.cause)
+        for each in death.running[:16]:
+            _log.error("it was running %s, for %s", each, each.owner)
+
+    def _wait(self, others: list[socket.socket]) -> None:
+        if self._signals in select.select([self._signals, *others], [], [], _TICK_SECONDS)[0]:
+            for number in self._signals.recv(256):
+                self._obey(signal.Signals(number))
+        # PR_SET_PDEATHSIG would fire when the parent's *thread* ends.
+        if self._parent is not None and os.getppid() != self._parent:
+            self._deadline = 0
+
+    def _obey(self, received: signal.Signals) -> None:
+        child = self._child
+        if received == signal.SIGHUP:
+            self._reload()
+        elif received == signal.SIGCHLD:
+            pass  # It only ends the wait.
+        elif received == signal.SIGQUIT or child is None or not child.ready:
+            self._deadline = 0
+        elif self._deadline == math.inf:
+            self._deadline = time.monotonic() + self._brief.settings.grace + _EXIT_SECONDS
+            child.channel.send(stop=received.name)
+        elif received == signal.SIGINT:  # A second Ctrl-C.
+            self._deadline = 0
+
+    def _reload(self) -> None:
+        if self._brief.settings.token_file is None:
+            _log.info("SIGHUP: there is no --token-file to read again")
+            return
+        try:
+            tokens = self._brief.access.tokens = read_tokens(self._brief.settings)
+        except Error as error:
+            _log.error("SIGHUP: the tokens stay as they were: %s", error)
+            return
+        if self._child is not None:
+            self._child.channel.send(tokens=tokens)
+        _log.info("SIGHUP: reloaded the tokens, of %d names", len(set((tokens or {}).values())))

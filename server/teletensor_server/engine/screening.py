@@ -1,0 +1,103 @@
+"""Applies the op policy to TensorFlow's graphs, before TensorFlow sees them."""
+
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from teletensor._wire import dtypes
+from teletensor._wire.errors import PermissionDeniedError
+from teletensor_server.engine import private
+from teletensor_server.engine.catalog import Catalog
+from teletensor_server.engine.serialized import clean_tensor
+from teletensor_server.policy.data_root import Use
+from teletensor_server.policy.ops import DESERIALIZERS, PATH_ATTRS, OpPolicy
+
+# How TensorFlow reports a refusal by a path's guard.
+GUARD_REFUSAL = re.compile(rf"\b{PermissionDeniedError.__name__}: (.*)")
+
+_OPAQUE = {dtypes.resource._code, dtypes.variant._code}
+# They choose how a function runs, which is the operator's business.
+_RUNTIME_ATTRS = ("config", "config_proto", "executor_type")
+
+
+class Screen:
+    def __init__(self, policy: OpPolicy, catalog: Catalog) -> None:
+        policy.check_names(catalog.definitions)
+        self.policy = policy
+        self._definitions = catalog.definitions
+        self._guards: dict[Use, tuple[str, Callable[[Any], Any]]] = {}
+        self._numbers = itertools.count()
+
+    def function(self, function: Any) -> None:
+        """Checks a FunctionDef that is to run. Each path in it gets a guard."""
+        for node in list(function.node_def):
+            for position, use in self._check(node):
+                guard = self._before(function.node_def, node, position, "PyFunc")
+                node.input[position] += ":output:0"
+                guard.attr["token"].s = self._guard(use).encode()
+                for name in ("Tin", "Tout"):
+                    guard.attr[name].list.type.append(dtypes.string._code)
+
+    def graph_def(self, graph: Any) -> None:
+        """Checks a GraphDef that is only to be looked at.
+
+        TensorFlow computes constants to infer shapes, so a stateful op is put before each path.
+        """
+        for function in graph.library.function:
+            self.function(function)
+        for node in list(graph.node):
+            if node.op in self._definitions:  # Importing names any other.
+                for position, _ in self._check(node):
+                    barrier = self._before(graph.node, node, position, "DeepCopy")
+                    barrier.attr["T"].type = dtypes.string._code
+
+    def _before(self, nodes: Any, node: Any, position: int, op: str) -> Any:
+        name = f"teletensor_path_{next(self._numbers)}"
+        made = nodes.add(name=name, op=op, input=[node.input[position]])
+        node.input[position] = name
+        return made
+
+    def _check(self, node: Any) -> list[tuple[int, Use]]:
+        """Returns which inputs are paths."""
+        op, policy = node.op, self.policy
+        policy.check(op)
+        for name, attr in node.attr.items():
+            for tensor in [attr.tensor] if attr.HasField("tensor") else attr.list.tensor:
+                clean_tensor(tensor)
+            if name in _RUNTIME_ATTRS:
+                attr.s = b""
+            if (
+                op in DESERIALIZERS
+                and name != "Tserialized"
+                and _OPAQUE & {code % 100 for code in (attr.type, *attr.list.type)}
+                and not policy.may_deserialize_anything(op)
+            ):
+                raise PermissionDeniedError(
+                    f"{op} may not make a resource or a variant: it could forge a handle"
+                )
+            if name == PATH_ATTRS.get(op) and policy.confines(op):
+                in_place = name == "descriptor_source" and attr.s.startswith(b"bytes://")
+                if not in_place and attr.s != b"local://":
+                    attr.s = policy.root.resolve(attr.s, Use.OPTIONAL)
+        uses = policy.path_inputs(op)
+        return [
+            (position, uses[arg.name])
+            for position, arg in enumerate(self._definitions[op].input_arg if uses else ())
+            if arg.name in uses and position < len(node.input)
+        ]
+
+    def _guard(self, use: Use) -> str:
+        """A path may be computed, so it is resolved as the graph runs, by a call back to here."""
+
+        def resolve(given: Any) -> Any:
+            paths = np.array(given, object)
+            for index, path in np.ndenumerate(paths):
+                paths[index] = self.policy.root.resolve(path, use)
+            return paths
+
+        if use not in self._guards:
+            self._guards.setdefault(use, (private.register_callback(resolve), resolve))
+        return self._guards[use][0]

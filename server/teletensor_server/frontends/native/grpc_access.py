@@ -1,0 +1,45 @@
+"""Checks who makes each call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health
+
+from teletensor._wire.errors import UnauthenticatedError
+from teletensor_server.policy.access import Access, Caller, bearer_token
+
+
+def caller_of(access: Access, call: grpc.ServicerContext) -> Caller:
+    """Ends the call if its token is no longer good."""
+    names: list[Any] = list(call.auth_context().get("x509_common_name", ()))
+    try:
+        return access.identify(
+            _token(call.invocation_metadata()), names[0].decode(errors="replace") if names else None
+        )
+    except UnauthenticatedError as error:
+        call.abort(error.code, str(error))
+
+
+def _token(metadata: Any) -> str | None:
+    return next((bearer_token(value) for key, value in metadata if key == "authorization"), None)
+
+
+class Gate(grpc.ServerInterceptor):
+    """Refuses a call before any of its messages is read, whichever service it is for."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def intercept_service(
+        self, continuation: Callable[[Any], Any], details: grpc.HandlerCallDetails
+    ) -> Any:
+        if not details.method.startswith(f"/{health.SERVICE_NAME}/"):
+            try:
+                self._access.identify(_token(details.invocation_metadata))
+            except UnauthenticatedError as error:
+                code, message = error.code, str(error)
+                return grpc.stream_stream_rpc_method_handler(
+                    lambda _, call: call.abort(code, message)
+                )
+        return continuation(details)

@@ -1,0 +1,111 @@
+"""The Worker service's methods for large values. Each can go on where a broken call stopped."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+
+from teletensor._wire import chunks, worker_pb2 as pb
+from teletensor._wire.errors import Error, InvalidArgumentError, encode_error
+from teletensor_server.engine.engine import explain
+from teletensor_server.frontends.native.grpc_access import caller_of
+from teletensor_server.peers.streams import Arrival, write_slot
+from teletensor_server.policy.access import Access
+from teletensor_server.state.context import Context
+from teletensor_server.state.slots import CancelToken, Slot
+from teletensor_server.state.worker import Worker
+
+
+class Transfers:
+    def __init__(self, worker: Worker, access: Access) -> None:
+        self._worker = worker
+        self._access = access
+        self._running: set[object] = set()
+
+    @property
+    def idle(self) -> bool:
+        return not self._running
+
+    @contextmanager
+    def _transfer(self) -> Iterator[None]:
+        self._running.add(mark := object())
+        try:
+            yield
+        finally:
+            self._running.discard(mark)
+
+    def upload(self, stream: Iterator[bytes], call: grpc.ServicerContext) -> pb.UploadReply:
+        caller = caller_of(self._access, call)
+        try:
+            header = chunks.read_header(stream)
+            context = self._worker.find(header.context, caller)
+            if not 0 < header.handle < 1 << 63:
+                raise InvalidArgumentError("an upload needs a handle")
+            with self._transfer():
+                return self._receive(context, header, stream)
+        except grpc.RpcError:
+            raise
+        except Exception as error:
+            return pb.UploadReply(error=explain(error))
+
+    def _receive(
+        self, context: Context, header: pb.Header, stream: Iterator[bytes]
+    ) -> pb.UploadReply:
+        handle, relayed = key = header.handle, header.relayed
+        with context.lock:
+            if not context.wants_upload(handle, relayed=relayed):  # A repeat, or it was freed.
+                context.uploads.pop(key, None)
+                return pb.UploadReply(complete=True)
+            arrival: Arrival | None = context.uploads.get(key)
+            if header.probe:
+                return pb.UploadReply(received=arrival.received if arrival else 0)
+            if arrival is None or arrival.value != header.value:
+                context.uploads.pop(key, None)
+                arrival = context.uploads[key] = Arrival(context, header.value)
+        arrival.fill(stream, header.offset if header.value.bulk_size else 0)
+        try:
+            if next(stream, None) is not None:
+                raise InvalidArgumentError("more was sent than the tensor holds")
+        except InvalidArgumentError:
+            context.uploads.pop(key, None)
+            raise
+        arrived = Slot()
+        try:
+            arrival.deliver(arrived, self._worker.engine.device(header.device))
+            with context.lock:
+                target = context.upload_target(handle, relayed=relayed)
+                if target.done:
+                    pass  # Another call finished first.
+                elif arrived.error is not None:
+                    target.fail(arrived.error)
+                else:
+                    context.meter.fill(target, arrived.value, arrived.charge)
+        finally:
+            context.uploads.pop(key, None)
+        return pb.UploadReply(complete=True)
+
+    def download(self, request: pb.DownloadRequest, call: grpc.ServicerContext) -> Iterator[bytes]:
+        try:
+            context = self._worker.find(request.context, caller_of(self._access, call))
+        except Error as error:
+            yield chunks.header_chunk(pb.Header(value=pb.Value(error=encode_error(error))))
+            return
+        with self._transfer():
+            for index, handle in enumerate(request.handles):
+                offset = 0 if index else request.offset
+                yield from write_slot(self._worker.engine, context.slot(handle), offset)
+
+    def pull(self, ticket: pb.Ticket, call: grpc.ServicerContext) -> Iterator[bytes]:
+        try:
+            context = self._worker.find_exporter(ticket)
+        except Error as error:
+            call.abort(error.code, str(error))
+        token = CancelToken()
+        if not call.add_callback(token.cancel):
+            return
+        with context.lifetime.interrupting(token.cancel):
+            slot = context.find_export(ticket.secret, token)
+        if slot is None:
+            call.abort(grpc.StatusCode.FAILED_PRECONDITION, "the ticket is no longer valid")
+        with self._transfer():
+            yield from write_slot(self._worker.engine, slot, ticket.offset)

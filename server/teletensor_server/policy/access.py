@@ -1,0 +1,93 @@
+"""Who may call a worker."""
+
+import hashlib
+import hmac
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from teletensor._wire.credentials import TLS, Certificates, wire_token
+from teletensor._wire.errors import InvalidArgumentError, UnauthenticatedError
+from teletensor._wire.summary import printable
+from teletensor._wire.text_files import read_text
+from teletensor_server.policy.settings import Settings
+
+DEFAULT_NAME = "default"
+
+# The name for each token's digest. None: no token is needed.
+Tokens = dict[str, str] | None
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    is_admin: bool
+    token: str | None = field(default=None, repr=False)  # Shown to peers, on pulls for this caller.
+
+    def may_see(self, name: str) -> bool:
+        return self.is_admin or name == self.name
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self.tokens = read_tokens(settings)
+        self.tls: Certificates | None = None
+        if settings.tls_cert:
+            self.tls = Certificates.read(
+                TLS(settings.tls_client_ca, settings.tls_cert, settings.tls_key)
+            )
+        self._admins = settings.admin
+
+    def identify(self, token: str | None, certified_name: str | None = None) -> Caller:
+        """`certified_name` is from a client certificate that has been verified."""
+        if self.tokens is None:
+            name = printable(certified_name or DEFAULT_NAME)
+        elif not token:
+            raise UnauthenticatedError(
+                "it needs a token: pass token= to connect, or set TELETENSOR_TOKEN"
+            )
+        else:
+            shown = _digest(token)
+            names = [name for each, name in self.tokens.items() if hmac.compare_digest(each, shown)]
+            if not names:
+                raise UnauthenticatedError("it does not accept this token")
+            name = names[0]
+        return Caller(name, name in self._admins, token)
+
+
+def bearer_token(header: str) -> str | None:
+    scheme, _, token = header.strip().partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else None
+
+
+def read_tokens(settings: Settings) -> Tokens:
+    if not settings.has_tokens:
+        return None
+    lines = [("the token", settings.token)] if settings.token else []
+    if (file := settings.token_file) is not None:
+        for number, line in enumerate(read_text(file, "the token file").split("\n"), 1):
+            if not line.lstrip().startswith("#"):
+                lines.append((f"{file}, line {number}", line))
+    return _table(lines)
+
+
+def _table(lines: Iterable[tuple[str, str]]) -> dict[str, str]:
+    tokens: dict[str, str] = {}
+    for where, line in lines:
+        line = line.replace("\ufeff", "").strip()
+        if not line:
+            continue
+        name, colon, secret = (part.strip() for part in line.partition(":"))
+        if not colon:
+            name, secret = DEFAULT_NAME, line
+        if not (name and secret and name.isprintable()):
+            raise InvalidArgumentError(f"{where}: write name:secret, or a secret alone")
+        # A client may be given the whole line, as when one variable serves both sides.
+        for form in (secret, line, f"{name}:{secret}"):
+            if tokens.setdefault(_digest(wire_token(form)), name) != name:
+                raise InvalidArgumentError(f"{where}: another name has the same secret")
+    return tokens
+
+
+def _digest(token: str) -> str:
+    """Of one length, so that comparing does not tell a secret's."""
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()

@@ -1,0 +1,95 @@
+"""Which ops a client may run."""
+
+from collections.abc import Iterable
+from importlib import resources
+
+from teletensor._wire.errors import InvalidArgumentError, PermissionDeniedError
+from teletensor_server.policy.data_root import DataRoot, Use
+from teletensor_server.policy.settings import Settings
+from teletensor_server.policy.sources import suggestion
+
+_SAVE, _RESTORE = Use.WRITE | Use.PREFIX, Use.PATTERN | Use.PREFIX
+_CACHE = {"filename": _SAVE | Use.OPTIONAL}
+_RECORDS = {"filenames": Use.READ}
+
+# The ops that may use the data root, and which of their inputs are paths.
+PATH_INPUTS: dict[str, dict[str, Use]] = {
+    "ReadFile": {"filename": Use.READ},
+    "WriteFile": {"filename": Use.WRITE},
+    "MatchingFiles": {"pattern": Use.PATTERN},
+    "MatchingFilesDataset": {"patterns": Use.PATTERN},
+    "Save": {"filename": _SAVE},
+    "SaveSlices": {"filename": _SAVE},
+    "SaveV2": {"prefix": _SAVE},
+    "MergeV2Checkpoints": {"checkpoint_prefixes": _SAVE, "destination_prefix": _SAVE},
+    "Restore": {"file_pattern": _RESTORE},
+    "RestoreSlice": {"file_pattern": _RESTORE},
+    "RestoreV2": {"prefix": _RESTORE},
+    "LoadAndRemapMatrix": {"ckpt_path": _RESTORE},
+    "GenerateVocabRemapping": {"new_vocab_file": Use.READ, "old_vocab_file": Use.READ},
+    "InitializeTableFromTextFileV2": {"filename": Use.READ},
+    "CacheDataset": _CACHE,
+    "CacheDatasetV2": _CACHE,
+    "DatasetToTFRecord": {"filename": Use.WRITE},
+    "CSVDataset": _RECORDS,
+    "CSVDatasetV2": _RECORDS,
+    "FixedLengthRecordDataset": _RECORDS,
+    "FixedLengthRecordDatasetV2": _RECORDS,
+    "TextLineDataset": _RECORDS,
+    "TFRecordDataset": _RECORDS,
+    "TFRecordDatasetV2": _RECORDS,
+}
+# Ops with an attr that may name a file to read.
+PATH_ATTRS = {
+    "DecodeProtoV2": "descriptor_source",
+    "EncodeProto": "descriptor_source",
+    "FixedUnigramCandidateSampler": "vocab_file",
+}
+# These make tensors of bytes that a client can write, so they could forge a resource handle.
+DESERIALIZERS = {
+    "DeserializeManySparse",
+    "DeserializeSparse",
+    "ParseTensor",
+    "Restore",
+    "RestoreSlice",
+    "RestoreV2",
+}
+
+
+class OpPolicy:
+    def __init__(self, settings: Settings) -> None:
+        listed = resources.files(__package__).joinpath("allowed_ops.txt").read_text()
+        self._listed = {op for line in listed.splitlines() for op in line.partition("#")[0].split()}
+        self._added = set(settings.allow_op)
+        self.root = DataRoot(settings.data_root, settings.read_only)
+
+    def check_names(self, known: Iterable[str]) -> None:
+        for op in sorted(self._added - set(known)):
+            raise InvalidArgumentError(f"--allow-op: there is no op {op!r}{suggestion(op, known)}")
+
+    def check(self, op: str) -> None:
+        if op in PATH_INPUTS:
+            for use in self.path_inputs(op).values():
+                if Use.OPTIONAL not in use:
+                    self.root.check_use(use)
+        elif op not in self._listed and op not in self._added:
+            raise PermissionDeniedError(
+                f"this worker does not allow {op}. It runs only ops that are known to touch no "
+                "file, network, output, Python code or other client's state; its operator can "
+                f"add one with --allow-op {op}"
+            )
+
+    def confines(self, op: str) -> bool:
+        """With no data root to keep it in, an op that the operator allowed may use any file."""
+        return op not in self._added or self.root.folder is not None
+
+    def path_inputs(self, op: str) -> dict[str, Use]:
+        return PATH_INPUTS.get(op, {}) if self.confines(op) else {}
+
+    def may_deserialize_anything(self, op: str) -> bool:
+        return op in self._added and op not in PATH_INPUTS
+
+    @staticmethod
+    def has_conditions(op: str) -> bool:
+        """Whether `check` leaves something to be checked in its attrs or inputs."""
+        return op in PATH_INPUTS or op in PATH_ATTRS or op in DESERIALIZERS

@@ -1,0 +1,124 @@
+"""Memory, counted for each context, each token's name and the whole worker.
+
+Counts change in finalizers, so there are no locks. The interpreter does not switch threads
+between statements that make no call.
+"""
+
+import math
+from collections.abc import Callable
+
+from teletensor._wire.errors import ResourceExhaustedError
+from teletensor._wire.summary import format_bytes
+from teletensor_server.policy.limits import MAX_HANDLES
+
+# A tensor up to this size has no charge of its own. Each handle pays this much instead.
+SMALL_BYTES = 1024
+_FREE_HANDLES = 4096
+# A result under this share of the tightest limit is counted once it exists, which is quicker.
+_QUICK_SHARE = 64
+
+
+class Pool:
+    __slots__ = ("__weakref__", "flag", "holder", "limit", "used")
+
+    def __init__(self, holder: str, flag: str, limit: int) -> None:
+        self.holder = holder
+        self.flag = flag
+        self.limit = limit or math.inf
+        self.used = 0
+
+
+class Charge:
+    """Counts for as long as anything refers to it. Values that share memory share one."""
+
+    __slots__ = ("account", "size")
+
+    account: "Account"
+    size: int
+
+    def __del__(self) -> None:
+        account, size = self.account, self.size
+        account.own.used -= size
+        account.user.used -= size
+        account.total.used -= size
+
+
+class Account:
+    """One context's charges. `make_room` may end other contexts, to free bytes in a pool."""
+
+    def __init__(
+        self, own: Pool, user: Pool, total: Pool, make_room: Callable[[Pool, float], None]
+    ) -> None:
+        self.own, self.user, self.total = own, user, total
+        self._make_room = make_room
+        self._usual_quick = min(own.limit, user.limit, total.limit, 1 << 40) // _QUICK_SHARE
+        self.quick = int(self._usual_quick)  # 0: each op must be looked at before it runs.
+        self._handles = 0
+        self._handles_charge: Charge | None = None
+
+    @property
+    def room(self) -> float:
+        return min(pool.limit - pool.used for pool in (self.own, self.user, self.total))
+
+    def take(self, size: int, *, force: bool = False) -> Charge:
+        charge = Charge()
+        charge.account, charge.size = self, 0
+        own, user, total = self.own, self.user, self.total
+        if not force and (
+            own.used + size > own.limit
+            or user.used + size > user.limit
+            or total.used + size > total.limit
+        ):
+            self._find_room(size)
+        charge.size = size
+        self.own.used += size
+        self.user.used += size
+        self.total.used += size
+        return charge
+
+    def admit(self, size: int) -> Charge | None:
+        """The charge for a new value. A small one has none, but may be refused too."""
+        if not self.quick:
+            if self._handles > MAX_HANDLES:
+                raise ResourceExhaustedError(
+                    f"the context has {self._handles} handles, over the limit of {MAX_HANDLES}"
+                )
+            self._find_room(max(size, SMALL_BYTES))
+        return self.take(size) if size > SMALL_BYTES else None
+
+    def count_handles(self, handles: int) -> None:
+        if handles > _FREE_HANDLES or self._handles_charge is not None:
+            size = max(handles - _FREE_HANDLES, 0) * SMALL_BYTES
+            self._handles = handles
+            self._handles_charge = None
+            self._handles_charge = self.take(size, force=True) if size else None
+            crowded = size and (handles > MAX_HANDLES or self.room < 0)
+            self.quick = 0 if crowded else int(self._usual_quick)
+
+    def _find_room(self, size: int) -> None:
+        for pool in (self.own, self.user, self.total):
+            if pool is not self.own and pool.used + size > pool.limit:
+                self._make_room(pool, pool.used + size - pool.limit)
+            if pool.used + size > pool.limit:
+                raise ResourceExhaustedError(
+                    f"it needs {format_bytes(size)}, but {pool.holder} already holds "
+                    f"{format_bytes(pool.used)} of the {format_bytes(pool.limit)} that "
+                    f"{pool.flag} allows"
+                )
+
+    def close(self) -> None:
+        """Gives everything back now, though a running kernel may keep some charges a while."""
+        nowhere = Pool("", "", 0), Pool("", "", 0)
+        self.user.used -= self.own.used
+        self.total.used -= self.own.used
+        self.user, self.total = nowhere
+
+
+class Contents:
+    """What a resource holds. Each handle to the resource refers to this."""
+
+    __slots__ = ("charge", "declared")
+
+    def __init__(self, declared: int = 0) -> None:
+        self.declared = declared  # A variable's bytes, as far as its shape tells.
+        self.charge: Charge | None = None
