@@ -4,7 +4,7 @@ BIN := .venv/bin
 GENERATOR := grpcio-tools==1.74.0
 WIRE := client/teletensor/_wire
 
-.PHONY: demo test test-slow lint bench generate check-generated clean
+.PHONY: demo test test-slow lint bench soak generate check-generated clean
 
 demo: .venv/.server
 	$(BIN)/teletensor demo
@@ -23,6 +23,9 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/teletensor bench $$($(BIN)/python benchmarks/installed_peers.py)
+
+soak: .venv/.dev
+	$(BIN)/python benchmarks/soak.py
 
 generate: .venv/generated
 	cp .venv/generated/teletensor/v1/worker_pb2.py* $(WIRE)/

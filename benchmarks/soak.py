@@ -68,7 +68,7 @@ class CuttingProxy:
 
 def work(addresses: list[str], seed: int) -> None:
     """Checks results until its input closes, and prints a line for each round."""
-    warnings.filterwarnings("ignore", ".*(is not answering|cannot reach)")
+    warnings.filterwarnings("ignore", ".*(is not answering|cannot reach|was retraced)")
     rng = np.random.default_rng(seed)
     with tt.connect(addresses, lease=LEASE_SECONDS, timeout=60, reconnect_timeout=60) as ctx:
         counters = [tt.Variable(tt.asarray(0, device=device)) for device in ctx.devices]

@@ -7,7 +7,7 @@ from google.protobuf import text_format
 
 import teletensor as tt
 from teletensor._wire import worker_pb2 as pb
-from tests.server.test_protocol import Client
+from tests.support.raw_client import Client
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

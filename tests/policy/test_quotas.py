@@ -108,6 +108,7 @@ def test_what_is_freed_or_shared_is_not_counted(ctx):
         x = tt.asarray(array)
         x = None
         x = floats(40)
+    ctx.sync()
     flat = tt.reshape(x, (1024, -1))
     assert float(tt.max(flat[1:])) == 1
     weights = tt.Variable(x)

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 # Uploads take credit by size, so that they cannot pile up ahead of a slow worker.
 _BYTES_PER_CREDIT = 4096
 _UPLOADS_AHEAD = 8
-_ROOM_SECONDS = 10.0  # How long a refused upload waits for queued ops to free memory.
+_ROOM_SECONDS = 10.0  # How long an upload waits for queued ops to free memory.
 
 _BATON = Constant(dtypes.bool, np.array(True))
 
@@ -204,16 +204,29 @@ class RemoteDevice(Device):
             if size <= SMALL_BYTES:
                 handle.value = codec.decode(value.data, dtype, array.shape)
         else:
+            self._upload(lane, handle, array, size)
             waits = self._worker.waits
-            waits.round_trips += 1
-            try:
-                self._worker.bulk.upload(handle.ref, self._index, array, dtype)
-            except ResourceExhaustedError:
-                # The upload may have overtaken frees, or ops that hold their inputs.
-                with contextlib.suppress(DeadlineExceededError):
-                    waits.ask([Question(self._link, pb.WAIT, lane.id)], _ROOM_SECONDS)
-                self._worker.bulk.upload(handle.ref, self._index, array, dtype)
             waits.failures.raise_effects(executor._lanes_of(waits))
         self._post(instructions)
         lane.spent += cost
         return handle
+
+    def _upload(self, lane: Lane, handle: RemoteHandle, array: Array, size: int) -> None:
+        """It would overtake queued ops and frees, and where memory is short, take their room."""
+        waits = self._worker.waits
+
+        def upload(in_turn: bool) -> None:
+            if in_turn:
+                with contextlib.suppress(DeadlineExceededError):
+                    waits.ask([Question(self._link, pb.WAIT, lane.id)], _ROOM_SECONDS)
+            waits.round_trips += 1
+            self._worker.bulk.upload(handle.ref, self._index, array, handle.dtype)
+
+        limit = self._link.opened.memory_limit
+        large = 0 < limit < _UPLOADS_AHEAD * size
+        try:
+            upload(in_turn=large and size <= limit)
+        except ResourceExhaustedError:
+            if large:
+                raise
+            upload(in_turn=True)

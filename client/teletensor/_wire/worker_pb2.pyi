@@ -63,7 +63,7 @@ class OpenRequest(_message.Message):
     def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., key: _Optional[bytes] = ..., lease_seconds: _Optional[float] = ..., address_space: _Optional[str] = ..., address: _Optional[str] = ..., known_catalogs: _Optional[_Iterable[str]] = ..., peer_ca: _Optional[bytes] = ..., release: _Optional[str] = ..., client: _Optional[str] = ...) -> None: ...
 
 class OpenReply(_message.Message):
-    __slots__ = ("version", "incarnation", "context", "lease_seconds", "devices", "advertised_address", "credit", "catalog_hash", "catalog", "error", "give_way_seconds")
+    __slots__ = ("version", "incarnation", "context", "lease_seconds", "devices", "advertised_address", "credit", "catalog_hash", "catalog", "error", "give_way_seconds", "memory_limit")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +75,7 @@ class OpenReply(_message.Message):
     CATALOG_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     GIVE_WAY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     version: int
     incarnation: int
     context: int
@@ -86,7 +87,8 @@ class OpenReply(_message.Message):
     catalog: bytes
     error: Error
     give_way_seconds: float
-    def __init__(self, version: _Optional[int] = ..., incarnation: _Optional[int] = ..., context: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., devices: _Optional[_Iterable[str]] = ..., advertised_address: _Optional[str] = ..., credit: _Optional[int] = ..., catalog_hash: _Optional[str] = ..., catalog: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., give_way_seconds: _Optional[float] = ...) -> None: ...
+    memory_limit: int
+    def __init__(self, version: _Optional[int] = ..., incarnation: _Optional[int] = ..., context: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., devices: _Optional[_Iterable[str]] = ..., advertised_address: _Optional[str] = ..., credit: _Optional[int] = ..., catalog_hash: _Optional[str] = ..., catalog: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., give_way_seconds: _Optional[float] = ..., memory_limit: _Optional[int] = ...) -> None: ...
 
 class ContextKey(_message.Message):
     __slots__ = ("incarnation", "key")

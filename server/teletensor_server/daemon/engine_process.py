@@ -31,6 +31,7 @@ _log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.25
 # With all work done, a client may still be about to fetch its result.
 _QUIET_SECONDS = 0.5
+_TRIM_SECONDS = 1.0
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -111,7 +112,8 @@ class _Serving:
         self._channel = channel
         self._worker = Worker(brief.settings, engine, life)
         self._stop_cause: str | None = None
-        self._trimmed_at = 0
+        self._trimmed_for = 0  # The number of contexts that had ended.
+        self._trim_at = 0.0
         self._server = Server(self._worker, brief.access, brief.address)
 
     def run(self) -> None:
@@ -139,8 +141,15 @@ class _Serving:
             self._stop_cause = self._stop_cause or message.get("stop")
         if self._channel.closed:
             os._exit(0)
-        if self._trimmed_at != self._worker.ended_count:
-            self._trimmed_at = self._worker.ended_count
+        self._give_memory_back()
+
+    def _give_memory_back(self) -> None:
+        """A little after a context ends, when its threads have let go of what they held."""
+        if self._trimmed_for == self._worker.ended_count:
+            self._trim_at = time.monotonic() + _TRIM_SECONDS
+        elif time.monotonic() >= self._trim_at:
+            self._trimmed_for = self._worker.ended_count
+            gc.collect()
             with contextlib.suppress(AttributeError):  # glibc keeps freed memory until it is asked.
                 ctypes.CDLL(None).malloc_trim(0)
 

@@ -138,6 +138,7 @@ class _Import:
                 arrival.deliver(slot, self._context.engine.host)
                 return None
             except grpc.RpcError as error:
+                error.__traceback__ = None  # It is the call too, so it would keep the op's inputs.
                 if token.cancelled:
                     return None
                 now, known = time.monotonic(), peer.answered.is_set()

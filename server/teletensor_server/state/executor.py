@@ -237,6 +237,7 @@ class Executor:
                 error.op = origin[0]
                 error.site.CopyFrom(origin[1])
                 del error.inputs[:]  # They are the function's.
+            raised.__traceback__ = None  # A refused kernel keeps its error, and so its inputs.
         self._waiting_since = None
 
         if results is not None:

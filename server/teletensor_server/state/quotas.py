@@ -51,8 +51,10 @@ class Account:
     ) -> None:
         self.own, self.user, self.total = own, user, total
         self._make_room = make_room
-        self._usual_quick = min(own.limit, user.limit, total.limit, 1 << 40) // _QUICK_SHARE
-        self.quick = int(self._usual_quick)  # 0: each op must be looked at before it runs.
+        tightest = min(own.limit, user.limit, total.limit)
+        self.limit = 0 if tightest == math.inf else int(tightest)
+        self._usual_quick = (self.limit or 1 << 40) // _QUICK_SHARE
+        self.quick = self._usual_quick  # 0: each op must be looked at before it runs.
         self._handles = 0
         self._handles_charge: Charge | None = None
 
@@ -93,7 +95,7 @@ class Account:
             self._handles_charge = None
             self._handles_charge = self.take(size, force=True) if size else None
             crowded = size and (handles > MAX_HANDLES or self.room < 0)
-            self.quick = 0 if crowded else int(self._usual_quick)
+            self.quick = 0 if crowded else self._usual_quick
 
     def _find_room(self, size: int) -> None:
         for pool in (self.own, self.user, self.total):

@@ -111,6 +111,7 @@ class Service:
             give_way_seconds=self._worker.settings.give_way_after * context.gives_way,
             devices=self._engine.device_names,
             advertised_address=str(self._worker.settings.advertise or ""),
+            memory_limit=context.meter.account.limit,
             credit=CREDIT,
             catalog_hash=catalog.hash,
             catalog=b"" if catalog.hash in request.known_catalogs else catalog.serialized,

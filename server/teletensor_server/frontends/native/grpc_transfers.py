@@ -43,8 +43,8 @@ class Transfers:
                 raise InvalidArgumentError("an upload needs a handle")
             with self._transfer():
                 return self._receive(context, header, stream)
-        except grpc.RpcError:
-            raise
+        except grpc.RpcError as error:
+            raise error.with_traceback(None) from None  # gRPC keeps it, and it would keep the data.
         except Exception as error:
             return pb.UploadReply(error=explain(error))
 
