@@ -7,6 +7,7 @@ with NumPy: this module is an Array API namespace. Nothing waits until the progr
 from math import e as e, inf as inf, nan as nan, pi as pi
 
 from teletensor import (
+    cluster as cluster,
     errors as errors,
     fft as fft,
     linalg as linalg,
@@ -47,6 +48,7 @@ from teletensor._launch.connect import connect as connect
 from teletensor._launch.local import local as local
 from teletensor._remote.context import Context as Context
 from teletensor._remote.executor import Executor as Executor
+from teletensor._remote.profile import Profile as Profile, profile as profile
 from teletensor._tracing.control import cond as cond, while_loop as while_loop
 from teletensor._tracing.function import function as function
 from teletensor._tracing.graph import Graph as Graph

@@ -10,6 +10,7 @@ import pytest
 import teletensor as tt
 from teletensor import raw_ops as ops
 from teletensor.errors import ResourceExhaustedError
+from tests.support.ops import variable
 from tests.support.workers import Daemon, eventually, live, run, status
 
 MIB = 1 << 20
@@ -77,6 +78,13 @@ EXPANDING = {
     "one_hot": lambda: ops.OneHot(indices=tt.arange(HUGE), depth=8000, on_value=1.0, off_value=0.0),
     "gather": lambda: tt.take(tt.ones((2, 8000)), tt.zeros(HUGE, dtype=tt.int64), axis=0),
     "concat": lambda: tt.concat([floats(30)] * 40),
+    "variable gather": lambda: ops.ResourceGather(
+        resource=variable(np.ones((2, 8000), np.float32)), indices=[0] * HUGE, dtype=tt.float32
+    ),
+    "empty sum": lambda: tt.sum(tt.zeros((HUGE, 8000, 0)), axis=2),
+    "branch": lambda: tt.function(
+        lambda x: tt.cond(x[0] > 0, lambda: tt.sum(x[:, None] * x), lambda: x[0])
+    )(tt.ones(20_000)),
     "diag": lambda: ops.Diag(diagonal=tt.ones(20_000)),
     "random": lambda: tt.random.default_rng(0).random((HUGE, 8000)),
     "function": lambda: tt.function(lambda x: tt.sum(x[:, None] * x))(tt.ones(20_000)),
@@ -111,6 +119,7 @@ def test_what_is_freed_or_shared_is_not_counted(ctx):
     ctx.sync()
     flat = tt.reshape(x, (1024, -1))
     assert float(tt.max(flat[1:])) == 1
+    assert float(tt.function(lambda x: tt.max(x[16:]))(x)) == 1
     weights = tt.Variable(x)
     del x, flat
     for _ in range(3):
@@ -156,6 +165,26 @@ def test_what_hides_in_slices_variables_queues_and_tables_is_counted(address):
             for _ in range(10):
                 grow(kept)
                 ctx.sync()
+
+
+def test_uploads_do_not_run_ahead_into_the_limit(ctx):
+    kept, batch, busy = floats(40), np.ones(MIB // 8, np.float32), tt.ones((500, 500))
+    total = sum(tt.max(tt.asarray(batch)) + tt.min(busy @ busy) for _ in range(150))
+    assert float(total + kept[0]) == 150 * 501 + 1
+
+
+def test_resources_of_functions_are_distinct_and_end_with_their_context(address):
+    @tt.function
+    def stash(x):
+        kept, other = (ops.FIFOQueueV2(component_types=[tt.float32]) for _ in range(2))
+        ops.QueueEnqueueV2(handle=kept, components=[x + 1])
+        return ops.QueueSizeV2(handle=kept), ops.QueueSizeV2(handle=other)
+
+    worker = psutil.Process(status(address, "a")["pid"])
+    with tt.connect(address, token="a"):
+        assert [tt.fetch(stash(floats(20))) for _ in range(8)][-1] == (8, 0)
+        full = worker.memory_info().rss
+    eventually(lambda: worker.memory_info().rss < full - 140 * MIB)
 
 
 def test_a_queue_gives_back_what_leaves_it(ctx):

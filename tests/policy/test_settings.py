@@ -7,6 +7,7 @@ import pytest
 from teletensor.errors import InvalidArgumentError
 from teletensor_server.daemon.supervisor import exposure
 from teletensor_server.policy import values
+from teletensor_server.policy.access import Access
 from teletensor_server.policy.settings import Settings
 from teletensor_server.policy.sources import read_settings
 
@@ -17,7 +18,7 @@ def read(*flags, **variables):
 
 def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path):
     config = tmp_path / "worker.toml"
-    config.write_text('threads = 1\ncpu-devices = 1\nmax_lease = "2h"\ndata-root = "."')
+    config.write_text('threads = 1\ncpu-devices = 1\nmax_lease = "2h"\ntoken-file = "t"')
     settings = read(
         "--threads=3",
         TELETENSOR_CONFIG=str(config),
@@ -25,7 +26,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path):
         TELETENSOR_CPU_DEVICES=" 2\r",
     )
     assert (settings.threads, settings.cpu_devices, settings.max_lease) == (3, 2, 7200)
-    assert settings.data_root == tmp_path
+    assert settings.token_file == tmp_path / "t"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -53,7 +54,8 @@ def test_every_source_gives_the_same(tmp_path, encoding):
         ("grace = nan", "not a time"),
         ("tls-cert = 'a'", "go together"),
         ("data-root = 'absent'", "not a folder"),
-        ("data-root = '.'\ntoken-file = 't'", "where clients can read it"),
+        ("data-root = '.'\ntoken-file = 't'", "t is in --data-root"),
+        ("data-root = '.'", "worker.toml is in --data-root"),
         ("listen = '0.0.0.0'", "--insecure"),
     ],
 )
@@ -63,12 +65,12 @@ def test_a_bad_file(tmp_path, text, message):
         read("--config", tmp_path / "worker.toml")
 
 
-def test_a_misspelt_flag_or_variable(capsys, caplog):
+def test_a_misspelt_flag_or_variable(capsys):
     with pytest.raises(SystemExit):
         read("--token-fiel", "x")
     assert "did you mean --token-file?" in capsys.readouterr().err
-    read(TELETENSOR_MAX_MEMROY="1GB", TELETENSOR_SERVICE_HOST="a", TELETENSOR_PORT="b")
-    assert caplog.messages == [
+    names = ("MAX_MEMROY", "SERVICE_HOST", "PORT", "CLUSTER")
+    assert read_settings([], {f"TELETENSOR_{name}": "a" for name in names}).warnings == [
         "TELETENSOR_MAX_MEMROY is no setting; did you mean TELETENSOR_MAX_MEMORY?"
     ]
 
@@ -91,3 +93,11 @@ def test_the_docs_have_every_flag():
     page = (Path(__file__).parents[2] / "docs/workers.md").read_text()
     flags = ["--" + field.name.replace("_", "-") for field in dataclasses.fields(Settings)]
     assert [flag for flag in flags if not re.search(f"`{flag}[ `]", page)] == []
+
+
+@pytest.mark.parametrize("line", ["ann:a#1  # laptop", '"ann":"a#1"', "'ann:a#1'", " ann : a#1\t"])
+def test_token_lines_as_people_type_them(tmp_path, line):
+    (tmp_path / "tokens").write_text(f"#note\n{line}\nAnn Lee:b")
+    access = Access(read("--token-file", tmp_path / "tokens", "--admin", "Ann Lee, cat"))
+    assert [access.identify(token).name for token in ("a#1", "b")] == ["ann", "Ann Lee"]
+    assert [access.identify(token).is_admin for token in ("a#1", "b")] == [False, True]

@@ -109,8 +109,14 @@ def test_an_unreachable_worker_is_named_and_may_come_back(cluster):
         eventually(lambda: "Tensor(2," in repr(y))
 
 
-def test_a_copy_from_an_unreachable_worker_stays_queued(cluster):
-    with Proxy(cluster[0]) as proxy, tt.connect([proxy.address, cluster[1]], reconnect_timeout=1):
+@pytest.mark.parametrize("peers_reach_it", [False, True])
+def test_a_copy_from_an_unreachable_worker_stays_queued(cluster, peers_reach_it):
+    with (
+        Proxy(cluster[0]) as proxy,
+        tt.connect([proxy.address, cluster[1]], reconnect_timeout=1) as ctx,
+    ):
+        if peers_reach_it:
+            ctx._workers[0].link.opened.advertised_address = cluster[0]
         x, near = tt.ones(1000), tt.ones((), device="/task:1")
         variable(0)
         proxy.refusing = True

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import warnings
 
 import grpc
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import teletensor as tt
+from teletensor._wire import worker_pb2 as pb
 from teletensor.errors import WorkerLostError
 from tests.support.ops import Gate, this_line
 from tests.support.workers import Daemon, eventually, gone, live, run, status
@@ -33,7 +35,7 @@ def test_an_abort_is_told_to_everyone_and_the_engine_comes_back(fragile, cluster
         theirs = tt.ones(3, device=bystander.default_device)
         old, elsewhere = tt.ones(1000), tt.ones(1000, device="/task:1")
         weights, mixed = tt.Variable(1.0), old + elsewhere
-        double = tt.function(lambda x: x * 2)
+        double = tt.function(lambda x: x * tt.asarray([2.0]))
         assert (float(double(mixed)[0]), float(theirs[0])) == (4, 1)
         restarts = status(fragile.address)["restarts"]
 
@@ -107,6 +109,39 @@ def test_an_evicted_context_fails_what_it_was_waiting_for_and_can_start_again(fr
             assert live([fragile.address], "contexts") == [0]
             assert float(tt.ones(()) + 1) == 2
             ctx.sync()
+
+
+def evict(ctx):
+    ctx._workers[0]._stub.evict(pb.EvictRequest(connected=True))
+    eventually(lambda: ctx._workers[0].link.lost)
+
+
+def test_a_loss_reaches_a_copy_that_was_waiting_for_its_value(fragile, cluster):
+    with tt.connect([fragile.address, cluster[0]]) as ctx, warnings.catch_warnings(action="error"):
+        for _ in range(3):
+            y = (Gate().block() + 1).to_device("/task:1") * 2
+            with pytest.raises(TimeoutError):
+                tt.fetch(y, timeout=0.2)
+            evict(ctx)
+            with pytest.raises(WorkerLostError, match="evicted"):
+                y.numpy()
+
+
+def test_an_executor_that_stops_on_errors_stays_stopped_across_a_loss(fragile):
+    with tt.connect(fragile.address) as ctx:
+        old, executor = tt.ones(3), tt.Executor(stop_on_error=True)
+        ctx.sync()
+        evict(ctx)
+        for lost in ([old], []):  # Before there is a new context, and after.
+            with executor:
+                _ = [each + 1 for each in lost]
+                behind = tt.ones(()) * 5
+            with pytest.raises(WorkerLostError):
+                behind.numpy()
+            assert float(tt.ones(())) == 1
+        executor.clear_error()
+        with executor:
+            assert float(tt.ones(()) * 5) == 5
 
 
 def test_the_supervisor_has_no_tensorflow_and_its_engine_dies_with_it():

@@ -35,7 +35,7 @@ class Daemon:
         if self._address is None:
             line = self.process.stdout.readline()
             assert line.startswith("listening on "), self.output()
-            self._address = line.split()[-1]
+            self._address = line.removeprefix("listening on ").strip()
         return self._address
 
     def output(self):

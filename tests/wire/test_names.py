@@ -53,13 +53,20 @@ def test_any_text_gives_a_name_or_our_error(text):
         (" grpc://gpu-box.lan:7200/ ", "gpu-box.lan:7200"),
         ("box", "box:7100"),
         ("[::1]:9", "[::1]:9"),
+        ("::1", "[::1]:7100"),
+        ("GRPC://box : 1,", "box:1"),
+        ("unix:/run/a b.sock", "unix:/run/a b.sock"),
+        ("unix:///run/a", "unix:/run/a"),
+        ("unix:7100", "unix:7100"),
     ],
 )
 def test_addresses_as_typed(text, expected):
     assert str(parse_address(text)) == expected
 
 
-@pytest.mark.parametrize("text", ["", "7100", "box:", "box:0", "box:99999", "http://box:1", 7100])
+@pytest.mark.parametrize(
+    "text", ["", "7100", "box:", "box:0", "box:99999", "http://box:1", 7100, "::1:7100", "[1:2]:3"]
+)
 def test_bad_addresses(text):
     with pytest.raises(tt.errors.InvalidArgumentError, match=repr(text)):
         parse_address(text)

@@ -59,14 +59,12 @@ def _credentials(token: str | None, *files: Path | None) -> Credentials:
 def serve(command: typer.Context) -> None:
     """Run a worker."""
     from teletensor._launch.local import require_server
-    from teletensor_server.daemon.logs import start_logging
     from teletensor_server.daemon.supervisor import serve
     from teletensor_server.policy.sources import read_settings
 
-    start_logging()
-    settings, parent = read_settings(command.args, os.environ)
+    given = read_settings(command.args, os.environ)
     require_server("teletensor serve")
-    serve(settings, parent)
+    serve(given)
 
 
 @app.command()

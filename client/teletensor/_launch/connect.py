@@ -5,10 +5,11 @@ from typing import Any
 
 from teletensor._core.device import Device
 from teletensor._core.scope import contexts
+from teletensor._launch.targets import CLUSTER_VARIABLE, Target, read_target
 from teletensor._remote import catalogs
 from teletensor._remote.context import Context
 from teletensor._remote.grpc_calls import open_all
-from teletensor._remote.options import CLUSTER_VARIABLE, Options, Placement, Target, read_target
+from teletensor._remote.options import Options, Placement
 from teletensor._wire import dtypes
 from teletensor._wire.credentials import TLS, Credentials
 from teletensor._wire.errors import InvalidArgumentError
@@ -33,7 +34,8 @@ def connect(
 
     Args:
         target: `"host:port"`, a list of those (the tasks of job `worker`), or
-            `{job: [addresses]}`. `None` reads `TELETENSOR_CLUSTER`, which is comma-separated.
+            `{job: [addresses]}`. `"dns:name:port"` stands for every address behind the name.
+            `None` reads `TELETENSOR_CLUSTER`, which is comma-separated, or else `TF_CONFIG`.
         timeout: Seconds to keep trying before `WorkerUnreachableError`.
         lease: Seconds for which workers keep the tensors once this client falls silent.
             `None` takes each worker's `--max-lease`.

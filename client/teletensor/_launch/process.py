@@ -63,6 +63,9 @@ class WorkerProcess:
         threading.Thread(target=_forward, args=(os.dup(pipe),), daemon=True).start()
         return rest.partition(b"\n")[0].decode()
 
+    def wait(self) -> None:
+        self._process.wait()
+
     def post_mortem(self) -> str | None:
         """How it ended, or None if it is running."""
         code = self._process.poll()

@@ -24,10 +24,12 @@ from teletensor._remote.devices import HostDevice, RemoteDevice
 from teletensor._remote.encoder import Instruction
 from teletensor._remote.executor import Executor
 from teletensor._remote.futures import Futures
+from teletensor._remote.handles import RemoteHandle
 from teletensor._remote.ids import new_id
 from teletensor._remote.lane import Lane
 from teletensor._remote.link import Link
 from teletensor._remote.options import Options
+from teletensor._remote.recording import recorders
 from teletensor._remote.waits import Question, Waits
 from teletensor._remote.worker import Opened, Worker
 from teletensor._wire import worker_pb2 as pb
@@ -62,7 +64,12 @@ class _Listener:
     def __init__(self, waits: Waits, copies: Copies) -> None:
         self.op_failed = waits.failures.record
         self.import_reported = copies.reported
-        self.context_lost = copies.target_lost
+        self.any_lost = False
+        self._copies = copies
+
+    def context_lost(self, link: Link) -> None:
+        self.any_lost = True
+        self._copies.target_lost(link)
 
 
 class Context:
@@ -84,7 +91,7 @@ class Context:
         self._closed: Callable[[], Error] | None = None
         self._closing = threading.RLock()
         self._on_close: list[Callable[[], None]] = []
-        listener = _Listener(self._waits, self._copies)
+        self._listener = listener = _Listener(self._waits, self._copies)
         self._workers = [Worker(each, self._waits, listener) for each in opened]
         self._devices = [
             RemoteDevice(self, f"{each.address_space}/device:{name}", worker, index)
@@ -104,6 +111,8 @@ class Context:
             self.close()
             raise
         contexts.open.append(self)
+        for recorder in recorders[:]:
+            recorder._join(self._waits)
 
     @property
     def devices(self) -> list[Device]:
@@ -242,6 +251,17 @@ class Context:
             f"{format_bytes(stats.bytes_sent)} sent, {format_bytes(stats.bytes_received)} received"
         )
         return html_table(("device", "address", "state", ""), rows, text=totals)
+
+    @property
+    def _has_lost(self) -> bool:
+        return self._listener.any_lost
+
+    @staticmethod
+    def _is_lost(handle: Handle) -> bool:
+        if not isinstance(handle, RemoteHandle):
+            return False
+        loss = handle.device._link.loss
+        return loss is not None and loss.took(handle.ref)
 
     def _check_open(self) -> None:
         if self._closed is not None:

@@ -51,12 +51,13 @@ class Copies:
         origin.link.post(Instruction(pb.EXPORT, (export.ref, source.ref), ticket=ticket))
         instruction = Instruction(pb.IMPORT, (imported.ref,), ticket=ticket)
         self._running[imported.ref] = _Copy(export, ticket, target, weakref.ref(imported))
+        target.link.awaited[imported.ref] = origin.link
         target.link.post(instruction)
         return imported
 
     def reported(self, report: pb.ImportReport) -> None:
         if not report.unreachable:
-            copy = self._running.pop(report.handle, None)
+            copy = self._end(report.handle)
             if report.failed and copy and (imported := copy.imported()):
                 imported.failed = True
             self.ended += 1
@@ -67,24 +68,32 @@ class Copies:
     def target_lost(self, link: Link) -> None:
         for handle, copy in self._running.copy().items():
             if copy.target.link is link and link.loss is not None and link.loss.took(handle):
-                self._running.pop(handle, None)
+                self._end(handle)
+
+    def _end(self, handle: int) -> _Copy | None:
+        if copy := self._running.pop(handle, None):
+            copy.target.link.awaited.pop(handle, None)
+        return copy
 
     def _relay(self, copy: _Copy, handle: int, reason: str) -> None:
         origin, target, secret = copy.export.device._worker, copy.target, copy.ticket.secret
-        target.link.awaited.append(origin.link)
 
         def ticket() -> pb.Ticket:
             origin.link.check_handle(copy.export.ref)
             target.link.check_handle(handle)
             return origin.ticket(secret)  # The source may have a new context by now.
 
-        try:
-            # A source that is down for us too is no reason to give up on the direct path.
-            if copy.ticket == ticket() and origin.link.down is None:
+        # A source that is down or lost for us too is no reason to give up on the direct path.
+        was_up = origin.link.down is None
+
+        def started() -> None:
+            if was_up and copy.ticket.address and copy.ticket == ticket():
                 self._note_relay(origin, target, copy.ticket.address, reason)
+
+        try:
             while handle in self._running:
                 try:
-                    origin.bulk.relay(ticket, target.bulk, handle)
+                    origin.bulk.relay(ticket, target.bulk, handle, started)
                     break
                 except WorkerUnreachableError:
                     if not (origin.link.down or target.link.down):
@@ -98,8 +107,6 @@ class Copies:
             with contextlib.suppress(Error):  # Then the target is gone too, and its waits say so.
                 if handle in self._running:
                     target.bulk.fail(handle, self._wire_form(error, origin))
-        finally:
-            target.link.awaited.remove(origin.link)
 
     @staticmethod
     def _wire_form(error: Exception, origin: Worker) -> pb.Error:

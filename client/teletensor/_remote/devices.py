@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 # Uploads take credit by size, so that they cannot pile up ahead of a slow worker.
 _BYTES_PER_CREDIT = 4096
 _UPLOADS_AHEAD = 8
+_AHEAD_SHARE = 16
 _ROOM_SECONDS = 10.0  # How long an upload waits for queued ops to free memory.
 
 _BATON = Constant(dtypes.bool, np.array(True))
@@ -156,7 +157,7 @@ class RemoteDevice(Device):
         if type(handle) is Constant or (remote and cast(RemoteDevice, source)._link is self._link):
             return handle
         mirror: Handle | None = (handle.mirrors or {}).get(self._worker)
-        if mirror is not None and self._still_has(mirror):
+        if mirror and not (getattr(mirror, "failed", False) or self._context._is_lost(mirror)):
             return mirror
         if remote and not signature.copies:
             self._allow_implicit_copy(handle, signature.op)
@@ -169,11 +170,6 @@ class RemoteDevice(Device):
         if not signature.copies:  # Or deleting the copy would not free it.
             handle.mirrors = (handle.mirrors or {}) | {self._worker: mirror}
         return mirror
-
-    def _still_has(self, copy: Handle) -> bool:
-        loss = self._link.loss
-        lost = loss is not None and type(copy) is not Constant and loss.took(copy.ref)
-        return not (lost or getattr(copy, "failed", False))
 
     def _allow_implicit_copy(self, handle: Handle, op: str) -> None:
         if handle.dtype is dtypes.resource:
@@ -195,7 +191,10 @@ class RemoteDevice(Device):
         size = codec.wire_size(array, dtype)
         if lane.spent >= lane.limit:
             lane.pace()
-        cost = min(1 + size // _BYTES_PER_CREDIT, self._link.credit // _UPLOADS_AHEAD)
+        credit, limit = self._link.credit, self._link.opened.memory_limit
+        cost = min(1 + size // _BYTES_PER_CREDIT, credit // _UPLOADS_AHEAD)
+        if limit:  # They may run ahead by only a small part of it.
+            cost = max(cost, min(size * credit * _AHEAD_SHARE // limit, credit))
         instructions = [Instruction(pb.SPEND, (cost,), (lane, self._index))]
         handle = RemoteHandle(self, new_id(), dtype, array.shape)
         if size <= CHUNK_BYTES:

@@ -12,6 +12,7 @@ import grpc
 from teletensor._remote.link import Link
 from teletensor._remote.patience import POLL_SECONDS, unreachable
 from teletensor._remote.progress import ProgressBar
+from teletensor._remote.recording import recorded
 from teletensor._remote.waits import Waits
 from teletensor._wire import chunks, codec, dtypes, worker_pb2 as pb
 from teletensor._wire.codec import Array
@@ -86,6 +87,9 @@ class Bulk:
         for call in self._calls.copy():
             call.cancel()
 
+    def redirect(self, stub: Stub) -> None:
+        self._stub = stub  # The old one closes when its last call lets go of it.
+
     def close(self) -> None:
         self._stub.close()
 
@@ -102,7 +106,7 @@ class Bulk:
         self._waits.flush()  # Frees first, so that the old value and the new are not both held.
         with ProgressBar(f"Uploading to {link.address}", codec.wire_size(array, dtype)) as bar:
             try:
-                self._retry(work, link.ask_for_context, bar.show)
+                recorded("upload", lambda: self._retry(work, link.ask_for_context, bar.show))
             except ResourceExhaustedError as error:
                 where = f"an upload of {dtype} {array.shape} to {link.name} ({link.address})"
                 raise ResourceExhaustedError(f"{where}: {error}") from None
@@ -144,13 +148,20 @@ class Bulk:
         def prepare() -> None:
             check()
             for handle in handles:
-                self._link.check_handle(handle)
+                if self._link.loss is not None and self._link.loss.took(handle):
+                    raise self._waits.failures.see(self._link.loss.error)
 
         with ProgressBar(f"Downloading from {self._link.address}", total) as bar:
-            self._retry(work, prepare, bar.show)
+            recorded("download", lambda: self._retry(work, prepare, bar.show))
         return arrays
 
-    def relay(self, new_ticket: Callable[[], pb.Ticket], target: "Bulk", handle: int) -> None:
+    def relay(
+        self,
+        new_ticket: Callable[[], pb.Ticket],
+        target: "Bulk",
+        handle: int,
+        started: Callable[[], None],
+    ) -> None:
         """Passes an exported value on to another worker, a chunk at a time."""
 
         def work(attempt: _Attempt) -> None:
@@ -171,6 +182,7 @@ class Bulk:
             try:
                 with self._receiving(self._stub.pull(ticket)) as stream:
                     header.value.CopyFrom(chunks.read_header(stream).value)
+                    started()
                     try:
                         target._send(rest(stream))
                     except Error:

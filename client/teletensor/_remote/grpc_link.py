@@ -49,6 +49,12 @@ class Stream:
         self._stub.close()
         self._thread.join(timeout=1)
 
+    def redirect(self, stub: Stub) -> None:
+        """Call it between streams, from `on_break`."""
+        self._stub, old = stub, self._stub
+        self._request.address = self._link.address
+        old.close()
+
     def _run(self) -> None:
         link = self._link
         while link.ended is None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from teletensor._remote.ids import new_id
 from teletensor._remote.patience import POLL_SECONDS
+from teletensor._remote.recording import recorded
 from teletensor._wire import worker_pb2 as pb
 
 if TYPE_CHECKING:
@@ -42,13 +43,16 @@ class Lane:
         if self.spent:
             link.flush()
         if self.spent - self._returned >= link.credit:
-            waits = self.worker.waits
-            waits.flush()
-            patience = waits.patience()
-            while self.spent - self._returned >= link.credit:
-                self._credit_came.acquire(timeout=POLL_SECONDS)
-                patience.check([link])
+            recorded("credit", self._wait_for_credit)
         self.limit = min(self._returned + link.credit, self.spent + _BATCH_OPS)
+
+    def _wait_for_credit(self) -> None:
+        link, waits = self.worker.link, self.worker.waits
+        waits.flush()
+        patience = waits.patience()
+        while self.spent - self._returned >= link.credit:
+            self._credit_came.acquire(timeout=POLL_SECONDS)
+            patience.check([link])
 
     def credit_returned(self, total: int) -> None:
         self._returned = max(self._returned, self._written_off + total)

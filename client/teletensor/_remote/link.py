@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Protocol
 
-from teletensor._remote.encoder import Encoder, Item
+from teletensor._remote.encoder import Encoder, Instruction, Item
 from teletensor._remote.ids import new_id
 from teletensor._remote.loss import Loss, requests_in
 from teletensor._wire import worker_pb2 as pb
@@ -53,10 +53,11 @@ class Link:
         self.ops = self.bytes_sent = self.bytes_received = 0
         self.down: str | None = None  # Why no stream is attached.
         self.refusal: type[Error] | None = None  # The worker answers, and will not let us in.
-        self.awaited: list[Link] = []  # The sources of copies that this worker cannot pull.
+        self.awaited: dict[int, Link] = {}  # The sources of unfinished copies, by their handles.
         self.has_effects = False  # An op with no output has been queued.
         self.ended: Callable[[], Error] | None = None  # Makes the error for any further use.
         self.loss: Loss | None = None  # The latest.
+        self.profiles: list[Callable[[Link, pb.Timings], None]] = []
         self.lost = False  # The worker has no context for us.
         self._told_lost: str | None = None
         self._losses: list[pb.Loss] = []
@@ -93,6 +94,11 @@ class Link:
             if lane := reference():
                 lane.limit = 0  # So that its next op checks.
         self.post(None)
+
+    @property
+    def dormant(self) -> bool:
+        """It has lost its context, and nothing is waiting to go to a new one."""
+        return self.ended is not None or (self.lost and not (self.loss and self.loss.wanted))
 
     def check_handle(self, handle: int) -> None:
         self.check()
@@ -147,12 +153,14 @@ class Link:
             failure.op = error.origin
             failure.error.CopyFrom(error)
             self.op_failed(owner, failure)
-        for request in self.requests.copy().keys() - requests_in(unsent):
-            loss.fail(request)
-        for item in unsent:
-            loss.sift(item)
-        self.loss, self.lost = loss, True
-        self.listener.context_lost(self)
+        sent = self.requests.copy().keys() - requests_in(unsent)
+        with loss.holding_answers():  # A wait that ends must find the loss in place.
+            for request in sent:
+                loss.fail(request)
+            for item in unsent:
+                loss.sift(item)
+            self.loss, self.lost = loss, True
+            self.listener.context_lost(self)
 
     def stand_in(self, seconds: float) -> bool:
         """Answers for a lost context a while. Returns whether there is work for a new one."""
@@ -177,8 +185,14 @@ class Link:
         del self._losses[:-_MAX_LOSSES]
         with self._writer, self._lock:
             self._begin(key, opened)
-            self._sequencer.send(pb.Batch(losses=self._losses))
+            code = (-pb.PROFILE, 1) if self.profiles else ()
+            self._sequencer.send(pb.Batch(losses=self._losses, code=code))
             self._backlog, self.loss.kept = self.loss.kept, []
+            self._backlog += [
+                Instruction(pb.HALT, (lane.id,), (lane, 0))
+                for reference in self.lanes.valuerefs()
+                if (lane := reference()) and lane.stopped_by is not None
+            ]
         self.lost = False
 
     def answer(self, answer: pb.Answer) -> None:
@@ -266,6 +280,10 @@ class Link:
                 lane.credit_returned(progress.returned)
         for report in reply.imports:
             self.listener.import_reported(report)
+        for timings in reply.timings:
+            kept = pb.Timings.FromString(timings.SerializeToString())  # Apart from its reply.
+            for record in self.profiles:
+                record(self, kept)
         for answer in reply.answers:
             self.answer(answer)
         return True

@@ -1,5 +1,7 @@
 """The time between a worker losing a context and the client opening another there."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Protocol, cast
 
 from teletensor._remote.encoder import Instruction, Item, Op
@@ -9,7 +11,7 @@ if TYPE_CHECKING:
     from teletensor._remote.lane import Lane
 
 _ABOUT_A_HANDLE = {pb.FETCH, pb.DESCRIBE, pb.SUMMARIZE}
-_ABOUT_AN_EXECUTOR = {pb.WAIT, pb.SETTLE}
+_ABOUT_AN_EXECUTOR = {pb.WAIT, pb.SETTLE, pb.FINISH}
 
 
 class Outcomes(Protocol):
@@ -32,6 +34,7 @@ class Loss:
         self.kept: list[Item] = []
         self.wanted = False  # There is work for a new context.
         self._outcomes = outcomes
+        self._answer: Callable[[pb.Answer], None] = outcomes.answer
         self._busy: set[int] = set()  # Executors with kept ops.
 
     def took(self, handle: int) -> bool:
@@ -54,8 +57,17 @@ class Loss:
             self.kept.append(item)
             self.wanted = True
 
+    @contextmanager
+    def holding_answers(self) -> Iterator[None]:
+        held: list[pb.Answer] = []
+        self._answer = held.append
+        yield
+        self._answer = self._outcomes.answer
+        for answer in held:
+            self._answer(answer)
+
     def fail(self, request: int) -> None:
-        self._outcomes.answer(pb.Answer(request=request, value=pb.Value(error=self.error)))
+        self._answer(pb.Answer(request=request, value=pb.Value(error=self.error)))
 
     def _define(self, first: int, count: int) -> None:
         self.survivors.update(range(first, first + count))
@@ -63,7 +75,9 @@ class Loss:
     def _op(self, op: Op) -> bool:
         selected, _, signature, _, _, id, refs = op
         lane = cast("Lane", selected)
-        if all(ref in self.survivors for ref in refs if type(ref) is int):
+        if lane.stopped_by is None and all(
+            ref in self.survivors for ref in refs if type(ref) is int
+        ):
             self._define(id, len(signature.outputs))
             self._busy.add(lane.id)
             return True
@@ -83,10 +97,10 @@ class Loss:
         elif opcode in _ABOUT_AN_EXECUTOR and not (
             rest[0] in self._busy if rest[0] else self._busy
         ):
-            self._outcomes.answer(pb.Answer(request=first))
+            self._answer(pb.Answer(request=first))
         elif opcode == pb.EXPORT and rest[0] not in self.survivors:
             self.below = max(self.below, first + 1)
-        elif opcode in (pb.CANCEL, pb.CLEAR):
+        elif opcode in (pb.CANCEL, pb.CLEAR, pb.PROFILE):
             return self.wanted
         else:
             if opcode in (pb.EXPORT, pb.IMPORT):

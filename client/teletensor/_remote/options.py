@@ -1,24 +1,18 @@
 """The arguments of `connect`, checked."""
 
 import numbers
-import os
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from teletensor._core.device import Device
 from teletensor._core.scope import check_device_type
 from teletensor._wire import dtypes
-from teletensor._wire.addresses import Address, parse_address
 from teletensor._wire.credentials import Credentials
 from teletensor._wire.device_names import JOB_NAME, address_space
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
-CLUSTER_VARIABLE = "TELETENSOR_CLUSTER"
-
 Placement = Literal["silent", "warn", "explicit"]
-Target = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +43,7 @@ class Options:
             raise InvalidArgumentError(
                 f'placement must be "silent", "warn" or "explicit", not {self.placement!r}'
             )
-        _check_job(self.job)
+        check_job(self.job)
         check_count("task", self.task, least=0)
 
     @property
@@ -62,34 +56,8 @@ def check_count(name: str, value: object, *, least: int) -> None:
         raise InvalidArgumentError(f"{name} must be a whole number from {least}, not {value!r}")
 
 
-def _check_job(job: object) -> None:
+def check_job(job: object) -> None:
     if not (isinstance(job, str) and JOB_NAME.fullmatch(job)):
         raise InvalidArgumentError(
             f"a job's name is a letter and then letters, digits, _ or -, not {job!r}"
         )
-
-
-def read_target(target: Target | None) -> dict[str, Address]:
-    """The address of each worker, by its address space."""
-    if target is None:
-        target = os.environ.get(CLUSTER_VARIABLE, "")
-        if not target.strip():
-            raise InvalidArgumentError(
-                f'no workers were named: pass "HOST:PORT" or set {CLUSTER_VARIABLE}, '
-                "or call tt.local() to start some here"
-            )
-    cluster = {}
-    for job, tasks in (target if isinstance(target, Mapping) else {"worker": target}).items():
-        _check_job(job)
-        if isinstance(tasks, str):
-            tasks = tasks.strip().strip("'\"").replace(",", " ").split()
-        if not isinstance(tasks, Sequence):
-            raise InvalidTypeError(
-                f'workers are named by "HOST:PORT", a list of those or a dict of lists, '
-                f"not {tasks!r}"
-            )
-        for task, address in enumerate(tasks):
-            cluster[address_space(job, task)] = parse_address(address)
-    if not cluster:
-        raise InvalidArgumentError(f"the target {target!r} names no worker")
-    return cluster

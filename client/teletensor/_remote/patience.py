@@ -47,8 +47,10 @@ class Patience:
         links = set(links)
         for link in links:
             link.check()
-        # A source that has ended fails its copies, and so needs no mention here.
-        sources = {each for link in links for each in link.awaited[:] if not each.ended}
+        # A source that has lost everything fails its copies, and so needs no mention here.
+        sources = {
+            each for link in links for each in set(link.awaited.values()) if not each.dormant
+        }
         for link in links | sources:
             reason, refusal = link.down, link.refusal
             if reason is None:
@@ -66,8 +68,9 @@ class Patience:
 
 
 def unreachable(link: Link, reason: str) -> WorkerUnreachableError:
+    tensors = "What is queued stays queued" if link.lost else "Its tensors may still be there"
     return WorkerUnreachableError(
         f"cannot reach worker {link.name} at {link.address}: {reason}. "
-        "Its tensors may still be there, and the next call tries again",
+        f"{tensors}, and the next call tries again",
         link.address,
     )

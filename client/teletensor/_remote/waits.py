@@ -11,8 +11,17 @@ from teletensor._remote.ids import new_ids
 from teletensor._remote.lane import Lane
 from teletensor._remote.link import Link
 from teletensor._remote.patience import POLL_SECONDS, Patience
+from teletensor._remote.recording import recorded, recorders
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
+
+_KINDS: dict[int, str] = {
+    pb.FETCH: "fetch",
+    pb.DESCRIBE: "shape",
+    pb.SUMMARIZE: "print",
+    pb.WAIT: "sync",
+    pb.ANALYZE: "graph",
+}
 
 
 class Question(NamedTuple):
@@ -139,6 +148,12 @@ class Inquiry:
             question.link.requests.pop(request, None)
 
     def wait(self) -> None:
+        if recorders and self._questions:
+            recorded(_KINDS.get(next(iter(self._questions.values())).opcode), self._wait)
+        else:
+            self._wait()
+
+    def _wait(self) -> None:
         arrivals: SimpleQueue[pb.Answer] = SimpleQueue()
         try:
             self.post(arrivals.put)

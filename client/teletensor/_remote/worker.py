@@ -32,6 +32,9 @@ class Worker:
         self.closed = False
         # Where we started the process ourselves: says how it ended, if it has.
         self.post_mortem: Callable[[], str | None] = lambda: None
+        # Where a scheduler may move it: says where it is, if that is known.
+        self.locate: Callable[[], Address | None] = lambda: None
+        self._address = opened.address
         self.link = Link(
             opened.address_space, str(opened.address), opened.request.key, opened.reply
         )
@@ -51,12 +54,21 @@ class Worker:
             context=opened.context,
             secret=secret,
             address=opened.advertised_address or self.link.address,
+            name=self._address.name,
         )
 
     def _stream_broke(self) -> None:
+        if self.link.ended is None and (address := self.locate()) and address != self._address:
+            self._move(address)
         if self.link.ended is None and (cause := self.post_mortem()):
             self.link.lose_for_good(cause)
         self.bulk.interrupt()
+
+    def _move(self, address: Address) -> None:
+        self._address, self.link.address = address, str(address)
+        self._stub = Stub(address, self.credentials)
+        self._stream.redirect(self._stub)
+        self.bulk.redirect(Stub(address, self.credentials, bulk=True))
 
     def close(self, error: Callable[[], Error]) -> None:
         """Frees all that the worker holds. Any later use raises `error()`."""

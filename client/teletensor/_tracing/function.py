@@ -19,7 +19,7 @@ from teletensor._core.nest import map_leaves
 from teletensor._core.scope import current_scope, default_context, scoped
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._tracing.compiled import Compiled
-from teletensor._tracing.program import Program
+from teletensor._tracing.program import Program, free_handles
 from teletensor._tracing.trace import Trace, current_trace
 from teletensor._wire.errors import InvalidTypeError
 
@@ -74,6 +74,12 @@ class _Traced(NamedTuple):
     compiled: Compiled
     results: Any
     context: Any
+    captured: list[Handle]
+
+    @property
+    def usable(self) -> bool:
+        """A worker may have lost a constant that tracing made, which only tracing can replace."""
+        return not (self.context._has_lost and any(map(self.context._is_lost, self.captured)))
 
 
 class Function:
@@ -114,6 +120,9 @@ class Function:
         context = handles[0].device._context if handles and handles[0].device else default_context()
         key = (described, current_scope().device, context)
         traced = traces.get(key)
+        if traced is not None and not traced.usable:
+            traces.pop(key, None)
+            traced = None
         self._recent.append(traced is None)
         if traced is None:
             with self._lock:
@@ -156,7 +165,9 @@ class Function:
         with scoped(handler=trace, context=context):
             structure = map_leaves(place, target(*args, **kwargs))
         program = Program(arguments, trace.nodes, results)
-        traced = _Traced(Compiled(program, jit_compile=self._jit_compile), structure, context)
+        compiled = Compiled(program, jit_compile=self._jit_compile)
+        captured = free_handles(trace.nodes, results, arguments)
+        traced = _Traced(compiled, structure, context, captured)
         for old in [each for each, value in traces.items() if value.context._closed] + list(traces)[
             :-_MAX_TRACES
         ]:

@@ -1,6 +1,7 @@
 """Network addresses, as people type them."""
 
 import ipaddress
+import os
 import re
 from typing import NamedTuple
 
@@ -8,35 +9,65 @@ from teletensor._wire.errors import InvalidArgumentError
 from teletensor._wire.protocol import DEFAULT_PORT
 
 _ADDRESS = re.compile(
-    r"(?:grpc://)?(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>\w[\w.-]*))(?::(?P<port>\d{1,5}))?/?",
-    re.ASCII,
+    r"(?:grpc://|tcp://)?(?:\[(?P<ipv6>[0-9A-F:.]+(?:%\w+)?)\]|(?P<host>\w[\w.-]*))"
+    r"(?:\s*:\s*(?P<port>\d{1,5}))?/?",
+    re.ASCII | re.I,
 )
+# With only digits after it, "unix" is a host.
+_UNIX = re.compile(r"unix:(?!\d+$)(?://(?=/))?(?P<path>[^\0]+)", re.I)
+# `::1:7100` is a valid IPv6 address, but more likely one and a port that lack their brackets.
+_PORT = re.compile(r"[^:]:\d{4}$")
+_MAX_SOCKET_PATH = 107
 
 
 class Address(NamedTuple):
-    host: str
+    host: str  # Or the absolute path of a Unix socket.
     port: int
+    name: str = ""  # What its certificate is for, if not `host`.
 
     def __str__(self) -> str:
+        if self.is_unix:
+            return f"unix:{self.host}"
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_unix(self) -> bool:
+        return self.host.startswith("/")
 
     @property
     def is_loopback(self) -> bool:
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
-            return self.host.lower() == "localhost"
+            return self.is_unix or self.host.lower() == "localhost"
 
 
 def parse_address(text: str, *, listening: bool = False) -> Address:
-    """Reads `HOST:PORT`. Only a listener may have port 0."""
-    match = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
+    """Reads `HOST:PORT` or `unix:PATH`. Only a listener may have port 0."""
+    bare = text.strip().rstrip(", ") if isinstance(text, str) else ""
+    if unix := _UNIX.fullmatch(bare):
+        path = os.path.abspath(os.path.expanduser(unix["path"]))
+        if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+            raise InvalidArgumentError(
+                f"{path} is too long for a socket: the limit is {_MAX_SOCKET_PATH} bytes"
+            )
+        return Address(path, 0)
+    match = _ADDRESS.fullmatch(f"[{bare}]" if _is_ipv6(bare) and not _PORT.search(bare) else bare)
     # Resolvers read a bare number as an IP address, but it is a port without its host.
-    if match is None or (match["host"] or "").isdigit():
+    if match is None or (match["host"] or "").isdigit() or not _is_ipv6(match["ipv6"] or "::"):
         raise InvalidArgumentError(
-            f"{text!r} is not an address: write HOST:PORT, such as 127.0.0.1:{DEFAULT_PORT}"
+            f"{text!r} is not an address: write HOST:PORT, such as 127.0.0.1:{DEFAULT_PORT} or "
+            f"[::1]:{DEFAULT_PORT}, or unix:PATH"
         )
     port = int(match["port"] or DEFAULT_PORT)
     if not (0 if listening else 1) <= port <= 65535:
         raise InvalidArgumentError(f"the port in {text!r} must be between 1 and 65535")
     return Address(match["ipv6"] or match["host"], port)
+
+
+def _is_ipv6(text: str) -> bool:
+    try:
+        ipaddress.IPv6Address(text)
+    except ValueError:
+        return False
+    return True

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 
@@ -54,10 +55,7 @@ class Stub:
 
     first_pid: int | None = None  # The process that started gRPC's threads.
 
-    def __init__(
-        self, address: Address, credentials: Credentials, *, bulk: bool = False, name: str = ""
-    ) -> None:
-        """`name` is the host that the worker's certificate must be for, if not the address's."""
+    def __init__(self, address: Address, credentials: Credentials, *, bulk: bool = False) -> None:
         check_not_forked()
         Stub.first_pid = os.getpid()
         options = [
@@ -74,7 +72,10 @@ class Stub:
             ("grpc.dns_min_time_between_resolutions_ms", 1000),
         ]
         # With the scheme spelt out, a host called "unix" is a host.
-        target = f"dns:///{address}"
+        target = (
+            socket_target(address) if address.is_unix else f"dns:///{quote(str(address), '[]:')}"
+        )
+        name = address.name or "localhost" * address.is_unix
         if (tls := credentials.tls) is None:
             self._channel = grpc.insecure_channel(target, options)
         else:
@@ -103,6 +104,10 @@ class Stub:
         self._channel.close()
 
 
+def socket_target(address: Address) -> str:
+    return "unix:" + quote(os.fsencode(address.host))
+
+
 def check_not_forked() -> None:
     if Stub.first_pid not in (None, os.getpid()):
         raise FailedPreconditionError(
@@ -122,6 +127,8 @@ def failure_reason(error: grpc.RpcError) -> str:
         return "the host name does not resolve"
     if "Connection refused" in details:
         return "connection refused"
+    if "No such file" in details:
+        return "there is no such socket"
     if re.search("ping timeout|keepalive", details, re.I):
         return NO_PING
     for pattern, cause in _TLS_CAUSES.items():

@@ -23,6 +23,9 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     WAIT: _ClassVar[Opcode]
     SETTLE: _ClassVar[Opcode]
     ANALYZE: _ClassVar[Opcode]
+    PROFILE: _ClassVar[Opcode]
+    FINISH: _ClassVar[Opcode]
+    HALT: _ClassVar[Opcode]
 OPCODE_UNSPECIFIED: Opcode
 SELECT: Opcode
 PUT: Opcode
@@ -37,6 +40,9 @@ SUMMARIZE: Opcode
 WAIT: Opcode
 SETTLE: Opcode
 ANALYZE: Opcode
+PROFILE: Opcode
+FINISH: Opcode
+HALT: Opcode
 
 class OpenRequest(_message.Message):
     __slots__ = ("min_version", "max_version", "key", "lease_seconds", "address_space", "address", "known_catalogs", "peer_ca", "release", "client")
@@ -341,7 +347,7 @@ class Constant(_message.Message):
     def __init__(self, id: _Optional[int] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("number", "ack", "failures", "progress", "imports", "answers", "lost")
+    __slots__ = ("number", "ack", "failures", "progress", "imports", "answers", "lost", "timings")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ACK_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
@@ -349,6 +355,7 @@ class Reply(_message.Message):
     IMPORTS_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
     number: int
     ack: int
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
@@ -356,7 +363,27 @@ class Reply(_message.Message):
     imports: _containers.RepeatedCompositeFieldContainer[ImportReport]
     answers: _containers.RepeatedCompositeFieldContainer[Answer]
     lost: Error
-    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., imports: _Optional[_Iterable[_Union[ImportReport, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., lost: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    timings: _containers.RepeatedCompositeFieldContainer[Timings]
+    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., imports: _Optional[_Iterable[_Union[ImportReport, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., lost: _Optional[_Union[Error, _Mapping]] = ..., timings: _Optional[_Iterable[_Union[Timings, _Mapping]]] = ...) -> None: ...
+
+class Timings(_message.Message):
+    __slots__ = ("executor", "origins", "words")
+    class Origin(_message.Message):
+        __slots__ = ("op", "device", "site")
+        OP_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_FIELD_NUMBER: _ClassVar[int]
+        SITE_FIELD_NUMBER: _ClassVar[int]
+        op: str
+        device: str
+        site: Site
+        def __init__(self, op: _Optional[str] = ..., device: _Optional[str] = ..., site: _Optional[_Union[Site, _Mapping]] = ...) -> None: ...
+    EXECUTOR_FIELD_NUMBER: _ClassVar[int]
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
+    WORDS_FIELD_NUMBER: _ClassVar[int]
+    executor: int
+    origins: _containers.RepeatedCompositeFieldContainer[Timings.Origin]
+    words: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, executor: _Optional[int] = ..., origins: _Optional[_Iterable[_Union[Timings.Origin, _Mapping]]] = ..., words: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("executor", "op", "error", "no_output")
@@ -389,16 +416,18 @@ class ImportReport(_message.Message):
     def __init__(self, handle: _Optional[int] = ..., unreachable: _Optional[str] = ..., failed: bool = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("request", "value", "blocked", "graph")
+    __slots__ = ("request", "value", "blocked", "graph", "clock")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     BLOCKED_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
     request: int
     value: Value
     blocked: bool
     graph: Graph
-    def __init__(self, request: _Optional[int] = ..., value: _Optional[_Union[Value, _Mapping]] = ..., blocked: bool = ..., graph: _Optional[_Union[Graph, _Mapping]] = ...) -> None: ...
+    clock: int
+    def __init__(self, request: _Optional[int] = ..., value: _Optional[_Union[Value, _Mapping]] = ..., blocked: bool = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., clock: _Optional[int] = ...) -> None: ...
 
 class Graph(_message.Message):
     __slots__ = ("nodes", "results", "compile")
@@ -503,18 +532,20 @@ class DownloadRequest(_message.Message):
     def __init__(self, context: _Optional[_Union[ContextKey, _Mapping]] = ..., handles: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class Ticket(_message.Message):
-    __slots__ = ("incarnation", "context", "secret", "address", "offset")
+    __slots__ = ("incarnation", "context", "secret", "address", "offset", "name")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     incarnation: int
     context: int
     secret: bytes
     address: str
     offset: int
-    def __init__(self, incarnation: _Optional[int] = ..., context: _Optional[int] = ..., secret: _Optional[bytes] = ..., address: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
+    name: str
+    def __init__(self, incarnation: _Optional[int] = ..., context: _Optional[int] = ..., secret: _Optional[bytes] = ..., address: _Optional[str] = ..., offset: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Catalog(_message.Message):
     __slots__ = ("ops",)

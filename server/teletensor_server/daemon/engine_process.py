@@ -42,6 +42,7 @@ class Brief:
     settings: Settings
     access: Access
     address: Address
+    http: Address | None
     scratch: Path
 
 
@@ -77,6 +78,9 @@ def _confine(brief: Brief, *, first: bool) -> None:
     rights = {brief.scratch: landlock.WRITE}
     if root is not None:
         rights[root] = landlock.READ if settings.read_only else landlock.WRITE
+    if brief.address.is_unix:
+        folder = Path(brief.address.host).parent
+        rights[folder] = rights.get(folder, 0) | landlock.SOCKETS
     if not landlock.confine(rights) and root is not None and first:
         _log.warning("this system has no Landlock, so only the op policy guards the data root")
 
@@ -115,6 +119,11 @@ class _Serving:
         self._trimmed_for = 0  # The number of contexts that had ended.
         self._trim_at = 0.0
         self._server = Server(self._worker, brief.access, brief.address)
+        if brief.http is not None:
+            from teletensor_server.frontends.http.server import HttpServer
+
+            title = str(brief.settings.advertise or brief.address)
+            HttpServer(self._worker, brief.access, brief.http, title)
 
     def run(self) -> None:
         gc.freeze()  # Each full collection would otherwise walk all of TensorFlow's objects.
@@ -141,14 +150,15 @@ class _Serving:
             self._stop_cause = self._stop_cause or message.get("stop")
         if self._channel.closed:
             os._exit(0)
+        self._worker.sample()
         self._give_memory_back()
 
     def _give_memory_back(self) -> None:
         """A little after a context ends, when its threads have let go of what they held."""
-        if self._trimmed_for == self._worker.ended_count:
+        if self._trimmed_for == self._worker.activity.events["ended"]:
             self._trim_at = time.monotonic() + _TRIM_SECONDS
         elif time.monotonic() >= self._trim_at:
-            self._trimmed_for = self._worker.ended_count
+            self._trimmed_for = self._worker.activity.events["ended"]
             gc.collect()
             with contextlib.suppress(AttributeError):  # glibc keeps freed memory until it is asked.
                 ctypes.CDLL(None).malloc_trim(0)

@@ -23,7 +23,7 @@ _RIGHTS_BY_VERSION = {1: (1 << 13) - 1, 2: (1 << 14) - 1, 3: (1 << 15) - 1}
 
 READ = _READ_FILE | _READ_DIR
 WRITE = READ | _WRITE_FILE | _REMOVE | _MAKE_DIR | _MAKE_FILE | _REFER | _TRUNCATE
-SOCKETS = _MAKE_SOCKET | _REMOVE
+SOCKETS = _MAKE_SOCKET
 
 _SYSTEM = ("/usr", "/lib", "/lib64", "/bin", "/sys", "/proc", "/nix/store")
 _SETTINGS = (

@@ -1,12 +1,43 @@
 """The worker's log, on stderr."""
 
+import datetime
+import json
 import logging
+import os
+
+from teletensor._wire.summary import printable
+
+_FIELDS = ("context", "user")
+_MAX_MESSAGE = 2000
 
 
-def start_logging() -> None:
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        """One line, whatever a client has put in it."""
+        message = printable(record.message, _MAX_MESSAGE)
+        return f"{self.formatTime(record)} {record.levelname} {message}"
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        when = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
+        entry = {
+            "time": when.isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage()[:_MAX_MESSAGE],
+            "pid": record.process,
+        }
+        entry |= {name: getattr(record, name) for name in _FIELDS if hasattr(record, name)}
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def start_logging(format: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logger = logging.getLogger("teletensor_server")
-    logger.handlers[:] = [handler]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    handler.setFormatter(_Json() if format == "json" else _Text())
+    logging.getLogger().handlers[:] = [handler]
+    logging.getLogger("teletensor_server").setLevel(logging.INFO)
+    logging.captureWarnings(True)
+    # gRPC's C core writes its own format, and a line for each stranger's failed handshake.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")

@@ -1,8 +1,11 @@
 """The addresses that a worker listens on. They stay the same when its engine restarts."""
 
+import errno
+import os
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from teletensor._wire.addresses import Address
 from teletensor._wire.errors import UnavailableError
@@ -11,10 +14,18 @@ from teletensor._wire.errors import UnavailableError
 def reserve(address: Address, stack: ExitStack) -> Address:
     """`address` with its port chosen. It fails at once and with the reason; gRPC would not."""
     try:
-        family, *_, target = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        if address.is_unix:
+            _try_socket(address.host)
+            stack.callback(clear, address)
+            return address
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+        family, *_, target = found[0]
         holder = stack.enter_context(socket.socket(family))
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(target)
+        if sys.platform == "linux":  # Keeps another worker out while our engine is not listening.
+            claim = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            claim.bind("\0teletensor {}:{}".format(*holder.getsockname()))
     except (OSError, UnicodeError) as error:
         reason = (getattr(error, "strerror", None) or str(error)).lower()
         raise UnavailableError(f"cannot listen on {address}: {reason}") from None
@@ -24,3 +35,21 @@ def reserve(address: Address, stack: ExitStack) -> Address:
     if sys.platform != "linux":
         holder.close()
     return bound
+
+
+def clear(address: Address) -> None:
+    """Removes a socket's file, which the engine has no right to do."""
+    if address.is_unix and Path(address.host).is_socket():
+        with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
+            probe.settimeout(1)
+            if probe.connect_ex(address.host) == errno.ECONNREFUSED:  # Nobody listens.
+                os.unlink(address.host)
+
+
+def _try_socket(path: str) -> None:
+    clear(Address(path, 0))
+    if os.path.lexists(path) and not Path(path).is_socket():
+        raise OSError(errno.EEXIST, "a file that is no socket is there")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.bind(path)
+    os.unlink(path)

@@ -16,9 +16,11 @@ from pathlib import Path
 from teletensor._wire.errors import Error, FailedPreconditionError, InvalidArgumentError
 from teletensor_server.daemon.channel import Channel
 from teletensor_server.daemon.engine_process import Brief, run_engine
-from teletensor_server.daemon.ports import reserve
+from teletensor_server.daemon.logs import start_logging
+from teletensor_server.daemon.ports import clear, reserve
 from teletensor_server.policy.access import Access, read_tokens
 from teletensor_server.policy.settings import Settings
+from teletensor_server.policy.sources import Given
 from teletensor_server.state.journal import Death, Journal, Life
 
 _log = logging.getLogger(__name__)
@@ -30,25 +32,42 @@ _MAX_DEATHS = 64
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP, signal.SIGCHLD)
 
 
-def serve(settings: Settings, parent: int | None) -> None:
-    """Serves until a signal comes, or the process `parent` ends."""
+def serve(given: Given) -> None:
+    """Serves until a signal comes, or the parent ends."""
+    start_logging(given.settings.log_format)
+    for warning in given.warnings:
+        _log.warning("%s", warning)
+    try:
+        _serve(given.settings, given.parent)
+    except Error as error:
+        if given.settings.log_format == "text":
+            raise
+        _log.error("%s", error)
+        sys.exit(1)
+
+
+def _serve(settings: Settings, parent: int | None) -> None:
     access = Access(settings)
     if access.tokens == {}:
         raise InvalidArgumentError(f"the token file {settings.token_file} has no tokens")
     with ExitStack() as stack:
         address = reserve(settings.listen, stack)
+        http = settings.http and reserve(settings.http, stack)
+        if http is not None:
+            _log.info("status page on %s://%s/", "https" if access.tls else "http", http)
         if warning := exposure(settings):
             _log.warning("%s", warning)
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="teletensor-"))
-        _Supervisor(Brief(settings, access, address, Path(scratch)), parent).run()
+        _Supervisor(Brief(settings, access, address, http, Path(scratch)), parent).run()
 
 
 def exposure(settings: Settings) -> str | None:
     """What the operator should know about who can reach or overhear the worker."""
-    if settings.listen.is_loopback:
+    exposed = [each for each in (settings.listen, settings.http) if each and not each.is_loopback]
+    if not exposed:
         return None
     if not (settings.has_tokens or settings.tls_client_ca):
-        return f"anyone who reaches {settings.listen} can run ops here"
+        return f"anyone who reaches {exposed[0]} is let in"
     if settings.tls_cert is None:
         return "without TLS, tokens and tensors cross the network in the clear: use --tls-cert"
     return None
@@ -117,6 +136,7 @@ class _Supervisor:
         pause = 0.0
         while True:
             life = Life(secrets.randbits(64), Journal(), self._restarts, dict(self._deaths))
+            clear(self._brief.address)
             child = self._child = _Child(self._brief, life)
             try:
                 self._watch(child)

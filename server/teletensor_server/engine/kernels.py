@@ -102,6 +102,7 @@ class _OpKernel(Kernel):
         self.blocking = bool(_BLOCKING.search(self.op))
         self.takes_resource = dtypes.resource._code in input_types
         self._origins: dict[str, tuple[str, pb.Site]] = {}
+        self._makers: list[Any] = []  # The nodes of its functions that make named resources.
         self._sizer: Sizer | None = None
         self._function_bytes = 0
         if self.op == CALL:
@@ -137,11 +138,12 @@ class _OpKernel(Kernel):
         resources = self._resources
 
         def scope_name(op: str, name: bytes) -> bytes:
-            return (
-                private.ANONYMOUS_NAME
-                if op == "VarHandleOp" and not name
-                else resources.scoped(name)
-            )
+            if name and name != private.ANONYMOUS_NAME:
+                return resources.scoped(name)
+            if op == "VarHandleOp":
+                return private.ANONYMOUS_NAME
+            # Ops that share a store, and make no handle to it, find it by an empty name too.
+            return resources.fresh_name() if _makes_resource(engine, op) else resources.scoped(b"")
 
         library = Library(engine, scope_name)
         self._callee = library.define(graph)
@@ -152,6 +154,14 @@ class _OpKernel(Kernel):
             weakref.finalize(
                 self, self._runtime.remove_function, function.signature.name
             ).atexit = False
+        self._makers = [
+            node
+            for function in library.functions
+            for node in function.node_def
+            if "shared_name" in node.attr
+            and node.attr["shared_name"].s != private.ANONYMOUS_NAME
+            and _makes_resource(engine, node.op)
+        ]
         self._origins = library.origins
         self.blocking = any(_BLOCKING.search(op) for op, _ in library.origins.values())
 
@@ -190,6 +200,8 @@ class _OpKernel(Kernel):
         runtime, attrs = self._runtime, self.attrs
         if self._needs_fresh_name:
             attrs += ("shared_name", self._resources.fresh_name())
+        for node in self._makers:
+            self._resources.expect(device, node)
         if self.op in OVERWRITE_FIRST_INPUT:
             element = ("T", private.dtype_code(inputs[0]))
             inputs = runtime.execute(device, "DeepCopy", inputs[:1], element, 1) + inputs[1:]
@@ -216,6 +228,13 @@ def prepare(engine: Engine, resources: Resources, signature: pb.Signature) -> Ke
         kernel = RefusedKernel(signature.op, signature.inputs, signature.outputs, reason)
     kernel.effect |= signature.effect
     return kernel
+
+
+def _makes_resource(engine: Engine, op: str) -> bool:
+    definition = engine.catalog.definitions.get(op)
+    return definition is not None and any(
+        arg.type == dtypes.resource._code for arg in definition.output_arg
+    )
 
 
 def _arg_types(definition: Any, args: Any, attrs: dict[str, Any]) -> list[int]:

@@ -103,3 +103,21 @@ def overlaps(a: EagerTensor, b: EagerTensor) -> bool:
     on_host = "CPU" in a.backing_device and "CPU" in b.backing_device
     plain = a._datatype_enum() not in _OBJECT_TYPES
     return on_host and plain and bool(np.may_share_memory(a._numpy(), b._numpy()))
+
+
+def eager_attrs(node: Any) -> tuple[Any, ...]:
+    """A NodeDef's attrs, as `Runtime.execute` takes them."""
+
+    def plain(value: Any) -> Any:
+        if not hasattr(value, "unknown_rank"):
+            return value
+        return None if value.unknown_rank else [dim.size for dim in value.dim]
+
+    attrs: list[Any] = []
+    for name, attr in node.attr.items():
+        value = getattr(attr, attr.WhichOneof("value"))
+        if attr.HasField("list"):
+            attrs += name, [plain(each) for _, values in value.ListFields() for each in values]
+        else:
+            attrs += name, plain(value)
+    return tuple(attrs)

@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 from collections.abc import Hashable
+from typing import Any
 
+from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.private import EagerTensor
 
@@ -16,6 +18,7 @@ class Resources:
         self._prefix = f"context{context}".encode()
         self._numbers = itertools.count()
         self._handles: dict[Hashable, EagerTensor] = {}
+        self._makers: dict[tuple[str, str, bytes], Any] = {}
 
     def scoped(self, name: bytes) -> bytes:
         return self._prefix + b"/" + name
@@ -26,7 +29,18 @@ class Resources:
     def keep(self, key: Hashable, handle: EagerTensor) -> None:
         self._handles[key] = handle
 
+    def expect(self, device: str, node: Any) -> None:
+        """Notes a NodeDef that makes a resource inside a function, where its handle stays."""
+        key = device, node.op, node.attr["shared_name"].s
+        if key not in self._makers:
+            self._makers[key] = type(node).FromString(node.SerializeToString())
+
     def destroy(self) -> None:
+        while self._makers:
+            key, node = self._makers.popitem()
+            with contextlib.suppress(Exception):  # Running it again finds the resource by its name.
+                attrs = private.eager_attrs(node)
+                self.keep(key, self._engine.runtime.execute(key[0], node.op, [], attrs, 1)[0])
         while self._handles:
             _, handle = self._handles.popitem()
             with contextlib.suppress(Exception):  # One that cannot go must not keep the rest.

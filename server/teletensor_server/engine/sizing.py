@@ -74,7 +74,7 @@ class Sizer:
             self._elements = self._broadcast
         elif re.fullmatch("(Batch)?MatMul(V.)?", op):
             self._elements = self._matmul
-        elif op == "GatherV2":
+        elif op in ("Gather", "GatherV2", "ResourceGather"):
             self._elements = self._gather
         elif _PRODUCTS.fullmatch(op):
             self._elements = lambda values: math.prod(map(private.count_of, values))
@@ -97,6 +97,8 @@ class Sizer:
 
     def infer(self, values: _Values) -> int:
         """What TensorFlow can tell of the size, which may be nothing."""
+        if self._op == "ResourceGather":  # A handle tells inference nothing.
+            return self.guess(values)
         key = tuple(map(_known, values))
         if key not in self._inferred:
             if len(self._inferred) >= _MAX_CACHED:
@@ -120,7 +122,11 @@ class Sizer:
 
     @staticmethod
     def _total(values: _Values) -> int:
-        return sum(map(private.count_of, values))
+        # Reducing an empty axis leaves as many elements as the other axes have.
+        return sum(
+            private.count_of(value) or math.prod(n or 1 for n in private.shape_of(value))
+            for value in values
+        )
 
     @staticmethod
     def _broadcast(values: _Values) -> int:
@@ -133,11 +139,18 @@ class Sizer:
         columns = b[-2] if attrs.get("transpose_b") or attrs.get("adj_y") else b[-1]
         return _broadcast_count([a[:-2], b[:-2]]) * rows * columns
 
-    @staticmethod
-    def _gather(values: _Values) -> int:
-        source, indices, axis = values
-        length = private.shape_of(source)[int(private.view(axis))]
-        return private.count_of(source) // length * private.count_of(indices)
+    def _gather(self, values: _Values) -> int:
+        source, indices, *axis = values
+        shape = private.shape_of(source)
+        if self._op == "ResourceGather":
+            attrs = ("out_type", dtypes.int64._code)
+            (dims,) = self._engine.runtime.execute(
+                source.device, "VariableShape", [source], attrs, 1
+            )
+            shape = tuple(private.view(dims).tolist())
+        length = shape[int(private.view(axis[0])) if axis else 0]
+        batches = math.prod(shape[: max(self._attrs.get("batch_dims", 0), 0)])
+        return math.prod(shape) // length // batches * private.count_of(indices)
 
     @staticmethod
     def _range(values: _Values) -> int:
@@ -179,11 +192,16 @@ def declared_bytes(output: pb.TensorType) -> int:
 
 
 def function_bytes(graph: pb.Graph) -> int:
-    """The least that a call needs at once: all its results, or its largest other value."""
+    """What a call needs at once: all its results, or the largest value in any branch."""
     sizes = [
-        0 if node.op in ("Placeholder", "ReadVariableOp", *ALIASES) else declared_bytes(output)
+        0
+        if node.op in ("Placeholder", "ReadVariableOp", *ALIASES, *VIEWS)
+        else declared_bytes(output)
         for node in graph.nodes
         for output in node.outputs
     ]
     results = sum(sizes[index] for index in set(graph.results))
-    return results if graph.compile else max([results, *sizes])  # XLA may never make the others.
+    if graph.compile:  # XLA may never make the others.
+        return results
+    inner = (each for node in graph.nodes for attr in node.attrs for each in attr.funcs)
+    return max([results, *sizes, *map(function_bytes, inner)])

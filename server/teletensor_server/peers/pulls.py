@@ -38,7 +38,7 @@ class Peers:
     def __init__(self, rules: Sequence[PeerRule], tls: Certificates | None) -> None:
         self._rules = rules
         self._tls = tls
-        self._peers: OrderedDict[tuple[str, int, Credentials], _Peer] = OrderedDict()
+        self._peers: OrderedDict[tuple[str, str, int, Credentials], _Peer] = OrderedDict()
         self._lock = threading.Lock()
 
     def find(self, ticket: pb.Ticket, context: Context) -> _Peer:
@@ -46,14 +46,14 @@ class Peers:
         tls = self._tls and replace(self._tls, ca=context.identity.peer_ca or None)
         credentials = Credentials(context.token, tls)
         # By incarnation too: a new worker at an old address must not inherit a reconnect delay.
-        key = (ticket.address, ticket.incarnation, credentials)
+        key = (ticket.address, ticket.name, ticket.incarnation, credentials)
         peer = self._peers.get(key)
         if peer is None:
             address = parse_address(ticket.address)
             if (target := permitted(address, self._rules)) is None:
                 raise PermissionDeniedError("that is not among its --peers")
-            name = "" if target == address else address.host
-            peer = _Peer(Stub(target, credentials, bulk=True, name=name), threading.Event())
+            target = target._replace(name=ticket.name or address.host * (target != address))
+            peer = _Peer(Stub(target, credentials, bulk=True), threading.Event())
         with self._lock:
             peer = self._peers[key] = self._peers.pop(key, peer)
             if len(self._peers) > _MAX_CONNECTIONS:
@@ -130,11 +130,12 @@ class _Import:
             call = peer.stub.pull(ticket)
             try:
                 with token.interrupting(call.cancel):
-                    value = chunks.read_header(call).value
+                    stream = self._context.activity.counted("peer_in", call)
+                    value = chunks.read_header(stream).value
                     peer.answered.set()
                     if arrival is None or value != arrival.value:
                         arrival = Arrival(self._context, value)
-                    arrival.fill(call, ticket.offset if value.bulk_size else 0)
+                    arrival.fill(stream, ticket.offset if value.bulk_size else 0)
                 arrival.deliver(slot, self._context.engine.host)
                 return None
             except grpc.RpcError as error:

@@ -2,6 +2,8 @@
 
 import hashlib
 import hmac
+import re
+import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -12,6 +14,8 @@ from teletensor._wire.text_files import read_text
 from teletensor_server.policy.settings import Settings
 
 DEFAULT_NAME = "default"
+_COMMENT = re.compile(r"^\s*#.*|\s+#(\s.*)?$")
+_QUOTED = re.compile(r"""(["'])([^"']*)\1""")
 
 # The name for each token's digest. None: no token is needed.
 Tokens = dict[str, str] | None
@@ -31,10 +35,17 @@ class Access:
     def __init__(self, settings: Settings) -> None:
         self.tokens = read_tokens(settings)
         self.tls: Certificates | None = None
+        self.https: ssl.SSLContext | None = None
+        self.refusals = 0
         if settings.tls_cert:
             self.tls = Certificates.read(
                 TLS(settings.tls_client_ca, settings.tls_cert, settings.tls_key)
             )
+            self.https = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            self.https.load_cert_chain(settings.tls_cert, settings.tls_key)
+            if self.tls.ca is not None:
+                self.https.load_verify_locations(cadata=self.tls.ca.decode("ascii", "ignore"))
+                self.https.verify_mode = ssl.CERT_OPTIONAL  # A health check has none.
         self._admins = settings.admin
 
     def identify(self, token: str | None, certified_name: str | None = None) -> Caller:
@@ -49,6 +60,7 @@ class Access:
             shown = _digest(token)
             names = [name for each, name in self.tokens.items() if hmac.compare_digest(each, shown)]
             if not names:
+                self.refusals += 1
                 raise UnauthenticatedError("it does not accept this token")
             name = names[0]
         return Caller(name, name in self._admins, token)
@@ -65,8 +77,7 @@ def read_tokens(settings: Settings) -> Tokens:
     lines = [("the token", settings.token)] if settings.token else []
     if (file := settings.token_file) is not None:
         for number, line in enumerate(read_text(file, "the token file").split("\n"), 1):
-            if not line.lstrip().startswith("#"):
-                lines.append((f"{file}, line {number}", line))
+            lines.append((f"{file}, line {number}", _COMMENT.sub("", line)))
     return _table(lines)
 
 
@@ -76,9 +87,9 @@ def _table(lines: Iterable[tuple[str, str]]) -> dict[str, str]:
         line = line.replace("\ufeff", "").strip()
         if not line:
             continue
-        name, colon, secret = (part.strip() for part in line.partition(":"))
+        name, colon, secret = map(_unquoted, _unquoted(line).partition(":"))
         if not colon:
-            name, secret = DEFAULT_NAME, line
+            name, secret = DEFAULT_NAME, name
         if not (name and secret and name.isprintable()):
             raise InvalidArgumentError(f"{where}: write name:secret, or a secret alone")
         # A client may be given the whole line, as when one variable serves both sides.
@@ -86,6 +97,11 @@ def _table(lines: Iterable[tuple[str, str]]) -> dict[str, str]:
             if tokens.setdefault(_digest(wire_token(form)), name) != name:
                 raise InvalidArgumentError(f"{where}: another name has the same secret")
     return tokens
+
+
+def _unquoted(text: str) -> str:
+    quoted = _QUOTED.fullmatch(text.strip())
+    return quoted[2] if quoted else text.strip()
 
 
 def _digest(token: str) -> str:

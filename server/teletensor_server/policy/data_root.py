@@ -57,6 +57,10 @@ class DataRoot:
                 reached += glob.glob(pattern, include_hidden=True)
         if Use.PREFIX in use:
             reached += glob.glob(glob.escape(path) + "[._]*", include_hidden=True)
-        if not all(Path(os.path.realpath(each)).is_relative_to(folder) for each in reached):
-            raise refusal
+        for each in reached:
+            if not Path(os.path.realpath(each)).is_relative_to(folder):
+                link = printable(os.path.relpath(each, folder))
+                raise PermissionDeniedError(
+                    f"{printable(text)} takes in {link}, a link to outside this worker's data root"
+                )
         return os.fsencode(path)

@@ -22,6 +22,8 @@ def read_peer(text: str) -> PeerRule:
         return PeerRule(ipaddress.ip_network(text, strict=False))
     except ValueError:
         address = parse_address(text)
+    if address.is_unix:
+        return PeerRule(address.host)
     port = address.port if text.rstrip("/").endswith(f":{address.port}") else None
     try:
         return PeerRule(ipaddress.ip_network(address.host), port)
@@ -37,6 +39,8 @@ def permitted(address: Address, rules: Sequence[PeerRule]) -> Address | None:
     if not rules:
         return address
     targets = [rule.target for rule in rules if rule.target and rule.port in (None, address.port)]
+    if address.is_unix:
+        return address if address.host in targets else None
     if address.host.lower() in targets:
         return address
     networks = [
@@ -54,7 +58,9 @@ def permitted(address: Address, rules: Sequence[PeerRule]) -> Address | None:
 
 def _resolve(host: str) -> list[str]:
     try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        found = (
+            [] if host.startswith("/") else socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        )
     except (OSError, UnicodeError):
         return []
     return [str(each[4][0]) for each in found]

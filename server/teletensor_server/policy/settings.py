@@ -29,11 +29,15 @@ class Settings:
         Address("127.0.0.1", DEFAULT_PORT),
         values.listener,
         "HOST:PORT",
-        "Where to listen. Port 0 picks one.",
+        "Where to listen; or unix:PATH. Port 0 picks one.",
     )
     advertise: Address | None = setting(
         None, parse_address, "HOST:PORT", "Where peers dial, if not where the client does."
     )
+    http: Address | None = setting(
+        None, values.listener, "HOST:PORT", "Serve /metrics, /healthz and a status page."
+    )
+    log_format: str = setting("text", values.one_of("text", "json"), "text|json", "For stderr.")
     cpu_devices: int = setting(1, values.count(1024), "N", "Logical CPU devices.")
     threads: int | None = setting(
         None, values.count(4096), "N", "Kernel threads. Default: one per core."
@@ -95,19 +99,27 @@ class Settings:
             raise InvalidArgumentError("--tls-client-ca needs --tls-cert and --tls-key")
         if self.data_root is not None and not self.data_root.is_dir():
             raise InvalidArgumentError(f"--data-root: {self.data_root} is not a folder")
-        for secret in filter(None, (self.token_file, self.tls_key)):
-            if self.data_root and secret.resolve().is_relative_to(self.data_root.resolve()):
-                raise InvalidArgumentError(f"{secret} is in --data-root, where clients can read it")
-        self.check_exposure(self.listen)
+        for file in (self.token_file, self.tls_cert, self.tls_key, self.tls_client_ca):
+            self.check_out_of_reach(file)
+        if self.http is not None and self.http.is_unix:
+            raise InvalidArgumentError("--http takes HOST:PORT")
+        if self.http == self.listen and self.listen.port:
+            raise InvalidArgumentError("--http needs a port of its own")
+        for address in filter(None, (self.listen, self.http)):
+            self.check_exposure(address)
 
     @property
     def has_tokens(self) -> bool:
         return bool(self.token or self.token_file)
 
+    def check_out_of_reach(self, file: Path | None) -> None:
+        if file and self.data_root and file.resolve().is_relative_to(self.data_root.resolve()):
+            raise InvalidArgumentError(f"{file} is in --data-root, where clients can reach it")
+
     def check_exposure(self, address: Address) -> None:
         if not (address.is_loopback or self.has_tokens or self.tls_client_ca or self.insecure):
             raise InvalidArgumentError(
-                f"refusing to listen on {address}: whoever reaches it could run ops here. Give it "
+                f"refusing to listen on {address}: anyone could reach it. Give it "
                 "a token (--token-file or TELETENSOR_TOKEN) or --tls-client-ca, or pass "
                 "--insecure on a network that you trust"
             )

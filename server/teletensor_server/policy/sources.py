@@ -3,40 +3,44 @@
 import argparse
 import dataclasses
 import difflib
-import logging
+import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from teletensor._wire.errors import InvalidArgumentError
 from teletensor._wire.text_files import read_text
 from teletensor_server.policy.settings import Definition, Settings
 
-_log = logging.getLogger(__name__)
-
 PREFIX = "TELETENSOR_"
 _FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
-_CLIENT_VARIABLES = {"TELETENSOR_CLUSTER", "TELETENSOR_TLS_CA"}
 
 
-def read_settings(
-    arguments: Sequence[str], environment: Mapping[str, str]
-) -> tuple[Settings, int | None]:
-    """The settings, and the pid of a process to stop with."""
+class Given(NamedTuple):
+    settings: Settings
+    parent: int | None  # The pid of a process to stop with.
+    warnings: list[str]
+
+
+def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> Given:
     flags = vars(_parse(arguments))
     config = flags.pop("config") or environment.get(f"{PREFIX}CONFIG", "").strip()
     parent = flags.pop("parent")
     found = _from_file(Path(config).expanduser()) if config else {}
-    found |= _from_environment(environment)
+    for name in _FIELDS:
+        if text := environment.get(variable := PREFIX + name.upper(), "").strip():
+            found[name] = _read(name, text, variable)
     for name, given in flags.items():
         if given is not None:
             found[name] = _read(name, given, _flag(name))
-    return Settings(**found), parent
+    settings = Settings(**found)
+    settings.check_out_of_reach(Path(config).expanduser() if config else None)
+    return Given(settings, parent, _misspelt(environment))
 
 
-def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    close = difflib.get_close_matches(word, list(known), 1, cutoff)
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), 1)
     return f"; did you mean {close[0]}?" if close else ""
 
 
@@ -79,21 +83,16 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return flags
 
 
-def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
-    known = {PREFIX + name.upper(): name for name in _FIELDS}
-    found = {}
-    for variable, text in environment.items():
-        if variable in known:
-            if text.strip():
-                found[known[variable]] = _read(known[variable], text, variable)
-        elif variable.startswith(PREFIX) and variable not in _CLIENT_VARIABLES:
-            # No error, since Kubernetes and others make variables with this prefix too.
-            names = (name.upper() for name in _FIELDS)
-            if hint := suggestion(variable.removeprefix(PREFIX), names, cutoff=0.8):
-                _log.warning(
-                    "%s is no setting%s", variable, hint.replace("mean ", f"mean {PREFIX}")
-                )
-    return found
+def _misspelt(environment: Iterable[str]) -> list[str]:
+    """They are no error, since Kubernetes and others make variables with our prefix too."""
+    names = [name.upper() for name in (*_FIELDS, "config", "cluster", "tls_ca")]
+    given = [each.removeprefix(PREFIX) for each in environment if each.startswith(PREFIX)]
+    return [
+        f"{PREFIX}{name} is no setting; did you mean {PREFIX}{close}?"
+        for name in given
+        if name not in names
+        for close in difflib.get_close_matches(name, names, 1, 0.8)
+    ]
 
 
 def _from_file(file: Path) -> dict[str, Any]:
@@ -126,7 +125,9 @@ def _read(name: str, given: Any, where: str) -> Any:
     try:
         if _FIELDS[name].default == ():
             parts = map(str, given if isinstance(given, list) else [given])
-            words = " ".join(parts).replace(",", " ").split()
+            separator = "," if name == "admin" else r"[,\s]"  # A name may have spaces.
+            pieces = (piece.strip() for part in parts for piece in re.split(separator, part))
+            words = list(filter(None, pieces))
             if not words:  # An empty list of peers would otherwise mean "anything".
                 return () if name != "peers" else (read("none"),)
             return tuple(map(read, words))

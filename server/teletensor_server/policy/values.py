@@ -47,6 +47,15 @@ def count(most: int) -> Callable[[str], int]:
     return read
 
 
+def one_of(*choices: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"{text!r} is not {' or '.join(choices)}")
+        return text.lower()
+
+    return read
+
+
 def switch(text: str) -> bool:
     if text.lower() in ("1", "true", "yes", "on"):
         return True

@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from teletensor._wire.protocol import MAX_EXECUTORS
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.resources import Resources
+from teletensor_server.state.activity import Activity, Rate
 from teletensor_server.state.executor import Detail, Executor, Listener, Place
 from teletensor_server.state.journal import Journal
 from teletensor_server.state.metering import Meter
@@ -37,6 +39,10 @@ class Identity:
     user: str
     peer_ca: bytes
 
+    @property
+    def fields(self) -> dict[str, object]:
+        return {"context": self.number, "user": self.user}
+
     def __str__(self) -> str:
         return f"context {self.number} of {self.user}"
 
@@ -45,7 +51,13 @@ class Context:
     listener: Listener  # The front end sets this before it queues any work.
 
     def __init__(
-        self, engine: Engine, journal: Journal, identity: Identity, account: Account, lease: float
+        self,
+        engine: Engine,
+        journal: Journal,
+        activity: Activity,
+        identity: Identity,
+        account: Account,
+        lease: float,
     ) -> None:
         self.engine = engine
         self.identity = identity
@@ -55,7 +67,9 @@ class Context:
         self.token: str | None = None  # Its client's latest, to show to peers.
         self.losses: list[tuple[int, pb.Error]] = []
         self.uploads: dict[tuple[int, bool], Any] = {}  # Unfinished, by handle and `relayed`.
-        self._journal_row = partial(journal.row, identity.fingerprint, str(identity))
+        self.activity = activity
+        self.ops = Rate(3)
+        self._journal = journal
         self.last_heard = time.monotonic()
         self.resources = Resources(engine, identity.number)
         self.places = [
@@ -66,6 +80,7 @@ class Context:
         self.lock = threading.RLock()
         self.meter = Meter(engine, account, partial(_pass_through, self.lock))
         self.slots: dict[int, Slot] = {}  # Constants have negative keys.
+        self.constants: list[int] = []
         self.executors: dict[int, Executor] = {}
         # An op may wait for an import whose handle has been freed.
         self.imports: WeakValueDictionary[int, Slot] = WeakValueDictionary()
@@ -95,10 +110,19 @@ class Context:
         if id not in self.executors:
             if len(self.executors) >= 2 * MAX_EXECUTORS:  # Freed ones stay until they finish.
                 raise ResourceExhaustedError(f"a context may have {MAX_EXECUTORS} executors")
-            self.executors[id] = Executor(
-                id, self.engine, self.meter, self.listener, self._journal_row
-            )
+            self.executors[id] = Executor(id, self)
         return self.executors[id]
+
+    @contextmanager
+    def running(self, executor: Executor) -> Iterator[tuple[memoryview, memoryview]]:
+        with (
+            self.activity.watching(executor, self.ops),
+            self._journal.row(self.identity.fingerprint, str(self.identity)) as row,
+        ):
+            yield row
+
+    def note_error(self, error: pb.Error) -> None:
+        self.activity.op_failed(self.identity.number, self.identity.user, error)
 
     def detail(
         self, executor: Executor, kernel: Kernel, place: Place, inputs: list[Slot], id: int
@@ -195,6 +219,10 @@ class Context:
             connected=self.connected,
             silent_seconds=self.silence,
         )
+
+    @property
+    def handles(self) -> int:
+        return max(len(self.slots) - len(self.constants), 0)
 
     @property
     def silence(self) -> float:

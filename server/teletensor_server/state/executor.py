@@ -18,6 +18,7 @@ from teletensor_server.state.journal import IDLE, CallSite
 from teletensor_server.state.metering import Meter
 from teletensor_server.state.quotas import SMALL_BYTES
 from teletensor_server.state.slots import CancelToken, Slot
+from teletensor_server.state.timings import Timer
 
 _IDLE_SECONDS = 5.0  # Then the thread ends; new work starts another.
 _BLOCKED_SECONDS = 0.25  # A shorter wait is taken for ordinary work.
@@ -25,13 +26,28 @@ _REPORT_EVERY = CREDIT // 8
 _MAX_INPUTS_SHOWN = 8
 _NOTHING = Slot()
 
-JournalRow = Callable[[], AbstractContextManager[tuple[memoryview, memoryview]]]
-
 
 class Listener(Protocol):
     def op_failed(self, failure: pb.Failure) -> None: ...
 
     def credit_returned(self, executor: "Executor") -> None: ...
+
+    def timed(self, timings: pb.Timings) -> None: ...
+
+
+class Owner(Protocol):
+    """An executor's context."""
+
+    engine: Engine
+    meter: Meter
+    listener: Listener
+
+    def running(
+        self, executor: "Executor"
+    ) -> AbstractContextManager[tuple[memoryview, memoryview]]:
+        """Holds for the life of its thread, and gives it a row of the journal."""
+
+    def note_error(self, error: pb.Error) -> None: ...
 
 
 class Place(NamedTuple):
@@ -67,19 +83,22 @@ Op = tuple[Kernel, Place, list[Slot], Any, int, CallSite, CancelToken]
 class Executor:
     """The link's reader calls the public methods, and none of them blocks."""
 
-    def __init__(
-        self, id: int, engine: Engine, meter: Meter, listener: Listener, journal_row: JournalRow
-    ) -> None:
+    def __init__(self, id: int, owner: Owner) -> None:
         self.id = id
-        self._meter = meter
-        self._journal_row = journal_row
+        self._owner = owner
+        self._meter = owner.meter
+        self._timer: Timer | None = None
+        self._timed = False  # As of the last op queued.
+        self._direct = True  # It is neither halted nor timed.
+        self.ops_counted = 0
+        self._credits = 0  # The part of `_ran` that is not ops.
         self._draining = False
         self.stop_on_error = False
         self.token = CancelToken()
         self.queue: deque[Op | Marker] = deque()
         self.last_effect: Slot | None = None  # The end of its last op that has no output.
-        self._execute = engine.runtime.execute
-        self._listener = listener
+        self._execute = owner.engine.runtime.execute
+        self._listener = owner.listener
         self._ran = self._dropped = 0  # Two counts, so that each has one writer.
         self._halt: pb.Error | None = None
         self._waiting_since: float | None = None
@@ -91,6 +110,10 @@ class Executor:
     @property
     def returned(self) -> int:
         return self._ran + self._dropped
+
+    @property
+    def ops_run(self) -> int:
+        return self._ran - self._credits
 
     @property
     def idle(self) -> bool:
@@ -116,9 +139,30 @@ class Executor:
 
     def clear(self) -> None:
         def resume() -> None:
-            self._halt = None
+            self._halt, self._direct = None, self._timer is None
 
         self.then(resume)
+
+    def halt(self, error: pb.Error) -> None:
+        def stop() -> None:
+            self._halt, self._direct = error, False
+
+        self.then(stop)
+
+    def time_ops(self, timed: bool) -> None:
+        """For those queued from now on."""
+
+        def switch() -> None:
+            self._timer = Timer(self.id, self._listener.timed) if timed else None
+            self._direct = not timed and self._halt is None
+
+        if timed != self._timed:
+            self._timed = timed
+            self.then(switch)
+
+    def _send_timings(self) -> None:
+        if self._timer is not None:
+            self._timer.flush()
 
     def retire(self, action: Callable[[], None]) -> None:
         """Finishes what is queued, calls `action`, and lets the thread go."""
@@ -145,7 +189,7 @@ class Executor:
         self.wake()
 
     def _serve(self) -> None:
-        with self._journal_row() as (op_note, site_note):
+        with self._owner.running(self) as (op_note, site_note):
             while True:
                 self._draining = True
                 self._drain(op_note, site_note)
@@ -173,7 +217,7 @@ class Executor:
             op_note[:] = kernel.label
             site_note[:] = site.label
             done = False
-            if kernel.plain and self._halt is None:
+            if kernel.plain and self._direct:
                 try:
                     values, bound = [], kernel.scale
                     for slot in inputs:
@@ -204,22 +248,28 @@ class Executor:
 
     def _pass(self, marker: Marker) -> None:
         before = self._ran
+        self._credits += marker.credit
         self._ran += marker.credit
         if self._ran // _REPORT_EVERY != before // _REPORT_EVERY:
             self._listener.credit_returned(self)
         if marker.action is not None:
+            self._send_timings()
             marker.action()
 
     def _run_carefully(self, op: Op, op_note: memoryview) -> None:
-        kernel, place, inputs, target, _, _, token = op
+        kernel, place, inputs, target, id, site, token = op
         if self._halt is not None:
             self._fail(op, self._halt)
             return
         results = error = None
+        timer = self._timer
+        blocked_at = start = 0
         try:
             for slot in (*inputs, *target.after) if isinstance(target, Detail) else inputs:
                 if not slot.done:
                     op_note[:] = IDLE
+                    self._send_timings()
+                    blocked_at = blocked_at or time.time_ns()
                     self._waiting_since = time.monotonic()
                     slot.wait(token)
                     self._waiting_since = None
@@ -228,6 +278,10 @@ class Executor:
                 if error is None:
                     self._waiting_since = time.monotonic() if kernel.blocking else None
                     op_note[:] = kernel.label
+                    if timer is not None:
+                        if kernel.blocking:
+                            timer.flush()
+                        start = time.time_ns()
                     results = self._meter.run(
                         kernel, place.local, inputs, _outputs(target), token.kernels
                     )
@@ -239,6 +293,11 @@ class Executor:
                 del error.inputs[:]  # They are the function's.
             raised.__traceback__ = None  # A refused kernel keeps its error, and so its inputs.
         self._waiting_since = None
+        if timer is not None and start:
+            length, waited = time.time_ns() - start, blocked_at and start - blocked_at
+            size = sum(map(self._owner.engine.size_of, results or ()))
+            origin_of_op = (kernel.op, place.name, site)
+            timer.add(id, origin_of_op, start, length, waited, size, results is None)
 
         if results is not None:
             for slot, value in zip(_outputs(target), results, strict=True):
@@ -259,9 +318,11 @@ class Executor:
         # An input that was cancelled has no origin, and is no fault.
         halts = self.stop_on_error and self._halt is None and error.origin != 0
         if halts:
-            self._halt = pb.Error()
+            self._halt, self._direct = pb.Error(), False
             self._halt.CopyFrom(error)
             self._halt.message += " (this stopped its executor, and the ops queued behind it)"
+        if error.origin == id:
+            self._owner.note_error(error)
         if halts or error.origin == id or kernel.effect:
             self._listener.op_failed(
                 pb.Failure(executor=self.id, op=id, error=error, no_output=kernel.effect)

@@ -23,6 +23,7 @@ from teletensor_server.engine.engine import Engine
 from teletensor_server.policy.access import Caller
 from teletensor_server.policy.limits import MAX_NAME, default_max_memory
 from teletensor_server.policy.settings import Settings
+from teletensor_server.state.activity import Activity
 from teletensor_server.state.context import Context, Identity
 from teletensor_server.state.journal import Life, fingerprint
 from teletensor_server.state.quotas import Account, Pool
@@ -38,13 +39,13 @@ class Worker:
         self.engine = engine
         self.incarnation = life.incarnation
         self.stopping = False
-        self.ended_count = 0
-        self._max_memory = settings.max_memory
-        if self._max_memory is None:
-            self._max_memory = default_max_memory()
-        self._memory = Pool("this worker", "--max-memory", self._max_memory)
+        self.activity = Activity()
+        self._sampled = time.monotonic()
+        given = settings.max_memory
+        self.max_memory = default_max_memory() if given is None else given
+        self.memory = Pool("this worker", "--max-memory", self.max_memory)
         self._users: WeakValueDictionary[str, Pool] = WeakValueDictionary()
-        self._life = life
+        self.life = life
         self._started = time.monotonic()
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
@@ -82,21 +83,27 @@ class Worker:
         account = Account(
             Pool("this context", "--context-memory", settings.context_memory),
             self._users.setdefault(name, user),
-            self._memory,
+            self.memory,
             partial(self._make_room, request.key),
         )
         lease, longest = request.lease_seconds, settings.max_lease
         fixed = lease > 0 and not 0 < longest < lease
         context = Context(
-            self.engine, self._life.journal, identity, account, lease if fixed else longest
+            self.engine,
+            self.life.journal,
+            self.activity,
+            identity,
+            account,
+            lease if fixed else longest,
         )
         context.gives_way = not fixed
-        _log.info("%s opened by %s", identity, identity.client or "a client")
+        self.activity.events["opened"] += 1
+        _log.info("%s opened by %s", identity, identity.client or "a client", extra=identity.fields)
         return context
 
     def find(self, key: pb.ContextKey, caller: Caller) -> Context:
         if key.incarnation != self.incarnation:
-            death = self._life.deaths.get(key.incarnation)
+            death = self.life.deaths.get(key.incarnation)
             raise WorkerLostError(death.told_to(key.key) if death else "it has restarted", "")
         context = self._contexts.get(key.key)
         if context is None:
@@ -131,8 +138,8 @@ class Worker:
             if len(self._endings) > _MAX_ENDINGS:
                 del self._endings[next(iter(self._endings))]
         context.end(encode_error(WorkerLostError(why, context.identity.address)))
-        self.ended_count += 1
-        _log.info("%s ended: %s", context.identity, printable(why, 500))
+        self.activity.events["ended"] += 1
+        _log.info("%s ended: %s", context.identity, why, extra=context.identity.fields)
 
     def end_all(self, why: str) -> None:
         for key in self._snapshot():
@@ -161,6 +168,18 @@ class Worker:
                 context.last_heard = min(context.last_heard + stalled, now)
             if 0 < context.lease < context.silence:
                 self.end(key, f"the context's lease of {context.lease:g} s ran out")
+
+    def sample(self) -> None:
+        """Call it often. It notes the counts of ops once a second."""
+        if (now := time.monotonic()) - self._sampled >= 1:
+            self._sampled = now
+            self.activity.gather()
+            for rate in (self.activity.ops, *(context.ops for context in self.contexts())):
+                rate.sample(now)
+
+    @property
+    def uptime(self) -> float:
+        return time.monotonic() - self._started
 
     def _giving_way(self) -> list[tuple[bytes, Context]]:
         """The contexts that may be ended for another's sake, the longest silent first."""
@@ -206,10 +225,10 @@ class Worker:
             release=RELEASE,
             tensorflow=self.engine.version,
             functions=self.engine.runtime.function_count(),
-            uptime_seconds=time.monotonic() - self._started,
+            uptime_seconds=self.uptime,
             context_list=[each for each in contexts if caller.may_see(each.user)],
-            max_memory=self._max_memory,
-            restarts=self._life.restarts,
+            max_memory=self.max_memory,
+            restarts=self.life.restarts,
         )
 
     def contexts(self) -> list[Context]:

@@ -45,8 +45,9 @@ class BatchReader:
         self._peers = peers
         self._kernels: dict[int, Kernel] = {}
         self._sites: dict[int, CallSite] = {}
-        self._constants: list[int] = []
+        self._constants = context.constants
         self._defined_bytes = 0
+        self._timed = False
         self._unanswered: set[object] = set()
         self._batch = pb.Batch()
         self._selected: tuple[Executor, Place] | None = None
@@ -68,6 +69,9 @@ class BatchReader:
             pb.WAIT: (self._wait, 2),
             pb.SETTLE: (self._settle, 2),
             pb.ANALYZE: (self._analyze, 2),
+            pb.PROFILE: (self._profile, 1),
+            pb.HALT: (self._halt, 1),
+            pb.FINISH: (self._finish, 2),
         }
 
     def apply(self, batch: pb.Batch) -> None:
@@ -191,6 +195,7 @@ class BatchReader:
         self._context.engine.device(device)
         executor = self._context.executor(id)
         executor.stop_on_error = bool(stop_on_error)
+        executor.time_ops(self._timed)
         self._selected = executor, self._context.places[device]
         self._touched.add(executor)
 
@@ -241,6 +246,12 @@ class BatchReader:
         for executor in self._executors(id):
             executor.clear()
 
+    def _halt(self, id: int) -> None:
+        if not self._context.losses:
+            raise InvalidArgumentError("HALT needs a loss")
+        for executor in self._executors(id):
+            executor.halt(self._context.losses[-1][1])
+
     def _ask(self, opcode: int, request: int, handle: int) -> None:
         slot = self._context.slot(handle)
         slot.when_done(partial(self._outbox.answer_with, request, opcode))
@@ -265,7 +276,20 @@ class BatchReader:
             self._outbox.answer(request)
 
     def _settle(self, request: int, id: int) -> None:
-        self._outbox.settle(request, self._executors(id))
+        ends = {each: each.last_effect for each in self._executors(id) if each.last_effect}
+        self._outbox.settle(request, ends)
+
+    def _finish(self, request: int, id: int) -> None:
+        ends = {each: Slot() for each in self._executors(id)}
+        for executor, end in ends.items():
+            executor.queue.append(Marker(partial(end.succeed, None)))
+        self._touched.update(ends)
+        self._outbox.settle(request, ends)
+
+    def _profile(self, timed: int) -> None:
+        self._timed = bool(timed)
+        if self._selected is not None:
+            self._selected[0].time_ops(self._timed)
 
     def _analyze(self, request: int, index: int) -> None:
         if index >= len(self._batch.tasks):

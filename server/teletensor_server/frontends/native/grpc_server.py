@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha import reflection
 
 from teletensor._wire.addresses import Address
 from teletensor._wire.errors import UnavailableError
-from teletensor._wire.grpc_stub import SERVICE, link_options
+from teletensor._wire.grpc_stub import SERVICE, link_options, socket_target
 from teletensor_server.frontends.native.grpc_access import Gate
 from teletensor_server.frontends.native.grpc_service import Service
 from teletensor_server.policy.access import Access
@@ -36,13 +36,14 @@ class Server:
         reflection.enable_server_reflection(
             (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server
         )
+        target = socket_target(address) if address.is_unix else str(address)
         try:
             if (tls := access.tls) is None:
-                self._server.add_insecure_port(str(address))
+                self._server.add_insecure_port(target)
             else:
                 pair: Any = (tls.key, tls.cert)
                 credentials = grpc.ssl_server_credentials([pair], tls.ca, tls.ca is not None)
-                self._server.add_secure_port(str(address), credentials)
+                self._server.add_secure_port(target, credentials)
         except RuntimeError:
             raise UnavailableError(f"cannot listen on {address}: the address is in use") from None
         self._server.start()

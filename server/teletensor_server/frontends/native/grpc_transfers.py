@@ -34,8 +34,11 @@ class Transfers:
         finally:
             self._running.discard(mark)
 
+    def _counted(self, route: str, stream: Iterator[bytes]) -> Iterator[bytes]:
+        return self._worker.activity.counted(route, stream)
+
     def upload(self, stream: Iterator[bytes], call: grpc.ServicerContext) -> pb.UploadReply:
-        caller = caller_of(self._access, call)
+        caller, stream = caller_of(self._access, call), self._counted("upload", stream)
         try:
             header = chunks.read_header(stream)
             context = self._worker.find(header.context, caller)
@@ -93,7 +96,9 @@ class Transfers:
         with self._transfer():
             for index, handle in enumerate(request.handles):
                 offset = 0 if index else request.offset
-                yield from write_slot(self._worker.engine, context.slot(handle), offset)
+                yield from self._counted(
+                    "download", write_slot(self._worker.engine, context.slot(handle), offset)
+                )
 
     def pull(self, ticket: pb.Ticket, call: grpc.ServicerContext) -> Iterator[bytes]:
         try:
@@ -105,7 +110,9 @@ class Transfers:
             return
         with context.lifetime.interrupting(token.cancel):
             slot = context.find_export(ticket.secret, token)
-        if slot is None:
+        if slot is None or context.ended is not None:  # Its client is the one to say why.
             call.abort(grpc.StatusCode.FAILED_PRECONDITION, "the ticket is no longer valid")
         with self._transfer():
-            yield from write_slot(self._worker.engine, slot, ticket.offset)
+            yield from self._counted(
+                "peer_out", write_slot(self._worker.engine, slot, ticket.offset)
+            )

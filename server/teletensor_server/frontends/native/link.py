@@ -59,6 +59,7 @@ class Link:
             if epoch != self._epoch or context.ended is not None:
                 return
             context.last_heard = time.monotonic()
+            context.activity.bytes["link_in"] += size
             with self._lock:
                 fresh = self._sequencer.receive(batch, size)
                 # The writer may be asleep with no time limit.
@@ -75,6 +76,7 @@ class Link:
         with self._lock:
             message: bytes | None = self._sequencer.acknowledge(pb.Reply())
         while message is not None:
+            self._context.activity.bytes["link_out"] += len(message)
             yield message
             with self._writer:
                 message = self._next(epoch)

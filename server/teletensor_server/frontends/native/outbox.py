@@ -1,5 +1,6 @@
 """What a context has to tell its client, and the replies that are made of it."""
 
+import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
@@ -43,7 +44,15 @@ class Outbox:
         self._post(lambda reply: reply.imports.append(report))
 
     def answer(self, request: int, blocked: bool = False) -> None:
-        self._post(lambda reply: reply.answers.add(request=request, blocked=blocked))
+        clock = time.time_ns()
+        self._post(lambda reply: reply.answers.add(request=request, blocked=blocked, clock=clock))
+
+    def timed(self, timings: pb.Timings) -> None:
+        def add(reply: pb.Reply) -> int:
+            reply.timings.append(timings)
+            return timings.ByteSize()
+
+        self._items.put(add)
 
     def answer_in_full(self, request: int, answer: pb.Answer) -> None:
         def add(reply: pb.Reply) -> int:
@@ -61,11 +70,10 @@ class Outbox:
 
         self._items.put(add)
 
-    def settle(self, request: int, executors: list[Executor]) -> None:
-        """Answers when each has finished its ops with no output so far, or is blocked."""
-        effects = {each: each.last_effect for each in executors if each.last_effect is not None}
-        self._settling[request] = effects
-        for slot in effects.values():
+    def settle(self, request: int, ends: dict[Executor, Slot]) -> None:
+        """Answers when each executor has reached its slot, or is blocked."""
+        self._settling[request] = ends
+        for slot in ends.values():
             slot.when_done(lambda _: self._look_at(request))
         self._look_at(request)
         if request in self._settling:

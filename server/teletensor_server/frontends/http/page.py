@@ -1,0 +1,175 @@
+"""The status page. Every text goes through `_tag`, which escapes it."""
+
+import base64
+import hashlib
+import html
+import os
+import time
+from collections.abc import Iterable, Sequence
+from importlib import resources
+
+from teletensor._wire.protocol import RELEASE
+from teletensor._wire.summary import format_bytes, printable
+from teletensor_server.policy.access import Caller
+from teletensor_server.state.activity import HISTORY_SECONDS
+from teletensor_server.state.context import Context
+from teletensor_server.state.worker import Worker
+
+_STYLE, _SCRIPT = (
+    resources.files(__package__).joinpath(name).read_text() for name in ("page.css", "page.js")
+)
+_MAX_ROWS = 100
+_MAX_ERRORS = 20
+
+
+def _source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+POLICY = (
+    f"default-src 'none'; style-src {_source(_STYLE)}; script-src {_source(_SCRIPT)}; "
+    "connect-src 'self'; img-src data:; frame-ancestors 'none'"
+)
+
+
+class _Markup(str):
+    """Text that is HTML already."""
+
+
+def _tag(name: str, *children: object, **attributes: object) -> _Markup:
+    given = "".join(
+        f' {key.rstrip("_")}="{html.escape(str(value))}"' for key, value in attributes.items()
+    )
+    inner = "".join(
+        each if isinstance(each, _Markup) else html.escape(printable(str(each), 600))
+        for each in children
+    )
+    return _Markup(f"<{name}{given}>{inner}</{name}>")
+
+
+def render(worker: Worker, caller: Caller, title: str) -> str:
+    contexts = worker.contexts()
+    restarts = f" · {worker.life.restarts} restarts" if worker.life.restarts else ""
+    main = _tag(
+        "main",
+        _tag("h1", f"Teletensor worker {title}"),
+        _tag(
+            "p",
+            _tag("b", "stopping", class_="bad")
+            if worker.stopping
+            else _tag("b", "serving", class_="good"),
+            f" · up {_span(worker.uptime)}{restarts} · pid {os.getpid()} · version {RELEASE}",
+            f" · TensorFlow {worker.engine.version} · ",
+            _tag("a", "metrics", href="metrics"),
+            class_="faint",
+        ),
+        _tag("div", _ops(worker), _memory(worker, contexts), _devices(worker), class_="cards"),
+        _contexts(contexts, caller),
+        _errors(worker, caller),
+    )
+    stale = _tag("p", "The worker is not answering. This is its last state.", id="stale", hidden="")
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><link rel="icon" href="data:,">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"{_tag('title', f'Teletensor {title}')}<style>{_STYLE}</style>"
+        f"<body>{stale}{main}<script>{_SCRIPT}</script></body></html>"
+    )
+
+
+def _section(title: str, *content: object) -> _Markup:
+    return _tag("section", _tag("h2", title), *content)
+
+
+def _ops(worker: Worker) -> _Markup:
+    ops = worker.activity.ops
+    history = ops.history
+    peak = max(history, default=0)
+    points = " ".join(
+        f"{x},{38 - 36 * rate / (peak or 1):.1f}"
+        for x, rate in enumerate(history, HISTORY_SECONDS + 1 - len(history))
+    )
+    box = {"viewBox": f"0 0 {HISTORY_SECONDS} 40", "preserveAspectRatio": "none"}
+    return _section(
+        "Ops a second",
+        _tag("p", f"{ops.per_second:,.0f}", class_="figure", id="rate"),
+        _tag("svg", _tag("polyline", points=points), **box),
+        _tag("p", f"peak {peak:,.0f} in two minutes · {ops.total:,} in all", class_="faint"),
+    )
+
+
+def _memory(worker: Worker, contexts: list[Context]) -> _Markup:
+    used, limit = worker.memory.used, worker.max_memory
+    share = f"of {format_bytes(limit)}" if limit else "with no limit"
+    return _section(
+        "Memory",
+        _tag("p", format_bytes(used), class_="figure", id="memory"),
+        _tag("progress", value=used, max=limit) if limit else "",
+        _tag("p", f"{share} · {sum(each.handles for each in contexts):,} handles", class_="faint"),
+    )
+
+
+def _devices(worker: Worker) -> _Markup:
+    names = worker.engine.device_names
+    return _section(
+        "Devices",
+        _tag("p", len(names), class_="figure"),
+        _tag("p", " ".join(names), class_="faint"),
+    )
+
+
+def _contexts(contexts: list[Context], caller: Caller) -> _Markup:
+    shown = [each for each in contexts if caller.may_see(each.identity.user)]
+    shown = sorted(shown, key=lambda each: -each.meter.account.own.used)[:_MAX_ROWS]
+    rows = [
+        (
+            each.identity.number,
+            each.identity.user,
+            each.identity.client,
+            "connected" if each.connected else f"gone for {_span(each.silence)}",
+            format_bytes(each.meter.account.own.used),
+            f"{each.handles:,}",
+            f"{each.ops.per_second:,.0f}",
+            f"{sum(len(executor.queue) for executor in list(each.executors.values())):,}",
+        )
+        for each in shown
+    ]
+    columns = {"context": "", "user": "", "client": "text", "state": ""}
+    columns |= dict.fromkeys(("memory", "handles", "ops/s", "queued"), "number")
+    hidden = len(contexts) - len(shown)
+    note = _tag("p", f"{hidden} more are not shown to {caller.name}.", class_="faint")
+    return _section(f"Contexts ({len(contexts)})", _table(columns, rows), note if hidden else "")
+
+
+def _errors(worker: Worker, caller: Caller) -> _Markup:
+    errors = [each for each in worker.activity.recent_errors() if caller.may_see(each.user)]
+    rows = [
+        (
+            f"{_span(time.time() - each.time)} ago",
+            f"{each.context} of {each.user}",
+            _tag("span", each.kind, class_="bad"),
+            f"{each.op}: {each.message}",
+            each.site,
+        )
+        for each in errors[:_MAX_ERRORS]
+    ]
+    columns = {"when": "", "context": "", "error": "", "message": "text", "queued at": "text"}
+    return _section("Recent errors", _table(columns, rows))
+
+
+def _table(columns: dict[str, str], rows: Sequence[Iterable[object]]) -> _Markup:
+    """`columns` gives each one's class."""
+
+    def row(name: str, cells: Iterable[object]) -> _Markup:
+        pairs = zip(cells, columns.values(), strict=True)
+        return _tag("tr", *(_tag(name, cell, class_=kind) for cell, kind in pairs))
+
+    if not rows:
+        return _tag("p", "None.", class_="faint")
+    return _tag("table", row("th", columns), *(row("td", cells) for cells in rows))
+
+
+def _span(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"

@@ -1,0 +1,29 @@
+"""The times of an executor's ops, gathered for a client's profile."""
+
+from collections.abc import Callable
+
+from teletensor._wire import worker_pb2 as pb
+from teletensor_server.state.journal import CallSite
+
+_MAX_WORDS = 7 * 512
+
+
+class Timer:
+    def __init__(self, executor: int, send: Callable[[pb.Timings], None]) -> None:
+        self._executor = executor
+        self._send = send
+        self._origins: dict[tuple[str, str, CallSite], int] = {}
+        self._words: list[int] = []
+
+    def add(self, id: int, origin: tuple[str, str, CallSite], *figures: int) -> None:
+        self._words += (id, self._origins.setdefault(origin, len(self._origins)), *figures)
+        if len(self._words) >= _MAX_WORDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._words:
+            timings = pb.Timings(executor=self._executor, words=self._words)
+            for op, device, site in self._origins:
+                timings.origins.add(op=op, device=device, site=site.message)
+            self._origins, self._words = {}, []
+            self._send(timings)
