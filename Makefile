@@ -2,18 +2,44 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Newer generators emit code that protobuf 6.31.1, the oldest that TensorFlow allows, refuses.
 GENERATOR := grpcio-tools==1.74.0
+COMMA := ,
 WIRE := client/teletensor/_wire
 
 .PHONY: demo test test-slow lint bench soak generate check-generated clean
+.PHONY: cluster cluster-down wheels kubernetes test-cluster test-tools
 
 demo: .venv/.server
 	$(BIN)/teletensor demo
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow
+
+test-cluster: .venv/.dev
+	$(BIN)/pytest -m cluster
+
+test-tools: .venv/.tools
+	$(BIN)/pytest -m tools
+
+cluster:
+	@docker/cluster.sh
+
+cluster-down:
+	docker compose -f docker/compose.yaml --profile '*' down
+
+# For building the images where there is no network. Run it on the same Python and platform.
+wheels: | $(BIN)/python
+	$(BIN)/python -m pip download --quiet --dest docker/wheels --only-binary :all: hatchling \
+		$$($(BIN)/python docker/requirements.py server-no-tensorflow) \
+		'$(or $(TENSORFLOW),tensorflow-cpu>=2.22$(COMMA)<2.23)'
+
+kubernetes:
+	kubectl apply -k docker/kubernetes
+	@token=$$(kubectl get secret teletensor -o 'jsonpath={.data.token}') && test -n "$$token" || \
+		printf '{"stringData": {"token": "%s"}}' "$$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')" | \
+		kubectl patch secret teletensor --patch-file /dev/stdin
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -54,6 +80,10 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[server,examples,dev]'
 	touch $@ .venv/.server
+
+.venv/.tools: .venv/.dev
+	$(BIN)/python -m pip install --quiet --editable '.[ray]' selenium
+	touch $@
 
 # The generator needs an older protobuf than the rest, so it has an environment of its own.
 .venv/generator/.ready: Makefile | $(BIN)/python

@@ -3,8 +3,6 @@ import json
 import re
 import socket
 import ssl
-import urllib.error
-import urllib.request
 
 import numpy as np
 import pytest
@@ -13,21 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import teletensor as tt
 from teletensor._wire import worker_pb2 as pb
 from tests.support.ops import Gate
+from tests.support.web import HOSTILE, get
 from tests.support.workers import Daemon, eventually, run, unused_address
-
-HOSTILE = "<script>alert(1)</script>\x1b[2J\n[red]x"
-
-
-def get(url, token=None, context=None, **headers):
-    headers |= {"Authorization": f"Bearer {token}"} if token else {}
-    opener = urllib.request.build_opener(
-        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
-    )
-    try:
-        with opener.open(urllib.request.Request(url, headers=headers), timeout=30) as response:
-            return response.status, response.read().decode()
-    except urllib.error.HTTPError as error:
-        return error.code, error.read().decode()
 
 
 @pytest.fixture(scope="module")

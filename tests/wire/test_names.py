@@ -1,5 +1,6 @@
 import contextlib
 import pickle
+import re
 
 import grpc
 import numpy as np
@@ -68,7 +69,7 @@ def test_addresses_as_typed(text, expected):
     "text", ["", "7100", "box:", "box:0", "box:99999", "http://box:1", 7100, "::1:7100", "[1:2]:3"]
 )
 def test_bad_addresses(text):
-    with pytest.raises(tt.errors.InvalidArgumentError, match=repr(text)):
+    with pytest.raises(tt.errors.InvalidArgumentError, match=re.escape(repr(text))):
         parse_address(text)
 
 

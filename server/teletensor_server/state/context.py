@@ -1,5 +1,6 @@
 """All that a worker holds for one client."""
 
+import logging
 import threading
 import time
 from collections import deque
@@ -15,6 +16,7 @@ from teletensor._wire.errors import (
     InvalidArgumentError,
     NotFoundError,
     ResourceExhaustedError,
+    WorkerLostError,
     encode_error,
 )
 from teletensor._wire.protocol import MAX_EXECUTORS
@@ -27,6 +29,8 @@ from teletensor_server.state.journal import Journal
 from teletensor_server.state.metering import Meter
 from teletensor_server.state.quotas import Account, Contents
 from teletensor_server.state.slots import CancelToken, Slot, VariableOrder
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -119,7 +123,12 @@ class Context:
             self.activity.watching(executor, self.ops),
             self._journal.row(self.identity.fingerprint, str(self.identity)) as row,
         ):
-            yield row
+            try:
+                yield row
+            except Exception as error:  # A fault of ours. Its ops would never finish.
+                _log.exception("an executor failed")
+                why = f"an executor failed on the worker: {error!r}"
+                self.end(encode_error(WorkerLostError(why, self.identity.address)))
 
     def note_error(self, error: pb.Error) -> None:
         self.activity.op_failed(self.identity.number, self.identity.user, error)

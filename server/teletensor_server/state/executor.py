@@ -297,7 +297,7 @@ class Executor:
             length, waited = time.time_ns() - start, blocked_at and start - blocked_at
             size = sum(map(self._owner.engine.size_of, results or ()))
             origin_of_op = (kernel.op, place.name, site)
-            timer.add(id, origin_of_op, start, length, waited, size, results is None)
+            timer.add(id, origin_of_op, start, length, waited, size, int(results is None))
 
         if results is not None:
             for slot, value in zip(_outputs(target), results, strict=True):
