@@ -14,7 +14,7 @@ from collections.abc import Callable
 import teletensor as tt
 from teletensor._launch.process import WorkerProcess
 
-OPS = 16_000
+OPS = 64_000
 FETCHES = 300
 
 

@@ -35,7 +35,7 @@ def sh(tmp_path_factory):
     api = f"""kube-apiserver --etcd-servers http://{store} --bind-address 127.0.0.1 --secure-port
         {server.rpartition(":")[2]} --advertise-address 127.0.0.1 --endpoint-reconciler-type none
         --tls-cert-file server.pem --tls-private-key-file server.key --token-auth-file users.csv
-        --service-account-key-file client.key --service-account-signing-key-file client.key
+        --service-account-key-file client.pem --service-account-signing-key-file client.key
         --service-account-issuer test --service-cluster-ip-range 10.96.0.0/24"""
     with ExitStack() as stack:
         log = stack.enter_context(open(folder / "log", "w"))

@@ -97,7 +97,7 @@ def test_the_docs_have_every_flag():
 
 @pytest.mark.parametrize("line", ["ann:a#1  # laptop", '"ann":"a#1"', "'ann:a#1'", " ann : a#1\t"])
 def test_token_lines_as_people_type_them(tmp_path, line):
-    (tmp_path / "tokens").write_text(f"#note\n{line}\nAnn Lee:b")
-    access = Access(read("--token-file", tmp_path / "tokens", "--admin", "Ann Lee, cat"))
-    assert [access.identify(token).name for token in ("a#1", "b")] == ["ann", "Ann Lee"]
+    (tmp_path / "tokens").write_text(f"#note\n{line}\nann team:b")
+    access = Access(read("--token-file", tmp_path / "tokens", "--admin", "ann team, cat"))
+    assert [access.identify(token).name for token in ("a#1", "b")] == ["ann", "ann team"]
     assert [access.identify(token).is_admin for token in ("a#1", "b")] == [False, True]

@@ -70,11 +70,12 @@ def test_work_queued_while_the_engine_is_away_runs_on_the_next(fragile, cluster)
         os.kill(status(fragile.address)["pid"], signal.SIGKILL)
         eventually(lambda: ctx._workers[0].link.down)
         total, doomed = tt.asarray(0), old + 1
-        copy = (tt.ones(1000) + 1).to_device("/task:1")
+        copy = (tt.ones(1 << 18) + 1).to_device("/task:1")
         large = tt.asarray(np.arange(1 << 18))
         for _ in range(40_000):  # More than the credit.
             total = total + 1
         assert (int(total), float(copy[0]), int(large[-1])) == (40_000, 2, (1 << 18) - 1)
+        assert ctx.stats().bytes_received < 400_000  # The copy did not pass through here.
         assert large.numpy().size == 1 << 18
         with pytest.raises(WorkerLostError, match="SIGKILL"):
             doomed.numpy()

@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from teletensor._remote.encoder import Instruction
 from teletensor._remote.handles import ImportedHandle, RemoteHandle
 from teletensor._remote.ids import new_id
 from teletensor._remote.link import Link
+from teletensor._remote.patience import POLL_SECONDS
 from teletensor._remote.worker import Worker
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import AbortedError, Error, WorkerUnreachableError, encode_error
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 _RELAY_SECONDS = 300.0  # Then the direct path is tried again.
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Copy:
     export: RemoteHandle  # Keeps the value on its source until the receiver has done with it.
     ticket: pb.Ticket
@@ -91,6 +93,8 @@ class Copies:
                 self._note_relay(origin, target, copy.ticket.address, reason)
 
         try:
+            if self._redirect(copy, handle, ticket):
+                return
             while handle in self._running:
                 try:
                     origin.bulk.relay(ticket, target.bulk, handle, started)
@@ -107,6 +111,19 @@ class Copies:
             with contextlib.suppress(Error):  # Then the target is gone too, and its waits say so.
                 if handle in self._running:
                     target.bulk.fail(handle, self._wire_form(error, origin))
+
+    def _redirect(self, copy: _Copy, handle: int, ticket: Callable[[], pb.Ticket]) -> bool:
+        """A ticket made before its source had a new context names the old one."""
+        origin = copy.export.device._worker
+        while origin.link.down and handle in self._running:
+            ticket()  # It raises if the value is lost.
+            time.sleep(POLL_SECONDS / 5)
+        old, new = copy.ticket, ticket()
+        if (old.incarnation, old.context) == (new.incarnation, new.context):
+            return False
+        copy.ticket = new
+        copy.target.link.post(Instruction(pb.REDIRECT, (handle,), ticket=new))
+        return True
 
     @staticmethod
     def _wire_form(error: Exception, origin: Worker) -> pb.Error:

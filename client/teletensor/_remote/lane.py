@@ -40,7 +40,7 @@ class Lane:
         """Sends a full batch, and waits if the worker is too far behind."""
         link = self.worker.link
         link.check()
-        if self.spent:
+        if self.spent and len(link.filling) <= 2:  # With more, see `Link._linger`.
             link.flush()
         if self.spent - self._returned >= link.credit:
             recorded("credit", self._wait_for_credit)

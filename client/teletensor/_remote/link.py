@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from teletensor._remote.lane import Lane
 
 _LINGER_SECONDS = 0.001
+_SHARED_LINGER_SECONDS = 0.005
 _MAX_ITEMS = 2048  # In one batch, so that the worker can start before it has read them all.
 _HEARTBEAT_SECONDS = 5.0
 _MAX_LOSSES = 16
@@ -42,6 +43,7 @@ class Link:
     """
 
     listener: Listener
+    filling: set["Link"]  # Those of the context that are gathering a batch.
 
     def __init__(self, name: str, address: str, key: bytes, opened: pb.OpenReply) -> None:
         self.name = name
@@ -243,7 +245,7 @@ class Link:
                 items = [self._inbox.get(timeout=self._heartbeat)]
             except Empty:
                 return None
-            self._hurry.acquire(timeout=_LINGER_SECONDS)
+            self._linger()
             waiting = self._inbox.qsize()
             items += self._take(min(waiting, _MAX_ITEMS))
             if waiting > _MAX_ITEMS:
@@ -256,6 +258,22 @@ class Link:
         except Exception as error:  # What was taken is gone, so nothing after it can be trusted.
             self.lose_for_good(f"the client could not encode a batch: {error!r}")
             return []
+
+    def _linger(self) -> None:
+        """A message costs as much as dozens of ops, and ops dealt out to many links fill none soon.
+
+        So while many are filling and ops keep coming, each waits in proportion to their number.
+        """
+        self.filling.add(self)
+        pause, waited, count = _LINGER_SECONDS, 0.0, 0
+        while not self._hurry.acquire(timeout=pause):
+            waited += pause
+            before, count = count, self._inbox.qsize()
+            left = (len(self.filling) - 2) * _SHARED_LINGER_SECONDS - waited
+            if count == before or left <= 0 or count >= _MAX_ITEMS // 2:
+                break
+            pause = min(8 * pause, left)
+        self.filling.discard(self)
 
     def receive(self, message: bytes) -> bool:
         """Returns whether the stream goes on."""

@@ -33,6 +33,7 @@ class Question(NamedTuple):
 class Waits:
     def __init__(self, reconnect_timeout: float) -> None:
         self.links: list[Link] = []
+        self.filling: set[Link] = set()
         self.failures = Failures()
         self.round_trips = 0
         self._reconnect_timeout = reconnect_timeout

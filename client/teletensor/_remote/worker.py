@@ -38,7 +38,7 @@ class Worker:
         self.link = Link(
             opened.address_space, str(opened.address), opened.request.key, opened.reply
         )
-        self.link.listener = listener
+        self.link.listener, self.link.filling = listener, waits.filling
         self.link.bytes_received = opened.reply.ByteSize()
         self.bulk = Bulk(self.link, Stub(opened.address, opened.credentials, bulk=True), waits)
         self.credentials = opened.credentials

@@ -26,6 +26,7 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     PROFILE: _ClassVar[Opcode]
     FINISH: _ClassVar[Opcode]
     HALT: _ClassVar[Opcode]
+    REDIRECT: _ClassVar[Opcode]
 OPCODE_UNSPECIFIED: Opcode
 SELECT: Opcode
 PUT: Opcode
@@ -43,6 +44,7 @@ ANALYZE: Opcode
 PROFILE: Opcode
 FINISH: Opcode
 HALT: Opcode
+REDIRECT: Opcode
 
 class OpenRequest(_message.Message):
     __slots__ = ("min_version", "max_version", "key", "lease_seconds", "address_space", "address", "known_catalogs", "peer_ca", "release", "client")

@@ -93,7 +93,13 @@ class _Import:
         self._report = report
         self._lock = threading.Lock()
         self._attempt: Slot | None = None  # Done when the thread that is pulling stops.
-        self._relayed = False
+        self._news: Slot | None = None  # While it is relayed: done when there is a new ticket.
+
+    def redirect(self, ticket: pb.Ticket) -> None:
+        if (news := self._news) is not None:
+            self._ticket.CopyFrom(ticket)
+            self._news = None
+            news.succeed(None)
 
     def fill(self, slot: Slot, token: CancelToken) -> None:
         while not (slot.done or token.cancelled):
@@ -104,10 +110,10 @@ class _Import:
                 token.wait_for(theirs)
                 continue
             try:
-                if self._relayed:
-                    token.wait_for(slot)
+                if (news := self._news) is not None:
+                    token.wait_for(slot, news)
                 elif reason := self._pull(slot, token):
-                    self._relayed = True
+                    self._news = Slot()
                     self._report(reason)
             except Exception as error:
                 slot.fail(explain(error))

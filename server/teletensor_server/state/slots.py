@@ -18,6 +18,8 @@ class Source(Protocol):
     def fill(self, slot: "Slot", token: "CancelToken") -> None:
         """Returns when the slot is done, or `token` is cancelled."""
 
+    def redirect(self, ticket: pb.Ticket) -> None: ...
+
 
 class Slot:
     """Pending at first, then a value or an error for good.
@@ -119,8 +121,10 @@ class CancelToken:
         finally:
             self._interrupts.discard(interrupt)
 
-    def wait_for(self, slot: Slot) -> None:
+    def wait_for(self, *slots: Slot) -> None:
+        """Until any of them is done."""
         woken = threading.Event()
-        slot.when_done(lambda _: woken.set())
+        for slot in slots:
+            slot.when_done(lambda _: woken.set())
         with self.interrupting(woken.set):
             woken.wait()

@@ -93,7 +93,7 @@ def _ops(worker: Worker) -> _Markup:
         "Ops a second",
         _tag("p", f"{ops.per_second:,.0f}", class_="figure", id="rate"),
         _tag("svg", _tag("polyline", points=points), **box),
-        _tag("p", f"peak {peak:,.0f} in two minutes · {ops.total:,} in all", class_="faint"),
+        _tag("p", f"peak {peak:,.0f} · {ops.total:,} in all", class_="faint"),
     )
 
 

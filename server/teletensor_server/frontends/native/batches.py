@@ -70,6 +70,7 @@ class BatchReader:
             pb.SETTLE: (self._settle, 2),
             pb.ANALYZE: (self._analyze, 2),
             pb.PROFILE: (self._profile, 1),
+            pb.REDIRECT: (self._redirect, 2),
             pb.HALT: (self._halt, 1),
             pb.FINISH: (self._finish, 2),
         }
@@ -232,6 +233,11 @@ class BatchReader:
         report = partial(self._outbox.import_report, handle)
         slot = import_slot(self._peers, self._context, self._ticket(index), report)
         self._context.slots[handle] = self._context.imports[handle] = slot
+
+    def _redirect(self, handle: int, index: int) -> None:
+        ticket, slot = self._ticket(index), self._context.imports.get(handle)
+        if slot is not None and slot.source is not None:
+            slot.source.redirect(ticket)
 
     def _executors(self, id: int) -> list[Executor]:
         """The executor with this id, if there is one, or all for 0."""
