@@ -37,7 +37,8 @@ wheels: | $(BIN)/python
 
 kubernetes:
 	kubectl apply -k docker/kubernetes
-	@token=$$(kubectl get secret teletensor -o 'jsonpath={.data.token}') && test -n "$$token" || \
+	@token=$$(kubectl get secret teletensor -o 'jsonpath={.data.token}') || exit; \
+		test -n "$$token" || \
 		printf '{"stringData": {"token": "%s"}}' "$$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')" | \
 		kubectl patch secret teletensor --patch-file /dev/stdin
 
@@ -49,6 +50,7 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/teletensor bench $$($(BIN)/python benchmarks/installed_peers.py)
+	$(BIN)/python benchmarks/parallel.py
 
 soak: .venv/.dev
 	$(BIN)/python benchmarks/soak.py

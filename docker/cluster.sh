@@ -23,7 +23,7 @@ fi
 published() { docker compose port "$1" "$2"; }
 cat <<END
 
-The cluster is up. To connect from this machine:
+The cluster is up. To connect from this machine, after \`pip install .\`:
 
     export TELETENSOR_CLUSTER=$(published worker0 7100),$(published worker1 7100)
     export TELETENSOR_TOKEN=\$(sed -n 's/^TELETENSOR_TOKEN=//p' '$PWD/.env')

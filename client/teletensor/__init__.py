@@ -8,6 +8,7 @@ from math import e as e, inf as inf, nan as nan, pi as pi
 
 from teletensor import (
     cluster as cluster,
+    collective as collective,
     errors as errors,
     fft as fft,
     linalg as linalg,
@@ -44,11 +45,17 @@ from teletensor._core.device import Device as Device
 from teletensor._core.fetch import fetch as fetch, fetch_async as fetch_async
 from teletensor._core.scope import device as device
 from teletensor._core.tensor import Tensor as Tensor
+from teletensor._devices.custom import CustomDevice as CustomDevice, DeviceOp as DeviceOp
+from teletensor._devices.logging_device import LoggingDevice as LoggingDevice
+from teletensor._devices.packed import pack as pack
+from teletensor._devices.parallel import ParallelDevice as ParallelDevice
 from teletensor._launch.connect import connect as connect
 from teletensor._launch.local import local as local
 from teletensor._remote.context import Context as Context
 from teletensor._remote.executor import Executor as Executor
 from teletensor._remote.profile import Profile as Profile, profile as profile
+from teletensor._sharing import names as _names
+from teletensor._sharing.queues import Queue as Queue
 from teletensor._tracing.control import cond as cond, while_loop as while_loop
 from teletensor._tracing.function import function as function
 from teletensor._tracing.graph import Graph as Graph
@@ -82,3 +89,4 @@ newaxis = None
 
 _operators.install()
 _methods.install()
+_names.install()

@@ -6,6 +6,6 @@ resources:
   - statefulset.yaml
   - networkpolicy.yaml
 images:
-  # Set newName to where you pushed the image.
+  # Set newName to where you pushed the image. Give each build a new tag, or pods keep the old.
   - name: teletensor-worker
-    newTag: latest
+    newTag: 0.1.0

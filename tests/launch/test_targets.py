@@ -7,7 +7,7 @@ import pytest
 
 import teletensor as tt
 from teletensor._launch.slurm import expand
-from teletensor._launch.targets import read_target
+from teletensor._remote.targets import read_target
 from tests.support.workers import Daemon, eventually, run, status
 
 
@@ -52,7 +52,7 @@ def test_the_addresses_behind_a_name_are_in_a_stable_order(monkeypatch):
         fake_dns(monkeypatch, {"svc": order}, {"10.0.0.9": "host.example"})
         assert list(named("dns:svc:5").values()) == ["10.0.0.9:5", "10.0.0.10:5", "10.0.0.100:5"]
     with pytest.raises(tt.errors.WorkerUnreachableError, match="behind absent"):
-        tt.connect("dns:///absent")
+        tt.connect("dns:///absent", timeout=1)
 
 
 def test_pods_are_dialled_by_their_own_names(monkeypatch):

@@ -91,3 +91,19 @@ def test_nothing_is_sent_once_it_is_off(ctx):
     with tt.profile():
         assert received() > 10_000
     assert received() < 500
+
+
+def test_a_wait_inside_a_library_or_on_a_future_is_the_callers(ctx):
+    gate, x = Gate(), tt.ones(3)
+    with tt.Executor():
+        blocked = gate.block()  # It is no part of the profile, and does not hold up its end.
+    with tt.profile() as p:
+        line = this_line() + 1
+        np.testing.assert_allclose(x + 1, 2)
+        assert p.op_names[0] == "AddV2"
+    assert {(wait.file, wait.line) for wait in p.waits} == {(__file__, line)}
+    assert "missing" not in str(p)
+    with tt.profile() as p:
+        threading.Timer(0.3, gate.open).start()
+        tt.fetch_async(blocked).result()
+    assert [(wait.kind, wait.line) for wait in p.waits] == [("fetch", this_line() - 1)]

@@ -40,7 +40,7 @@ def test_an_abort_is_told_to_everyone_and_the_engine_comes_back(fragile, cluster
         restarts = status(fragile.address)["restarts"]
 
         line = this_line() + 1
-        tt.raw_ops.Abort()
+        tt.raw_ops.Abort(error_msg="\x1b[2J\nforged")
         with pytest.raises(WorkerLostError, match=rf"SIGABRT.*Abort, queued at {__file__}:{line} "):
             ctx.sync()
         with pytest.raises(WorkerLostError, match="restarted") as caught:
@@ -48,6 +48,8 @@ def test_an_abort_is_told_to_everyone_and_the_engine_comes_back(fragile, cluster
         assert "Abort," not in str(caught.value)
         assert caught.value.address == fragile.address
         assert f"{__file__}:{line}" in fragile.output()
+        assert "\x1b" not in fragile.output()
+        assert "engine: forged" in fragile.output()
 
         for _ in range(2):  # Before there is a new context, and after.
             for lost in (old, old + 1, old.to_device("/task:1") + 1, weights):

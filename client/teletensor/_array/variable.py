@@ -26,6 +26,14 @@ def value_of(resource: Handle) -> Handle:
     return _stand_in(resource).current()
 
 
+def variable_of(resource: Handle, about: VariableInfo) -> "Variable":
+    """A Variable for one that exists on a worker."""
+    variable = object.__new__(Variable)
+    resource.variable = about
+    variable._stand_in = _stand_in(resource)
+    return variable
+
+
 class Variable(Tensor):
     """A tensor that is updated in place. It stays on its device, and dies with its last reference.
 
@@ -108,7 +116,7 @@ class Variable(Tensor):
             if name == "assign" and shape:
                 raise InvalidArgumentError(f"assign: shapes differ: {self.shape} and {shape}")
             check_broadcasts_to(name, shape, self.shape)
-            with DeviceScope(self.device):
+            with DeviceScope(self._resource.device):
                 value = expanded(value, self.shape)
         ops(kernel, self._resource, cast(value, self.dtype), shapes=[], **attrs)
         return self

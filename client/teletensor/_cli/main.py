@@ -1,6 +1,5 @@
 """The commands and their flags. Each imports what it needs when it runs."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -60,11 +59,8 @@ def serve(command: typer.Context) -> None:
     """Run a worker."""
     from teletensor._launch.local import require_server
     from teletensor_server.daemon.supervisor import serve
-    from teletensor_server.policy.sources import read_settings
 
-    given = read_settings(command.args, os.environ)
-    require_server("teletensor serve")
-    serve(given)
+    serve(command.args, lambda: require_server("teletensor serve"))
 
 
 @app.command()

@@ -26,6 +26,8 @@ class Backend(Protocol):
     @property
     def default_device(self) -> "Device": ...
 
+    def _adopt(self, device: "Device", name: str) -> None: ...
+
     def _find_device(self, name: str) -> "Device": ...
 
     @property
@@ -55,6 +57,8 @@ class Device:
     """A place where tensors live. `str(device)` is its full name, and devices compare by that."""
 
     _runs_ops = True
+    _is_custom = False
+    _removed = False
 
     def __init__(self, context: Backend, name: str) -> None:
         self._context = context
@@ -73,6 +77,24 @@ class Device:
 
     def _put(self, executor: Any, array: Array, dtype: DType) -> Handle:
         """A snapshot of `array`, as `dtype`."""
+        raise NotImplementedError
+
+    def _plain(self, handle: Handle, device: "Device | None") -> Handle:
+        """`handle`, or for a custom device's, an ordinary copy. That is on `device` if given."""
+        return handle
+
+    def _parts(self, handle: Handle) -> Sequence[Handle]:
+        """The handles that a custom device's is known to be made of."""
+        return ()
+
+    def _members(self) -> Sequence["Device"]:
+        """The devices that a custom device is known to be made of."""
+        return ()
+
+    def _learn_shape(self, handle: Handle) -> None:
+        raise NotImplementedError  # Its context does that, unless it is a custom device.
+
+    def _summarize(self, handle: Handle) -> str:
         raise NotImplementedError
 
     def __eq__(self, other: object) -> bool:

@@ -1,6 +1,7 @@
 """The one function that every op goes through, and where it places them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from teletensor._core.device import Backend, Device
 from teletensor._core.handle import Handle, Shape
@@ -38,16 +39,33 @@ class Handler:
 class VariableHandle(Handle):
     """A variable where a value is expected. Each op that takes it reads it afresh."""
 
-    __slots__ = ("_read", "resource")
+    __slots__ = ("choose", "read", "resource")
 
     def __init__(self, resource: Handle, read: Signature) -> None:
-        self.resource, self._read = resource, read
+        self.resource, self.read = resource, read
         self.device, self.ref = resource.device, resource.ref
         self.dtype, self.shape, _ = resource.variable
         self.value = self.mirrors = None
+        # For a packed variable: gives the one to use on a device.
+        self.choose: Callable[[Device | str | None], VariableHandle] | None = None
 
     def current(self) -> Handle:
-        return dispatch(self._read, (self.resource,), (self.shape,), self.device)[0]
+        if self.choose is not None:
+            return self.choose(current_scope().device).current()
+        return dispatch(self.read, (self.resource,), (self.shape,), self.device)[0]
+
+
+def _is_packed(handle: Handle) -> bool:
+    return type(handle) is VariableHandle and handle.choose is not None
+
+
+def _read_variables(op: str, inputs: Sequence[Any], device: Device | str | None) -> list[Handle]:
+    for handle in inputs:
+        if type(handle) is VariableHandle and handle.choose is not None:
+            target = place(op, inputs, device)
+            inputs = [each.choose(target) if _is_packed(each) else each for each in inputs]
+            break
+    return [each.current() for each in inputs]
 
 
 def dispatch(
@@ -62,7 +80,7 @@ def dispatch(
         device = scope.device
     for handle in inputs:
         if type(handle) is VariableHandle:
-            inputs = [each.current() for each in inputs]
+            inputs = _read_variables(signature.op, inputs, device)
             break
     if scope.handler is not None:
         return scope.handler.run(signature, inputs, shapes, device)
@@ -80,9 +98,11 @@ def dispatch(
 
 
 def place(op: str, inputs: Sequence[Handle], wanted: Device | str | None) -> Device:
-    """With its resource; else on `wanted`; else with its largest input; else on the default."""
+    """With its resource; else on `wanted`; else on an input's custom device; else with its largest
+    input; else on the default."""
     context: Backend | None = None
     pinned: Device | None = None
+    custom: Device | None = None
     for handle in inputs:
         device = handle.device
         if device is None:
@@ -95,14 +115,24 @@ def place(op: str, inputs: Sequence[Handle], wanted: Device | str | None) -> Dev
         context = device._context
         if handle.dtype is dtypes.resource and pinned is None:
             pinned = device
+        if device._is_custom and op != "ParallelPack":
+            if custom is not None and device is not custom:
+                raise InvalidArgumentError(
+                    f"{op}: its inputs are on two custom devices, {custom} and {device}"
+                )
+            custom = device
     if pinned is not None:
         return pinned
     if wanted is not None:
         return resolve(wanted, context)
-    largest, most = None, -1
+    if custom is not None:
+        return custom
+    largest, most = None, -2
     for handle in inputs:
-        if handle.device is not None and handle.device._runs_ops and handle.known_bytes > most:
-            largest, most = handle.device, handle.known_bytes
+        if handle.device is not None and handle.device._runs_ops:
+            size = -1 if _is_packed(handle) else handle.known_bytes  # It is wherever the op is.
+            if size > most:
+                largest, most = handle.device, size
     return largest or (context or default_context()).default_device
 
 

@@ -147,6 +147,8 @@ def names() -> list[str]:
 
 def written_attrs(signature: Signature) -> dict[str, Any]:
     """All of an op's attrs, defaults included, as a program would write them."""
+    if signature.driver is not None:
+        return {}
     definition = current_catalog()[signature.op]
     return {
         name: as_written(

@@ -5,14 +5,14 @@ from typing import Any
 
 from teletensor._core.device import Device
 from teletensor._core.scope import contexts
-from teletensor._launch.targets import CLUSTER_VARIABLE, Target, read_target
 from teletensor._remote import catalogs
 from teletensor._remote.context import Context
 from teletensor._remote.grpc_calls import open_all
+from teletensor._remote.members import check_names
 from teletensor._remote.options import Options, Placement
+from teletensor._remote.targets import CLUSTER_VARIABLE, Target, read_target
 from teletensor._wire import dtypes
 from teletensor._wire.credentials import TLS, Credentials
-from teletensor._wire.errors import InvalidArgumentError
 from teletensor._wire.grpc_stub import check_not_forked
 
 
@@ -58,12 +58,8 @@ def connect(
 
 
 def open_context(target: Target | None, options: Options) -> Context:
-    cluster = read_target(target)
-    if options.host_address_space in cluster:
-        raise InvalidArgumentError(
-            f"{options.host_address_space} names both this client and a worker: "
-            "pass another job= or task="
-        )
+    cluster = read_target(target, options.timeout)
+    check_names(cluster, options)
     opened = open_all(cluster, options, catalogs.known_hashes())
     first = opened[0].reply
     return Context(opened, catalogs.find_or_add(first.catalog_hash, first.catalog), options)

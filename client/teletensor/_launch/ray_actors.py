@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import secrets
+import sys
 import threading
 from typing import Any
 
@@ -73,17 +74,17 @@ def ray(
 
     with contextlib.ExitStack() as cleanup:
         actors = []
-        for _ in range(workers):
-            actors.append(_Actor(library, keeper.remote(token, flags)))
-            cleanup.callback(actors[-1].stop)
         try:
+            for _ in range(workers):
+                actors.append(_Actor(library, keeper.remote(token, flags)))
+                cleanup.callback(actors[-1].stop)
             addresses = library.get([each.ask() for each in actors], timeout=timeout)
         except library.exceptions.GetTimeoutError:
             raise UnavailableError(
                 f"Ray did not start {workers} workers with {resources or 'no resources'} each "
                 f"within {timeout:g} s. Its cluster has {library.cluster_resources()}"
             ) from None
-        except library.exceptions.RayError as error:
+        except (library.exceptions.RayError, ValueError) as error:
             raise UnavailableError(f"Ray could not start a worker: {error}") from None
         if failure := next((each for each in addresses if isinstance(each, Error)), None):
             raise failure
@@ -130,6 +131,7 @@ class _Keeper:
 
     def _follow(self) -> None:
         self._process.wait()
+        print(f"teletensor: {self._process.post_mortem()}", file=sys.stderr, flush=True)
         os._exit(1)
 
     def address(self) -> str | Error:

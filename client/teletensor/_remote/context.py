@@ -8,11 +8,13 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
 from teletensor._core.callers import warn
 from teletensor._core.device import Device
+from teletensor._core.dispatch import resolve
 from teletensor._core.handle import Handle
 from teletensor._core.notebook import html_table
 from teletensor._core.opdefs import Catalog
@@ -20,7 +22,7 @@ from teletensor._core.scope import contexts, current_scope, scoped
 from teletensor._core.signature import Signature
 from teletensor._remote import fetching
 from teletensor._remote.copies import Copies
-from teletensor._remote.devices import HostDevice, RemoteDevice
+from teletensor._remote.devices import RemoteDevice
 from teletensor._remote.encoder import Instruction
 from teletensor._remote.executor import Executor
 from teletensor._remote.futures import Futures
@@ -28,13 +30,15 @@ from teletensor._remote.handles import RemoteHandle
 from teletensor._remote.ids import new_id
 from teletensor._remote.lane import Lane
 from teletensor._remote.link import Link
+from teletensor._remote.members import Members
 from teletensor._remote.options import Options
 from teletensor._remote.recording import recorders
+from teletensor._remote.targets import Target, read_target
 from teletensor._remote.waits import Question, Waits
 from teletensor._remote.worker import Opened, Worker
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.codec import Array
-from teletensor._wire.device_names import parse_device_name
+from teletensor._wire.credentials import TLS, Credentials
 from teletensor._wire.errors import (
     Error,
     FailedPreconditionError,
@@ -78,6 +82,8 @@ class Context:
     `connect` and `local` make one. `with context:` closes it at the end of the block.
     """
 
+    _make_sharing: ClassVar[Callable[["Context"], Any]]  # The package `_sharing` sets it.
+
     def __init__(self, opened: Sequence[Opened], catalog: Catalog, options: Options) -> None:
         self._catalog = Catalog.latest = catalog
         self._default_float = options.default_float
@@ -91,22 +97,15 @@ class Context:
         self._closed: Callable[[], Error] | None = None
         self._closing = threading.RLock()
         self._on_close: list[Callable[[], None]] = []
-        self._listener = listener = _Listener(self._waits, self._copies)
-        self._workers = [Worker(each, self._waits, listener) for each in opened]
-        self._devices = [
-            RemoteDevice(self, f"{each.address_space}/device:{name}", worker, index)
-            for each, worker in zip(opened, self._workers, strict=True)
-            for index, name in enumerate(each.reply.devices)
-        ]
-        self._host = HostDevice(self, f"{options.host_address_space}/device:CPU:0")
-        self._found: dict[str, Device] = {}
-        first = [device for device in self._devices if device._worker is self._workers[0]]
-        self._default: Device = next((d for d in first if d._parsed.type == "GPU"), first[0])
+        self._listener = _Listener(self._waits, self._copies)
+        self._options = options
+        self._members = members = Members(self, options)
+        members.begin(opened)
         try:
             if options.device is not None:
-                self._default = self._find_device(str(options.device))
-            if self._default is self._host:
-                raise UnknownDeviceError(f"{self._host} runs no ops, so it cannot be the default")
+                members.default = members.find(str(options.device))
+            if members.default is members.host:
+                raise UnknownDeviceError(f"{members.host} runs no ops, so it cannot be the default")
         except Error:
             self.close()
             raise
@@ -122,16 +121,16 @@ class Context:
     @property
     def default_device(self) -> Device:
         """Where an op runs when neither its inputs nor a `device` block say otherwise."""
-        return self._default
+        return self._members.default
 
     @property
     def host_device(self) -> Device:
         """The client's own device. It holds data and runs no ops."""
-        return self._host
+        return self._members.host
 
     @property
     def host_address_space(self) -> str:
-        return self._host.address_space
+        return self._members.host.address_space
 
     @property
     def addresses(self) -> list[str]:
@@ -166,6 +165,76 @@ class Context:
         for link in self._waits.links:
             link.post(Instruction(pb.CANCEL, (0,)))
         self._waits.flush()
+
+    def update_cluster(
+        self,
+        target: Target,
+        *,
+        timeout: float = 10,
+        token: str | None = None,
+        tls: TLS | None = None,
+    ) -> None:
+        """Makes `target`, in any form that `connect` takes, the context's workers.
+
+        A worker whose address is still there keeps its tensors, under its new name if it has one.
+        If a new one cannot be reached within `timeout` seconds, nothing changes. `token` and `tls`
+        are for the new ones, if they differ from the context's.
+        """
+        self._check_open()
+        given, old = Credentials.find(token, tls), self._options.credentials
+        credentials = Credentials(
+            old.token if token is None else given.token, old.tls if tls is None else given.tls
+        )
+        options = replace(self._options, timeout=timeout, credentials=credentials)
+        self._members.update(read_target(target, timeout), options)
+
+    def check_alive(self, device: Device | str, timeout: float = 5) -> bool:
+        """Whether the worker of `device` answers within `timeout` seconds, and is serving."""
+        self._check_open()
+        replace(self._options, timeout=timeout)  # It checks the value.
+        device = resolve(device, self)
+        if isinstance(device, RemoteDevice):
+            return device._worker.answers(min(timeout, 3600))
+        return all(self.check_alive(each, timeout) for each in device._members())
+
+    def register_device(self, device: Device, name: str) -> None:
+        """Gives a `CustomDevice` a full name, by which `tt.device` and others then find it."""
+        self._check_open()
+        self._members.register(device, name, keep=True)
+
+    def publish(
+        self, name: str, value: Any, ttl: float | None = None, *, replace: bool = False
+    ) -> None:
+        """Keeps a tensor, a variable or a nest of them on its worker, for other clients to look up.
+
+        It waits for the value. That stays until it is unpublished, `ttl` seconds pass or the worker
+        restarts. Names are private to the token's name. A taken one is an error unless `replace`.
+        """
+        self._sharing.publish(name, value, ttl, replace)
+
+    def lookup(self, name: str) -> Any:
+        """What is published as `name`. No data moves, and a variable is the very same one."""
+        return self._sharing.lookup(name)
+
+    def unpublish(self, name: str) -> None:
+        """Frees the name. Those who have looked it up keep what they have."""
+        self._sharing.unpublish(name)
+
+    def published(self) -> list[str]:
+        """The names on all workers, sorted."""
+        return list(self._sharing.published())
+
+    def barrier(self, name: str, parties: int, timeout: float | None = None) -> None:
+        """Waits until `parties` callers have come, each with its updates finished.
+
+        After `timeout` seconds it raises `DeadlineExceededError`, with how many came.
+        """
+        self._sharing.barrier(name, parties, timeout)
+
+    @property
+    def kv(self) -> Any:
+        """A small key-value store on the first worker, with `set`, `get` and `delete`."""
+        return self._sharing.kv
 
     def stats(self) -> Stats:
         """Counts of ops, waits and bytes. It does not wait."""
@@ -241,7 +310,7 @@ class Context:
                 device,
                 device._link.address,
                 state(device._link),
-                "default" * (device is self._default),
+                "default" * (device is self.default_device),
             )
             for device in self._devices
         ]
@@ -254,14 +323,15 @@ class Context:
 
     @property
     def _has_lost(self) -> bool:
-        return self._listener.any_lost
+        return self._listener.any_lost or self._members.changed
 
-    @staticmethod
-    def _is_lost(handle: Handle) -> bool:
+    def _is_lost(self, handle: Handle) -> bool:
         if not isinstance(handle, RemoteHandle):
-            return False
+            return handle.device is not None and any(
+                map(self._is_lost, handle.device._parts(handle))
+            )
         loss = handle.device._link.loss
-        return loss is not None and loss.took(handle.ref)
+        return handle.device._removed or (loss is not None and loss.took(handle.ref))
 
     def _check_open(self) -> None:
         if self._closed is not None:
@@ -272,21 +342,29 @@ class Context:
         lanes = [lane for lane in self._lanes() if lane.worker in workers]
         self._waits.finish(questions, lanes)
 
+    @property
+    def _workers(self) -> list[Worker]:
+        return self._members.workers
+
+    @property
+    def _devices(self) -> list[RemoteDevice]:
+        return self._members.devices
+
+    def _devices_of(self, worker: Worker) -> list[RemoteDevice]:
+        return self._members.of(worker)
+
     def _find_device(self, name: str) -> Device:
-        device = self._found.get(name)
-        if device is None:
-            wanted = parse_device_name(name)
-            candidates = (*self._devices, self._host)
-            device = next((each for each in candidates if wanted.matches(each._parsed)), None)
-            if device is None:
-                known = ", ".join(map(str, self._devices[:8])) + ", ..." * (len(self._devices) > 8)
-                raise UnknownDeviceError(f"unknown device {name!r}; the devices are {known}")
-            self._found[name] = device
-        return device
+        return self._members.find(name)
+
+    def _adopt(self, device: Device, name: str) -> None:
+        self._members.register(device, name, keep=False)
+
+    @cached_property
+    def _sharing(self) -> Any:
+        return type(self)._make_sharing(self)
 
     def _lanes(self) -> list[Lane]:
-        references = [each for link in self._waits.links for each in link.lanes.valuerefs()]
-        return [lane for reference in references if (lane := reference())]
+        return [lane for link in self._waits.links for lane in link.live_lanes()]
 
     def _current_lanes(self) -> list[Lane]:
         executor: Executor = current_scope().executor or self._executor
@@ -294,7 +372,7 @@ class Context:
 
     def _fetch(self, handles: Sequence[Handle], timeout: float | None = None) -> list[Array]:
         self._check_open()
-        fetch = fetching.Fetch(self._waits, self._current_lanes(), handles, timeout)
+        fetch = fetching.Fetch(self._waits, self._current_lanes(), _plain(handles), timeout)
         fetch.inquiry.wait()
         return fetch.finish()
 
@@ -302,11 +380,14 @@ class Context:
         self, handles: Sequence[Handle], timeout: float | None, then: Callable[[list[Array]], Any]
     ) -> Future[Any]:
         self._check_open()
-        fetch = fetching.Fetch(self._waits, self._current_lanes(), handles, timeout)
+        fetch = fetching.Fetch(self._waits, self._current_lanes(), _plain(handles), timeout)
         return self._futures.start(fetch, then)
 
     def _learn_shape(self, handle: Handle) -> None:
-        fetching.learn_shape(self._waits, self._current_lanes(), handle)
+        if handle.device is not None and handle.device._is_custom:
+            handle.device._learn_shape(handle)
+        else:
+            fetching.learn_shape(self._waits, self._current_lanes(), handle)
 
     def _analyst(self) -> Link:
         """A worker to do graph tasks. Any will do."""
@@ -334,6 +415,8 @@ class Context:
             link.post(signature)
 
     def _summarize(self, handle: Handle) -> str:
+        if handle.device is not None and handle.device._is_custom:
+            return handle.device._summarize(handle)
         return fetching.summary(self._waits, handle)
 
     def _disown(self) -> None:
@@ -345,6 +428,10 @@ class Context:
         )
         for link in self._waits.links:
             link.end(self._closed)
+
+
+def _plain(handles: Sequence[Handle]) -> list[Handle]:
+    return [each if each.device is None else each.device._plain(each, None) for each in handles]
 
 
 def _close_all() -> None:

@@ -75,6 +75,7 @@ class RemoteDevice(Device):
         self._link = worker.link
         self._post = worker.link.post
         self._index = index
+        self._local_name = name.partition("/device:")[2]
         self._default_lane = context._executor._lane(worker)
 
     def _execute(
@@ -127,7 +128,7 @@ class RemoteDevice(Device):
 
     def _take_over(self, executor: Executor, last: Lane, lane: Lane) -> None:
         """Makes this worker wait for the executor's ops on the last one, and stop if they fail."""
-        if last.worker.link.ended is None:
+        if last.worker.link.ended is None and not last.worker.removed:
             previous = next(each for each in self._context._devices if each._worker is last.worker)
             signature = copy_signature(dtypes.bool)
             executor._last_lane = last
@@ -152,6 +153,8 @@ class RemoteDevice(Device):
         """`handle`, or a copy of it that this worker can use."""
         if isinstance(handle, Symbol):
             raise handle.no_value()
+        if handle.device is not None and handle.device._is_custom:
+            handle = handle.device._plain(handle, self)
         source = handle.device
         remote = isinstance(source, RemoteDevice)
         if type(handle) is Constant or (remote and cast(RemoteDevice, source)._link is self._link):

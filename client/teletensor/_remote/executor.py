@@ -88,7 +88,8 @@ class Executor:
         return lane
 
     def _lanes_of(self, waits: Waits) -> list[Lane]:
-        return [lane for worker, lane in self._lanes.items() if worker.waits is waits]
+        lanes = self._lanes.items()
+        return [lane for worker, lane in lanes if worker.waits is waits and not worker.removed]
 
     def _by_context(self) -> dict[Waits, list[Lane]]:
         workers = [worker for worker in self._lanes if not worker.closed] or list(self._lanes)

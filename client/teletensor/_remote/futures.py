@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from teletensor._remote.fetching import Fetch
 from teletensor._remote.patience import POLL_SECONDS
+from teletensor._remote.recording import recorded
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import CancelledError
@@ -18,11 +20,16 @@ from teletensor._wire.errors import CancelledError
 _IDLE_SECONDS = 1.0  # Then the thread ends; the next fetch starts another.
 
 
+class _Result(Future[Any]):
+    def result(self, timeout: float | None = None) -> Any:
+        return recorded(None if self.done() else "fetch", partial(super().result, timeout))
+
+
 @dataclass(eq=False)
 class _Pending:
     fetch: Fetch
     then: Callable[[list[Array]], Any]
-    future: Future[Any] = field(default_factory=Future)
+    future: Future[Any] = field(default_factory=_Result)
 
     def check(self) -> None:
         if self.future.cancelled():
@@ -93,7 +100,9 @@ class Futures:
         if pending in waiting and inquiry.done:
             waiting.remove(pending)
             if pending.fetch.downloads:  # It must not hold up the small ones.
-                threading.Thread(target=pending.finish, daemon=True).start()
+                threading.Thread(
+                    target=pending.finish, name="teletensor-download", daemon=True
+                ).start()
             else:
                 pending.finish()
 

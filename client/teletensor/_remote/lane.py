@@ -34,7 +34,10 @@ class Lane:
         worker.link.lanes[self.id] = self
 
     def __del__(self) -> None:
-        self.worker.link.post(self.id)
+        link = self.worker.link
+        if link.profiles:
+            link.freed_lanes.append((self.id, self.spent))
+        link.post(self.id)
 
     def pace(self) -> None:
         """Sends a full batch, and waits if the worker is too far behind."""

@@ -60,6 +60,7 @@ class Link:
         self.ended: Callable[[], Error] | None = None  # Makes the error for any further use.
         self.loss: Loss | None = None  # The latest.
         self.profiles: list[Callable[[Link, pb.Timings], None]] = []
+        self.freed_lanes: list[tuple[int, int]] = []  # Ids and credit, while it is profiled.
         self.lost = False  # The worker has no context for us.
         self._told_lost: str | None = None
         self._losses: list[pb.Loss] = []
@@ -86,15 +87,17 @@ class Link:
             with contextlib.suppress(RuntimeError):  # Another thread was quicker.
                 self._hurry.release()
 
+    def live_lanes(self) -> list["Lane"]:
+        return [lane for reference in self.lanes.valuerefs() if (lane := reference())]
+
     def check(self) -> None:
         if self.ended is not None:
             raise self.ended()
 
     def end(self, error: Callable[[], Error]) -> None:
         self.ended = error
-        for reference in self.lanes.valuerefs():
-            if lane := reference():
-                lane.limit = 0  # So that its next op checks.
+        for lane in self.live_lanes():
+            lane.limit = 0  # So that its next op checks.
         self.post(None)
 
     @property
@@ -147,7 +150,7 @@ class Link:
         loss = Loss(error, self)
         effects = Counter(item[0].id for item in unsent if type(item) is tuple and item[2].effect)
         failures: list[tuple[Lane | None, pb.Failure]] = []
-        for lane in [lane for reference in self.lanes.valuerefs() if (lane := reference())]:
+        for lane in self.live_lanes():
             lane.start_again()
             if lane.effects - effects[lane.id] > lane.settled:
                 failures.append((lane, pb.Failure(executor=lane.id, no_output=True)))
@@ -192,8 +195,8 @@ class Link:
             self._backlog, self.loss.kept = self.loss.kept, []
             self._backlog += [
                 Instruction(pb.HALT, (lane.id,), (lane, 0))
-                for reference in self.lanes.valuerefs()
-                if (lane := reference()) and lane.stopped_by is not None
+                for lane in self.live_lanes()
+                if lane.stopped_by is not None
             ]
         self.lost = False
 

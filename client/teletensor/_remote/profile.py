@@ -56,6 +56,8 @@ class Profile:
 
     def __init__(self) -> None:
         self._joined: list[Waits] = []
+        self._spent: dict[int, int] = {}  # Each lane's credit at the start, by its id.
+        self._losses: dict[Link, object] = {}
         self._timings: list[tuple[Link, pb.Timings]] = []
         self._stalls: list[Stall] = []
         self._ahead: dict[Link, int] = {}  # How far each worker's clock is ahead of ours.
@@ -87,6 +89,7 @@ class Profile:
                 for link in (link for waits in self._joined for link in waits.links):
                     link.profiles = [each for each in link.profiles if each != self._timed]
                     if not link.profiles:
+                        link.freed_lanes.clear()
                         link.post(Instruction(pb.PROFILE, (0,)))
             self._joined = []
 
@@ -95,6 +98,8 @@ class Profile:
             if waits not in self._joined:
                 self._joined.append(waits)
                 for link in waits.links:
+                    self._losses[link] = link.loss
+                    self._spent |= {lane.id: lane.spent for lane in link.live_lanes()}
                     link.profiles = [*link.profiles, self._timed]
                     link.post(Instruction(pb.PROFILE, (1,)))
 
@@ -106,13 +111,31 @@ class Profile:
 
     def _collect(self, waits: Waits) -> None:
         """An op's error, or a worker's, is left for the program's own waits to raise."""
-        busy = [link for link in waits.links if not (link.ended or link.down)]
+        used = {
+            id: link
+            for link in waits.links
+            # An executor that the program has let go of may still have ops queued.
+            for id, spent in [
+                *((each.id, each.spent) for each in link.live_lanes()),
+                *link.freed_lanes,
+            ]
+            if spent > self._spent.get(id, 0)
+        }
+        busy = [
+            Question(link, pb.FINISH, id)
+            for id, link in used.items()
+            if not (link.ended or link.down)
+        ]
+        self._complete &= not any(
+            link.loss is not self._losses.get(link) or (link.down and not link.ended)
+            for link in used.values()
+        )
         complete, heard, since = False, len(self._timings), time.monotonic()
         with contextlib.suppress(Error):
             while busy and time.monotonic() - since < _BLOCKED_SECONDS:
                 asked = time.monotonic()
-                answers = waits.ask([Question(link, pb.FINISH, 0) for link in busy])
-                busy = [link for link, each in zip(busy, answers, strict=True) if each.blocked]
+                answers = waits.ask(busy)
+                busy = [each for each, answer in zip(busy, answers, strict=True) if answer.blocked]
                 if len(self._timings) != heard or time.monotonic() - asked > _BLOCKED_SECONDS:
                     heard, since = len(self._timings), time.monotonic()
                 time.sleep(0.02 if busy else 0)
@@ -124,7 +147,7 @@ class Profile:
     def _compare_clocks(self, waits: Waits, link: Link) -> None:
         if not (link.ended or link.down):
             before = time.time_ns()
-            (answer,) = waits.ask([Question(link, pb.WAIT, new_id())])  # It has no such executor.
+            (answer,) = waits.ask([Question(link, pb.FINISH, new_id())])  # It has no such executor.
             after = time.time_ns()
             # A clock that falls within the round trip may be right, and is left alone.
             if answer.clock and not before <= answer.clock <= after:

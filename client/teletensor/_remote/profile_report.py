@@ -23,7 +23,7 @@ def tables(
     parts = [
         f"{_count(len(ops), 'op')} ran in {_time(seconds)}. "
         f"The program waited {_count(len(waits), 'time')}, for {_time(waited)}."
-        + ("" if complete else " Ops that were blocked or out of reach are missing.")
+        + ("" if complete else " Ops that were blocked, lost or out of reach may be missing.")
     ]
 
     def work(group: Sequence["OpRecord"]) -> list[str]:
@@ -41,7 +41,7 @@ def tables(
         lines("waited at", "for", rows)
     if ops:
         by_name = _groups(ops, lambda op: op.name)
-        lines("op", "results", [[g[0].name, *work(g), ""] for g in by_name])
+        lines("op", "results", [[g[0].name, *work(g), _failures(g)] for g in by_name])
         by_site = _groups(ops, lambda op: (op.file, op.line))
         lines("queued at", "results", [[_place(g[0]), *work(g), _source(g[0])] for g in by_site])
         by_worker = _groups(ops, lambda op: op.worker)
@@ -59,6 +59,11 @@ def _groups(records: Iterable[_Record], key: Callable[[_Record], Hashable]) -> l
 
 def _totals(group: Sequence[_Record]) -> list[str]:
     return [f"{len(group):,}", _time(sum(each.seconds for each in group))]
+
+
+def _failures(group: Sequence["OpRecord"]) -> str:
+    count = sum(op.failed for op in group)
+    return f"{count:,} failed" if count else ""
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

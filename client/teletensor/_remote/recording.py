@@ -1,16 +1,24 @@
 """What the open profiles are told. With none open, a wait pays for one test of a list."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
-from teletensor._core.callers import program_frame
+import numpy
+
+from teletensor._core.callers import PACKAGE_FOLDER, program_frame
 
 if TYPE_CHECKING:
     from teletensor._remote.waits import Waits
 
 _T = TypeVar("_T")
+_LIBRARIES = (
+    PACKAGE_FOLDER,
+    *(os.path.dirname(each) + os.sep for each in (os.__file__, os.path.dirname(numpy.__file__))),
+)
 
 
 class Stall(NamedTuple):
@@ -43,8 +51,16 @@ def recorded(kind: str | None, wait: Callable[[], _T]) -> _T:
 
 
 def _tell(kind: str, start: int) -> None:
-    length, frame = time.time_ns() - start, program_frame(1)
-    file, thread = frame.f_code.co_filename, threading.current_thread()
-    if file != threading.__file__:  # Or it is one of our own threads, and nobody waited.
-        for recorder in recorders[:]:
-            recorder._stalled(Stall(kind, start, length, file, frame.f_lineno, thread.name))
+    length, thread = time.time_ns() - start, threading.current_thread().name
+    if thread.startswith("teletensor-"):  # One of ours, for which nobody waited.
+        return
+    nearest = program_frame(1)
+    frame: FrameType | None = nearest
+    # A library that reads a tensor makes the line that called it wait.
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    frame = frame or nearest
+    for recorder in recorders[:]:
+        recorder._stalled(
+            Stall(kind, start, length, frame.f_code.co_filename, frame.f_lineno, thread)
+        )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from teletensor._remote.encoder import Instruction
 from teletensor._remote.grpc_bulk import Bulk
 from teletensor._remote.grpc_link import Stream
 from teletensor._remote.link import Link, Listener
@@ -11,7 +12,7 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import Address
 from teletensor._wire.credentials import Credentials
 from teletensor._wire.errors import Error
-from teletensor._wire.grpc_stub import Stub, close_context
+from teletensor._wire.grpc_stub import Stub, close_context, is_serving
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Opened:
 class Worker:
     def __init__(self, opened: Opened, waits: Waits, listener: Listener) -> None:
         self.waits = waits
-        self.closed = False
+        self.closed = self.removed = False
         # Where we started the process ourselves: says how it ended, if it has.
         self.post_mortem: Callable[[], str | None] = lambda: None
         # Where a scheduler may move it: says where it is, if that is known.
@@ -44,7 +45,10 @@ class Worker:
         self.credentials = opened.credentials
         self._stub = opened.stub
         self._stream = Stream(self.link, opened.stub, opened.request, self._stream_broke)
-        waits.links.append(self.link)
+        self._request = opened.request
+        if profiles := next((link.profiles for link in waits.links), None):
+            self.link.profiles = profiles
+            self.link.post(Instruction(pb.PROFILE, (1,)))
         self._stream.start()
 
     def ticket(self, secret: bytes) -> pb.Ticket:
@@ -63,6 +67,17 @@ class Worker:
         if self.link.ended is None and (cause := self.post_mortem()):
             self.link.lose_for_good(cause)
         self.bulk.interrupt()
+
+    def rename(self, name: str) -> None:
+        self.link.name = self._request.address_space = name
+
+    def answers(self, timeout: float) -> bool:
+        """On a connection of its own, which no earlier failure holds back."""
+        stub = Stub(self._address, self.credentials)
+        try:
+            return self.link.ended is None and is_serving(stub, timeout)
+        finally:
+            stub.close()
 
     def _move(self, address: Address) -> None:
         self._address, self.link.address = address, str(address)

@@ -11,6 +11,7 @@ from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Handle, Shape
 from teletensor._core.scope import current_scope
 from teletensor._core.signature import Signature
+from teletensor._core.tensor import move
 from teletensor._tracing.program import Program, free_handles
 from teletensor._tracing.trace import Node
 from teletensor._wire.attrs import AttrValue, FunctionAttr
@@ -22,11 +23,13 @@ class _Segment(NamedTuple):
     device: Device
     signature: Signature | None  # None: the client drives it.
     shapes: list[Shape]
+    moved: list[int]  # The arguments that the program asked to have copied to the device.
 
 
 def _sole_device(node: Node) -> Device | None:
-    """None for a branch or loop that spans devices."""
-    return node.device if len(Program((), [node], ()).devices) == 1 else None
+    """None for what no one worker can run, such as a branch or loop that spans devices."""
+    alone = Program((), [node], ())
+    return node.device if len(alone.devices) == 1 and not alone.driven else None
 
 
 class Compiled:
@@ -40,8 +43,10 @@ class Compiled:
         if current_scope().handler is not None:
             return self.program.replay(values)
         known = dict(zip(self.program.arguments, values, strict=True))
-        for part, device, signature, shapes in self._segments:
+        for part, device, signature, shapes, moved in self._segments:
             inputs = [known.get(each, each) for each in part.arguments]
+            for index in moved:
+                inputs[index] = move(inputs[index], device)
             made = (
                 part.replay(inputs)
                 if signature is None
@@ -66,9 +71,14 @@ class Compiled:
             part = Program([*fed, *free_handles(nodes, (), fed)], nodes, results)
             needed.update(part.arguments)
             signature = None if device is None else self._register(part, device)
-            segments.append(
-                _Segment(part, nodes[0].device, signature, [each.shape for each in results])
-            )
+            copied = {
+                node.inputs[0]
+                for node in nodes
+                if signature and node.signature.copies and node.inputs[0].device is not device
+            }
+            moved = [index for index, each in enumerate(part.arguments) if each in copied]
+            shapes = [each.shape for each in results]
+            segments.append(_Segment(part, nodes[0].device, signature, shapes, moved))
         return segments[::-1]
 
     def _register(self, part: Program, device: Device) -> Signature:

@@ -14,6 +14,7 @@ import numpy as np
 from teletensor._array.conversion import asarray
 from teletensor._array.variable import Variable
 from teletensor._core.callers import warn
+from teletensor._core.device import Device
 from teletensor._core.handle import Handle
 from teletensor._core.nest import map_leaves
 from teletensor._core.scope import current_scope, default_context, scoped
@@ -75,11 +76,16 @@ class _Traced(NamedTuple):
     results: Any
     context: Any
     captured: list[Handle]
+    names: list[tuple[Device, str]]  # The devices that it runs on, as they were called.
 
     @property
     def usable(self) -> bool:
-        """A worker may have lost a constant that tracing made, which only tracing can replace."""
-        return not (self.context._has_lost and any(map(self.context._is_lost, self.captured)))
+        """Only tracing can replace a constant that a worker has lost, or a device that has gone."""
+        context = self.context
+        return not context._has_lost or not (
+            any(map(context._is_lost, self.captured))
+            or any(device._removed or str(device) != name for device, name in self.names)
+        )
 
 
 class Function:
@@ -167,7 +173,8 @@ class Function:
         program = Program(arguments, trace.nodes, results)
         compiled = Compiled(program, jit_compile=self._jit_compile)
         captured = free_handles(trace.nodes, results, arguments)
-        traced = _Traced(compiled, structure, context, captured)
+        names = [(device, str(device)) for device in program.devices]
+        traced = _Traced(compiled, structure, context, captured, names)
         for old in [each for each, value in traces.items() if value.context._closed] + list(traces)[
             :-_MAX_TRACES
         ]:

@@ -71,6 +71,14 @@ class Program:
         inner = (each.devices for node in self.nodes for each in subprograms(node.signature))
         return {node.device for node in self.nodes}.union(*inner)
 
+    @cached_property
+    def driven(self) -> bool:
+        """Whether the client has to run some of it."""
+        return any(
+            node.signature.driver or any(each.driven for each in subprograms(node.signature))
+            for node in self.nodes
+        )
+
     def replay(self, values: Sequence[Handle]) -> list[Handle]:
         """Dispatches the nodes one by one, so that a tape or an outer trace sees them."""
         known = dict(zip(self.arguments, values, strict=True))
@@ -126,7 +134,7 @@ def replay_node(node: Node, inputs: list[Handle], known: dict[Handle, Handle]) -
     if signature.op in CONTROL_OPS:
         with DeviceScope(node.device):
             return CONTROL_OPS[signature.op](signature, inputs)
-    if signature.gradient is not None:
+    if signature.gradient is not None and signature.driver is None:
         gradient = _substituted(signature.gradient, known)
         signature = Signature(
             signature.op, signature.attrs, len(inputs), signature.outputs, gradient=gradient

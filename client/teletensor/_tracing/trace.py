@@ -52,8 +52,10 @@ class Trace(Handler):
         device: Device | str | None,
     ) -> Sequence[Handle]:
         target = place(signature.op, inputs, device)
-        if None in shapes and not any(
-            isinstance(a, FunctionAttr) for a in signature.attrs.values()
+        if (
+            None in shapes
+            and not signature.driver
+            and not any(isinstance(a, FunctionAttr) for a in signature.attrs.values())
         ):
             try:
                 found = _ask_shapes(signature, inputs, target)
@@ -90,9 +92,10 @@ class Trace(Handler):
             raise AlreadyExistsError(f"the graph already has an operation named {name!r}")
         name = name or self._fresh(signature.op)
         self._names.add(name)
+        homes = signature.driver.homes if signature.driver else [device] * len(shapes)
         outputs = [
-            Symbol(self.token, f"{name}:{index}", device, dtype, shape)
-            for index, (dtype, shape) in enumerate(zip(signature.outputs, shapes, strict=True))
+            Symbol(self.token, f"{name}:{index}", *each)
+            for index, each in enumerate(zip(homes, signature.outputs, shapes, strict=True))
         ]
         frame = program_frame(1)
         code = frame.f_code

@@ -95,6 +95,7 @@ class Stub:
         self.close_context = method("unary_unary", "Close", pb.ContextKey, pb.CloseReply)
         self.status = method("unary_unary", "Status", pb.StatusRequest, pb.StatusReply)
         self.evict = method("unary_unary", "Evict", pb.EvictRequest, pb.EvictReply)
+        self.health: Any = self._channel.unary_unary("/grpc.health.v1.Health/Check")
         self.link = method("stream_stream", "Link")
         self.upload = method("stream_unary", "Upload", reply=pb.UploadReply)
         self.download = method("unary_stream", "Download", pb.DownloadRequest)
@@ -141,3 +142,10 @@ def close_context(stub: Stub, key: pb.ContextKey) -> None:
     """Tries briefly. If the worker does not answer, the lease frees the context instead."""
     with contextlib.suppress(grpc.RpcError):
         stub.close_context(key, timeout=2)
+
+
+def is_serving(stub: Stub, timeout: float) -> bool:
+    try:
+        return bool(stub.health(b"", timeout=timeout) == b"\x08\x01")  # status: SERVING
+    except grpc.RpcError:
+        return False

@@ -22,3 +22,6 @@ MAX_FUNCTION_OPS = 250_000
 MAX_FUNCTION_DEPTH = 24
 # For one context on one worker.
 MAX_EXECUTORS = 4096
+
+# Ops with this before their names are the worker's own, and not TensorFlow's.
+SHARED_PREFIX = "Shared."

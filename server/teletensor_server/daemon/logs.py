@@ -41,3 +41,12 @@ def start_logging(format: str) -> None:
     logging.captureWarnings(True)
     # gRPC's C core writes its own format, and a line for each stranger's failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+
+def divert_stderr(pipe: int) -> None:
+    """Sends all else that this process prints to stderr down `pipe`. The log stays where it is."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.setStream(open(os.dup(2), "w", errors="backslashreplace"))  # noqa: SIM115
+    os.dup2(pipe, 2)
+    os.close(pipe)

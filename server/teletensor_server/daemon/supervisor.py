@@ -10,17 +10,18 @@ import socket
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from teletensor._wire.errors import Error, FailedPreconditionError, InvalidArgumentError
 from teletensor_server.daemon.channel import Channel
 from teletensor_server.daemon.engine_process import Brief, run_engine
-from teletensor_server.daemon.logs import start_logging
+from teletensor_server.daemon.logs import divert_stderr, start_logging
 from teletensor_server.daemon.ports import clear, reserve
 from teletensor_server.policy.access import Access, read_tokens
 from teletensor_server.policy.settings import Settings
-from teletensor_server.policy.sources import Given
+from teletensor_server.policy.sources import early_log_format, read_settings
 from teletensor_server.state.journal import Death, Journal, Life
 
 _log = logging.getLogger(__name__)
@@ -32,16 +33,20 @@ _MAX_DEATHS = 64
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP, signal.SIGCHLD)
 
 
-def serve(given: Given) -> None:
+def serve(arguments: Sequence[str], check_installed: Callable[[], None]) -> None:
     """Serves until a signal comes, or the parent ends."""
-    start_logging(given.settings.log_format)
-    for warning in given.warnings:
-        _log.warning("%s", warning)
+    log_format = early_log_format(arguments, os.environ)
     try:
-        _serve(given.settings, given.parent)
+        settings, parent, warnings = read_settings(arguments, os.environ)
+        start_logging(log_format := settings.log_format)
+        check_installed()
+        for warning in warnings:
+            _log.warning("%s", warning)
+        _serve(settings, parent)
     except Error as error:
-        if given.settings.log_format == "text":
+        if log_format != "json":
             raise
+        start_logging(log_format)
         _log.error("%s", error)
         sys.exit(1)
 
@@ -82,27 +87,43 @@ class _Child:
         self.failure: str | None = None  # Why it could not start.
         self.status: int | None = None
         ours, theirs = socket.socketpair()
+        self.output, printed = os.pipe()
+        self._unread = b""
         sys.stdout.flush()
         # Until the child has its own handlers, a signal for it would be taken for one of ours.
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         self.pid = os.fork()
         if self.pid == 0:
             ours.close()
+            os.close(self.output)
+            divert_stderr(printed)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             run_engine(brief, life, Channel(theirs))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         theirs.close()
+        os.close(printed)
+        os.set_blocking(self.output, False)
         self.channel = Channel(ours)
 
     def poll(self) -> None:
         pid, status = os.waitpid(self.pid, os.WNOHANG)
+        self._log_output(last=bool(pid))
         for message in self.channel.receive():
             self.ready |= "ready" in message
             self.failure = message.get("failed")
         if pid:
             self.status = os.waitstatus_to_exitcode(status)
             self.channel.socket.close()
+            os.close(self.output)
+
+    def _log_output(self, *, last: bool) -> None:
+        """What C code prints, as when a kernel aborts, is in no format and may quote a client."""
+        with suppress(BlockingIOError):
+            self._unread += os.read(self.output, 1 << 20)
+        *lines, self._unread = (self._unread + b"\n" * last).split(b"\n")
+        for line in filter(None, lines):
+            _log.warning("engine: %s", line.decode(errors="replace"))
 
     def kill(self) -> None:
         if self.status is None:
@@ -157,7 +178,7 @@ class _Supervisor:
 
     def _watch(self, child: _Child) -> None:
         while child.status is None and time.monotonic() < self._deadline:
-            self._wait([] if child.channel.closed else [child.channel.socket])
+            self._wait([] if child.channel.closed else [child.channel.socket, child.output])
             was_ready = child.ready
             child.poll()
             if child.ready and not self._announced:
@@ -180,7 +201,7 @@ class _Supervisor:
         for each in death.running[:16]:
             _log.error("it was running %s, for %s", each, each.owner)
 
-    def _wait(self, others: list[socket.socket]) -> None:
+    def _wait(self, others: list[socket.socket | int]) -> None:
         if self._signals in select.select([self._signals, *others], [], [], _TICK_SECONDS)[0]:
             for number in self._signals.recv(256):
                 self._obey(signal.Signals(number))

@@ -14,6 +14,7 @@ MAX_DEFINITIONS = 65_536
 MAX_DEFINITION_BYTES = 256 << 20
 MAX_REQUESTS = 1_000_000  # Unanswered, or answered and not yet sent.
 MAX_CONSTANT_BYTES = 256 << 20  # What a tensor attr may expand to.
+MAX_SHARED_VALUE_BYTES = 4 << 20  # A key's value, or the description of a nest.
 # No more replies are made while this many bytes of them are unacknowledged.
 REPLY_WINDOW_BYTES = 32 << 20
 

@@ -35,7 +35,7 @@ class Settings:
         None, parse_address, "HOST:PORT", "Where peers dial, if not where the client does."
     )
     http: Address | None = setting(
-        None, values.listener, "HOST:PORT", "Serve /metrics, /healthz and a status page."
+        None, values.web_listener, "HOST:PORT", "Serve /metrics, /healthz and a status page."
     )
     log_format: str = setting("text", values.one_of("text", "json"), "text|json", "For stderr.")
     cpu_devices: int = setting(1, values.count(1024), "N", "Logical CPU devices.")
@@ -101,8 +101,6 @@ class Settings:
             raise InvalidArgumentError(f"--data-root: {self.data_root} is not a folder")
         for file in (self.token_file, self.tls_cert, self.tls_key, self.tls_client_ca):
             self.check_out_of_reach(file)
-        if self.http is not None and self.http.is_unix:
-            raise InvalidArgumentError("--http takes HOST:PORT")
         if self.http == self.listen and self.listen.port:
             raise InvalidArgumentError("--http needs a port of its own")
         for address in filter(None, (self.listen, self.http)):

@@ -39,6 +39,12 @@ def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> G
     return Given(settings, parent, _misspelt(environment))
 
 
+def early_log_format(arguments: Sequence[str], environment: Mapping[str, str]) -> str:
+    """For an error in the other settings."""
+    given = _parse(arguments).log_format or environment.get(f"{PREFIX}LOG_FORMAT", "")
+    return str(given).strip().lower()
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), 1)
     return f"; did you mean {close[0]}?" if close else ""

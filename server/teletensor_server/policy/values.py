@@ -68,5 +68,12 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def web_listener(text: str) -> Address:
+    address = listener(re.sub("^https?://", "", text))
+    if address.is_unix:
+        raise ValueError("it takes HOST:PORT")
+    return address
+
+
 def listener(text: str) -> Address:
     return parse_address(text, listening=True)

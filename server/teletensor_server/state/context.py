@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +28,7 @@ from teletensor_server.state.executor import Detail, Executor, Listener, Place
 from teletensor_server.state.journal import Journal
 from teletensor_server.state.metering import Meter
 from teletensor_server.state.quotas import Account, Contents
+from teletensor_server.state.shared import Shared
 from teletensor_server.state.slots import CancelToken, Slot, VariableOrder
 
 _log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class Identity:
 
 
 class Context:
+    shared: Shared  # The worker sets this.
     listener: Listener  # The front end sets this before it queues any work.
 
     def __init__(
@@ -144,7 +146,7 @@ class Context:
         for variable in {slot.variable for slot in inputs if slot.variable is not None}:
             detail.after = (*detail.after, *variable.append(executor.id, detail.finished))
         if kernel.variable_name is not None:
-            order = VariableOrder()
+            order = VariableOrder(anonymous=not kernel.variable_name)
             if kernel.variable_name:
                 order = self._variables.setdefault((place.local, kernel.variable_name), order)
             detail.outputs[0].variable = order
@@ -212,19 +214,19 @@ class Context:
             slot.wait(token)
         return slot if slot is not None and slot.done else None
 
-    def status(self) -> pb.ContextStatus:
-        """It counts the tensors that the client holds handles to."""
+    def held(self) -> list[Slot]:
+        """The slots that the client has handles to."""
         with self.lock:
-            slots = {slot for handle, slot in self.slots.items() if handle > 0}
-        values = [slot.value for slot in slots if hasattr(slot, "value")]
-        held = {slot.contents for slot in slots if slot.contents is not None and slot.done}
-        inside = sum(each.charge.size if each.charge else each.declared for each in held)
+            return [slot for handle, slot in self.slots.items() if handle > 0]
+
+    def status(self) -> pb.ContextStatus:
+        tensors, size = usage(self.engine, self.held())
         return pb.ContextStatus(
             context=self.identity.number,
             user=self.identity.user,
             client=self.identity.client,
-            live_tensors=len(values),
-            live_bytes=sum(map(self.engine.size_of, values)) + inside,
+            live_tensors=tensors,
+            live_bytes=size,
             connected=self.connected,
             silent_seconds=self.silence,
         )
@@ -256,6 +258,14 @@ class Context:
                 table.clear()
             self.meter.account.close()
         self.resources.destroy()
+
+
+def usage(engine: Engine, slots: Iterable[Slot]) -> tuple[int, int]:
+    """The number and the bytes of the tensors in `slots`, with what their resources hold."""
+    done = {id(slot.value): slot for slot in slots if hasattr(slot, "value")}.values()
+    held = {slot.contents for slot in done if slot.contents is not None}
+    inside = sum(each.charge.size if each.charge else each.declared for each in held)
+    return len(done), sum(engine.size_of(slot.value) for slot in done) + inside
 
 
 def _pass_through(lock: threading.RLock) -> None:

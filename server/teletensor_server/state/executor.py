@@ -17,6 +17,7 @@ from teletensor_server.policy.limits import CREDIT
 from teletensor_server.state.journal import IDLE, CallSite
 from teletensor_server.state.metering import Meter
 from teletensor_server.state.quotas import SMALL_BYTES
+from teletensor_server.state.shared_ops import SharedKernel
 from teletensor_server.state.slots import CancelToken, Slot
 from teletensor_server.state.timings import Timer
 
@@ -282,9 +283,12 @@ class Executor:
                         if kernel.blocking:
                             timer.flush()
                         start = time.time_ns()
-                    results = self._meter.run(
-                        kernel, place.local, inputs, _outputs(target), token.kernels
-                    )
+                    if isinstance(kernel, SharedKernel):
+                        results = kernel.perform(inputs, _outputs(target), token)
+                    else:
+                        results = self._meter.run(
+                            kernel, place.local, inputs, _outputs(target), token.kernels
+                        )
         except Exception as raised:
             error = self._blame(explain(raised), op)
             if origin := kernel.origin_of(raised):
@@ -298,6 +302,8 @@ class Executor:
             size = sum(map(self._owner.engine.size_of, results or ()))
             origin_of_op = (kernel.op, place.name, site)
             timer.add(id, origin_of_op, start, length, waited, size, int(results is None))
+            if not self.queue or any(slot.watchers for slot in _outputs(target)):
+                timer.flush()  # So that an op whose result is fetched is not lost with the engine.
 
         if results is not None:
             for slot, value in zip(_outputs(target), results, strict=True):

@@ -92,9 +92,9 @@ class Meter:
         """TensorFlow copies a variable's memory before an update, if a tensor still shares it."""
         if variable.charge is None:
             if variable.declared > SMALL_BYTES:
-                variable.charge = self.admit(variable.declared)
+                variable.hold(self.admit(variable.declared))
         elif sys.getrefcount(variable.charge) > 2:  # This call's argument is one of them.
-            variable.charge = self.admit(variable.charge.size)
+            variable.hold(self.admit(variable.charge.size))
 
     def _update(
         self,
@@ -106,7 +106,7 @@ class Meter:
         results: list[EagerTensor],
     ) -> None:
         if role == "assign":
-            contents.charge = inputs[1].charge
+            contents.hold(inputs[1].charge)
         elif role == "destroy":
             contents.charge = None
         elif role in ("add", "remove"):

@@ -78,6 +78,18 @@ class Account:
         self.total.used += size
         return charge
 
+    def adopt(self, charge: Charge | None) -> None:
+        """Takes over a charge of the same user's, so that it outlives its context."""
+        if charge is not None and charge.account is not self:
+            old, size = charge.account, charge.size
+            charge.account = self
+            old.own.used -= size
+            old.user.used -= size
+            old.total.used -= size
+            self.own.used += size
+            self.user.used += size
+            self.total.used += size
+
     def admit(self, size: int) -> Charge | None:
         """The charge for a new value. A small one has none, but may be refused too."""
         if not self.quick:
@@ -119,8 +131,14 @@ class Account:
 class Contents:
     """What a resource holds. Each handle to the resource refers to this."""
 
-    __slots__ = ("charge", "declared")
+    __slots__ = ("charge", "declared", "keeper")
 
     def __init__(self, declared: int = 0) -> None:
         self.declared = declared  # A variable's bytes, as far as its shape tells.
         self.charge: Charge | None = None
+        self.keeper: Account | None = None  # It pays, once the variable is shared.
+
+    def hold(self, charge: Charge | None) -> None:
+        self.charge = charge
+        if self.keeper is not None:
+            self.keeper.adopt(charge)

@@ -1,7 +1,7 @@
 """The worker's side of a handle."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -35,6 +35,7 @@ class Slot:
     variable: "VariableOrder | None" = None
     contents: Contents | None = None  # For a resource.
     charge: Charge | None = None
+    bundle: Sequence["Slot"] = ()  # Shared tensors, on their way to this context.
     # Its elements. Where there are none, this stays large: such an input bounds no result.
     count = 1 << 40
 
@@ -83,7 +84,8 @@ class Slot:
 class VariableOrder:
     """Keeps a variable's ops in the order they were queued, whichever executors run them."""
 
-    def __init__(self) -> None:
+    def __init__(self, anonymous: bool) -> None:
+        self.anonymous = anonymous
         # Per executor, the end of its last op here. A cancelled op ends before its predecessors,
         # so the very last op alone would not do.
         self._last: dict[int, Slot] = {}

@@ -24,9 +24,10 @@ from teletensor_server.policy.access import Caller
 from teletensor_server.policy.limits import MAX_NAME, default_max_memory
 from teletensor_server.policy.settings import Settings
 from teletensor_server.state.activity import Activity
-from teletensor_server.state.context import Context, Identity
+from teletensor_server.state.context import Context, Identity, usage
 from teletensor_server.state.journal import Life, fingerprint
 from teletensor_server.state.quotas import Account, Pool
+from teletensor_server.state.shared import Shared
 
 _log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Worker:
         self.max_memory = default_max_memory() if given is None else given
         self.memory = Pool("this worker", "--max-memory", self.max_memory)
         self._users: WeakValueDictionary[str, Pool] = WeakValueDictionary()
+        self._shared: dict[str, Shared] = {}  # By user.
         self.life = life
         self._started = time.monotonic()
         self._numbers = itertools.count(1)
@@ -97,6 +99,10 @@ class Worker:
             lease if fixed else longest,
         )
         context.gives_way = not fixed
+        if name not in self._shared:
+            pools = Pool("what is shared", "", 0), account.user, self.memory
+            self._shared[name] = Shared(Account(*pools, partial(self._make_room, b"")))
+        context.shared = self._shared[name]
         self.activity.events["opened"] += 1
         _log.info("%s opened by %s", identity, identity.client or "a client", extra=identity.fields)
         return context
@@ -163,6 +169,8 @@ class Worker:
     def expire_leases(self, stalled: float) -> None:
         """`stalled` seconds, for which this process did not run, count against no client."""
         now = time.monotonic()
+        for shared in list(self._shared.values()):
+            shared.sweep()
         for key, context in self._snapshot().items():
             if stalled:
                 context.last_heard = min(context.last_heard + stalled, now)
@@ -216,11 +224,18 @@ class Worker:
 
     def status(self, caller: Caller) -> pb.StatusReply:
         contexts = [context.status() for context in self.contexts()]
+        totals = (
+            sum(each.live_tensors for each in contexts),
+            sum(each.live_bytes for each in contexts),
+        )
+        if shared := [slot for each in list(self._shared.values()) for slot in each.slots()]:
+            held = (slot for context in self.contexts() for slot in context.held())
+            totals = usage(self.engine, [*shared, *held])
         return pb.StatusReply(
             pid=os.getpid(),
             contexts=len(contexts),
-            live_tensors=sum(each.live_tensors for each in contexts),
-            live_bytes=sum(each.live_bytes for each in contexts),
+            live_tensors=totals[0],
+            live_bytes=totals[1],
             devices=self.engine.device_names,
             release=RELEASE,
             tensorflow=self.engine.version,

@@ -3,30 +3,43 @@
 import json
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from teletensor._launch.dns import addresses_behind
+from teletensor._remote.dns import addresses_behind
 from teletensor._remote.options import check_job
 from teletensor._wire.addresses import Address, parse_address
 from teletensor._wire.device_names import address_space
-from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError, WorkerUnreachableError
 
 CLUSTER_VARIABLE = "TELETENSOR_CLUSTER"
 
 Target = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
 _DNS = re.compile(r"dns:(?!\d+$)(?:///?)?(.+)", re.I)
+_RETRY_SECONDS = 0.5
 _SERVING_JOBS = ("worker", "ps")
 
 
-def read_target(target: Target | None) -> dict[str, Address]:
-    """The address of each worker, by its address space."""
+def read_target(target: Target | None, seconds: float = 0) -> dict[str, Address]:
+    """The address of each worker, by its address space. A `dns:` name gets `seconds` to appear."""
+    deadline = time.monotonic() + 0.95 * seconds
+    while True:
+        try:
+            return _read(target)
+        except WorkerUnreachableError:
+            if time.monotonic() + _RETRY_SECONDS >= deadline:
+                raise
+            time.sleep(_RETRY_SECONDS)
+
+
+def _read(target: Target | None) -> dict[str, Address]:
     jobs: Any = _from_environment() if target is None else target
     cluster: dict[str, Address] = {}
     for job, tasks in (jobs if isinstance(jobs, Mapping) else {"worker": jobs}).items():
         check_job(job)
-        if isinstance(tasks, Mapping) and all(type(task) is int for task in tasks):
+        if isinstance(tasks, Mapping) and all(type(task) is int and task >= 0 for task in tasks):
             numbered = {task: parse_address(each) for task, each in sorted(tasks.items())}
         elif isinstance(tasks, Sequence) and not isinstance(tasks, bytes):
             entries = [tasks] if isinstance(tasks, str) else tasks
@@ -48,6 +61,7 @@ def _addresses(entry: str) -> list[Address]:
     found = []
     for part in re.split("[,\n]", entry):
         part = part.strip().strip("'\"").strip()
+        part = re.sub(r"(?i)(\bdns:|://)\s+", r"\1", part)
         if part.lower().startswith("unix:"):  # A path may have spaces.
             words = re.split(r"\s+(?=unix:)", part)
         else:
@@ -87,7 +101,7 @@ def _from_tf_config(text: str) -> dict[str, dict[int, str]]:
             for job, tasks in config["cluster"].items()
         }
         own = config.get("task") or {}
-        # A chief is this program, and serves nothing. On a worker's host, a daemon has the port.
+        # If this program is the chief, that address is its own. A worker's is its daemon's.
         if own.get("type") not in _SERVING_JOBS and len(jobs) > 1:
             jobs.get(own.get("type"), {}).pop(int(own.get("index", 0)), None)
     except (AttributeError, KeyError, TypeError, ValueError):

@@ -1,0 +1,1 @@
+"""Devices that the client makes out of others, and collectives on them."""

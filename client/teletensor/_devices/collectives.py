@@ -1,0 +1,146 @@
+"""Collectives on parallel tensors.
+
+They are made of ordinary ops and copies. So tapes and traces follow them, and a member's error or
+loss reaches the others as any input's does.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from teletensor._array.elementwise import add, divide, maximum, minimum
+from teletensor._array.joining import concat
+from teletensor._array.ops import known_shape, op as one_op, ops
+from teletensor._array.rearranging import reshape
+from teletensor._core.device import Device
+from teletensor._core.scope import DeviceScope
+from teletensor._core.tensor import Tensor
+from teletensor._devices.parallel import ParallelDevice, cut, spread
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+
+Reduction = Literal["sum", "mean", "min", "max"]
+
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": add,
+    "mean": add,
+    "min": minimum,
+    "max": maximum,
+}
+_SMALL_BYTES = 16 << 10  # Under this, a second step costs more than sending it whole to everyone.
+
+
+def all_reduce(x: Tensor, op: Reduction = "sum") -> Tensor:
+    """The elementwise sum, mean, least or greatest of the components, on every component."""
+    parallel, parts = _members("all_reduce", x, op)
+    with DeviceScope(None):
+        partials = _within_workers(parts, op)
+        homes = [each.device for each in partials]
+        if _goes_whole(partials[0], len(homes)):
+            totals = [_combine(partials, op, len(parts), home) for home in homes]
+        else:
+            rows = [_flat_parts(each, len(homes)) for each in partials]
+            columns = zip(zip(*rows, strict=True), homes, strict=True)
+            pieces = [_combine(column, op, len(parts), home) for column, home in columns]
+            totals = [reshape(_join(pieces, 0, home), x.shape) for home in homes]
+        return _deliver(parallel, totals)
+
+
+def reduce_scatter(x: Tensor, op: Reduction = "sum", axis: int = 0) -> Tensor:
+    """`all_reduce`, of which each component gets its part along `axis`, as `split` cuts them."""
+    parallel, parts = _members("reduce_scatter", x, op)
+    with DeviceScope(None):
+        rows = [cut(each, len(parts), axis) for each in _within_workers(parts, op)]
+        columns = zip(zip(*rows, strict=True), parallel.devices, strict=True)
+        return parallel.pack([_combine(column, op, len(parts), home) for column, home in columns])
+
+
+def all_gather(x: Tensor, axis: int = 0) -> Tensor:
+    """The components joined along `axis`, on every component. Scalars make a vector."""
+    parallel, parts = _members("all_gather", x)
+    with DeviceScope(None):
+        parts = [reshape(each, (1,)) for each in parts] if x.ndim == 0 else parts
+        return _deliver(parallel, [_join(parts, axis, home) for home in _leaders(parts)])
+
+
+def broadcast(x: Tensor, root: int = 0) -> Tensor:
+    """The component numbered `root`, on every component."""
+    parallel, parts = _members("broadcast", x)
+    if type(root) is not int or not 0 <= root < len(parts):
+        raise InvalidArgumentError(
+            f"broadcast: root must be from 0 to {len(parts) - 1}, not {root}"
+        )
+    with DeviceScope(None):
+        # So that a member that has failed fails the others, though none needs its value.
+        signs = [one_op("Rank", each, shape=()).to_device(parts[root].device) for each in parts]
+        shapes = [known_shape(parts[root]), *[()] * len(signs)]
+        source = ops("IdentityN", [parts[root], *signs], shapes=shapes, device=parts[root].device)[
+            0
+        ]
+        homes = _leaders([source, *parts])
+        if _goes_whole(source, len(homes)):
+            return _deliver(parallel, spread(source, homes))
+        # The root sends a piece to each of the others, which pass them round.
+        pairs = zip(_flat_parts(source, len(homes) - 1), homes[1:], strict=True)
+        pieces = [piece.to_device(home) for piece, home in pairs]
+        copies = [reshape(_join(pieces, 0, home), source.shape) for home in homes[1:]]
+        return _deliver(parallel, [source, *copies])
+
+
+def _members(name: str, x: Tensor, op: str | None = None) -> tuple[ParallelDevice, list[Tensor]]:
+    if not isinstance(x, Tensor) or not isinstance(x.device, ParallelDevice):
+        found = f"one on {x.device}" if isinstance(x, Tensor) else type(x).__name__
+        raise InvalidTypeError(f"{name} takes a tensor on a ParallelDevice, not {found}")
+    if name in ("all_reduce", "reduce_scatter"):
+        if op not in _COMBINE:
+            raise InvalidArgumentError(f"{name}: op must be one of {list(_COMBINE)}, not {op!r}")
+        if None in (x.shape or ()) and (parts := x.device._parts(x._handle)):
+            shapes = [each.shape for each in parts]
+            raise InvalidArgumentError(f"{name}: the components' shapes differ: {shapes}")
+    return x.device, x.device.unpack(x)
+
+
+def _leaders(parts: Sequence[Tensor]) -> list[Device]:
+    """The first device of each worker."""
+    homes: dict[str, Device] = {}
+    for each in parts:
+        homes.setdefault(each.device.address_space, each.device)
+    return list(homes.values())
+
+
+def _within_workers(parts: Sequence[Tensor], op: str) -> list[Tensor]:
+    return [
+        _combine([x for x in parts if x.device.address_space == home.address_space], op, 0, home)
+        for home in _leaders(parts)
+    ]
+
+
+def _goes_whole(x: Tensor, workers: int) -> bool:
+    """Between two workers, sending it whole moves no more bytes, and saves joining the pieces."""
+    shape = known_shape(x)
+    return workers <= 2 or shape is None or None in shape or x.nbytes <= _SMALL_BYTES
+
+
+def _flat_parts(x: Tensor, count: int) -> list[Tensor]:
+    return cut(reshape(x, (math.prod(x.shape),)), count, 0)
+
+
+def _combine(parts: Sequence[Tensor], op: str, members: int, home: Device) -> Tensor:
+    """In one order everywhere, so that all get the same bits. `members` is 0 for a part of them."""
+    with DeviceScope(home):
+        total = functools.reduce(_COMBINE[op], [each.to_device(home) for each in parts])
+        return divide(total, members) if op == "mean" and members else total
+
+
+def _join(parts: Sequence[Tensor], axis: int, home: Device) -> Tensor:
+    with DeviceScope(home):
+        return concat([each.to_device(home) for each in parts], axis=axis)
+
+
+def _deliver(parallel: ParallelDevice, results: Sequence[Tensor]) -> Tensor:
+    """Gives each component the result that is on its worker."""
+    by_worker = {each.device.address_space: each for each in results}
+    return parallel.pack([by_worker[device.address_space] for device in parallel.devices])
+
+
+__all__ = ["all_gather", "all_reduce", "broadcast", "reduce_scatter"]

@@ -1,0 +1,87 @@
+"""Variables on several devices, under one handle."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from teletensor._array.variable import Variable
+from teletensor._core.device import Device
+from teletensor._core.dispatch import VariableHandle, resolve
+from teletensor._core.handle import new_local_ref
+from teletensor._core.scope import DeviceScope, current_scope
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._devices.parallel import ParallelDevice
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+
+
+class _Chooser:
+    def __init__(self, parts: list[VariableHandle], ref: int) -> None:
+        self._parts = parts
+        self._ref = ref
+        self._parallel: dict[Device, VariableHandle] = {}
+
+    def __call__(self, where: Device | str | None) -> VariableHandle:
+        first = self._parts[0]
+        if where is None:
+            return first
+        assert first.device is not None
+        device = resolve(where, first.device._context)
+        if isinstance(device, ParallelDevice):
+            return self._on_parallel(device)
+        homes = {each.device: each for each in self._parts if each.device is not None}
+        near = (each for home, each in homes.items() if home.address_space == device.address_space)
+        found = homes.get(device) or next(near, None)
+        if found is None:
+            raise InvalidArgumentError(
+                f"a packed variable has no component on {device}, only on "
+                + ", ".join(map(str, homes))
+            )
+        return found
+
+    def _on_parallel(self, device: ParallelDevice) -> VariableHandle:
+        if device not in self._parallel:
+            parts = [self(each).resource for each in device.devices]
+            resource = device._resource(parts, parts[0].variable)
+            resource.ref = self._ref  # So that a tape takes it for the packed variable.
+            self._parallel[device] = VariableHandle(resource, self._parts[0].read)
+        return self._parallel[device]
+
+
+class _PackedVariable(Variable):
+    __slots__ = ()
+
+    @property
+    def _resource(self) -> Tensor:
+        assert self._stand_in.choose is not None
+        return wrap(self._stand_in.choose(current_scope().device).resource)
+
+    def _update(self, name: str, kernel: str, value: Any, **attrs: Any) -> Self:
+        beside = value.device if isinstance(value, Tensor) and value.device._runs_ops else None
+        where = current_scope().device or beside
+        if where is None:
+            raise InvalidArgumentError(
+                f"{name}: say which component of the packed variable, with tt.device"
+            )
+        with DeviceScope(where):
+            return super()._update(name, kernel, value, **attrs)
+
+
+def pack(variables: Sequence[Variable]) -> Variable:
+    """One variable made of several, each on a device of its own.
+
+    An op or a function that uses it reads or updates the one on its own device, or else on its own
+    worker. On a `ParallelDevice`, each component uses its own.
+    """
+    variables = [] if isinstance(variables, Tensor) else list(variables)
+    if not variables or not all(type(each) is Variable for each in variables):
+        raise InvalidTypeError("pack takes a list of one or more variables")
+    if len({(each.dtype, each._stand_in.shape) for each in variables}) > 1:
+        kinds = ", ".join(f"{each.dtype} {each.shape}" for each in variables)
+        raise InvalidArgumentError(f"pack: the variables' dtypes or shapes differ: {kinds}")
+    if len({each.device for each in variables}) < len(variables):
+        raise InvalidArgumentError("pack: two of the variables are on one device")
+    first = variables[0]._stand_in
+    packed = object.__new__(_PackedVariable)
+    packed._stand_in = handle = VariableHandle(first.resource, first.read)
+    handle.ref = new_local_ref()
+    handle.choose = _Chooser([each._stand_in for each in variables], handle.ref)
+    return packed

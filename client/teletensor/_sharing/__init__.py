@@ -1,0 +1,1 @@
+"""What several clients share on the same workers."""

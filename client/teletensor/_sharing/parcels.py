@@ -1,0 +1,92 @@
+"""Nests of tensors and variables, as a worker keeps them: a description, and the tensors."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from teletensor._array.conversion import asarray
+from teletensor._array.variable import Variable, variable_of
+from teletensor._core.device import Device
+from teletensor._core.handle import Handle, VariableInfo, literal
+from teletensor._core.scope import current_scope, scoped
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._remote.devices import RemoteDevice
+from teletensor._sharing.calls import signature_for
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+
+
+def wrap_up(what: str, nest: Any, home: RemoteDevice) -> tuple[Any, list[Handle]]:
+    """Tensors on other workers are copied to `home`. A variable has to be there."""
+    handles: list[Handle] = []
+    leaves: list[Any] = []
+
+    def leaf(value: Any) -> int:
+        if isinstance(value, Variable):
+            handle, trainable = value._resource._handle, value.trainable
+            if not _is_beside(value, home) or type(value) is not Variable:
+                raise InvalidArgumentError(
+                    f"{what}: a variable on {value.device} cannot be kept on {home.address_space}"
+                )
+        else:
+            value = value if _is_beside(value, home) else asarray(value, device=home)
+            if value.dtype._kind == "opaque":
+                raise InvalidTypeError(f"{what}: a {value.dtype} tensor cannot be shared")
+            handle, trainable = value._handle, None
+        handles.append(handle)
+        leaves.append([value.dtype._code, value._handle.shape, trainable, value.device._index])
+        return len(leaves) - 1
+
+    def describe(part: Any) -> Any:
+        if dataclasses.is_dataclass(part) and not isinstance(part, type):
+            part = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
+        if isinstance(part, Mapping):
+            if not all(isinstance(key, str | int) for key in part):
+                raise InvalidTypeError(f"{what}: a dict's keys must be strings or ints")
+            return {"dict": [[key, describe(item)] for key, item in part.items()]}
+        if isinstance(part, list | tuple):
+            return {"list" if isinstance(part, list) else "tuple": list(map(describe, part))}
+        return part if part is None or isinstance(part, str) else leaf(part)
+
+    with scoped(handler=None, device=None):
+        return {"nest": describe(nest), "leaves": leaves}, handles
+
+
+def _is_beside(value: Any, home: RemoteDevice) -> bool:
+    device = value.device if isinstance(value, Tensor) else None
+    return isinstance(device, RemoteDevice) and device._worker is home._worker
+
+
+def unwrap(description: Any, bundle: Handle, devices: Sequence[Device]) -> Any:
+    """`devices` are those of the bundle's worker."""
+
+    def leaf(number: int) -> Tensor:
+        code, dims, trainable, index = description["leaves"][number]
+        dtype, shape = dtypes.from_code(code), None if dims is None else tuple(dims)
+        is_variable = trainable is not None
+        verb, output = ("Variable", dtypes.resource) if is_variable else ("Tensor", dtype)
+        (handle,) = devices[index]._execute(
+            current_scope().executor,
+            signature_for(verb, 2, (output,)),
+            [bundle, literal(np.array(number, np.int64), dtypes.int64)],
+            [() if is_variable else shape],
+        )
+        return (
+            variable_of(handle, VariableInfo(dtype, shape, trainable))
+            if is_variable
+            else wrap(handle)
+        )
+
+    def build(part: Any) -> Any:
+        match part:
+            case {"dict": items}:
+                return {key: build(item) for key, item in items}
+            case {"list": items}:
+                return list(map(build, items))
+            case {"tuple": items}:
+                return tuple(map(build, items))
+        return leaf(part) if isinstance(part, int) else part
+
+    return build(description["nest"])

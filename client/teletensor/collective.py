@@ -1,0 +1,3 @@
+"""Collectives on the tensors of a `ParallelDevice`."""
+
+from teletensor._devices.collectives import *

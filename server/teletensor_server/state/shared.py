@@ -1,0 +1,236 @@
+"""What the clients of one name share: published tensors, queues, barriers and a key-value store."""
+
+import json
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from teletensor._wire.errors import (
+    AlreadyExistsError,
+    CancelledError,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    OutOfRangeError,
+)
+from teletensor_server.policy.limits import MAX_SHARED_VALUE_BYTES
+from teletensor_server.state.quotas import SMALL_BYTES, Account, Charge
+from teletensor_server.state.slots import CancelToken, Slot
+
+_LOOK_SECONDS = 0.5  # How often a barrier looks for parties that have come back.
+
+
+class Client(Protocol):
+    connected: bool
+
+    @property
+    def ended(self) -> object: ...
+
+
+@dataclass(frozen=True)
+class Call:
+    client: Client
+    token: CancelToken
+    slots: Sequence[Slot]
+
+
+@dataclass(frozen=True)
+class Parcel:
+    description: Any  # The client's own.
+    slots: Sequence[Slot]
+    charge: Charge
+    expires: float = math.inf
+
+
+@dataclass
+class _Queue:
+    capacity: int
+    charge: Charge
+    items: deque[Parcel] = field(default_factory=deque)
+    clients: set[Client] = field(default_factory=set)
+    closed: bool = False
+
+
+@dataclass
+class _Barrier:
+    parties: int
+    waiting: list[Call] = field(default_factory=list)
+    passed: bool = False
+
+    @property
+    def arrived(self) -> int:
+        """A client that has died must not let the others through."""
+        return sum(call.client.connected for call in self.waiting)
+
+
+class Shared:
+    """Each public method that takes a `Call` is an op. It returns JSON data, or a `Parcel`."""
+
+    def __init__(self, account: Account) -> None:
+        self.account = account  # It belongs to no context, and counts toward its user's limit.
+        self._changed = threading.Condition()
+        self._published: dict[str, Parcel] = {}
+        self._values: dict[str, Parcel] = {}
+        self._queues: dict[str, _Queue] = {}
+        self._barriers: dict[str, _Barrier] = {}
+
+    def perform(self, verb: str, call: Call, request: dict[str, Any]) -> Any:
+        with call.token.interrupting(self._wake), self._changed:
+            try:
+                return getattr(self, verb)(call, **request)
+            finally:
+                self._changed.notify_all()
+
+    def sweep(self) -> None:
+        """Drops what has expired, and the empty queues that nobody has open."""
+        with self._changed:
+            now = time.monotonic()
+            for name in [name for name, each in self._published.items() if each.expires <= now]:
+                del self._published[name]
+            for name in list(self._queues):
+                self._sweep_queue(name)
+
+    def slots(self) -> Iterator[Slot]:
+        with self._changed:
+            queued = (item for queue in self._queues.values() for item in queue.items)
+            parcels = [*self._published.values(), *queued]
+        return (slot for parcel in parcels for slot in parcel.slots)
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _wait(self, call: Call, ready: Callable[[], object], timeout: float | None) -> bool:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not ready():
+            if call.token.cancelled:
+                raise CancelledError("cancelled")
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            self._changed.wait(min(left, _LOOK_SECONDS))
+        return True
+
+    def _keep(self, call: Call, description: Any, ttl: float | None = None) -> Parcel:
+        size = len(json.dumps(description))
+        if size > MAX_SHARED_VALUE_BYTES:
+            raise InvalidArgumentError(
+                f"it takes {size} bytes besides its tensors, over the limit of "
+                f"{MAX_SHARED_VALUE_BYTES}"
+            )
+        charge = self.account.take(size + SMALL_BYTES * (1 + len(call.slots)))
+        for slot in call.slots:
+            self.account.adopt(slot.charge)
+            if slot.contents is not None:
+                slot.contents.keeper = self.account
+                self.account.adopt(slot.contents.charge)
+        expires = math.inf if ttl is None else time.monotonic() + ttl
+        return Parcel(description, call.slots, charge, expires)
+
+    def publish(
+        self, call: Call, name: str, description: Any, ttl: float | None, replace: bool
+    ) -> None:
+        if self.lookup(call, name) is not None and not replace:
+            raise AlreadyExistsError(f"{name!r} is already published; pass replace=True")
+        self._published[name] = self._keep(call, description, ttl)
+
+    def lookup(self, call: Call, name: str) -> Parcel | None:
+        found = self._published.get(name)
+        return found if found is not None and found.expires > time.monotonic() else None
+
+    def unpublish(self, call: Call, name: str) -> bool:
+        found = self.lookup(call, name) is not None
+        self._published.pop(name, None)
+        return found
+
+    def set(self, call: Call, name: str, value: Any) -> None:
+        self._values[name] = self._keep(call, value)
+
+    def get(self, call: Call, name: str, timeout: float | None) -> Parcel:
+        if not self._wait(call, lambda: name in self._values, timeout):
+            raise DeadlineExceededError(f"the key {name!r} was not set within {timeout:g} s")
+        return self._values[name]
+
+    def delete(self, call: Call, name: str) -> None:
+        self._values.pop(name, None)
+
+    def barrier(self, call: Call, name: str, parties: int, timeout: float | None) -> None:
+        barrier = self._barriers.get(name)
+        if barrier is None or (barrier.parties != parties and not barrier.arrived):
+            barrier = self._barriers[name] = _Barrier(parties)
+        if barrier.parties != parties:
+            raise InvalidArgumentError(
+                f"the barrier {name!r} is waiting for {barrier.parties} parties, not {parties}"
+            )
+        barrier.waiting.append(call)
+        most = 0
+
+        def passed() -> bool:
+            nonlocal most
+            most = max(most, barrier.arrived)  # Others that time out just before us did arrive.
+            barrier.passed |= barrier.arrived >= parties
+            return barrier.passed
+
+        self._changed.notify_all()
+        try:
+            if not self._wait(call, passed, timeout):
+                raise DeadlineExceededError(
+                    f"the barrier {name!r} timed out after {timeout:g} s: "
+                    f"{most} of {parties} parties arrived"
+                )
+        finally:
+            barrier.waiting = [each for each in barrier.waiting if each is not call]
+            if (barrier.passed or not barrier.waiting) and self._barriers.get(name) is barrier:
+                del self._barriers[name]  # The next to come start another round.
+
+    def _sweep_queue(self, name: str) -> None:
+        if queue := self._queues.get(name):
+            queue.clients = {each for each in queue.clients if each.ended is None}
+            # A closed one is of no more use to a client that is away.
+            used = any(each.connected or not queue.closed for each in queue.clients)
+            if not (queue.items or used):
+                del self._queues[name]
+
+    def _queue(self, call: Call, name: str, capacity: int) -> _Queue:
+        self._sweep_queue(name)
+        if name not in self._queues:
+            self._queues[name] = _Queue(capacity, self.account.take(SMALL_BYTES))
+        queue = self._queues[name]
+        if queue.capacity != capacity:
+            raise InvalidArgumentError(
+                f"the queue {name!r} has a capacity of {queue.capacity}, not {capacity}"
+            )
+        queue.clients.add(call.client)
+        return queue
+
+    def put(
+        self, call: Call, name: str, capacity: int, description: Any, timeout: float | None
+    ) -> None:
+        queue = self._queue(call, name, capacity)
+        if not self._wait(call, lambda: queue.closed or len(queue.items) < capacity, timeout):
+            raise DeadlineExceededError(f"the queue {name!r} was full for {timeout:g} s")
+        if queue.closed:
+            raise FailedPreconditionError(f"the queue {name!r} is closed")
+        queue.items.append(self._keep(call, description))
+
+    def take(self, call: Call, name: str, capacity: int) -> Parcel | None:
+        queue = self._queue(call, name, capacity)
+        if queue.closed and not queue.items:
+            raise OutOfRangeError(f"the queue {name!r} is closed, and empty")
+        return queue.items.popleft() if queue.items else None
+
+    def await_(self, call: Call, name: str, capacity: int, timeout: float | None) -> bool:
+        queue = self._queue(call, name, capacity)
+        return self._wait(call, lambda: queue.items or queue.closed, timeout)
+
+    def close(self, call: Call, name: str, capacity: int) -> None:
+        self._queue(call, name, capacity).closed = True
+
+    def size(self, call: Call, name: str, capacity: int) -> int:
+        return len(self._queue(call, name, capacity).items)
+
+    def names(self, call: Call) -> list[str]:
+        return [name for name in self._published if self.lookup(call, name) is not None]
