@@ -23,7 +23,8 @@ def test_data_parallel(cluster, flags):
     assert received < gradients / 30  # Less than one step's.
 
 
-def test_parameter_server(cluster):
-    output = run("parameter_server.py", "--cluster", cluster[0])
-    assert "4 trainers made 4,000 steps" in output
+@pytest.mark.parametrize("steps", [100, pytest.param(1000, marks=pytest.mark.slow)])
+def test_parameter_server(cluster, steps):
+    output = run("parameter_server.py", "--cluster", cluster[0], "--steps", str(steps))
+    assert f"4 trainers made {4 * steps:,} steps" in output
     assert float(re.search(r"within (\S+)", output)[1]) < 1e-3

@@ -114,17 +114,17 @@ def test_a_barrier_is_reusable_and_shows_everyones_updates(cluster, name):
     def party(_):
         with tt.connect(cluster) as ctx:
             counter, seen = ctx.lookup(name), []
-            for _ in range(3):
-                for _ in range(100):
+            for _ in range(2):
+                for _ in range(500):
                     counter.assign_add(1)
-                ctx.barrier(name, 3, timeout=60)
+                ctx.barrier(name, 4, timeout=60)
                 seen.append(int(counter))
-                ctx.barrier(name, 3, timeout=60)
+                ctx.barrier(name, 4, timeout=60)
             return seen
 
-    with tt.connect(cluster) as ctx, ThreadPoolExecutor(3) as pool:
+    with tt.connect(cluster) as ctx, ThreadPoolExecutor(4) as pool:
         ctx.publish(name, tt.Variable(0, "/task:1"))
-        assert list(pool.map(party, range(3))) == [[300, 600, 900]] * 3
+        assert list(pool.map(party, range(4))) == [[2000, 4000]] * 4
         ctx.unpublish(name)
 
 

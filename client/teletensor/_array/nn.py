@@ -9,7 +9,15 @@ from teletensor._array.broadcasting import Unary
 from teletensor._array.conversion import as_tensor
 from teletensor._array.ops import cast, composite, constant, context_of, known_shape, op, ops
 from teletensor._array.promotion import inexact, promoted, widened
-from teletensor._array.shapes import Axes, count, differ, integers, read_axes, read_axis
+from teletensor._array.shapes import (
+    Axes,
+    count,
+    differ,
+    incompatible,
+    integers,
+    read_axes,
+    read_axis,
+)
 from teletensor._array.sizes import moved, reshaped, sizes
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
@@ -224,9 +232,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, /, *, reduction: str = "mean")
     soft = labels.dtype._kind == "float"
     dims = sizes(logits)
     wanted, given = (known_shape(logits) or ())[: None if soft else -1], known_shape(labels)
-    if not dims or (
-        given is not None and (len(given) != len(wanted) or any(map(differ, given, wanted)))
-    ):
+    if not dims or incompatible(given, wanted):
         raise InvalidArgumentError(
             f"cross_entropy: {labels.dtype} labels of shape {given} "
             f"do not fit logits of shape {known_shape(logits)}"

@@ -8,7 +8,7 @@ from teletensor._array.broadcasting import Unary
 from teletensor._array.matmul import matmul
 from teletensor._array.ops import cast
 from teletensor._array.promotion import OPERAND_TYPES
-from teletensor._array.shapes import differ
+from teletensor._array.shapes import incompatible
 from teletensor._array.views import before_write, write
 from teletensor._core.convert import fits
 from teletensor._core.tensor import Tensor
@@ -68,14 +68,7 @@ def _in_place(name: str, operator: Operator) -> Operator:
             if not fits(new.dtype._kind, old.dtype):
                 raise InvalidTypeError(f"{name}: cannot store {new.dtype} in place in {old.dtype}")
             new = cast(result, old.dtype)._handle
-        if (
-            new.shape != old.shape
-            and None not in (new.shape, old.shape)
-            and (
-                len(new.shape) != len(old.shape or ())
-                or any(map(differ, new.shape, old.shape or ()))
-            )
-        ):
+        if new.shape != old.shape and incompatible(new.shape, old.shape):
             raise InvalidArgumentError(
                 f"{name}: cannot store shape {new.shape} in place in shape {old.shape}"
             )

@@ -30,6 +30,13 @@ def differ(first: int | None, second: int | None) -> bool:
     return first is not None and second is not None and first != second
 
 
+def incompatible(first: Shape, second: Shape) -> bool:
+    """Whether they are known to differ, in rank or in a dimension."""
+    if first is None or second is None:
+        return False
+    return len(first) != len(second) or any(map(differ, first, second))
+
+
 def integer(name: str, what: str, value: Any) -> int:
     try:
         return operator.index(value)

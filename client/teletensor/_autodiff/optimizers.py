@@ -6,7 +6,7 @@ from typing import Any
 from teletensor._array.conversion import asarray
 from teletensor._array.creation import zeros
 from teletensor._array.ops import cast, constant, known_shape, ops
-from teletensor._array.shapes import differ
+from teletensor._array.shapes import incompatible
 from teletensor._array.variable import Variable
 from teletensor._core.device import Device
 from teletensor._core.nest import aligned, leaves
@@ -102,9 +102,7 @@ def _check_pair(gradient: Any, variable: Any) -> None:
     shape = (
         known_shape(gradient) if isinstance(gradient, Tensor) else getattr(gradient, "shape", None)
     )
-    if shape is not None and (
-        len(shape) != variable.ndim or any(map(differ, shape, variable.shape))
-    ):
+    if incompatible(shape, variable.shape):
         raise InvalidArgumentError(
             f"apply: a gradient of shape {shape} for a variable of {variable.shape}"
         )

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from teletensor._array.conversion import asarray
 from teletensor._array.creation import zeros_like
-from teletensor._array.shapes import differ
+from teletensor._array.shapes import incompatible
 from teletensor._autodiff import recipes
 from teletensor._autodiff.rules import ForwardOp, is_differentiable, registered
 from teletensor._core.device import Device
@@ -141,11 +141,7 @@ def _checked(gradient: Any, source: Handle) -> Handle:
     about: Any = getattr(source, "variable", source)
     handle = asarray(gradient, about.dtype)._handle.current()
     shape: Shape = handle.shape
-    if (
-        shape is not None
-        and about.shape is not None
-        and (len(shape) != len(about.shape) or any(map(differ, shape, about.shape)))
-    ):
+    if incompatible(shape, about.shape):
         raise InvalidArgumentError(
             f"a custom gradient has shape {shape}, for an input of shape {about.shape}"
         )

@@ -1,11 +1,13 @@
 """The commands and their flags. Each imports what it needs when it runs."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from teletensor._launch.process import huge_pages
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.credentials import TLS, Credentials
 from teletensor._wire.errors import Error, wire_text
@@ -162,6 +164,10 @@ def bench(
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["serve"] and (
+        variables := huge_pages()
+    ):  # glibc reads it only at a start.
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | variables)
     try:
         app(prog_name="teletensor")
     except Error as error:

@@ -120,22 +120,33 @@ class ParallelDevice(CustomDevice):
     ) -> Sequence[Handle]:
         if signature.driver is not None:
             return signature.driver.run(executor, inputs)
-        columns = [self._column(each) for each in inputs]
-        made = [
-            device._execute(executor, signature, [column[index] for column in columns], shapes)
-            for index, device in enumerate(self._components)
-        ]
-        parts = zip(*made, strict=True)
+        # Plain loops: this runs for every op, and comprehensions and `zip` would double its cost.
+        made: list[Handle] = []
+        given: Any = inputs
+        for index, device in enumerate(self._components):
+            row: list[Handle] = []
+            for each in given:
+                if type(each) is Constant:
+                    row.append(each)
+                elif each.device is self and type(each) is CustomHandle:
+                    row.append(each.payload[index])
+                else:
+                    row.append(self._column(each)[index])
+            made += device._execute(executor, signature, row, shapes)
+        types = signature.outputs
+        if len(types) == 1:
+            return (CustomHandle(self, made, types[0], shapes[0]),)
         return [
-            CustomHandle(self, *each) for each in zip(parts, signature.outputs, shapes, strict=True)
+            CustomHandle(self, made[number :: len(types)], dtype, shapes[number])
+            for number, dtype in enumerate(types)
         ]
 
     def _column(self, handle: Handle) -> Sequence[Handle]:
         if handle.device is self and type(handle) is CustomHandle:
-            return cast(Sequence[Handle], handle.payload)
+            return handle.payload  # type: ignore[no-any-return]
         if isinstance(handle, Symbol):
             raise handle.no_value()
-        if type(handle) is Constant or handle.device is None or not handle.device._runs_ops:
+        if handle.device is None or not handle.device._runs_ops:
             return [handle] * len(self._components)
         return cast(Sequence[Handle], self.copy_to(wrap(handle)))
 

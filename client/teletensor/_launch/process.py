@@ -21,6 +21,17 @@ _NOT_INHERITED = tuple(
 )
 
 
+def huge_pages() -> dict[str, str]:
+    """The variable that has glibc ask for huge pages, unless it is set either way already.
+
+    Faulting in a large result 4 KiB at a time can take longer than computing it.
+    """
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if sys.platform != "linux" or "hugetlb" in tunables:
+        return {}
+    return {"GLIBC_TUNABLES": f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")}
+
+
 def _forward(pipe: int) -> None:
     """Passes on what ops print. The worker would block if its pipe filled up."""
     with open(pipe, "rb", buffering=0) as output:
@@ -39,7 +50,9 @@ class WorkerProcess:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
         self._process = subprocess.Popen(
             [*command, *flags],
-            env=inherited | {TOKEN_VARIABLE: token},  # Other users could read a flag.
+            env=inherited
+            | huge_pages()
+            | {TOKEN_VARIABLE: token},  # Other users could read a flag.
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=self._log,

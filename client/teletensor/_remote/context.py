@@ -91,6 +91,7 @@ class Context:
         self._waits = Waits(options.reconnect_timeout)
         self._copies = Copies()
         self._executor = Executor()
+        self._spare_executors: list[Executor] = []
         self._known_lost: set[Worker] = set()
         self._futures = Futures()
         self._warned_of_fetch = False

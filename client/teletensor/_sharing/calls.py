@@ -59,7 +59,11 @@ def call_all(
     handler = current_scope().handler
     if handler is not None and handler.tracing:
         raise InvalidArgumentError("what clients share cannot be used inside a traced function")
-    executor, given = Executor(), [text(json.dumps(request).encode()), *inputs]
+    try:
+        executor = context._spare_executors.pop()  # A new one costs the worker a thread.
+    except IndexError:
+        executor = Executor()
+    given = [text(json.dumps(request).encode()), *inputs]
     signature = signature_for(verb, len(given), (dtypes.string, dtypes.bool))
     try:
         made = [device._execute(executor, signature, given, [(), ()]) for device in devices]
@@ -69,6 +73,7 @@ def call_all(
     except BaseException:
         executor.cancel()
         raise
+    context._spare_executors.append(executor)
     return [(json.loads(x.item()), bundle) for x, (_, bundle) in zip(answers, made, strict=True)]
 
 

@@ -1,7 +1,7 @@
 """Nests of tensors and variables, as a worker keeps them: a description, and the tensors."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,19 +39,33 @@ def wrap_up(what: str, nest: Any, home: RemoteDevice) -> tuple[Any, list[Handle]
         leaves.append([value.dtype._code, value._handle.shape, trainable, value.device._index])
         return len(leaves) - 1
 
-    def describe(part: Any) -> Any:
-        if dataclasses.is_dataclass(part) and not isinstance(part, type):
-            part = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
-        if isinstance(part, Mapping):
-            if not all(isinstance(key, str | int) for key in part):
-                raise InvalidTypeError(f"{what}: a dict's keys must be strings or ints")
-            return {"dict": [[key, describe(item)] for key, item in part.items()]}
-        if isinstance(part, list | tuple):
-            return {"list" if isinstance(part, list) else "tuple": list(map(describe, part))}
-        return part if part is None or isinstance(part, str) else leaf(part)
-
     with scoped(handler=None, device=None):
-        return {"nest": describe(nest), "leaves": leaves}, handles
+        return {"nest": _describe(what, nest, leaf), "leaves": leaves}, handles
+
+
+# Not closures: one that calls itself is a cycle, and would keep the tensors alive.
+def _describe(what: str, part: Any, leaf: Callable[[Any], int]) -> Any:
+    if dataclasses.is_dataclass(part) and not isinstance(part, type):
+        part = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
+    if isinstance(part, Mapping):
+        if not all(isinstance(key, str | int) for key in part):
+            raise InvalidTypeError(f"{what}: a dict's keys must be strings or ints")
+        return {"dict": [[key, _describe(what, item, leaf)] for key, item in part.items()]}
+    if isinstance(part, list | tuple):
+        kind = "list" if isinstance(part, list) else "tuple"
+        return {kind: [_describe(what, item, leaf) for item in part]}
+    return part if part is None or isinstance(part, str) else leaf(part)
+
+
+def _build(part: Any, leaf: Callable[[int], Tensor]) -> Any:
+    match part:
+        case {"dict": items}:
+            return {key: _build(item, leaf) for key, item in items}
+        case {"list": items}:
+            return [_build(item, leaf) for item in items]
+        case {"tuple": items}:
+            return tuple(_build(item, leaf) for item in items)
+    return leaf(part) if isinstance(part, int) else part
 
 
 def _is_beside(value: Any, home: RemoteDevice) -> bool:
@@ -79,14 +93,4 @@ def unwrap(description: Any, bundle: Handle, devices: Sequence[Device]) -> Any:
             else wrap(handle)
         )
 
-    def build(part: Any) -> Any:
-        match part:
-            case {"dict": items}:
-                return {key: build(item) for key, item in items}
-            case {"list": items}:
-                return list(map(build, items))
-            case {"tuple": items}:
-                return tuple(map(build, items))
-        return leaf(part) if isinstance(part, int) else part
-
-    return build(description["nest"])
+    return _build(description["nest"], leaf)

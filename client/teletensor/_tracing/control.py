@@ -6,7 +6,7 @@ from typing import Any
 from teletensor._array.conversion import as_tensor
 from teletensor._array.ops import cast, known_shape
 from teletensor._array.rearranging import reshape
-from teletensor._array.shapes import differ
+from teletensor._array.shapes import differ, incompatible
 from teletensor._core.dispatch import dispatch, place
 from teletensor._core.handle import Handle, Shape
 from teletensor._core.nest import aligned, leaves, map_leaves
@@ -180,11 +180,7 @@ def _trace_body(
         shapes = []
         for before, after in zip(start, step.results, strict=True):
             old, new = before.shape, after.shape
-            if (
-                old is not None
-                and new is not None
-                and (len(old) != len(new) or any(map(differ, old, new)))
-            ):
+            if incompatible(old, new):
                 raise InvalidArgumentError(f"while_loop: the body changes shape {old} to {new}")
             shapes.append(_common_shape(old, new))
         if shapes == [each.shape for each in start]:

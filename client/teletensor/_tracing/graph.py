@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from teletensor._array.conversion import asarray, target_device
-from teletensor._array.shapes import differ
+from teletensor._array.shapes import incompatible
 from teletensor._array.variable import Variable, value_of
 from teletensor._core.attr_values import read_attr
 from teletensor._core.convert import fits
@@ -236,11 +236,7 @@ def _feed(symbol: Symbol, value: Any) -> Handle:
         raise InvalidTypeError(f"run: {symbol.name} is {symbol.dtype}, and was fed {own}")
     handle = asarray(value, symbol.dtype, symbol.device)._handle.current()
     wanted, given = symbol.shape, handle.shape
-    if (
-        wanted is not None
-        and given is not None
-        and (len(wanted) != len(given) or any(map(differ, wanted, given)))
-    ):
+    if incompatible(wanted, given):
         raise InvalidArgumentError(f"run: {symbol.name} has shape {wanted}, and was fed {given}")
     return handle
 
