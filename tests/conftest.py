@@ -4,6 +4,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import teletensor as tt
+from teletensor._remote.grpc_calls import evict
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.addresses import parse_address
+from teletensor._wire.credentials import Credentials
 from tests.support.workers import Daemon
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -28,11 +32,19 @@ def data_root(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cluster(data_root):
+def _daemons(data_root):
     """The two workers that most tests share. The first has files, and the second two CPUs."""
     with Daemon("--data-root", data_root) as first, Daemon("--cpu-devices", "2") as second:
         yield [first.address, second.address]
         assert "Traceback" not in first.output() + second.output()
+
+
+@pytest.fixture(scope="module")
+def cluster(_daemons):
+    """Their addresses. What a fault test has left on them is evicted first."""
+    for address in _daemons:
+        evict(pb.EvictRequest(connected=True), parse_address(address), Credentials(), 30)
+    return _daemons
 
 
 @pytest.fixture

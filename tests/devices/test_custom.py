@@ -80,7 +80,11 @@ def test_a_packed_variable_is_the_one_on_the_ops_device(ctx):
     with parallel:
         packed.assign_sub(tape.gradient(loss, packed))
     assert [float(each[0]) for each in parts] == [-1, -11]
-    with pytest.raises(InvalidArgumentError, match="which component"):
-        packed.assign(0.0)
+    tt.optim.SGD(1, 0.5).apply([tt.ones(1, device=ctx.devices[1])], [packed])
+    tt.optim.SGD(1, 0.5).apply([parallel.pack([[1.0], [2.0]])], [packed])
+    assert [float(each[0]) for each in parts] == [-2, -14]
+    for update in (packed.assign, lambda value: packed.__setitem__(0, value)):
+        with pytest.raises(InvalidArgumentError, match="which component"):
+            update(0.0)
     with pytest.raises(InvalidArgumentError, match="no component"), tt.device(ctx.devices[1]):
         tt.pack(parts[:1]) + 1

@@ -131,3 +131,18 @@ def test_gradients_pass_through_replicate_split_and_unpack(parallel):
         loss = first + 10 * last
     dw, dx = tt.fetch(tape.gradient(loss, [w, x]))
     assert (dw, dx.tolist()) == (91, [2, 2, 0, 0, 20, 20])
+
+
+def test_a_trace_checks_the_shapes_too(ctx):
+    x = tt.ParallelDevice(ctx.devices[:2]).split(np.arange(3.0))
+    with pytest.raises(InvalidArgumentError, match="shapes differ"):
+        values(tt.function(collective.all_reduce)(x))
+    positive = tt.function(lambda x: collective.all_reduce(x[x > 0]))
+    assert values(positive(x.device.replicate([0.0, 2.0]))) == [4, 4]
+
+
+@pytest.mark.parametrize("value", [np.uint8(200), np.int32(2**31 - 1), np.float16(40000)])
+def test_a_mean_does_not_overflow(parallel, value):
+    assert (
+        values(collective.all_reduce(parallel.replicate(value), "mean")) == [np.float32(value)] * 3
+    )

@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 import time
@@ -143,3 +144,39 @@ def test_the_key_value_store(ctx, name):
         ctx.kv.get(name, timeout=0)
     with pytest.raises(TypeError, match="publish"):
         ctx.kv.set(name, tt.ones(1))
+
+
+def test_writes_to_different_parts_of_a_shared_variable_are_all_kept(cluster, name):
+    def write(start):
+        with tt.connect(cluster) as ctx:
+            table = ctx.lookup(name)
+            for row in range(start, 100, 2):
+                table[row, 0] = 1
+                table[[row], 1] = 2
+                table[row] += 1
+            ctx.sync()
+
+    with tt.connect(cluster) as ctx, ThreadPoolExecutor() as pool:
+        ctx.publish(name, table := tt.Variable(tt.zeros((100, 2))))
+        list(pool.map(write, range(2)))
+        ctx.unpublish(name)
+        assert table.numpy().tolist() == [[2, 3]] * 100
+
+
+@pytest.mark.parametrize("replace", [False, True])
+def test_racing_to_publish_on_two_workers(cluster, name, replace):
+    def publish(task):
+        with contextlib.suppress(errors.AlreadyExistsError):
+            value = tt.asarray(task, device=contexts[task].devices[task])
+            contexts[task].publish(name, value, replace=replace)
+            return task
+
+    with tt.connect(cluster) as first, tt.connect(cluster) as second, ThreadPoolExecutor() as pool:
+        contexts = first, second
+        for _ in range(8):
+            winners = [each for each in pool.map(publish, range(2)) if each is not None]
+            assert len(winners) == 2 if replace else len(winners) < 2
+            assert first.published() == [name] * bool(winners)
+            if winners:
+                assert int(first.lookup(name)) == int(second.lookup(name)) in winners
+                first.unpublish(name)

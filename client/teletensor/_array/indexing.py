@@ -8,7 +8,16 @@ import numpy as np
 from teletensor._array import slicing
 from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor, asarray
-from teletensor._array.ops import beside, cast, composite, context_of, known_shape, op, ops
+from teletensor._array.ops import (
+    beside,
+    cast,
+    composite,
+    constant,
+    context_of,
+    known_shape,
+    op,
+    ops,
+)
 from teletensor._array.shapes import broadcast, check_broadcasts_to, differ, read_axis
 from teletensor._array.sizes import (
     Size,
@@ -26,7 +35,7 @@ from teletensor._array.sizes import (
     with_axis,
 )
 from teletensor._array.slicing import BasicKey, Span, gathered, sliced
-from teletensor._array.views import Cut, before_write, view, write
+from teletensor._array.views import Cut, before_write, is_shared, store_part, view, write
 from teletensor._core.convert import leaf_types, to_array
 from teletensor._core.handle import Shape, literal
 from teletensor._core.scope import current_scope
@@ -119,6 +128,7 @@ def slice_view(x: Tensor, key: BasicKey) -> Tensor:
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
     items, arrays = _read_key(key)
+    x = x._here("index", value)
     before_write(x)
     with beside("index", x):
         if isinstance(value, Tensor) or any(issubclass(t, Tensor) for t in leaf_types(value)):
@@ -129,6 +139,11 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
         else:
             value = wrap(literal(*to_array(value, x.dtype, context_of(x)._default_float)))
         updated = _scatter(x, items, value) if arrays else _replace(x, items, value)
+        if is_shared(x):
+            mask, true = filled(sizes(x), False, dtypes.bool), constant(True, dtypes.bool)
+            mask = _scatter(mask, items, true) if arrays else _replace(mask, items, true)
+            store_part(x, updated, mask)
+            return
     write(x, updated._handle)
 
 

@@ -8,15 +8,17 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from teletensor._array.ops import known_shape
+from teletensor._array.ops import known_shape, op, ops
+from teletensor._array.sizes import filled, sizes
 from teletensor._core.dispatch import VariableHandle
 from teletensor._core.handle import Handle, Symbol
 from teletensor._core.scope import DeviceScope, current_scope, scoped
 from teletensor._core.tensor import Tensor, move, wrap
+from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
 
 
@@ -62,13 +64,13 @@ class View(Tensor):
         if self._base is not None:
             cuts, home = self._cuts(), self._base.device
             with DeviceScope(home if home._runs_ops else value.device):
-                wholes = [wrap(self._base._handle)]
-                for cut in cuts[:-1]:
-                    wholes.append(cut.read(wholes[-1]))
-                part = wrap(value)
-                for cut, whole in zip(reversed(cuts), reversed(wholes), strict=True):
-                    part = cut.write(whole, part)
-            self._base._handle = move(part._handle, home)
+                part = _written(wrap(self._base._handle), cuts, wrap(value))
+                if shared := is_shared(self._base):
+                    nothing = filled(sizes(part), False, dtypes.bool)
+                    all_of_it = filled(sizes(wrap(value)), True, dtypes.bool)
+                    store_part(self._base, part, _written(nothing, cuts, all_of_it))
+            if not shared:
+                self._base._handle = move(part._handle, home)
             self._source = weakref.ref(self._base._handle)
         self._value = value
 
@@ -78,6 +80,29 @@ class View(Tensor):
             cuts.append(path.cut)
             path = path.before
         return cuts[::-1]
+
+
+def _written(base: Tensor, cuts: list[Cut], part: Tensor) -> Tensor:
+    wholes = [base]
+    for cut in cuts[:-1]:
+        wholes.append(cut.read(wholes[-1]))
+    for cut, whole in zip(reversed(cuts), reversed(wholes), strict=True):
+        part = cut.write(whole, part)
+    return part
+
+
+def is_shared(x: Tensor) -> bool:
+    """Whether it is a variable with parts that other clients may be updating."""
+    handle = x._handle
+    return type(handle) is VariableHandle and handle.resource.variable.shared and handle.shape != ()
+
+
+def store_part(variable: Tensor, updated: Tensor, mask: Tensor) -> None:
+    """Assigning all of `updated` would undo what other clients have done outside `mask`."""
+    where = op("Where", mask, shape=(None, variable.ndim))
+    parts = op("GatherNd", updated, where, shape=(None,))
+    resource = wrap(cast(VariableHandle, variable._handle).resource)
+    ops("ResourceScatterNdUpdate", resource, where, parts, shapes=[], use_locking=True)
 
 
 def _base_references(view: View) -> int:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from teletensor._array.conversion import asarray
-from teletensor._array.creation import zeros
+from teletensor._array.creation import zeros_like
 from teletensor._array.ops import cast, constant, known_shape, ops
 from teletensor._array.shapes import incompatible
 from teletensor._array.variable import Variable
@@ -56,6 +56,12 @@ class _Optimizer:
             raise InvalidArgumentError(
                 f"apply: {len(given)} gradients for {len(targets)} variables"
             )
+        targets = [
+            each._here("apply", gradient)
+            if isinstance(each, Variable) and gradient is not None
+            else each
+            for gradient, each in zip(given, targets, strict=True)
+        ]
         for gradient, variable in zip(given, targets, strict=True):  # Before any is updated.
             _check_pair(gradient, variable)
             self._numbers.setdefault(variable._handle.ref, len(self._numbers))
@@ -81,7 +87,7 @@ class _Optimizer:
         key = f"{self._numbers[variable._handle.ref]}/{name}"
         if key not in self.state:
             with scoped(handler=None):
-                self.state[key] = Variable(zeros(variable.shape, variable.dtype), trainable=False)
+                self.state[key] = Variable(zeros_like(variable), trainable=False)
         return self.state[key]._resource
 
     def _advance(self, device: Device) -> Any:

@@ -98,6 +98,8 @@ class Device:
         raise NotImplementedError
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, Device) and (self._removed or other._removed):
+            return self is other  # Another may have taken its name.
         return self._name == str(other) if isinstance(other, Device | str) else NotImplemented
 
     def __hash__(self) -> int:

@@ -44,7 +44,7 @@ class VariableHandle(Handle):
     def __init__(self, resource: Handle, read: Signature) -> None:
         self.resource, self.read = resource, read
         self.device, self.ref = resource.device, resource.ref
-        self.dtype, self.shape, _ = resource.variable
+        self.dtype, self.shape, *_ = resource.variable
         self.value = self.mirrors = None
         # For a packed variable: gives the one to use on a device.
         self.choose: Callable[[Device | str | None], VariableHandle] | None = None

@@ -28,6 +28,7 @@ class VariableInfo(NamedTuple):
     dtype: DType
     shape: Shape
     trainable: bool
+    shared: bool = False  # Other clients may be updating it.
 
 
 class Handle:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Generator
 from functools import cache
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -88,6 +88,10 @@ class Tensor(TensorApi):
         if not isinstance(self._handle, Symbol):
             raise AttributeError("only a traced tensor has a name")
         return self._handle.name
+
+    def _here(self, what: str, value: object) -> Self:
+        """What an update with `value` goes to. Only for a packed variable is that another."""
+        return self
 
     def __hash__(self) -> int:
         # By identity, as `asyncio.gather` and a graph's feeds need.

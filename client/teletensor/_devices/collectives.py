@@ -9,14 +9,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from teletensor._array.elementwise import add, divide, maximum, minimum
+from teletensor._array.elementwise import add, divide, equal, logical_and, maximum, minimum
 from teletensor._array.joining import concat
-from teletensor._array.ops import known_shape, op as one_op, ops
+from teletensor._array.ops import cast, known_shape, op as one_op, ops, require
 from teletensor._array.rearranging import reshape
+from teletensor._array.shapes import integer
 from teletensor._core.device import Device
 from teletensor._core.scope import DeviceScope
 from teletensor._core.tensor import Tensor
 from teletensor._devices.parallel import ParallelDevice, cut, spread
+from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 Reduction = Literal["sum", "mean", "min", "max"]
@@ -34,7 +36,7 @@ def all_reduce(x: Tensor, op: Reduction = "sum") -> Tensor:
     """The elementwise sum, mean, least or greatest of the components, on every component."""
     parallel, parts = _members("all_reduce", x, op)
     with DeviceScope(None):
-        partials = _within_workers(parts, op)
+        partials = _within_workers(_summable(parts, op), op)
         homes = [each.device for each in partials]
         if _goes_whole(partials[0], len(homes)):
             totals = [_combine(partials, op, len(parts), home) for home in homes]
@@ -43,16 +45,17 @@ def all_reduce(x: Tensor, op: Reduction = "sum") -> Tensor:
             columns = zip(zip(*rows, strict=True), homes, strict=True)
             pieces = [_combine(column, op, len(parts), home) for column, home in columns]
             totals = [reshape(_join(pieces, 0, home), x.shape) for home in homes]
-        return _deliver(parallel, totals)
+        return _deliver(parallel, [_narrowed(each, x) for each in totals])
 
 
 def reduce_scatter(x: Tensor, op: Reduction = "sum", axis: int = 0) -> Tensor:
     """`all_reduce`, of which each component gets its part along `axis`, as `split` cuts them."""
     parallel, parts = _members("reduce_scatter", x, op)
     with DeviceScope(None):
-        rows = [cut(each, len(parts), axis) for each in _within_workers(parts, op)]
+        rows = [cut(each, len(parts), axis) for each in _within_workers(_summable(parts, op), op)]
         columns = zip(zip(*rows, strict=True), parallel.devices, strict=True)
-        return parallel.pack([_combine(column, op, len(parts), home) for column, home in columns])
+        totals = [_combine(column, op, len(parts), home) for column, home in columns]
+        return parallel.pack([_narrowed(each, x) for each in totals])
 
 
 def all_gather(x: Tensor, axis: int = 0) -> Tensor:
@@ -66,7 +69,7 @@ def all_gather(x: Tensor, axis: int = 0) -> Tensor:
 def broadcast(x: Tensor, root: int = 0) -> Tensor:
     """The component numbered `root`, on every component."""
     parallel, parts = _members("broadcast", x)
-    if type(root) is not int or not 0 <= root < len(parts):
+    if not 0 <= (root := integer("broadcast", "root", root)) < len(parts):
         raise InvalidArgumentError(
             f"broadcast: root must be from 0 to {len(parts) - 1}, not {root}"
         )
@@ -98,6 +101,29 @@ def _members(name: str, x: Tensor, op: str | None = None) -> tuple[ParallelDevic
             shapes = [each.shape for each in parts]
             raise InvalidArgumentError(f"{name}: the components' shapes differ: {shapes}")
     return x.device, x.device.unpack(x)
+
+
+def _summable(parts: list[Tensor], op: str) -> list[Tensor]:
+    shape = known_shape(parts[0])
+    if shape is None or None in shape:  # As in a trace. Adding would broadcast them.
+        dims = [one_op("Shape", each, shape=(None,)) for each in parts]
+        with DeviceScope(parts[0].device):
+            same = functools.reduce(
+                logical_and, [equal(dims[0], each.to_device(parts[0].device)) for each in dims]
+            )
+            parts = [require(parts[0], same, "the components' shapes differ"), *parts[1:]]
+    kind = parts[0].dtype
+    if op != "mean" or kind._kind == "complex" or (kind._kind == "float" and kind.itemsize >= 4):
+        return parts
+    wide = dtypes.float32 if kind._kind == "float" else dtypes.float64  # Or the sum overflows.
+    return [cast(each, wide) for each in parts]
+
+
+def _narrowed(total: Tensor, x: Tensor) -> Tensor:
+    """A mean of integers is the default float."""
+    if total.dtype is x.dtype:
+        return total
+    return cast(total, x.dtype if x.dtype._kind == "float" else x.device._context._default_float)
 
 
 def _leaders(parts: Sequence[Tensor]) -> list[Device]:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from teletensor._array.variable import Variable
+from teletensor._array.variable import Variable, variable_of
 from teletensor._core.device import Device
 from teletensor._core.dispatch import VariableHandle, resolve
 from teletensor._core.handle import new_local_ref
-from teletensor._core.scope import DeviceScope, current_scope
+from teletensor._core.scope import current_scope
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._devices.parallel import ParallelDevice
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
@@ -54,15 +54,20 @@ class _PackedVariable(Variable):
         assert self._stand_in.choose is not None
         return wrap(self._stand_in.choose(current_scope().device).resource)
 
-    def _update(self, name: str, kernel: str, value: Any, **attrs: Any) -> Self:
+    def _here(self, what: str, value: object) -> Any:
         beside = value.device if isinstance(value, Tensor) and value.device._runs_ops else None
         where = current_scope().device or beside
         if where is None:
             raise InvalidArgumentError(
-                f"{name}: say which component of the packed variable, with tt.device"
+                f"{what}: say which component of the packed variable, with tt.device"
             )
-        with DeviceScope(where):
-            return super()._update(name, kernel, value, **attrs)
+        assert self._stand_in.choose is not None
+        resource = self._stand_in.choose(where).resource
+        return variable_of(resource, resource.variable)
+
+    def _update(self, name: str, kernel: str, value: Any, **attrs: Any) -> Self:
+        self._here(name, value)._update(name, kernel, value, **attrs)
+        return self
 
 
 def pack(variables: Sequence[Variable]) -> Variable:

@@ -101,8 +101,8 @@ class ParallelDevice(CustomDevice):
 
     def copy_from(self, value: Any, device: Device | None) -> Tensor:
         raise InvalidArgumentError(
-            f"a tensor on the parallel device {self} has a value for each component: take them "
-            "with parallel.unpack(x)"
+            f"a tensor on the parallel device {self} has a value for each component, and none to "
+            "fetch, copy or branch on: take them with parallel.unpack(x)"
         )
 
     def execute(self, op: DeviceOp, inputs: list[Any]) -> Sequence[Any]:

@@ -87,10 +87,10 @@ class Worker:
 
     def close(self, error: Callable[[], Error]) -> None:
         """Frees all that the worker holds. Any later use raises `error()`."""
-        reachable = self.link.ended is None and self.link.down is None
+        held, down = self.link.ended is None and not self.link.lost, self.link.down
         self.closed = True
         self.link.end(error)
-        if reachable:
-            close_context(self._stub, self.link.key)
+        if held:  # A link that is down may only just have been cut.
+            close_context(self._stub, self.link.key, 0.3 if down else 2)
         self._stream.stop()
         self.bulk.close()

@@ -2,8 +2,11 @@
 
 import base64
 import json
+import time
 from typing import Any
 
+from teletensor._array.variable import Variable
+from teletensor._core.handle import Handle
 from teletensor._core.nest import leaves
 from teletensor._core.tensor import Tensor
 from teletensor._remote.context import Context
@@ -50,32 +53,53 @@ class Sharing:
         """A device of each worker."""
         return [each for each in self._context._devices if each._index == 0]
 
+    def _found(
+        self, name: str, homes: list[RemoteDevice]
+    ) -> list[tuple[RemoteDevice, Any, Handle]]:
+        """The newest first. Racing clients may each have left one on a different worker."""
+        answers = call_all(homes, "Lookup", name=name) if homes else []
+        found = [(home, *each) for home, each in zip(homes, answers, strict=True) if each[0]]
+        return sorted(found, key=lambda each: each[1]["stamp"], reverse=True)
+
+    def _in_reach(self) -> list[RemoteDevice]:
+        links = ((each, each._link) for each in self._homes())
+        return [each for each, link in links if not (link.ended or link.down)]
+
     def publish(self, name: str, value: Any, ttl: float | None, replace: bool) -> None:
-        context, homes = self._context, self._homes()
+        context = self._context
         request = {"name": check_name("publish", name), "ttl": check_seconds("ttl", ttl)}
-        places = [each.device for each in leaves(value) if isinstance(each, Tensor)]
-        ours = (
-            each for each in places if isinstance(each, RemoteDevice) and each._context is context
-        )
-        home = next(ours, homes[0])
-        description, handles = wrap_up("publish", value, home)
-        others = [
-            each for each in homes if each._link.key.incarnation != home._link.key.incarnation
+        tensors = [each for each in leaves(value) if isinstance(each, Tensor)]
+        places = [
+            each.device for each in sorted(tensors, key=lambda x: not isinstance(x, Variable))
         ]
-        if others and not replace and any(name in names for names, _ in call_all(others, "List")):
-            raise AlreadyExistsError(f"{name!r} is already published; pass replace=True")
+        ours = (each for each in places if isinstance(each, RemoteDevice))
+        home = next((each for each in ours if each._context is context), context._devices[0])
+        description, handles = wrap_up("publish", value, home)
+        here = home._link.key.incarnation
+        others = [each for each in self._in_reach() if each._link.key.incarnation != here]
+        taken = f"{name!r} is already published; pass replace=True"
+        if (earlier := self._found(name, others)) and not replace:
+            raise AlreadyExistsError(taken)
+        stamp = max([time.time(), *(each[1]["stamp"] + 1e-3 for each in earlier)])
+        description["stamp"] = stamp
         settle(context)
         call(home, "Publish", handles, description=description, replace=bool(replace), **request)
-        if others and replace:
-            call_all(others, "Unpublish", name=name)
+        for other, theirs, _ in self._found(name, others):
+            if not replace:  # Another client has come in between.
+                call(home, "Unpublish", name=name, description=description)
+                raise AlreadyExistsError(taken)
+            if theirs["stamp"] < stamp:
+                call(other, "Unpublish", name=name, description=theirs)
 
     def lookup(self, name: str) -> Any:
-        homes = self._homes()
-        answers = call_all(homes, "Lookup", name=check_name("lookup", name))
-        for home, (description, bundle) in zip(homes, answers, strict=True):
-            if description is not None:
-                return unwrap(description, bundle, self._context._devices_of(home._worker))
-        raise NotFoundError(f"nothing is published as {name!r}")
+        """It waits for a worker that is out of reach only if no other has the name."""
+        near = self._in_reach()
+        far = [each for each in self._homes() if each not in near]
+        found = self._found(check_name("lookup", name), near) or self._found(name, far)
+        if not found:
+            raise NotFoundError(f"nothing is published as {name!r}")
+        home, description, bundle = found[0]
+        return unwrap(description, bundle, self._context._devices_of(home._worker))
 
     def unpublish(self, name: str) -> None:
         answers = call_all(self._homes(), "Unpublish", name=check_name("unpublish", name))

@@ -26,6 +26,7 @@ def wrap_up(what: str, nest: Any, home: RemoteDevice) -> tuple[Any, list[Handle]
     def leaf(value: Any) -> int:
         if isinstance(value, Variable):
             handle, trainable = value._resource._handle, value.trainable
+            handle.variable = handle.variable._replace(shared=True)
             if not _is_beside(value, home) or type(value) is not Variable:
                 raise InvalidArgumentError(
                     f"{what}: a variable on {value.device} cannot be kept on {home.address_space}"
@@ -88,7 +89,7 @@ def unwrap(description: Any, bundle: Handle, devices: Sequence[Device]) -> Any:
             [() if is_variable else shape],
         )
         return (
-            variable_of(handle, VariableInfo(dtype, shape, trainable))
+            variable_of(handle, VariableInfo(dtype, shape, trainable, shared=True))
             if is_variable
             else wrap(handle)
         )

@@ -7,6 +7,7 @@ import numpy as np
 from grpc import StatusCode
 
 from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.protocol import SHARED_PREFIX
 
 
 class Error(Exception):
@@ -219,6 +220,8 @@ def decode_error(error: pb.Error) -> Error:
     cls = error_class(error.code)
     if check := _CHECK.match(error.message):  # Its own op and inputs would mean nothing to a user.
         cls, lines = _CHECK_CLASSES.get(check[1], cls), [check[2]]
+    elif error.op.startswith(SHARED_PREFIX):
+        lines = [error.message]
     else:
         if cls is InvalidArgumentError:
             found = (each for each, text in _KERNEL_MESSAGES.items() if text.search(error.message))

@@ -138,10 +138,10 @@ def failure_reason(error: grpc.RpcError) -> str:
     return details.rpartition("last error: ")[2]
 
 
-def close_context(stub: Stub, key: pb.ContextKey) -> None:
+def close_context(stub: Stub, key: pb.ContextKey, timeout: float = 2) -> None:
     """Tries briefly. If the worker does not answer, the lease frees the context instead."""
     with contextlib.suppress(grpc.RpcError):
-        stub.close_context(key, timeout=2)
+        stub.close_context(key, timeout=timeout)
 
 
 def is_serving(stub: Stub, timeout: float) -> bool:

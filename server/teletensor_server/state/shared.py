@@ -118,8 +118,7 @@ class Shared:
         size = len(json.dumps(description))
         if size > MAX_SHARED_VALUE_BYTES:
             raise InvalidArgumentError(
-                f"it takes {size} bytes besides its tensors, over the limit of "
-                f"{MAX_SHARED_VALUE_BYTES}"
+                f"it takes {size} bytes when encoded, over the limit of {MAX_SHARED_VALUE_BYTES}"
             )
         charge = self.account.take(size + SMALL_BYTES * (1 + len(call.slots)))
         for slot in call.slots:
@@ -141,10 +140,13 @@ class Shared:
         found = self._published.get(name)
         return found if found is not None and found.expires > time.monotonic() else None
 
-    def unpublish(self, call: Call, name: str) -> bool:
-        found = self.lookup(call, name) is not None
-        self._published.pop(name, None)
-        return found
+    def unpublish(self, call: Call, name: str, description: Any = None) -> bool:
+        """With a `description`, only what has that one."""
+        found = self.lookup(call, name)
+        if found is None or description not in (None, found.description):
+            return False
+        del self._published[name]
+        return True
 
     def set(self, call: Call, name: str, value: Any) -> None:
         self._values[name] = self._keep(call, value)
