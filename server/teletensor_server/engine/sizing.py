@@ -130,7 +130,7 @@ class Sizer:
 
     @staticmethod
     def _broadcast(values: _Values) -> int:
-        return _broadcast_count([private.shape_of(value) for value in values])
+        return _broadcast_count(list(map(private.shape_of, values)))
 
     def _matmul(self, values: _Values) -> int:
         a, b = map(private.shape_of, values)
@@ -170,6 +170,8 @@ class Sizer:
 
 
 def _broadcast_count(shapes: list[tuple[int, ...]]) -> int:
+    if len(shapes) == 2 and shapes[0][max(len(shapes[0]) - len(shapes[1]), 0) :] == shapes[1]:
+        return math.prod(shapes[0])  # The common cases: one shape, a bias or a scalar.
     count = 1
     for axis in range(1, max(map(len, shapes)) + 1):
         count *= max(shape[-axis] for shape in shapes if len(shape) >= axis)

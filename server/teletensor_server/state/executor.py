@@ -224,7 +224,7 @@ class Executor:
                     for slot in inputs:
                         values.append(slot.value)
                         bound *= slot.count
-                    if bound < account.quick:
+                    if bound < account.quick or kernel.guess_bytes(values) < account.quick:
                         done = True
                         (value,) = execute(place.local, kernel.op, values, kernel.attrs, 1)
                         count = count_of(value)
