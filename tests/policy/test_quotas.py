@@ -263,16 +263,17 @@ def test_a_live_client_never_gives_way(address):
 
 def test_what_is_shared_is_private_to_its_name_and_counts_toward_it(address):
     with tt.connect(address, token="a") as ctx:
-        ctx.publish("w", tt.Variable(floats(50)))
+        ctx.publish("w", tt.Variable(floats(45)))
         ctx.kv.set("key", 1)
     with tt.connect(address, token="a") as ctx:
-        ctx.lookup("w").assign(floats(50))
+        ctx.lookup("w").assign(floats(45))
+        ctx.sync()
     with tt.connect(address, token="b") as ctx:
         assert ctx.published() == []
         with pytest.raises(TimeoutError):
             ctx.kv.get("key", timeout=0)
     with tt.connect(address, token="a") as ctx:
-        with pytest.raises(ResourceExhaustedError, match="holds 50.0 MiB.*--user-memory"):
+        with pytest.raises(ResourceExhaustedError, match="holds 45.0 MiB.*--user-memory"):
             floats(60).numpy()
         ctx.unpublish("w")
         assert float(floats(60)[0]) == 1

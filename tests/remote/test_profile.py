@@ -40,7 +40,8 @@ def test_the_table_names_the_lines_that_waited(ctx):
     assert [wait.kind for wait in p.waits] == kinds
     row = next(row for row in str(p).splitlines() if row.startswith(f"test_profile.py:{line} "))
     assert (row.split()[1], *row.split()[-2:]) == ("3", "fetch", "float(tt.sum(x))")
-    assert "Sum" in str(p)
+    by_op = str(p).split("\n\n")[2].splitlines()
+    assert (by_op[0].split()[0], by_op[1].split()[0] in p.op_names) == ("op", True)
 
 
 def test_the_trace_has_a_track_for_each_worker(ctx, tmp_path):
