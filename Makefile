@@ -84,7 +84,7 @@ $(BIN)/python:
 	touch $@ .venv/.server
 
 .venv/.tools: .venv/.dev
-	$(BIN)/python -m pip install --quiet --editable '.[ray]' selenium
+	$(BIN)/python -m pip install --quiet --editable '.[ray]' s3fs selenium
 	touch $@
 
 # The generator needs an older protobuf than the rest, so it has an environment of its own.

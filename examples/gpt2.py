@@ -1,6 +1,8 @@
 """Greedy text generation with distilgpt2, half of its layers on each of two workers.
 
     python examples/gpt2.py --prompt "The capital of France is" --tokens 16 [--cluster A,B]
+    python examples/gpt2.py --remote                          # workers read the weights themselves
+    python examples/gpt2.py --remote model.safetensors --cluster A,B   # under their --data-root
 
 It needs the [examples] extra, and [server] too unless --cluster names running workers. The
 weights (350 MB) come from Hugging Face on the first run.
@@ -9,6 +11,7 @@ weights (350 MB) come from Hugging Face on the first run.
 import argparse
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -16,12 +19,12 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
-from safetensors import safe_open
 from tokenizers import Tokenizer
 
 import teletensor as tt
 
 MODEL = "distilbert/distilgpt2"
+WEIGHTS = "model.safetensors"
 
 
 class Layer:
@@ -60,22 +63,24 @@ def normalize(x: tt.Tensor, weights: dict[str, tt.Tensor], name: str) -> tt.Tens
 
 
 class Model:
-    def __init__(self, config: dict[str, Any], devices: Sequence[tt.Device]) -> None:
-        file: Any = safe_open(hf_hub_download(MODEL, "model.safetensors"), "numpy")
+    def __init__(
+        self, config: dict[str, Any], devices: Sequence[tt.Device], path: str, remote: bool
+    ) -> None:
+        files = {device: tt.CheckpointReader(path, remote, device=device) for device in devices}
 
-        def upload(prefix: str, device: tt.Device, only: tuple[str, ...]) -> dict[str, tt.Tensor]:
-            names = {key: key.removeprefix(prefix) for key in file.keys()}  # noqa: SIM118
+        def load(prefix: str, device: tt.Device, only: tuple[str, ...]) -> dict[str, tt.Tensor]:
+            names = {key: key.removeprefix(prefix) for key in files[device].shapes}
             return {
-                name: tt.asarray(file.get_tensor(key), device=device)
+                name: files[device].get_tensor(key)
                 for key, name in names.items()
                 if name.startswith(only)
             }
 
-        self.weights = upload("transformer.", devices[0], ("wte", "wpe", "ln_f"))
+        self.weights = load("transformer.", devices[0], ("wte", "wpe", "ln_f"))
         count, parts = config["n_layer"], ("ln_", "attn.c_", "mlp.")
         self.layers = [
             Layer(
-                upload(f"transformer.h.{index}.", devices[index * len(devices) // count], parts),
+                load(f"transformer.h.{index}.", devices[index * len(devices) // count], parts),
                 config["n_head"],
             )
             for index in range(count)
@@ -100,6 +105,13 @@ def main() -> None:
     parser.add_argument("--prompt", default="The capital of France is")
     parser.add_argument("--tokens", type=int, default=16, help="how many to generate")
     parser.add_argument("--cluster", metavar="A,B", help="running workers; default: start two")
+    parser.add_argument(
+        "--remote",
+        nargs="?",
+        const="",
+        metavar="PATH",
+        help="load the weights on the workers; with --cluster, PATH defaults to model.safetensors",
+    )
     arguments = parser.parse_args()
 
     config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
@@ -111,9 +123,22 @@ def main() -> None:
     if not 0 <= arguments.tokens <= room:
         parser.error(f"--tokens must be from 0 to {room}, as the prompt has {len(prompt)}")
 
-    with tt.connect(arguments.cluster) if arguments.cluster else tt.local(workers=2) as context:
+    remote, root = arguments.remote is not None, None
+    if remote and arguments.cluster:
+        path = arguments.remote or WEIGHTS
+    else:
+        path = os.path.abspath(arguments.remote or hf_hub_download(MODEL, WEIGHTS))
+        # In Hugging Face's cache the file is a link, to another folder of the model's.
+        root = (
+            os.path.commonpath([os.path.dirname(path), os.path.realpath(path)]) if remote else None
+        )
+
+    cluster = arguments.cluster
+    with tt.connect(cluster) if cluster else tt.local(workers=2, data_root=root) as context:
         by_worker = {device.address_space: device for device in context.devices}  # GPUs are last.
-        model = Model(config, list(by_worker.values()))
+        model = Model(config, list(by_worker.values()), path, remote)
+        stats = context.stats()
+        print(f"loaded with {stats.bytes_sent + stats.bytes_received:,} bytes through this client")
         for index, layer in enumerate(model.layers):
             print(f"layer {index}: {layer.device}")
         started = time.perf_counter()

@@ -32,9 +32,15 @@ def data_root(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _daemons(data_root):
+def mounted(tmp_path_factory):
+    return tmp_path_factory.mktemp("a mount")
+
+
+@pytest.fixture(scope="session")
+def _daemons(data_root, mounted):
     """The two workers that most tests share. The first has files, and the second two CPUs."""
-    with Daemon("--data-root", data_root) as first, Daemon("--cpu-devices", "2") as second:
+    files = ("--data-root", data_root, f"--mount=disk={mounted}", "--mount=ram=memory://bucket/in")
+    with Daemon(*files) as first, Daemon("--cpu-devices", "2") as second:
         yield [first.address, second.address]
         assert "Traceback" not in first.output() + second.output()
 

@@ -18,10 +18,11 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_examples_run(page, cluster, monkeypatch):
+def test_examples_run(page, cluster, monkeypatch, data_root):
     opened = []
+    monkeypatch.chdir(data_root)
 
-    def local(workers=1, **options):  # The shared workers, to save starting more.
+    def local(workers=1, data_root=None, **options):  # The shared workers, to save starting more.
         opened.append(tt.connect(cluster[:1] * workers, **options))
         return opened[-1]
 

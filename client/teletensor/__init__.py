@@ -49,6 +49,11 @@ from teletensor._devices.custom import CustomDevice as CustomDevice, DeviceOp as
 from teletensor._devices.logging_device import LoggingDevice as LoggingDevice
 from teletensor._devices.packed import pack as pack
 from teletensor._devices.parallel import ParallelDevice as ParallelDevice
+from teletensor._interop.from_tensorflow import from_tf as from_tf
+from teletensor._interop.loading import load as load
+from teletensor._interop.models import Model as Model, load_model as load_model
+from teletensor._interop.readers import CheckpointReader as CheckpointReader
+from teletensor._interop.saving import save as save
 from teletensor._launch.connect import connect as connect
 from teletensor._launch.local import local as local
 from teletensor._remote.context import Context as Context

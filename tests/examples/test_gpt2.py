@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,17 +11,14 @@ TOKENS = [262, 3139, 286, 262, 4141, 2066, 13, 383, 3139, 286, 4881, 318, 262, 3
 
 
 @pytest.mark.timeout(900)  # The first run downloads the weights.
-def test_it_continues_as_transformers_does(cluster):
-    flags = [
-        "--prompt",
-        "The capital of France is",
-        "--tokens",
-        "16",
-        "--cluster",
-        ",".join(cluster),
-    ]
+@pytest.mark.parametrize("remote", [False, True])
+def test_it_continues_as_transformers_does(cluster, remote):
+    flags = ["--prompt", "The capital of France is", "--tokens", "16"]
+    flags += ["--remote"] if remote else ["--cluster", ",".join(cluster)]
     result = subprocess.run([sys.executable, EXAMPLE, *flags], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    through = int(re.search(r"loaded with ([\d,]+) bytes", result.stdout)[1].replace(",", ""))
+    assert through < 1e6 if remote else through > 3e8
     assert str(TOKENS) in result.stdout
     assert [result.stdout.count(f"task:{task}") for task in (0, 1)] == [3, 3]
     assert result.stdout.splitlines()[-1] == (

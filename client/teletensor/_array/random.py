@@ -56,6 +56,11 @@ class Generator:
         start, key = sequence.generate_state(2, np.uint64).view(np.int64)
         self._state = Variable(np.array([start, 0, key]), self._device, trainable=False)
 
+    @property
+    def state(self) -> Variable:
+        """What decides the rest of the stream. Save and assign it to go on from a checkpoint."""
+        return self._state
+
     def __deepcopy__(self, memo: object) -> "Generator":
         twin = copy.copy(self)
         twin._state = copy.deepcopy(self._state)

@@ -24,11 +24,15 @@ def _setting(name: str, value: Any, below: float = math.inf) -> float:
     return number
 
 
+class State(dict[str, Variable]):
+    """An optimizer's variables. They are made when first needed, so `load` may add to them."""
+
+
 class _Optimizer:
     def __init__(self, learning_rate: float) -> None:
         # The optimizer's own variables, by name. A variable's slots start with its number, which
         # counts the variables in the order that `apply` first saw them.
-        self.state: dict[str, Variable] = {}
+        self.state = State()
         self._numbers: dict[Any, int] = {}
         # A variable for each device and dtype, so that a traced function reads it at each call.
         self._rates: dict[tuple[int, DType], Variable] = {}
@@ -88,7 +92,15 @@ class _Optimizer:
         if key not in self.state:
             with scoped(handler=None):
                 self.state[key] = Variable(zeros_like(variable), trainable=False)
-        return self.state[key]._resource
+        slot = self.state[key]
+        if slot._handle.shape != variable._handle.shape or slot.dtype is not variable.dtype:
+            raise InvalidArgumentError(
+                f"apply: the state {key!r} is {slot.dtype} {slot.shape}, and its variable "
+                f"{variable.dtype} {variable.shape}; pass the variables in their first order"
+            )
+        if slot.device is not variable.device:  # It was loaded before its variable was known.
+            slot = self.state[key] = Variable(slot, variable.device, trainable=False)
+        return slot._resource
 
     def _advance(self, device: Device) -> Any:
         """The number of this step, for those that need it."""

@@ -138,6 +138,29 @@ def certs(
 
 
 @app.command()
+def inspect(
+    path: Annotated[str, typer.Argument(metavar="PATH")],
+    remote: Annotated[bool, typer.Option("--remote", help="The path is the worker's.")] = False,
+    cluster: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS",
+            help="Who reads TensorFlow's formats. Default: TELETENSOR_CLUSTER, or a local worker.",
+        ),
+    ] = None,
+    token: _Token = None,
+    tls_ca: _Ca = None,
+    tls_cert: _Cert = None,
+    tls_key: _Key = None,
+) -> None:
+    """List a SavedModel's signatures, or the tensors of a checkpoint or another file."""
+    from teletensor._cli.inspection import inspect_path
+
+    files = tls_ca, tls_cert, tls_key
+    inspect_path(path, remote, cluster, token, TLS(*files) if any(files) else None)
+
+
+@app.command()
 def demo() -> None:
     """Start two workers, and run a small network across them."""
     from teletensor._cli.demo import run_demo

@@ -17,6 +17,7 @@ from teletensor._core.tensor import wrap
 from teletensor._wire.attrs import FunctionAttr, ShapeAttr, TensorAttr
 from teletensor._wire.dtypes import as_dtype
 from teletensor._wire.errors import Error, InvalidTypeError, UnimplementedError
+from teletensor._wire.protocol import is_native
 
 
 class RawOp:
@@ -147,7 +148,7 @@ def names() -> list[str]:
 
 def written_attrs(signature: Signature) -> dict[str, Any]:
     """All of an op's attrs, defaults included, as a program would write them."""
-    if signature.driver is not None:
+    if signature.driver is not None or is_native(signature.op):
         return {}
     definition = current_catalog()[signature.op]
     return {

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import secrets
 import sys
 from typing import Any
@@ -26,6 +27,7 @@ def local(
     placement: Placement = "silent",
     job: str = "localhost",
     task: int = 0,
+    data_root: str | os.PathLike[str] | None = None,
 ) -> Context:
     """Starts worker processes on this machine, and opens a context on them.
 
@@ -36,6 +38,7 @@ def local(
         workers: How many processes. They are the tasks of job `worker`.
         cpu_devices: How many logical CPU devices each has.
         device, default_float, placement, job, task: As for `connect`.
+        data_root: The folder that their file ops, and paths with `remote=True`, may use.
     """
     check_count("workers", workers, least=1)
     check_count("cpu_devices", cpu_devices, least=1)
@@ -44,9 +47,11 @@ def local(
     check_not_forked()
     require_server("tt.local()")
     with contextlib.ExitStack() as cleanup:
-        processes = []
+        processes, flags = [], ["--cpu-devices", str(cpu_devices)]
+        if data_root is not None:
+            flags += [f"--data-root={os.fspath(data_root)}"]
         for _ in range(workers):
-            processes.append(WorkerProcess(token, "--cpu-devices", str(cpu_devices)))
+            processes.append(WorkerProcess(token, *flags))
             cleanup.callback(processes[-1].stop)
         context = open_context([process.address() for process in processes], options)
         for worker, process in zip(context._workers, processes, strict=True):

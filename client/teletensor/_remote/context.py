@@ -351,9 +351,6 @@ class Context:
     def _devices(self) -> list[RemoteDevice]:
         return self._members.devices
 
-    def _devices_of(self, worker: Worker) -> list[RemoteDevice]:
-        return self._members.of(worker)
-
     def _find_device(self, name: str) -> Device:
         return self._members.find(name)
 

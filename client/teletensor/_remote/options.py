@@ -1,8 +1,9 @@
 """The arguments of `connect`, checked."""
 
+import math
 import numbers
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from teletensor._core.device import Device
 from teletensor._core.scope import check_device_type
@@ -61,3 +62,10 @@ def check_job(job: object) -> None:
         raise InvalidArgumentError(
             f"a job's name is a letter and then letters, digits, _ or -, not {job!r}"
         )
+
+
+def check_seconds(what: str, seconds: Any) -> float | None:
+    """None stands for no limit."""
+    if seconds is not None and not (isinstance(seconds, numbers.Real) and float(seconds) >= 0):
+        raise InvalidArgumentError(f"{what} must be None or seconds from 0, not {seconds!r}")
+    return None if seconds is None or seconds == math.inf else float(seconds)

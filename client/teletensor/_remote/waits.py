@@ -1,6 +1,5 @@
 """Every wait for a worker's answer."""
 
-import numbers
 from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
@@ -10,10 +9,11 @@ from teletensor._remote.failures import Failures
 from teletensor._remote.ids import new_ids
 from teletensor._remote.lane import Lane
 from teletensor._remote.link import Link
+from teletensor._remote.options import check_seconds
 from teletensor._remote.patience import POLL_SECONDS, Patience
 from teletensor._remote.recording import recorded, recorders
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
+from teletensor._wire.errors import DeadlineExceededError, UnavailableError
 
 _KINDS: dict[int, str] = {
     pb.FETCH: "fetch",
@@ -84,11 +84,9 @@ class Inquiry:
         lanes: Sequence[Lane] = (),
         timeout: float | None = None,
     ) -> None:
-        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
-            raise InvalidArgumentError(f"timeout must be None or seconds from 0, not {timeout!r}")
         self._waits = waits
         self._lanes = lanes
-        self._timeout = timeout
+        self._timeout = check_seconds("timeout", timeout)
         self._patience = waits.patience()
         self._unsettled = [(lane, lane.effects) for lane in lanes if lane.effects != lane.settled]
         fences = [Question(lane.worker.link, pb.SETTLE, lane.id) for lane, _ in self._unsettled]

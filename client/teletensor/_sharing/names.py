@@ -11,8 +11,9 @@ from teletensor._core.nest import leaves
 from teletensor._core.tensor import Tensor
 from teletensor._remote.context import Context
 from teletensor._remote.devices import RemoteDevice
-from teletensor._remote.options import check_count
-from teletensor._sharing.calls import call, call_all, check_name, check_seconds, settle
+from teletensor._remote.native_ops import settle
+from teletensor._remote.options import check_count, check_seconds
+from teletensor._sharing.calls import call, call_all, check_name
 from teletensor._sharing.parcels import unwrap, wrap_up
 from teletensor._wire.errors import AlreadyExistsError, InvalidTypeError, NotFoundError
 
@@ -99,7 +100,7 @@ class Sharing:
         if not found:
             raise NotFoundError(f"nothing is published as {name!r}")
         home, description, bundle = found[0]
-        return unwrap(description, bundle, self._context._devices_of(home._worker))
+        return unwrap(description, bundle, home)
 
     def unpublish(self, name: str) -> None:
         answers = call_all(self._homes(), "Unpublish", name=check_name("unpublish", name))

@@ -1,19 +1,16 @@
 """Nests of tensors and variables, as a worker keeps them: a description, and the tensors."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import numpy as np
 
 from teletensor._array.conversion import asarray
 from teletensor._array.variable import Variable, variable_of
-from teletensor._core.device import Device
-from teletensor._core.handle import Handle, VariableInfo, literal
-from teletensor._core.scope import current_scope, scoped
+from teletensor._core.handle import Handle, VariableInfo
+from teletensor._core.scope import scoped
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._remote.devices import RemoteDevice
-from teletensor._sharing.calls import signature_for
+from teletensor._remote.native_ops import pick
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
@@ -25,12 +22,12 @@ def wrap_up(what: str, nest: Any, home: RemoteDevice) -> tuple[Any, list[Handle]
 
     def leaf(value: Any) -> int:
         if isinstance(value, Variable):
-            handle, trainable = value._resource._handle, value.trainable
-            handle.variable = handle.variable._replace(shared=True)
             if not _is_beside(value, home) or type(value) is not Variable:
                 raise InvalidArgumentError(
                     f"{what}: a variable on {value.device} cannot be kept on {home.address_space}"
                 )
+            handle, trainable = value._resource._handle, value.trainable
+            handle.variable = handle.variable._replace(shared=True)
         else:
             value = value if _is_beside(value, home) else asarray(value, device=home)
             if value.dtype._kind == "opaque":
@@ -74,24 +71,15 @@ def _is_beside(value: Any, home: RemoteDevice) -> bool:
     return isinstance(device, RemoteDevice) and device._worker is home._worker
 
 
-def unwrap(description: Any, bundle: Handle, devices: Sequence[Device]) -> Any:
-    """`devices` are those of the bundle's worker."""
+def unwrap(description: Any, bundle: Handle, home: RemoteDevice) -> Any:
+    devices = home._context._members.of(home._worker)
 
     def leaf(number: int) -> Tensor:
         code, dims, trainable, index = description["leaves"][number]
         dtype, shape = dtypes.from_code(code), None if dims is None else tuple(dims)
-        is_variable = trainable is not None
-        verb, output = ("Variable", dtypes.resource) if is_variable else ("Tensor", dtype)
-        (handle,) = devices[index]._execute(
-            current_scope().executor,
-            signature_for(verb, 2, (output,)),
-            [bundle, literal(np.array(number, np.int64), dtypes.int64)],
-            [() if is_variable else shape],
-        )
-        return (
-            variable_of(handle, VariableInfo(dtype, shape, trainable, shared=True))
-            if is_variable
-            else wrap(handle)
-        )
+        if trainable is None:
+            return wrap(pick(devices[index], bundle, number, dtype, shape))
+        resource = pick(devices[index], bundle, number, dtypes.resource, ())
+        return variable_of(resource, VariableInfo(dtype, shape, trainable, shared=True))
 
     return _build(description["nest"], leaf)

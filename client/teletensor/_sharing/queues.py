@@ -7,8 +7,9 @@ from typing import Any
 from teletensor._array.conversion import target_device
 from teletensor._core.device import Device
 from teletensor._remote.devices import RemoteDevice
-from teletensor._remote.options import check_count
-from teletensor._sharing.calls import call, call_all, check_name, check_seconds, settle
+from teletensor._remote.native_ops import settle
+from teletensor._remote.options import check_count, check_seconds
+from teletensor._sharing.calls import call, call_all, check_name
 from teletensor._sharing.parcels import unwrap, wrap_up
 from teletensor._wire.errors import DeadlineExceededError, InvalidArgumentError, OutOfRangeError
 
@@ -55,7 +56,7 @@ class Queue:
         while True:
             ((description, bundle),) = call_all([home], "Take", **self._which)
             if description is not None:
-                return unwrap(description, bundle, home._context._devices_of(home._worker))
+                return unwrap(description, bundle, home)
             # Waiting takes nothing, so a client that dies meanwhile costs no item.
             left = None if timeout is None else max(started + timeout - time.monotonic(), 0)
             if left == 0 or not call(home, "Await", timeout=left, **self._which):

@@ -15,6 +15,7 @@ from teletensor._core.tensor import Tensor, wrap
 from teletensor._tracing.trace import Node
 from teletensor._wire import dtypes, graphs, worker_pb2 as pb
 from teletensor._wire.attrs import FunctionAttr
+from teletensor._wire.protocol import is_native
 
 _RANDOM = re.compile(r"Random|Multinomial|(Parameterized)?TruncatedNormal")
 
@@ -75,7 +76,9 @@ class Program:
     def driven(self) -> bool:
         """Whether the client has to run some of it."""
         return any(
-            node.signature.driver or any(each.driven for each in subprograms(node.signature))
+            node.signature.driver
+            or is_native(node.signature.op)
+            or any(each.driven for each in subprograms(node.signature))
             for node in self.nodes
         )
 

@@ -15,6 +15,7 @@ from teletensor._wire import graphs, worker_pb2 as pb
 from teletensor._wire.attrs import FunctionAttr, decode_shape
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import AlreadyExistsError, InvalidArgumentError, wire_text
+from teletensor._wire.protocol import is_native
 
 
 @dataclass(eq=False, slots=True)
@@ -54,7 +55,7 @@ class Trace(Handler):
         target = place(signature.op, inputs, device)
         if (
             None in shapes
-            and not signature.driver
+            and not (signature.driver or is_native(signature.op))
             and not any(isinstance(a, FunctionAttr) for a in signature.attrs.values())
         ):
             try:

@@ -14,8 +14,6 @@ from teletensor._wire.errors import InvalidArgumentError
 from teletensor._wire.protocol import CHUNK_BYTES
 
 _DATA_TAG = 0x0A  # Field 1, length-delimited.
-# TensorFlow adopts a buffer with this alignment and copies any other.
-_ALIGNMENT = 64
 
 
 def header_chunk(header: pb.Header) -> bytes:
@@ -71,9 +69,7 @@ class Assembly:
         self._lock = threading.Lock()
         if size := value.bulk_size:
             codec.check_size(dtypes.from_code(value.dtype), value.shape, size)
-            padded = np.empty(size + _ALIGNMENT, np.uint8)
-            start = -padded.ctypes.data % _ALIGNMENT
-            self.data = self._buffer = padded[start : start + size]
+            self.data = self._buffer = codec.aligned_array((size,), dtypes.uint8.dtype)
 
     def fill(self, chunks: Iterator[bytes], position: int) -> None:
         """Reads the rest of the data from `chunks`, which start at `position`."""

@@ -16,6 +16,13 @@ Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
 
 MAX_RANK = 64  # NumPy's limit.
+ALIGNMENT = 64  # TensorFlow adopts a buffer with this alignment, and copies any other.
+
+
+def aligned_array(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    padded = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, padded.data, -padded.ctypes.data % ALIGNMENT)
 
 
 def wire_size(array: Array, dtype: DType) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from grpc import StatusCode
 
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.protocol import SHARED_PREFIX
+from teletensor._wire.protocol import is_native
 
 
 class Error(Exception):
@@ -175,6 +175,19 @@ class UnknownOpError(NotFoundError, AttributeError):
     """A name that `raw_ops` does not have."""
 
 
+class MissingFileError(NotFoundError, FileNotFoundError):
+    """Its message has `NO_SUCH_FILE` in it, by which a worker's is known."""
+
+
+NO_SUCH_FILE = "no such file or folder"
+
+
+class MissingNameError(NotFoundError, KeyError):
+    """A tensor or a signature that a file does not have."""
+
+    __str__ = Exception.__str__  # KeyError's would quote the message.
+
+
 class MissingExtraError(FailedPreconditionError, ImportError):
     """An optional part of the distribution is not installed."""
 
@@ -220,7 +233,8 @@ def decode_error(error: pb.Error) -> Error:
     cls = error_class(error.code)
     if check := _CHECK.match(error.message):  # Its own op and inputs would mean nothing to a user.
         cls, lines = _CHECK_CLASSES.get(check[1], cls), [check[2]]
-    elif error.op.startswith(SHARED_PREFIX):
+    elif is_native(error.op):
+        cls = MissingFileError if cls is NotFoundError and NO_SUCH_FILE in error.message else cls
         lines = [error.message]
     else:
         if cls is InvalidArgumentError:

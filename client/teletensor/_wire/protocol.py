@@ -23,5 +23,7 @@ MAX_FUNCTION_DEPTH = 24
 # For one context on one worker.
 MAX_EXECUTORS = 4096
 
-# Ops with this before their names are the worker's own, and not TensorFlow's.
-SHARED_PREFIX = "Shared."
+
+def is_native(op: str) -> bool:
+    """Whether the op is the worker's own, and not TensorFlow's."""
+    return "." in op

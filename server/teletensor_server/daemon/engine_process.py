@@ -5,8 +5,10 @@ import ctypes
 import gc
 import importlib.metadata
 import logging
+import mimetypes
 import os
 import select
+import shutil
 import signal
 import sys
 import tempfile
@@ -33,6 +35,10 @@ _TICK_SECONDS = 0.25
 _QUIET_SECONDS = 0.5
 _TRIM_SECONDS = 1.0
 _SET_PARENT_DEATH_SIGNAL = 1
+_CLOUD_VARIABLES = (
+    *("AWS_CA_BUNDLE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"),
+    *("AWS_WEB_IDENTITY_TOKEN_FILE", "FSSPEC_CONFIG_DIR", "GOOGLE_APPLICATION_CREDENTIALS"),
+)
 
 
 @dataclass(frozen=True)
@@ -71,18 +77,31 @@ def run_engine(brief: Brief, life: Life, channel: Channel) -> NoReturn:
 def _confine(brief: Brief, *, first: bool) -> None:
     settings, root = brief.settings, brief.settings.data_root
     tempfile.tempdir = os.environ["TMPDIR"] = str(brief.scratch)
+    for left in brief.scratch.iterdir():  # By an engine that died.
+        shutil.rmtree(left, ignore_errors=True)
     os.environ["KERAS_HOME"] = str(brief.scratch)  # Importing TensorFlow reads a file there.
     # An op that the operator added may be meant to use files, and no folder is named for it.
     if settings.no_landlock or (settings.allow_op and root is None):
         return
-    rights = {brief.scratch: landlock.WRITE}
-    if root is not None:
-        rights[root] = landlock.READ if settings.read_only else landlock.WRITE
+    rights = dict.fromkeys(settings.op_library, landlock.READ)
+    rights[brief.scratch] = landlock.WRITE | landlock.LINKS
+    for folder in settings.open_folders:
+        rights[folder] = landlock.READ if settings.read_only else landlock.WRITE
+    if any(mount.folder is None for mount in settings.mount):
+        mimetypes.init()  # An upload guesses its type, from files that will be out of reach.
+        rights |= dict.fromkeys(_cloud_settings(), landlock.READ)
     if brief.address.is_unix:
         folder = Path(brief.address.host).parent
         rights[folder] = rights.get(folder, 0) | landlock.SOCKETS
     if not landlock.confine(rights) and root is not None and first:
         _log.warning("this system has no Landlock, so only the op policy guards the data root")
+
+
+def _cloud_settings() -> list[Path]:
+    """Where fsspec and its plugins look for credentials."""
+    names = ["~/.aws", "~/.azure", "~/.config/fsspec", "~/.config/gcloud", "/var/run/secrets"]
+    names += (os.environ.get(variable, "") for variable in _CLOUD_VARIABLES)
+    return [Path(os.path.expanduser(name)) for name in names if name]
 
 
 def _start_engine(settings: Settings) -> "Engine":
@@ -116,7 +135,7 @@ class _Serving:
         self._channel = channel
         self._worker = Worker(brief.settings, engine, life)
         self._stop_cause: str | None = None
-        self._trimmed_for = 0  # The number of contexts that had ended.
+        self._trimmed_for = 0  # The number of contexts and models that had ended.
         self._trim_at = 0.0
         self._server = Server(self._worker, brief.access, brief.address)
         if brief.http is not None:
@@ -154,11 +173,12 @@ class _Serving:
         self._give_memory_back()
 
     def _give_memory_back(self) -> None:
-        """A little after a context ends, when its threads have let go of what they held."""
-        if self._trimmed_for == self._worker.activity.events["ended"]:
+        """A little after a context or a model ends, when threads have let go of what they held."""
+        endings = self._worker.activity.events["ended"] + self._worker.engine.models_freed
+        if self._trimmed_for == endings:
             self._trim_at = time.monotonic() + _TRIM_SECONDS
         elif time.monotonic() >= self._trim_at:
-            self._trimmed_for = self._worker.activity.events["ended"]
+            self._trimmed_for = endings
             gc.collect()
             with contextlib.suppress(AttributeError):  # glibc keeps freed memory until it is asked.
                 ctypes.CDLL(None).malloc_trim(0)

@@ -18,12 +18,13 @@ _NO_NEW_PRIVS = 38
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1 << 0, 1 << 1, 1 << 2, 1 << 3
 _REMOVE = 1 << 4 | 1 << 5
 _MAKE_DIR, _MAKE_FILE, _MAKE_SOCKET = 1 << 7, 1 << 8, 1 << 9
+_MAKE_LINK = 1 << 12
 _REFER, _TRUNCATE = 1 << 13, 1 << 14
 _RIGHTS_BY_VERSION = {1: (1 << 13) - 1, 2: (1 << 14) - 1, 3: (1 << 15) - 1}
 
 READ = _READ_FILE | _READ_DIR
 WRITE = READ | _WRITE_FILE | _REMOVE | _MAKE_DIR | _MAKE_FILE | _REFER | _TRUNCATE
-SOCKETS = _MAKE_SOCKET
+SOCKETS, LINKS = _MAKE_SOCKET, _MAKE_LINK
 
 _SYSTEM = ("/usr", "/lib", "/lib64", "/bin", "/sys", "/proc", "/nix/store")
 _SETTINGS = (

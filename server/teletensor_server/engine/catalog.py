@@ -3,30 +3,49 @@
 import hashlib
 import inspect
 import keyword
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.attrs import split_kind
+from teletensor._wire.errors import InvalidArgumentError
 from teletensor_server.engine import private
 
 SCALAR_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
 
 
 class Catalog:
-    def __init__(self) -> None:
-        offered = set(dir(tf.raw_ops))
-        self.definitions = {op.name: op for op in private.op_definitions() if op.name in offered}
+    def __init__(self, libraries: Sequence[Path]) -> None:
+        self.registered = own = {op.name: op for op in private.op_definitions()}
+        for library in libraries:
+            try:
+                tf.load_library(str(library.resolve()))
+            except tf.errors.OpError as error:
+                raise InvalidArgumentError(
+                    f"--op-library: cannot load {library}: {error.message}. It must be built "
+                    f"for TensorFlow {tf.__version__}"
+                ) from None
+            self.registered = {op.name: op for op in private.op_definitions()}
+        self.custom = self.registered.keys() - own.keys()
+        offered = set(dir(tf.raw_ops)) | self.custom
+        self.definitions = {name: op for name, op in self.registered.items() if name in offered}
         ops = [_describe(op) for _, op in sorted(self.definitions.items())]
         self.serialized = pb.Catalog(ops=ops).SerializeToString(deterministic=True)
         self.hash = hashlib.sha256(self.serialized).hexdigest()
 
 
 def _describe(op: Any) -> pb.OpDef:
-    function = inspect.unwrap(getattr(tf.raw_ops, op.name))
-    code = function.__code__
-    parameters = code.co_varnames[: code.co_argcount]
+    if hasattr(tf.raw_ops, op.name):
+        function = inspect.unwrap(getattr(tf.raw_ops, op.name))
+        code, summary = function.__code__, function.__doc__ or ""
+        parameters = code.co_varnames[: code.co_argcount]
+    else:
+        names = (each.name for each in (*op.input_arg, *op.attr))
+        parameters = (*(name + "_" * keyword.iskeyword(name) for name in names), "name")
+        summary = op.summary or "An op from the worker's --op-library."
     # A few inputs and attrs have other names in Python. Inputs come first, and keep their order.
     keywords = parameters[: len(op.input_arg)]
     attr_names = {attr.name for attr in op.attr}
@@ -40,7 +59,7 @@ def _describe(op: Any) -> pb.OpDef:
         name=op.name,
         inputs=map(_describe_arg, op.input_arg, keywords),
         outputs=[_describe_arg(arg, arg.name) for arg in op.output_arg],
-        summary=" ".join((function.__doc__ or "").partition("\n\n")[0].split()),
+        summary=" ".join(summary.partition("\n\n")[0].split()),
     )
     for attr in op.attr:
         entry = described.attrs.add(name=attr.name, kind=attr.type)

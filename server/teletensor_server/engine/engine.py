@@ -17,9 +17,11 @@ from teletensor._wire.errors import (
 from teletensor._wire.summary import MAX_BYTES, cut, summarize
 from teletensor_server.engine import private
 from teletensor_server.engine.catalog import Catalog
+from teletensor_server.engine.passes import Passes
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.engine.screening import GUARD_REFUSAL, Screen
 from teletensor_server.engine.serialized import clean_serialized
+from teletensor_server.policy.mounts import Places
 from teletensor_server.policy.ops import OpPolicy
 from teletensor_server.policy.settings import Settings
 
@@ -39,14 +41,21 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         _configure(settings)
         self.runtime = private.Runtime()
-        self.catalog = Catalog()
-        self.screen = Screen(OpPolicy(settings), self.catalog)
+        policy = OpPolicy(settings)
+        self.catalog = Catalog(settings.op_library)
+        policy.allow(self.catalog.custom)
+        policy.check_names(self.catalog.registered)
+        self.screen = Screen(policy, self.catalog)
+        self.passes = Passes(settings.pass_)
+        self.places = Places(policy.root, settings.mount, settings.read_only)
+        self.models_freed = 0  # Each leaves cycles for the garbage collector.
         self.device_names = [
             f"{device.device_type}:{device.name.rpartition(':')[2]}"
             for device in tf.config.list_logical_devices()
         ]
         self.devices = [_LOCAL + name for name in self.device_names]
         self.host = _LOCAL + "CPU:0"
+        self.has_gpu = any(not name.startswith("CPU") for name in self.device_names)
         self._check()
 
     def _check(self) -> None:
@@ -71,7 +80,10 @@ class Engine:
         if dtype is dtypes.variant:
             text = private.make_tensor(clean_serialized(bytes(data)), self.host)
             return self._run(device, "ParseTensor", text, "out_type", dtype)
-        array = codec.decode(data, dtype, value.shape)
+        return self.adopt(codec.decode(data, dtype, value.shape), dtype, device)
+
+    def adopt(self, array: codec.Array, dtype: DType, device: str) -> EagerTensor:
+        """It takes over an aligned array's memory."""
         if dtype is dtypes.string:
             if array.size == 0:  # With no element to look at, TensorFlow takes these for floats.
                 return tf.constant([], tf.string, array.shape)

@@ -14,7 +14,7 @@ from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.functions import OVERWRITE_FIRST_INPUT, Library, find_op, read_attrs
 from teletensor_server.engine.private import EagerTensor
-from teletensor_server.engine.resources import Resources
+from teletensor_server.engine.resources import Resources, named_makers
 from teletensor_server.engine.sizing import ALIASES, VIEWS, Sizer, function_bytes
 
 # Ops that can wait for another op, for as long as that takes.
@@ -135,33 +135,20 @@ class _OpKernel(Kernel):
 
     def _define(self, engine: Engine, graph: pb.Graph) -> None:
         """Registers `graph` as the function to call, for as long as this kernel lives."""
-        resources = self._resources
-
-        def scope_name(op: str, name: bytes) -> bytes:
-            if name and name != private.ANONYMOUS_NAME:
-                return resources.scoped(name)
-            if op == "VarHandleOp":
-                return private.ANONYMOUS_NAME
-            # Ops that share a store, and make no handle to it, find it by an empty name too.
-            return resources.fresh_name() if _makes_resource(engine, op) else resources.scoped(b"")
-
-        library = Library(engine, scope_name)
+        library = Library(engine, self._resources.name_in_function)
         self._callee = library.define(graph)
         for function in library.functions:
+            if self.op == CALL or function is not library.functions[-1]:  # That is a lone op.
+                engine.passes.run(function)
             engine.screen.function(function)
         for function in library.functions:
             self._runtime.add_function(function)
             weakref.finalize(
                 self, self._runtime.remove_function, function.signature.name
             ).atexit = False
-        self._makers = [
-            node
-            for function in library.functions
-            for node in function.node_def
-            if "shared_name" in node.attr
-            and node.attr["shared_name"].s != private.ANONYMOUS_NAME
-            and _makes_resource(engine, node.op)
-        ]
+        self._makers = named_makers(
+            engine, (node for function in library.functions for node in function.node_def)
+        )
         self._origins = library.origins
         self.blocking = any(_BLOCKING.search(op) for op, _ in library.origins.values())
 
@@ -228,13 +215,6 @@ def prepare(engine: Engine, resources: Resources, signature: pb.Signature) -> Ke
         kernel = RefusedKernel(signature.op, signature.inputs, signature.outputs, reason)
     kernel.effect |= signature.effect
     return kernel
-
-
-def _makes_resource(engine: Engine, op: str) -> bool:
-    definition = engine.catalog.definitions.get(op)
-    return definition is not None and any(
-        arg.type == dtypes.resource._code for arg in definition.output_arg
-    )
 
 
 def _arg_types(definition: Any, args: Any, attrs: dict[str, Any]) -> list[int]:

@@ -45,6 +45,10 @@ class Runtime:
     def add_function(self, definition: function_pb2.FunctionDef) -> None:
         self._context.add_function_def(definition)
 
+    def call_attrs(self) -> tuple[Any, ...]:
+        """For `execute` of a function. With these TensorFlow optimises its graph, as usual."""
+        return ("executor_type", "", "config_proto", self._context.config.SerializeToString())
+
     def function_count(self) -> int:
         return len(self._context.list_function_names())
 
@@ -121,3 +125,13 @@ def eager_attrs(node: Any) -> tuple[Any, ...]:
         else:
             attrs += name, plain(value)
     return tuple(attrs)
+
+
+def keywords_of(signature: Any) -> list[str]:
+    """The names of a loaded signature's inputs, in order."""
+    return list(signature._arg_keywords)
+
+
+def parts_of(model: Any) -> list[Any]:
+    """Every object that a loaded model refers to."""
+    return list(tf.train.TrackableView(model).descendants())

@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
+from teletensor._wire import dtypes
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.private import EagerTensor
@@ -13,7 +14,7 @@ from teletensor_server.engine.private import EagerTensor
 class Resources:
     """TensorFlow's `shared_name`s are global to the process, and outlive their handles."""
 
-    def __init__(self, engine: Engine, context: int) -> None:
+    def __init__(self, engine: Engine, context: int | str) -> None:
         self._engine = engine
         self._prefix = f"context{context}".encode()
         self._numbers = itertools.count()
@@ -25,6 +26,19 @@ class Resources:
 
     def fresh_name(self) -> bytes:
         return self._prefix + b".%d" % next(self._numbers)
+
+    def apart(self) -> "Resources":
+        """For one model or pipeline, whose names meet no others."""
+        return Resources(self._engine, self.fresh_name().decode().removeprefix("context"))
+
+    def name_in_function(self, op: str, name: bytes) -> bytes:
+        """The `shared_name` that a node is to have in place of `name`."""
+        if name and name != private.ANONYMOUS_NAME:
+            return self.scoped(name)
+        if op == "VarHandleOp":
+            return private.ANONYMOUS_NAME
+        # Ops that share a store, and make no handle to it, find it by an empty name too.
+        return self.fresh_name() if _makes_resource(self._engine, op) else self.scoped(b"")
 
     def keep(self, key: Hashable, handle: EagerTensor) -> None:
         self._handles[key] = handle
@@ -47,3 +61,21 @@ class Resources:
                 self._engine.runtime.execute(
                     handle.device, "DestroyResourceOp", [handle], ("ignore_lookup_error", True), 0
                 )
+
+
+def named_makers(engine: Engine, nodes: Iterable[Any]) -> list[Any]:
+    """The NodeDefs that make a resource which outlives its handles."""
+    return [
+        node
+        for node in nodes
+        if "shared_name" in node.attr
+        and node.attr["shared_name"].s != private.ANONYMOUS_NAME
+        and _makes_resource(engine, node.op)
+    ]
+
+
+def _makes_resource(engine: Engine, op: str) -> bool:
+    definition = engine.catalog.definitions.get(op)
+    return definition is not None and any(
+        arg.type == dtypes.resource._code for arg in definition.output_arg
+    )

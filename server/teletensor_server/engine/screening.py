@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from teletensor_server.engine import private
 from teletensor_server.engine.catalog import Catalog
 from teletensor_server.engine.serialized import clean_tensor
 from teletensor_server.policy.data_root import Use
+from teletensor_server.policy.limits import MAX_CONSTANT_BYTES
 from teletensor_server.policy.ops import DESERIALIZERS, PATH_ATTRS, OpPolicy
 
 # How TensorFlow reports a refusal by a path's guard.
@@ -24,19 +26,31 @@ _RUNTIME_ATTRS = ("config", "config_proto", "executor_type")
 
 
 class Screen:
-    def __init__(self, policy: OpPolicy, catalog: Catalog) -> None:
-        policy.check_names(catalog.definitions)
+    def __init__(
+        self, policy: OpPolicy, catalog: Catalog, constant_bytes: int = MAX_CONSTANT_BYTES
+    ) -> None:
         self.policy = policy
+        self._catalog = catalog
         self._definitions = catalog.definitions
+        self._constant_bytes = constant_bytes
         self._guards: dict[Use, tuple[str, Callable[[Any], Any]]] = {}
         self._numbers = itertools.count()
 
-    def function(self, function: Any) -> None:
-        """Checks a FunctionDef that is to run. Each path in it gets a guard."""
-        for node in list(function.node_def):
-            for position, use in self._check(node):
-                guard = self._before(function.node_def, node, position, "PyFunc")
-                node.input[position] += ":output:0"
+    def for_graph(self, size: int, folder: Path | None = None) -> "Screen":
+        """For a graph of `size` bytes, with its own files in `folder`. Keep it while that lives."""
+        policy = self.policy if folder is None else self.policy.with_files(folder)
+        return Screen(policy, self._catalog, max(8 * size, MAX_CONSTANT_BYTES))
+
+    def function(self, function: Any, exempt: Container[str] = ()) -> None:
+        """Checks a FunctionDef that is to run. `exempt` are ops that the caller has seen to."""
+        self.nodes(function.node_def, exempt, ":output:0")
+
+    def nodes(self, nodes: Any, exempt: Container[str], output: str = "") -> None:
+        """Each path gets a guard. `output` is what follows a PyFunc's name to mean its result."""
+        for node in list(nodes):
+            for position, use in () if node.op in exempt else self._check(node):
+                guard = self._before(nodes, node, position, "PyFunc")
+                node.input[position] += output
                 guard.attr["token"].s = self._guard(use).encode()
                 for name in ("Tin", "Tout"):
                     guard.attr[name].list.type.append(dtypes.string._code)
@@ -66,7 +80,7 @@ class Screen:
         policy.check(op)
         for name, attr in node.attr.items():
             for tensor in [attr.tensor] if attr.HasField("tensor") else attr.list.tensor:
-                clean_tensor(tensor)
+                clean_tensor(tensor, self._constant_bytes)
             if name in _RUNTIME_ATTRS:
                 attr.s = b""
             if (
@@ -81,7 +95,7 @@ class Screen:
             if name == PATH_ATTRS.get(op) and policy.confines(op):
                 in_place = name == "descriptor_source" and attr.s.startswith(b"bytes://")
                 if not in_place and attr.s != b"local://":
-                    attr.s = policy.root.resolve(attr.s, Use.OPTIONAL)
+                    attr.s = policy.resolve(attr.s, Use.OPTIONAL)
         uses = policy.path_inputs(op)
         return [
             (position, uses[arg.name])
@@ -92,10 +106,12 @@ class Screen:
     def _guard(self, use: Use) -> str:
         """A path may be computed, so it is resolved as the graph runs, by a call back to here."""
 
+        policy = self.policy
+
         def resolve(given: Any) -> Any:
             paths = np.array(given, object)
             for index, path in np.ndenumerate(paths):
-                paths[index] = self.policy.root.resolve(path, use)
+                paths[index] = policy.resolve(path, use)
             return paths
 
         if use not in self._guards:

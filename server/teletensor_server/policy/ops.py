@@ -1,7 +1,10 @@
 """Which ops a client may run."""
 
+import copy
+import os
 from collections.abc import Iterable
 from importlib import resources
+from pathlib import Path
 
 from teletensor._wire.errors import InvalidArgumentError, PermissionDeniedError
 from teletensor_server.policy.data_root import DataRoot, Use
@@ -62,6 +65,23 @@ class OpPolicy:
         self._listed = {op for line in listed.splitlines() for op in line.partition("#")[0].split()}
         self._added = set(settings.allow_op)
         self.root = DataRoot(settings.data_root, settings.read_only)
+        self._own_files: str | None = None
+
+    def allow(self, ops: Iterable[str]) -> None:
+        self._listed.update(ops)
+
+    def with_files(self, folder: Path) -> "OpPolicy":
+        """For a model, which may also read the folder that the worker has made for it."""
+        wider = copy.copy(self)
+        wider._own_files = str(folder)
+        return wider
+
+    def resolve(self, given: bytes, use: Use) -> bytes:
+        if self._own_files is not None and Use.WRITE not in use:
+            path = os.path.normpath(os.fsdecode(given))
+            if path.startswith(self._own_files + os.sep) and "\0" not in path:
+                return os.fsencode(path)
+        return self.root.resolve(given, use)
 
     def check_names(self, known: Iterable[str]) -> None:
         for op in sorted(self._added - set(known)):
@@ -70,7 +90,7 @@ class OpPolicy:
     def check(self, op: str) -> None:
         if op in PATH_INPUTS:
             for use in self.path_inputs(op).values():
-                if Use.OPTIONAL not in use:
+                if Use.OPTIONAL not in use and (self._own_files is None or Use.WRITE in use):
                     self.root.check_use(use)
         elif op not in self._listed and op not in self._added:
             raise PermissionDeniedError(

@@ -9,6 +9,7 @@ from teletensor._wire.addresses import Address, parse_address
 from teletensor._wire.errors import InvalidArgumentError
 from teletensor._wire.protocol import DEFAULT_PORT
 from teletensor_server.policy import values
+from teletensor_server.policy.mounts import Mount, read_mount
 from teletensor_server.policy.peers import PeerRule, read_peer
 
 
@@ -87,7 +88,18 @@ class Settings:
 
     allow_op: tuple[str, ...] = setting((), str, "OP", "Allow an op that is refused by default.")
     data_root: Path | None = setting(None, values.path, "DIR", "Open this folder to file ops.")
-    read_only: bool = setting(False, values.switch, None, "Forbid writing in the data root.")
+    mount: tuple[Mount, ...] = setting(
+        (), read_mount, "NAME=URI", "Open a folder or an fsspec URI to loads and saves."
+    )
+    read_only: bool = setting(
+        False, values.switch, None, "Forbid writing in the data root and mounts."
+    )
+    op_library: tuple[Path, ...] = setting(
+        (), values.path, "FILE", "Load custom TensorFlow ops, and allow them."
+    )
+    pass_: tuple[str, ...] = setting(
+        (), str, "NAME", "Run this plugin over each function, such as nan-check."
+    )
     no_landlock: bool = setting(
         False, values.switch, None, "Do not have Linux confine the engine's file access."
     )
@@ -99,6 +111,15 @@ class Settings:
             raise InvalidArgumentError("--tls-client-ca needs --tls-cert and --tls-key")
         if self.data_root is not None and not self.data_root.is_dir():
             raise InvalidArgumentError(f"--data-root: {self.data_root} is not a folder")
+        for library in self.op_library:
+            if not library.is_file():
+                raise InvalidArgumentError(f"--op-library: {library} is not a file")
+        names = [each.name for each in self.mount]
+        for each in self.mount:
+            if names.count(each.name) > 1:
+                raise InvalidArgumentError(f"--mount: {each.name} is given twice")
+            if each.folder is not None and not each.folder.is_dir():
+                raise InvalidArgumentError(f"--mount: {each.folder} is not a folder")
         for file in (self.token_file, self.tls_cert, self.tls_key, self.tls_client_ca):
             self.check_out_of_reach(file)
         if self.http == self.listen and self.listen.port:
@@ -110,9 +131,16 @@ class Settings:
     def has_tokens(self) -> bool:
         return bool(self.token or self.token_file)
 
+    @property
+    def open_folders(self) -> list[Path]:
+        """Those on this machine whose files clients may use."""
+        return list(filter(None, (self.data_root, *(each.folder for each in self.mount))))
+
     def check_out_of_reach(self, file: Path | None) -> None:
-        if file and self.data_root and file.resolve().is_relative_to(self.data_root.resolve()):
-            raise InvalidArgumentError(f"{file} is in --data-root, where clients can reach it")
+        for folder in self.open_folders:
+            if file and file.resolve().is_relative_to(folder.resolve()):
+                where = "--data-root" if folder is self.data_root else "a --mount"
+                raise InvalidArgumentError(f"{file} is in {where}, where clients can reach it")
 
     def check_exposure(self, address: Address) -> None:
         if not (address.is_loopback or self.has_tokens or self.tls_client_ca or self.insecure):

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 from teletensor._wire.errors import InvalidArgumentError
 from teletensor._wire.text_files import read_text
+from teletensor_server.policy.mounts import Mount
 from teletensor_server.policy.settings import Definition, Settings
 
 PREFIX = "TELETENSOR_"
-_FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+_FIELDS = {field.name.rstrip("_"): field for field in dataclasses.fields(Settings)}
+_WITH_SPACES = ("admin", "mount", "op_library")
 
 
 class Given(NamedTuple):
@@ -34,7 +36,7 @@ def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> G
     for name, given in flags.items():
         if given is not None:
             found[name] = _read(name, given, _flag(name))
-    settings = Settings(**found)
+    settings = Settings(**{_FIELDS[name].name: value for name, value in found.items()})
     settings.check_out_of_reach(Path(config).expanduser() if config else None)
     return Given(settings, parent, _misspelt(environment))
 
@@ -122,8 +124,17 @@ def _from_file(file: Path) -> dict[str, Any]:
         if name in found:
             raise InvalidArgumentError(f"{file}: {key} is given twice")
         value = _read(name, given, f"{file}: {key}")
-        found[name] = file.parent / value if isinstance(value, Path) else value
+        found[name] = _beside(file, value)
     return found
+
+
+def _beside(file: Path, value: Any) -> Any:
+    """A relative path starts at the file's folder."""
+    if isinstance(value, Mount):
+        return value._replace(folder=_beside(file, value.folder))
+    if type(value) is tuple:
+        return tuple(_beside(file, each) for each in value)
+    return file.parent / value if isinstance(value, Path) else value
 
 
 def _read(name: str, given: Any, where: str) -> Any:
@@ -131,7 +142,7 @@ def _read(name: str, given: Any, where: str) -> Any:
     try:
         if _FIELDS[name].default == ():
             parts = map(str, given if isinstance(given, list) else [given])
-            separator = "," if name == "admin" else r"[,\s]"  # A name may have spaces.
+            separator = "," if name in _WITH_SPACES else r"[,\s]"
             pieces = (piece.strip() for part in parts for piece in re.split(separator, part))
             words = list(filter(None, pieces))
             if not words:  # An empty list of peers would otherwise mean "anything".

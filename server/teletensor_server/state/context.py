@@ -27,7 +27,7 @@ from teletensor_server.state.activity import Activity, Rate
 from teletensor_server.state.executor import Detail, Executor, Listener, Place
 from teletensor_server.state.journal import Journal
 from teletensor_server.state.metering import Meter
-from teletensor_server.state.quotas import Account, Contents
+from teletensor_server.state.quotas import Account, Contents, Pool
 from teletensor_server.state.shared import Shared
 from teletensor_server.state.slots import CancelToken, Slot, VariableOrder
 
@@ -85,6 +85,7 @@ class Context:
         # Held while the tables below change, and never while an op runs.
         self.lock = threading.RLock()
         self.meter = Meter(engine, account, partial(_pass_through, self.lock))
+        self.disk = Pool("this context's folder", "its memory limit", account.limit)
         self.slots: dict[int, Slot] = {}  # Constants have negative keys.
         self.constants: list[int] = []
         self.executors: dict[int, Executor] = {}

@@ -16,8 +16,8 @@ from teletensor_server.engine.kernels import Kernel
 from teletensor_server.policy.limits import CREDIT
 from teletensor_server.state.journal import IDLE, CallSite
 from teletensor_server.state.metering import Meter
+from teletensor_server.state.native_ops import NativeKernel
 from teletensor_server.state.quotas import SMALL_BYTES
-from teletensor_server.state.shared_ops import SharedKernel
 from teletensor_server.state.slots import CancelToken, Slot
 from teletensor_server.state.timings import Timer
 
@@ -283,8 +283,8 @@ class Executor:
                         if kernel.blocking:
                             timer.flush()
                         start = time.time_ns()
-                    if isinstance(kernel, SharedKernel):
-                        results = kernel.perform(inputs, _outputs(target), token)
+                    if isinstance(kernel, NativeKernel):
+                        results = kernel.perform(place.local, inputs, _outputs(target), token)
                     else:
                         results = self._meter.run(
                             kernel, place.local, inputs, _outputs(target), token.kernels

@@ -35,7 +35,8 @@ class Slot:
     variable: "VariableOrder | None" = None
     contents: Contents | None = None  # For a resource.
     charge: Charge | None = None
-    bundle: Sequence["Slot"] = ()  # Shared tensors, on their way to this context.
+    bundle: Sequence["Slot"] = ()  # What a native op's answer came with.
+    thing: object = None  # What the value stands for, such as an open file or a model's function.
     # Its elements. Where there are none, this stays large: such an input bounds no result.
     count = 1 << 40
 

@@ -9,10 +9,10 @@ from typing import Any
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError
 from teletensor._wire.graphs import CALL
-from teletensor._wire.protocol import MAX_ARITY, SHARED_PREFIX
+from teletensor._wire.protocol import MAX_ARITY
 from teletensor_server.engine.engine import explain
 from teletensor_server.engine.graph_tasks import run_task
-from teletensor_server.engine.kernels import Kernel, prepare
+from teletensor_server.engine.kernels import Kernel
 from teletensor_server.frontends.native.outbox import Outbox
 from teletensor_server.peers.pulls import Peers, import_slot
 from teletensor_server.policy.limits import (
@@ -27,7 +27,7 @@ from teletensor_server.policy.limits import (
 from teletensor_server.state.context import Context
 from teletensor_server.state.executor import Executor, Marker, Place
 from teletensor_server.state.journal import CallSite, op_label
-from teletensor_server.state.shared_ops import prepare_shared
+from teletensor_server.state.op_table import kernel_for
 from teletensor_server.state.slots import Slot
 
 _NO_SITE = CallSite(pb.Site())
@@ -138,10 +138,7 @@ class BatchReader:
         for signature in batch.signatures:
             if max(signature.inputs, signature.outputs) > MAX_ARITY:
                 raise InvalidArgumentError(f"an op may have at most {MAX_ARITY} inputs or outputs")
-            if signature.op.startswith(SHARED_PREFIX):
-                kernel = prepare_shared(signature, context.engine, context.shared, context)
-            else:
-                kernel = prepare(context.engine, context.resources, signature)
+            kernel = kernel_for(context, signature)
             kernel.label = op_label("traced function" if kernel.op == CALL else kernel.op)
             self._kernels[signature.id] = kernel
         for site in batch.sites:

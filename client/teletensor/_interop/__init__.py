@@ -1,0 +1,1 @@
+"""Files, SavedModels, and the optional bridge to a TensorFlow in this process."""

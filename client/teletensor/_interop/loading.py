@@ -1,0 +1,92 @@
+"""`tt.load`."""
+
+from typing import Any
+
+from teletensor._array.variable import Variable
+from teletensor._autodiff.optimizers import State
+from teletensor._core.callers import warn
+from teletensor._core.device import Device
+from teletensor._core.scope import current_scope, scoped
+from teletensor._core.tensor import Tensor
+from teletensor._interop.names import named_leaves
+from teletensor._interop.paths import PathLike, path_text, refuse_tracing
+from teletensor._interop.readers import CheckpointReader
+from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.files.arrays import Entry
+
+# What tf.train.Checkpoint puts after a variable's path, and what it adds of its own.
+_VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+_BOOKKEEPING = {"_CHECKPOINTABLE_OBJECT_GRAPH", f"save_counter{_VALUE}"}
+
+
+def load(
+    path: PathLike, device: Device | str | None = None, remote: bool = False, into: Any = None
+) -> Any:
+    """A file's tensors as a dict by name, or the one tensor of a `.npy`. It never unpickles.
+
+    Args:
+        path: A TensorFlow checkpoint, or a `.safetensors`, `.npy` or `.npz` file.
+        device: Where the tensors go.
+        remote: Whether the path is the worker's. Then no tensor passes through this process.
+        into: A nest of variables, named as `save` names them, to assign to and return. If any is
+            missing or differs in shape or dtype, the error names each, and none is assigned.
+    """
+    text = path_text("load", path)
+    refuse_tracing("load")
+    targets, states = named_leaves("load", into)
+    variables = [each for each in targets.values() if isinstance(each, Variable)]
+    if device is None and current_scope().device is None and variables:
+        device = max(variables, key=lambda each: each._handle.known_bytes).device
+    reader = CheckpointReader(path, remote, device=device)
+    if into is None:
+        names = [name for name, each in reader._entries.items() if each.dtype._kind != "opaque"]
+        tensors = reader._read(names)
+        return tensors[0] if reader._format == "npy" else dict(zip(names, tensors, strict=True))
+
+    if reader._format == "npy" and len(targets) == 1:
+        targets = dict(zip(reader._entries, targets.values(), strict=True))
+    pairs, additions = _match(text, reader._entries, targets, states)
+    tensors = reader._read([*pairs, *additions])
+    with scoped(handler=None, device=None):
+        for variable, tensor in zip(pairs.values(), tensors, strict=False):
+            variable.assign(tensor.to_device(variable.device))
+        for (state, key), tensor in zip(additions.values(), tensors[len(pairs) :], strict=True):
+            state[key] = Variable(tensor, tensor.device, trainable=False)
+    return into
+
+
+def _match(
+    path: str, entries: dict[str, Entry], targets: dict[str, Any], states: dict[str, State]
+) -> tuple[dict[str, Variable], dict[str, tuple[State, str]]]:
+    """By their names in the file: the variables to assign to, and the state to make."""
+    pairs, problems = {}, []
+    for name, target in targets.items():
+        stored = name if name in entries else name + _VALUE
+        if stored not in entries:
+            problems.append(f"{name}: not in the file")
+            continue
+        pairs[stored], (dtype, shape) = target, entries[stored]
+        if not isinstance(target, Variable):
+            kind = "tensor" if isinstance(target, Tensor) else type(target).__name__
+            problems.append(f"{name}: a {kind} cannot be assigned to; use a tt.Variable")
+        elif (dtype, shape) != (target.dtype, target.shape):
+            problems.append(
+                f"{name}: the file has {dtype} {shape}, and the variable {target.dtype} "
+                f"{target.shape}"
+            )
+    rest = [name for name in entries if name not in pairs and name not in _BOOKKEEPING]
+    additions = {
+        name: (state, name.removeprefix(start))
+        for start, state in states.items()
+        for name in rest
+        if name.startswith(start)
+    }
+    unused = [name for name in rest if name not in additions]
+    if problems or not (pairs or additions):
+        problems += (f"{name}: in the file, and not in `into`" for name in unused)
+        raise InvalidArgumentError(
+            "\n  ".join([f"{path} does not fit `into`, so nothing was assigned:", *problems])
+        )
+    if unused:
+        warn(f"{path} also has tensors that are not in `into`: {', '.join(unused)}", UserWarning)
+    return pairs, additions

@@ -1,0 +1,118 @@
+"""`tt.load_model`."""
+
+from typing import Any, NoReturn
+
+from teletensor._array.variable import Variable, variable_of
+from teletensor._core.device import Device
+from teletensor._core.handle import Handle, VariableInfo
+from teletensor._interop.binding import ModelFunction, spec_of
+from teletensor._interop.calls import RemoteFunction
+from teletensor._interop.folders import WorkerFolder
+from teletensor._interop.paths import PathLike, own_location, path_text, worker_device
+from teletensor._remote.devices import RemoteDevice
+from teletensor._remote.native_ops import ask, pick
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidTypeError, MissingNameError
+from teletensor._wire.files.model_files import find_model, is_model
+
+
+class _Signatures(dict[str, ModelFunction]):
+    path = ""
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise MissingNameError(f"{self.path} has no signature {name!r}; it has {list(self)}")
+
+
+class Model:
+    """A SavedModel on a worker, which `load_model` gives. It is freed with its last reference.
+
+    Calling it runs its `__call__`, or else Keras's `serve`, or else its default signature. Its
+    other saved functions are attributes.
+
+    Attributes:
+        signatures: Functions by name, from named tensors to a dict of tensors.
+        variables: Its own, so assigning to one changes the model.
+        device: Where it runs.
+    """
+
+    def __init__(self, path: str, device: RemoteDevice, about: Any, bundle: Handle) -> None:
+        self._path = path
+        self.device: Device = device
+        self.variables: list[Variable] = [
+            variable_of(
+                pick(device, bundle, number, dtypes.resource, ()),
+                VariableInfo(*spec_of(code, dims), trainable),
+            )
+            for number, (code, dims, trainable) in enumerate(about["variables"])
+        ]
+        resources = [each._resource._handle for each in self.variables]
+
+        def function(name: str, described: Any) -> ModelFunction:
+            traces = [
+                RemoteFunction(
+                    device,
+                    pick(device, bundle, len(resources) + trace["number"], dtypes.bool, ()),
+                    trace["count"],
+                    resources,
+                    [spec_of(*each[1:]) for each in trace["outputs"]],
+                )
+                for trace in described["traces"]
+            ]
+            return ModelFunction(f"{path}: {name}", described, traces)
+
+        self.signatures = _Signatures({k: function(k, v) for k, v in about["signatures"].items()})
+        self.signatures.path = path
+        self._functions = {k: function(k, v) for k, v in about["functions"].items()}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        choices = [self._functions.get(name) for name in ("__call__", "serve")]
+        choices.append(self.signatures.get("serving_default"))
+        for group in (self.signatures, self._functions):
+            choices += list(group.values()) * (len(group) == 1)
+        for function in filter(None, choices):
+            return function(*args, **kwargs)
+        raise InvalidTypeError(
+            f"{self._path} has no default function: call one of its signatures "
+            f"{list(self.signatures)} or functions {list(self._functions)}"
+        )
+
+    def __getattr__(self, name: str) -> ModelFunction:
+        functions = self.__dict__.get("_functions", {})
+        if name not in functions:
+            raise AttributeError(f"the model has no function {name!r}; it has {list(functions)}")
+        function: ModelFunction = functions[name]
+        return function
+
+    def __repr__(self) -> str:
+        return (
+            f"<Model of {self._path} on {self.device}: signatures {list(self.signatures)}, "
+            f"{len(self.variables)} variables>"
+        )
+
+
+def load_model(path: PathLike, device: Device | str | None = None, remote: bool = False) -> Model:
+    """Loads a SavedModel on a worker, and waits for that. This process needs no TensorFlow.
+
+    Args:
+        path: The model's folder, as `tf.saved_model.save` or Keras's `model.export` wrote it.
+        device: Where it is to run.
+        remote: Whether the path is the worker's. Otherwise the files are uploaded.
+    """
+    text, home = path_text("load_model", path), worker_device(device)
+    inputs = [] if remote else [_uploaded(text, home)]
+    return Model(text, home, *ask(home, "Model.Load", inputs, path=text))
+
+
+def signatures_of(path: str, remote: bool) -> Any:
+    """Their descriptions, or None if `path` is no SavedModel. It is not loaded."""
+    if not (remote or is_model(own_location(path))):
+        return None
+    home = worker_device(None)
+    inputs = [] if remote else [_uploaded(path, home, graph_only=True)]
+    return ask(home, "Model.Describe", inputs, path=path)[0]
+
+
+def _uploaded(path: str, home: RemoteDevice, *, graph_only: bool = False) -> Handle:
+    files = find_model(own_location(path), graph_only=graph_only)
+    (folder := WorkerFolder(home)).upload(files)
+    return folder.handle

@@ -1,0 +1,48 @@
+"""The names that a nest's leaves have in a file."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from teletensor._autodiff.optimizers import State
+from teletensor._core.tensor import Tensor
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+from teletensor._wire.files.arrays import UNNAMED
+
+
+def named_leaves(what: str, nest: Any) -> tuple[dict[str, Any], dict[str, State]]:
+    """The leaves by name, and the optimizers' states by what their leaves' names start with."""
+    found: dict[str, Any] = {}
+    states: dict[str, State] = {}
+    for path, part in _walk(what, nest, ()):
+        name = "/".join(path)
+        if isinstance(part, State):
+            states[name + "/" * bool(path)] = part
+        elif (name := name or UNNAMED) in found:
+            raise InvalidArgumentError(f"{what}: two of the nest's leaves are named {name!r}")
+        else:
+            found[name] = part
+    return found, states
+
+
+def _walk(what: str, part: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(getattr(part, "state", None), State | Tensor) and not dataclasses.is_dataclass(
+        part
+    ):
+        part = part.state  # Of an optimizer or a generator.
+    items: Any
+    if isinstance(part, Mapping):
+        items = part.items()
+    elif dataclasses.is_dataclass(part) and not isinstance(part, type):
+        items = [(field.name, getattr(part, field.name)) for field in dataclasses.fields(part)]
+    elif isinstance(part, list | tuple | deque):
+        items = zip(getattr(part, "_fields", range(len(part))), part, strict=True)
+    else:
+        yield from [(path, part)] * (part is not None)
+        return
+    yield from [(path, part)] * isinstance(part, State)
+    for key, item in items:
+        if not isinstance(key, str | int):
+            raise InvalidTypeError(f"{what}: a dict's keys must be strings or ints, not {key!r}")
+        yield from _walk(what, item, (*path, str(key)))

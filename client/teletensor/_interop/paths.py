@@ -1,0 +1,51 @@
+"""The paths and devices that file functions are given."""
+
+import os
+import re
+
+from teletensor._array.conversion import target_device
+from teletensor._core.device import Device
+from teletensor._core.scope import current_scope
+from teletensor._remote.devices import RemoteDevice
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+from teletensor._wire.files.locations import (
+    URI,
+    FsspecLocation,
+    LocalLocation,
+    Location,
+    file_system,
+)
+
+PathLike = str | bytes | os.PathLike[str]
+
+
+def path_text(what: str, path: object) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InvalidTypeError(f"{what}: the first argument is a path, not {type(path).__name__}")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise InvalidArgumentError(f"{what}: {text!r} is not a path")
+    return text
+
+
+def own_location(path: str) -> Location:
+    """A path of this machine, or a URI that fsspec opens with this process's credentials."""
+    plain = re.sub("^file://", "", path)
+    if URI.match(plain):
+        return FsspecLocation(*file_system(plain), path)
+    return LocalLocation(os.path.abspath(os.path.expanduser(plain)), path)
+
+
+def worker_device(device: Device | str | None) -> RemoteDevice:
+    """The device that is asked for if it is a worker's, and otherwise the default."""
+    target = target_device(device)
+    for each in (target, *target._members(), target._context.default_device):
+        if isinstance(each, RemoteDevice):
+            return each
+    raise InvalidArgumentError(f"{target} is not a worker's device")
+
+
+def refuse_tracing(what: str) -> None:
+    handler = current_scope().handler
+    if handler is not None and handler.tracing:
+        raise InvalidArgumentError(f"{what} cannot be used inside a traced function")

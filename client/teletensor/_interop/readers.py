@@ -1,0 +1,133 @@
+"""Reading the tensors of a file by name."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, Self
+
+from teletensor._array.conversion import asarray, target_device
+from teletensor._core.device import Device
+from teletensor._core.handle import Handle
+from teletensor._core.opdefs import suggestion
+from teletensor._core.scope import scoped
+from teletensor._core.tensor import Tensor, as_array, wrap
+from teletensor._interop.folders import WorkerFolder
+from teletensor._interop.paths import PathLike, own_location, path_text, worker_device
+from teletensor._remote.native_ops import ask, pick
+from teletensor._wire import dtypes
+from teletensor._wire.errors import MissingNameError
+from teletensor._wire.files.array_io import open_arrays
+from teletensor._wire.files.arrays import ArrayFile, Entry
+from teletensor._wire.files.checkpoint_files import find_checkpoint
+from teletensor._wire.files.formats import format_to_read
+from teletensor._wire.files.locations import Location
+
+
+class _Called:
+    """TensorFlow's reader has methods where ours has attributes, and both spellings work."""
+
+    def __call__(self) -> Self:
+        return self
+
+
+class _Table(_Called, dict[str, Any]):
+    pass
+
+
+class _Text(_Called, str):
+    pass
+
+
+class CheckpointReader:
+    """Lists a file's tensors, and reads those that are asked for.
+
+    Args:
+        path: A TensorFlow checkpoint's prefix, `.index` file or folder, or a `.safetensors`,
+            `.npy` or `.npz` file.
+        remote: Whether the path is the worker's. Then no tensor passes through this process.
+        device: Where the tensors go, and so which worker reads the file.
+    """
+
+    def __init__(
+        self, path: PathLike, remote: bool = False, *, device: Device | str | None = None
+    ) -> None:
+        self._path = path_text("CheckpointReader", path)
+        self._wanted_device = device
+        self._own: ArrayFile | None = None
+        self._unsent: dict[str, Location] = {}
+        self._lock = threading.Lock()
+        if remote:
+            self._open_on_worker(self._path)
+            return
+        location = own_location(self._path)
+        self._format: str = (format := format_to_read(location))
+        if format == "checkpoint":
+            prefix, listing, self._unsent = find_checkpoint(location)
+            self._folder = WorkerFolder(worker_device(device))
+            self._folder.upload(listing)
+            self._open_on_worker(str(prefix), self._folder.handle)
+        else:
+            self._own = open_arrays(location, format)
+            self._entries = self._own.entries
+
+    def _open_on_worker(self, path: str, *folder: Handle) -> None:
+        self._wanted_device = target_device(self._wanted_device)
+        self._home = worker_device(self._wanted_device)
+        answer, self._opened = ask(self._home, "File.Open", folder, path=path)
+        self._format = answer["format"]
+        self._entries = {
+            name: Entry(dtypes.from_code(code), tuple(shape))
+            for name, code, shape in answer["entries"]
+        }
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self._entries
+
+    @property
+    def shapes(self) -> _Table:
+        """Each tensor's shape, by name. The slices of a partitioned variable are one tensor."""
+        return _Table({name: entry.shape for name, entry in self._entries.items()})
+
+    @property
+    def dtypes(self) -> _Table:
+        """Each tensor's dtype, by name."""
+        return _Table({name: entry.dtype for name, entry in self._entries.items()})
+
+    @property
+    def debug_string(self) -> _Text:
+        """A line for each tensor, with its name, dtype and shape."""
+        entries = sorted(self._entries.items())
+        return _Text("".join(f"{name} ({t}) {list(shape)}\n" for name, (t, shape) in entries))
+
+    def get_tensor(self, name: str) -> Tensor:
+        """Reads one tensor, and waits until that is done."""
+        if name not in self._entries:
+            first = ", ".join(list(self._entries)[:5]) or "none"
+            longer = [each for each in self._entries if each.startswith(f"{name}/")]
+            hint = (
+                f"; did you mean {longer[0]!r}?" if longer else suggestion(str(name), self._entries)
+            )
+            raise MissingNameError(
+                f"{self._path} has no tensor {name!r}{hint or f'; its first are {first}.'} "
+                "`teletensor inspect` lists them all"
+            )
+        return self._read([name])[0]
+
+    def _read(self, names: Sequence[str]) -> list[Tensor]:
+        target = target_device(self._wanted_device)
+        with scoped(handler=None):
+            if self._own is not None:
+                arrays = self._own.read(names)
+                return [asarray(next(arrays), self._entries[name].dtype, target) for name in names]
+            with self._lock:
+                if self._unsent:
+                    self._folder.upload(self._unsent)
+                    self._unsent = {}
+            bundle = ask(self._home, "File.Read", [self._opened], names=list(names))[1]
+            handles = (
+                pick(self._home, bundle, number, *self._entries[name])
+                for number, name in enumerate(names)
+            )
+            return [as_array(asarray(wrap(each), device=target)) for each in handles]
+
+    def __repr__(self) -> str:
+        return f"<CheckpointReader of {self._path}: {len(self._entries)} tensors>"

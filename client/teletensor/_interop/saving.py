@@ -1,0 +1,116 @@
+"""`tt.save`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from teletensor._core.convert import to_array
+from teletensor._core.device import Device
+from teletensor._core.dispatch import place
+from teletensor._core.handle import Handle
+from teletensor._core.scope import contexts, current_scope, scoped
+from teletensor._core.tensor import Tensor, move, wrap
+from teletensor._interop.folders import WorkerFolder
+from teletensor._interop.names import named_leaves
+from teletensor._interop.paths import (
+    PathLike,
+    own_location,
+    path_text,
+    refuse_tracing,
+    worker_device,
+)
+from teletensor._remote.context import Context
+from teletensor._remote.devices import RemoteDevice
+from teletensor._remote.native_ops import ask, settle
+from teletensor._wire import dtypes
+from teletensor._wire.codec import Array
+from teletensor._wire.errors import Error, InvalidArgumentError, InvalidTypeError
+from teletensor._wire.files.array_io import save_arrays
+from teletensor._wire.files.arrays import Entry
+from teletensor._wire.files.checkpoint_files import DATA, INDEX, replace_checkpoint
+from teletensor._wire.files.formats import format_to_write
+from teletensor._wire.files.locations import PIECE_BYTES
+
+
+def save(path: PathLike, nest: Any, remote: bool = False) -> None:
+    """Writes a nest of tensors, and waits. If it fails, what was at `path` stays whole.
+
+    Args:
+        path: It ends in `.safetensors`, `.npy` or `.npz`, or is a TensorFlow checkpoint's prefix.
+        nest: Each leaf is named by its keys and indices, joined with `/`.
+        remote: Whether the path is the worker's: that of the `device` block, or else of the
+            largest tensor. Then no tensor passes through this process.
+    """
+    text = path_text("save", path)
+    refuse_tracing("save")
+    with scoped(handler=None):
+        handles = {
+            name: _handle(name, leaf) for name, leaf in named_leaves("save", nest)[0].items()
+        }
+        if not handles:
+            raise InvalidArgumentError(f"save: there is no tensor to write to {text}")
+        for context in {each.device._context for each in handles.values() if each.device}:
+            assert isinstance(context, Context)
+            settle(context)  # A failed update would leave a stale value to be saved.
+        if remote:
+            home, inputs = _gather(list(handles.values()))
+            ask(home, "File.Save", inputs, path=text, names=list(handles))
+            return
+        location = own_location(text)
+        if (format := format_to_write(location)) != "checkpoint":
+            entries = {name: Entry(each.dtype, _shape(each)) for name, each in handles.items()}
+            save_arrays(location, format, entries, lambda names: _fetch(map(handles.get, names)))
+            return
+        home, inputs = _gather(list(handles.values()))
+        with location.parent.staging() as staged:
+            folder = WorkerFolder(home)
+            inputs.append(folder.handle)
+            ask(home, "File.Save", inputs, path=text, names=list(handles), into_folder=True)
+            for name in (INDEX, DATA):
+                folder.download(name, staged / name)
+            replace_checkpoint(location, staged)
+
+
+def _handle(name: str, leaf: Any) -> Handle:
+    if not isinstance(leaf, Tensor):
+        try:
+            default_float = contexts.open[-1]._default_float if contexts.open else dtypes.float32
+            array, dtype = to_array(leaf, None, default_float)
+        except Error as error:
+            raise type(error)(f"save: {name!r}: {error}") from None
+        return Handle(None, dtype, array.astype(dtype.dtype, copy=False))
+    if leaf.dtype._kind == "opaque":
+        raise InvalidTypeError(f"save: {name!r} is a {leaf.dtype}, which no file can hold")
+    handle = leaf._handle.current()
+    return leaf.device._plain(handle, None)
+
+
+def _shape(handle: Handle) -> tuple[int, ...]:
+    return wrap(handle).shape if handle.value is None else handle.value.shape
+
+
+def _gather(handles: Sequence[Handle]) -> tuple[RemoteDevice, list[Handle]]:
+    home = worker_device(place("save", handles, current_scope().device))
+
+    def here(handle: Handle) -> Handle:
+        device: Device | None = handle.device
+        if isinstance(device, RemoteDevice) and device._worker is home._worker:
+            return handle
+        return move(handle, home)
+
+    return home, list(map(here, handles))
+
+
+def _fetch(handles: Any) -> Iterator[Array]:
+    """Small tensors share a round trip, and only one large one is here at a time."""
+    group: list[Handle] = []
+    size = 0
+    for handle in [*handles, None]:
+        if group and (handle is None or handle.device is not group[0].device or size > PIECE_BYTES):
+            device = group[0].device
+            arrays: Any = device._context._fetch(group) if device else [x.value for x in group]
+            group, size = [], 0
+            while arrays:
+                yield arrays.pop(0)
+        if handle is not None:
+            group.append(handle)
+            size += handle.known_bytes

@@ -1,0 +1,106 @@
+"""A `tf.data` pipeline that runs on a worker."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import tensorflow as tf
+
+from teletensor._core.fetch import fetch_async
+from teletensor._core.raw_ops import find
+from teletensor._core.scope import scoped
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._interop.folders import put_bytes
+from teletensor._interop.paths import refuse_tracing
+from teletensor._remote.devices import RemoteDevice
+from teletensor._remote.native_ops import ask, pick
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError, UnimplementedError
+
+_PREFETCHED = 2
+_PYTHON = (
+    "from_tf: the pipeline calls Python, through tf.py_function, tf.numpy_function or "
+    "from_generator, and a worker never runs a client's Python code. Use TensorFlow's ops, or "
+    "iterate here and send the batches with tt.prefetch"
+)
+
+
+def calls_python(graph: Any) -> bool:
+    nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+    return any("PyFunc" in node.op for node in nodes)
+
+
+class RemoteDataset:
+    """Each pass over it starts the pipeline again. Paths in the pipeline are the worker's."""
+
+    def __init__(self, dataset: Any, device: RemoteDevice) -> None:
+        self.element_spec = dataset.element_spec
+        self._device = device
+        self._length = int(dataset.cardinality())
+        specs = tf.nest.flatten(self.element_spec)
+        for spec in specs:
+            if not isinstance(spec, (tf.TensorSpec, tf.NoneTensorSpec)):
+                raise UnimplementedError(
+                    f"from_tf: the pipeline yields a {spec.value_type.__name__}; map that to dense "
+                    "tensors"
+                )
+        specs = [spec for spec in specs if isinstance(spec, tf.TensorSpec)]
+        self._shapes = [None if s.shape.rank is None else tuple(s.shape.as_list()) for s in specs]
+        self._attrs = {
+            "output_types": [dtypes.as_dtype(spec.dtype) for spec in specs],
+            "output_shapes": self._shapes,
+        }
+        data = put_bytes(device, _serialize(dataset.prefetch(_PREFETCHED)))
+        bundle = ask(device, "Model.Dataset", [data])[1]
+        self._dataset = wrap(pick(device, bundle, 0, dtypes.variant, ()))
+
+    def __len__(self) -> int:
+        if self._length < 0:
+            raise InvalidTypeError("the dataset's length is unknown or infinite")
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        refuse_tracing("a dataset")
+        iterator = self._run("AnonymousIteratorV3", **self._attrs)
+        self._run("MakeIterator", dataset=self._dataset, iterator=iterator)
+        optional, present = self._ask_for_next(iterator)
+        while present.result():
+            tensors = self._run("OptionalGetValue", optional=optional, **self._attrs)
+            # Before the program queues its work on this element, so that it need not wait for that.
+            optional, present = self._ask_for_next(iterator)
+            for tensor, shape in zip(tensors, self._shapes, strict=True):
+                tensor._handle.shape = shape
+            yield self._element(tensors)
+
+    def _element(self, tensors: list[Tensor]) -> Any:
+        return tf.nest.map_structure(
+            lambda spec: tensors.pop(0) if isinstance(spec, tf.TensorSpec) else None,
+            self.element_spec,
+        )
+
+    def _ask_for_next(self, iterator: Tensor) -> tuple[Tensor, Future[Any]]:
+        optional = self._run("IteratorGetNextAsOptional", iterator=iterator, **self._attrs)
+        return optional, fetch_async(self._run("OptionalHasValue", optional=optional))
+
+    def _run(self, op: str, **arguments: Any) -> Any:
+        with scoped(device=self._device, handler=None):
+            return find(op)(**arguments)
+
+
+def _serialize(dataset: Any) -> bytes:
+    try:
+        data: bytes = tf.raw_ops.DatasetToGraphV2(
+            input_dataset=tf.data.experimental.to_variant(dataset),
+            external_state_policy=1,  # Ops with state, such as random ones, go too.
+            strip_device_assignment=True,
+        ).numpy()
+    except tf.errors.OpError as error:
+        if "Generator" in error.message or "PyFunc" in error.message:
+            raise InvalidArgumentError(_PYTHON) from None
+        raise InvalidArgumentError(f"from_tf: cannot send the pipeline: {error.message}") from None
+    if calls_python(tf.compat.v1.GraphDef.FromString(data)):
+        raise InvalidArgumentError(_PYTHON)
+    return data

@@ -1,0 +1,193 @@
+"""A `tf.function` or Keras model that runs on a worker."""
+
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from teletensor._array.conversion import asarray
+from teletensor._array.variable import Variable
+from teletensor._core.convert import to_array
+from teletensor._core.handle import Handle, Shape
+from teletensor._core.raw_ops import find
+from teletensor._core.scope import scoped
+from teletensor._core.tensor import Tensor
+from teletensor._interop.binding import input_handle
+from teletensor._interop.calls import RemoteFunction
+from teletensor._interop.folders import put_bytes
+from teletensor._interop.tf_datasets import calls_python
+from teletensor._remote.devices import RemoteDevice
+from teletensor._remote.native_ops import ask
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError, UnimplementedError
+
+_MAX_CALL_FORMS = 256
+_DATA = object()  # A tensor's place among the arguments.
+
+
+def _spec(tensor: Any) -> tuple[dtypes.DType, Shape]:
+    shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
+    return dtypes.as_dtype(tensor.dtype), shape
+
+
+def _is_data(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | np.ndarray | np.generic) or tf.is_tensor(leaf)
+
+
+def _checked(value: Any, spec: Any) -> Any:
+    """Converts an argument for an input signature, as TensorFlow would."""
+    if not isinstance(spec, tf.TensorSpec):
+        return value
+    value = value.numpy() if tf.is_tensor(value) else value
+    handle = input_handle(spec.name or "argument", value, *_spec(spec))
+    if isinstance(value, Tensor) or handle.value is None:
+        return value
+    return handle.value.astype(handle.dtype.dtype, copy=False)
+
+
+def _plain(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor) or not _is_data(leaf):
+        return leaf
+    if not hasattr(leaf, "__array__") or isinstance(leaf, tf.RaggedTensor):
+        raise UnimplementedError(f"from_tf: an input is a {type(leaf).__name__}; make it dense")
+    return to_array(np.asarray(leaf), None, dtypes.float32)[0]
+
+
+class _Trace(NamedTuple):
+    concrete: Any
+    function: RemoteFunction
+
+
+class MovedFunction:
+    """TensorFlow traces it here, for each new form of call, and the worker runs the traces.
+
+    Attributes:
+        variables: The worker's copies. The originals are not read again, and do not change.
+    """
+
+    def __init__(self, source: Any, device: RemoteDevice) -> None:
+        self.device = device
+        self.variables: list[Variable] = []
+        self._copies: dict[int, tuple[Any, Handle]] = {}  # With each original, to keep its id.
+        self._traces: dict[int, _Trace] = {}
+        self._by_form: dict[str, Any] = {}
+        self._by_call: dict[Any, _Trace] = {}
+        self._lock = threading.RLock()
+        self._source = source
+        # Keras 3's variables wrap TensorFlow's.
+        listed = getattr(source, "variables", ())
+        own = [each if isinstance(each, tf.Variable) else each.value for each in listed]
+        if not all(isinstance(each, tf.Variable) for each in own):
+            raise InvalidTypeError("from_tf: Keras must run with KERAS_BACKEND=tensorflow")
+        for variable in own:
+            self._copy_variable(variable)
+        if getattr(source, "input_signature", None) is not None:
+            source = source.get_concrete_function()
+        is_concrete = isinstance(source, tf.types.experimental.ConcreteFunction)
+        self._signature = source.structured_input_signature[0] if is_concrete else ()
+        for variable in source.variables if is_concrete else ():
+            self._copy_variable(variable)
+        # Code that was written for any batch size need not be traced for each.
+        self._relaxed = is_concrete or hasattr(source, "compute_output_shape")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        specs = [*self._signature, *[None] * len(args)]
+        given = tuple(map(_checked, args, specs)), kwargs
+        inputs = tf.nest.map_structure(_plain, given)
+        data = list(filter(_is_data, tf.nest.flatten(inputs)))
+        form = tf.nest.map_structure(lambda leaf: _DATA if _is_data(leaf) else leaf, inputs)
+        types = tuple((dtypes.as_dtype(each.dtype), each.shape) for each in data)
+        with self._lock:
+            concrete, function = self._trace_for(form, types)
+        outputs = function([input_handle("", x, *t) for x, t in zip(data, types, strict=True)])
+
+        def result(leaf: Any) -> Any:
+            parts = [] if leaf is None else tf.nest.flatten(leaf, expand_composites=True)
+            made = [outputs.pop(0) for _ in parts]
+            return made[0] if isinstance(leaf, tf.Tensor) else tuple(made) or None
+
+        return tf.nest.map_structure(result, concrete.structured_outputs)
+
+    def _trace_for(self, form: Any, types: tuple[Any, ...]) -> _Trace:
+        key, source = repr(form), self._source
+
+        def flat(*tensors: Any) -> Any:
+            left = iter(tensors)
+            args, kwargs = tf.nest.map_structure(lambda x: next(left) if x is _DATA else x, form)
+            return source(*args, **kwargs)
+
+        if (key, types) not in self._by_call:
+            if len(self._by_call) >= _MAX_CALL_FORMS:
+                self._by_call, self._by_form, self._traces = {}, {}, {}
+            if key not in self._by_form:
+                self._by_form[key] = tf.function(flat, reduce_retracing=self._relaxed)
+            specs = (tf.TensorSpec(shape, dtype._code) for dtype, shape in types)
+            self._by_call[key, types] = self._send(self._by_form[key].get_concrete_function(*specs))
+        return self._by_call[key, types]
+
+    def _send(self, concrete: Any) -> _Trace:
+        if id(concrete) in self._traces:
+            return self._traces[id(concrete)]
+        graph = tf.compat.v1.GraphDef(library=concrete.graph.as_graph_def().library)
+        graph.library.function.append(concrete.function_def)
+        if calls_python(graph):
+            raise InvalidArgumentError(
+                "from_tf: the function calls Python, through tf.py_function or tf.numpy_function, "
+                "and a worker never runs a client's Python code. Use TensorFlow's ops"
+            )
+        for variable in concrete.variables:
+            self._copy_variable(variable)
+        captured = [self._captured(each, graph) for each in concrete.captured_inputs]
+        data = put_bytes(self.device, graph.SerializeToString())
+        handle = ask(self.device, "Model.Function", [data], name=concrete.name.decode())[1]
+        count, outputs = len(concrete.inputs) - len(captured), list(map(_spec, concrete.outputs))
+        function = RemoteFunction(self.device, handle, count, captured, outputs)
+        return self._traces.setdefault(id(concrete), _Trace(concrete, function))
+
+    def _copy_variable(self, variable: Any) -> None:
+        if id(variable.handle) not in self._copies:
+            value, dtype = np.asarray(variable.numpy()), dtypes.as_dtype(variable.dtype)
+            copy = Variable(value, self.device, variable.trainable, dtype=dtype)
+            self.variables.append(copy)
+            self._copies[id(variable.handle)] = variable.handle, copy._resource._handle
+
+    def _captured(self, tensor: Any, graph: Any) -> Handle:
+        if id(tensor) not in self._copies:
+            with scoped(device=self.device, handler=None):
+                if tensor.dtype == tf.resource:
+                    copy = _copy_table(tensor, graph)
+                elif tensor.dtype == tf.variant:
+                    raise UnimplementedError("from_tf: the function has captured a variant tensor")
+                else:
+                    copy = asarray(tensor.numpy(), dtypes.as_dtype(tensor.dtype))
+            self._copies[id(tensor)] = tensor, copy._handle
+        return self._copies[id(tensor)][1]
+
+
+def _copy_table(handle: Any, graph: Any) -> Tensor:
+    """A handle does not tell its table's dtypes, so those of each lookup in `graph` are tried."""
+    nodes = [node for function in graph.library.function for node in function.node_def]
+    uses = [node for node in nodes if node.op in ("LookupTableFindV2", "LookupTableInsertV2")]
+    for codes in sorted({(node.attr["Tin"].type, node.attr["Tout"].type) for node in uses}):
+        key, value = map(tf.as_dtype, codes)
+        try:  # Exporting with the wrong dtypes would abort the process.
+            tf.raw_ops.LookupTableFindV2(
+                table_handle=handle, keys=tf.zeros([0], key), default_value=tf.zeros([], value)
+            )
+        except tf.errors.OpError:
+            continue
+        contents = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key, Tvalues=value)
+        if contents[0].shape.rank != 1:
+            break
+        mutable = "Mutable" in repr(handle)
+        table: Tensor = find(f"Anonymous{'Mutable' * mutable}HashTable")(
+            key_dtype=key, value_dtype=value
+        )
+        keys, values = (asarray(each.numpy(), each.dtype) for each in contents)
+        find("LookupTableImportV2")(table_handle=table, keys=keys, values=values)
+        return table
+    raise UnimplementedError(
+        "from_tf: the function has captured a resource that is neither a variable nor a hash table "
+        "of scalars. Save it with tf.saved_model.save, and use tt.load_model"
+    )

@@ -1,0 +1,43 @@
+"""What the formats that need no TensorFlow have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, NamedTuple
+
+from teletensor._wire import codec
+from teletensor._wire.dtypes import DType
+from teletensor._wire.files.formats import damaged
+from teletensor._wire.files.locations import PIECE_BYTES, Location
+
+UNNAMED = "tensor"  # The name of a tensor that is in no nest.
+
+
+class Entry(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return codec.least_size(self.dtype, self.shape)
+
+
+class ArrayFile(ABC):
+    """It is open only while it reads, and each array is the only copy that is made."""
+
+    entries: dict[str, Entry]
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+
+    @abstractmethod
+    def read(self, names: Iterable[str]) -> Iterator[codec.Array]:
+        """Arrays that TensorFlow can adopt."""
+
+    def _fill(self, file: IO[bytes], array: codec.Array) -> None:
+        source: Any = file
+        view = array.reshape(-1).view("uint8").data
+        while view:
+            count = source.readinto(view[:PIECE_BYTES])  # Some files copy all that is asked for.
+            if not count:
+                raise damaged(self.location, f"it ends {len(view)} bytes early")
+            view = view[count:]

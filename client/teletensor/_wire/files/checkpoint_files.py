@@ -1,0 +1,159 @@
+"""Which files make up a TensorFlow checkpoint, and how to replace them as one."""
+
+import codecs
+import itertools
+import os
+import re
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from teletensor._wire.errors import InternalError, InvalidArgumentError, NotFoundError
+from teletensor._wire.files.formats import check_file, refuse_keras_folder
+from teletensor._wire.files.locations import Location
+
+# TensorFlow takes a path for a pattern, so it is only ever shown files under this prefix.
+PREFIX = "ckpt"
+INDEX, DATA = f"{PREFIX}.index", f"{PREFIX}.data-00000-of-00001"
+
+_SHARD = r"\.data-\d{5}-of-\d{5}"
+_OLD_SHARD = r"-\d{5}-of-\d{5}"
+_PART = re.compile(rf"(\.index|\.meta|{_SHARD}|-[\d?]{{5}}-of-[\d?]{{5}})$")
+_LATEST = re.compile(rb'^(?:\xef\xbb\xbf)?\s*model_checkpoint_path:\s*"(.*)"', re.M)
+_TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+
+
+class CheckpointFiles(NamedTuple):
+    """Each by the name that it has for TensorFlow."""
+
+    prefix: Location
+    listing: dict[str, Location]  # What says which tensors there are.
+    data: dict[str, Location]
+
+
+def find_checkpoint(location: Location) -> CheckpointFiles:
+    """`location` is its prefix, one of its files, or its folder."""
+    kind = location.kind()
+    if kind == "folder":
+        location = _in_folder(location)
+    elif location.name == "checkpoint" and kind == "file" and (latest := _latest(location)):
+        location = location.parent / latest
+    folder, names = location.parent, location.parent.names()
+    whole = location.name
+    prefix = whole if f"{whole}.index" in names else _PART.sub("", whole)
+    if f"{prefix}.index" in names:
+        listing = {INDEX: folder / f"{prefix}.index"}
+        data = _with_suffix(folder, names, prefix, _SHARD)
+    else:
+        listing, data = _with_suffix(folder, names, prefix, _OLD_SHARD), {}
+        if not listing and prefix in names:
+            listing = {PREFIX: folder / prefix}
+    if not listing:
+        raise (folder / f"{prefix}.index" if kind else location).missing()
+    for each in (*listing.values(), *data.values()):
+        check_file(each)
+    if INDEX not in listing:
+        _check_old(next(iter(listing.values())))
+    return CheckpointFiles(folder / prefix, listing, data)
+
+
+def _check_old(file: Location) -> None:
+    with file.reporting(), file.open() as opened:
+        opened.seek(max(file.size() - len(_TABLE_MAGIC), 0))
+        if opened.read() != _TABLE_MAGIC:
+            raise InvalidArgumentError(
+                f"{file} is not a TensorFlow checkpoint, .safetensors, .npy or .npz, or it is "
+                "truncated. Convert it, or copy it again"
+            )
+
+
+def _with_suffix(
+    folder: Location, names: list[str], prefix: str, suffix: str
+) -> dict[str, Location]:
+    matches = (re.fullmatch(f"{re.escape(prefix)}({suffix})", name) for name in names)
+    return {PREFIX + match[1]: folder / match[0] for match in matches if match}
+
+
+def _latest(state: Location) -> str | None:
+    """Only the name counts, as the folder may have been moved since."""
+    with state.reporting(), state.open() as file:
+        match = _LATEST.search(file.read(1 << 16))
+    if match is None:
+        return None
+    path = os.fsdecode(codecs.decode(match[1], "unicode_escape").encode("latin-1", "replace"))
+    return re.split(r"[/\\]", path)[-1]
+
+
+def _in_folder(folder: Location) -> Location:
+    names = folder.names()
+    refuse_keras_folder(folder, names)
+    state = folder / "checkpoint"
+    latest = _latest(state) if state.kind() == "file" else None
+    if latest and any(_PART.sub("", name) == _PART.sub("", latest) for name in names):
+        return folder / latest
+    parts = [name for name in names if _PART.search(name) or name.endswith(".ckpt")]
+    prefixes = sorted({_PART.sub("", name) for name in parts})
+    if not prefixes and "variables" in names and (folder / "variables").kind() == "folder":
+        return folder / "variables" / "variables"
+    if len(prefixes) == 1:
+        return folder / prefixes[0]
+    shown = ", ".join((prefixes or names)[:8]) or "nothing"
+    if prefixes:
+        raise InvalidArgumentError(f"{folder} holds several checkpoints; name one: {shown}")
+    raise NotFoundError(f"{folder} holds no TensorFlow checkpoint; name a file. It holds {shown}")
+
+
+def replace_checkpoint(prefix: Location, staged: Path) -> None:
+    """Puts `INDEX` and `DATA` from `staged` at `prefix`. At every step one checkpoint is whole.
+
+    The two files cannot change at once. But a data file's name holds the number of shards, which
+    the index gives. So an index that claims another number bridges the gap.
+    """
+    folder = prefix.parent
+
+    def at(suffix: str) -> Location:
+        return folder / (prefix.name + suffix)
+
+    with folder.exclusive():
+        old = _with_suffix(folder, folder.names(), prefix.name, _SHARD)
+        if DATA in old:
+            count = next(n for n in itertools.count(2) if f"{DATA[:-5]}{n:05}" not in old)
+            bridge = staged / "bridge"
+            bridge.write_bytes(_claiming_shards((staged / INDEX).read_bytes(), count))
+            old["bridge"] = at(f".data-00000-of-{count:05}")
+            old["bridge"].adopt(staged / DATA)
+            at(".index").adopt(bridge)
+        at(DATA.removeprefix(PREFIX)).adopt(staged / DATA)
+        at(".index").adopt(staged / INDEX)
+        old.pop(DATA, None)
+        for each in old.values():
+            each.remove()
+
+
+def _claiming_shards(index: bytes, count: int) -> bytes:
+    """An index is a LevelDB table. Its first entry has no key, and starts with that number."""
+    if index[:2] != b"\0\0" or index[3:5] != b"\x08\x01" or count > 0x7F:
+        raise InternalError("TensorFlow wrote a checkpoint's index in an unknown form")
+    changed = index[:4] + bytes([count]) + index[5:]
+    table = _crc_table()
+    before = after = 0xFFFFFFFF
+    for end, (old, new) in enumerate(zip(index, changed, strict=True), 1):
+        before = table[(before ^ old) & 0xFF] ^ before >> 8
+        after = table[(after ^ new) & 0xFF] ^ after >> 8
+        if old == 0 and index[end : end + 4] == _stored(before):  # The first block ends here.
+            return changed[:end] + _stored(after) + changed[end + 4 :]
+    raise InternalError("a checkpoint's index has no valid checksum")
+
+
+@cache
+def _crc_table() -> list[int]:
+    """For CRC-32C."""
+    table = list(range(256))
+    for _ in range(8):
+        table = [each >> 1 ^ 0x82F63B78 * (each & 1) for each in table]
+    return table
+
+
+def _stored(state: int) -> bytes:
+    crc = state ^ 0xFFFFFFFF
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")

@@ -1,0 +1,109 @@
+"""The safetensors format: the header's length, a JSON header, and the elements.
+
+The format's own library maps a local file and copies out of it. That takes twice the memory, and
+cannot read from fsspec.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, BinaryIO
+
+from teletensor._wire import codec, dtypes
+from teletensor._wire.errors import Error, FailedPreconditionError, InvalidTypeError
+from teletensor._wire.files.arrays import ArrayFile, Entry
+from teletensor._wire.files.formats import damaged
+from teletensor._wire.files.locations import Location
+
+_DTYPES = {
+    "BOOL": dtypes.bool,
+    "BF16": dtypes.bfloat16,
+    "C64": dtypes.complex64,
+    "F8_E4M3": dtypes.as_dtype("float8_e4m3fn"),
+    "F8_E5M2": dtypes.as_dtype("float8_e5m2"),
+    **{f"F{bits}": dtypes.as_dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": dtypes.as_dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": dtypes.as_dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_METADATA = "__metadata__"
+
+
+class SafetensorsFile(ArrayFile):
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        self.entries = {}
+        self._starts: dict[str, int] = {}
+        size = location.size()
+        with location.reporting(), location.open() as file:
+            self._header = self._read_header(file)
+        try:
+            header = json.loads(self._header)
+            header.pop(_METADATA, None)
+            for name, about in header.items():
+                self._add(name, about, size)
+        except Error:
+            raise
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise damaged(location, "its header is not that of a safetensors file") from None
+
+    def _read_header(self, file: BinaryIO) -> bytes:
+        length = int.from_bytes(file.read(8), "little")
+        if not 2 <= length <= _MAX_HEADER_BYTES or len(header := file.read(length)) < length:
+            raise damaged(self.location, "it does not start with a whole safetensors header")
+        return header
+
+    def _add(self, name: str, about: Any, file_size: int) -> None:
+        if about["dtype"] not in _DTYPES:
+            raise InvalidTypeError(
+                f"{self.location}: {name!r} has dtype {about['dtype']}, which TensorFlow lacks"
+            )
+        start, end = about["data_offsets"]
+        if not all(type(n) is int and n >= 0 for n in (start, end, *about["shape"])):
+            raise ValueError
+        entry = self.entries[name] = Entry(_DTYPES[about["dtype"]], tuple(about["shape"]))
+        first = 8 + len(self._header)
+        if end - start != entry.size:
+            raise damaged(self.location, f"{name!r} has {end - start} bytes, not {entry.size}")
+        if first + end > file_size:
+            raise damaged(
+                self.location, f"it has {file_size} bytes; {name!r} ends at {first + end}"
+            )
+        self._starts[name] = first + start
+
+    def read(self, names: Iterable[str]) -> Iterator[codec.Array]:
+        with self.location.reporting(), self.location.open() as file:
+            if self._read_header(file) != self._header:
+                raise FailedPreconditionError(f"{self.location} has changed since it was opened")
+            for name in names:
+                dtype, shape = self.entries[name]
+                file.seek(self._starts[name])
+                self._fill(file, array := codec.aligned_array(shape, dtype.dtype))
+                yield array
+                del array
+
+
+def check_entries(location: Location, entries: Mapping[str, Entry]) -> None:
+    for name, entry in entries.items():
+        if entry.dtype not in _NAMES or name == _METADATA:
+            raise InvalidTypeError(
+                f"{location}: safetensors cannot hold {name!r}, of {entry.dtype}; a TensorFlow "
+                "checkpoint can"
+            )
+
+
+def write_order(entries: Mapping[str, Entry]) -> list[str]:
+    """The widest elements go first, so that each tensor is aligned for those who map the file."""
+    return sorted(entries, key=lambda name: -entries[name].dtype.itemsize)
+
+
+def write(file: BinaryIO, entries: Mapping[str, Entry], arrays: Iterator[codec.Array]) -> None:
+    header, end = {}, 0
+    for name, entry in entries.items():
+        offsets = [end, end := end + entry.size]
+        header[name] = {"dtype": _NAMES[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for entry in entries.values():
+        file.writelines(codec.encode_pieces(next(arrays), entry.dtype))

@@ -1,0 +1,177 @@
+"""Graphs that another TensorFlow wrote, made safe to run beside other clients'."""
+
+import itertools
+import weakref
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from teletensor._wire.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
+from teletensor._wire.summary import printable
+from teletensor_server.engine import private
+from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.functions import OVERWRITE_FIRST_INPUT
+from teletensor_server.engine.private import EagerTensor
+from teletensor_server.engine.resources import Resources, named_makers
+from teletensor_server.engine.screening import Screen
+
+PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
+
+_numbers = itertools.count()
+
+
+def references(attrs: Mapping[str, Any]) -> Iterator[Any]:
+    """The NameAttrLists, by which attrs name functions."""
+    for attr in attrs.values():
+        if attr.HasField("placeholder"):
+            raise PermissionDeniedError("a function's attrs cannot be placeholders")
+        for each in [attr.func] if attr.HasField("func") else attr.list.func:
+            if each.name:
+                yield each
+            yield from references(each.attr)
+
+
+def needed_functions(
+    library: Mapping[str, Any], nodes: Iterable[Any] = (), names: Iterable[str] = ()
+) -> dict[str, Any]:
+    """The FunctionDefs with these `names`, and all that they and `nodes` call."""
+
+    def callees(nodes: Iterable[Any]) -> Iterator[str]:
+        for node in nodes:
+            yield from [node.op] if node.op in library else ()
+            yield from (each.name for each in references(node.attr))
+
+    found: dict[str, Any] = {}
+    waiting = [*names, *callees(nodes)]
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            if name not in library:
+                raise NotFoundError(f"the graph calls {printable(name)}, which it does not define")
+            found[name] = library[name]
+            waiting += callees(library[name].node_def)
+    return found
+
+
+def by_name(library: Any) -> dict[str, Any]:
+    return {function.signature.name: function for function in library.function}
+
+
+class Intake:
+    """Takes in one graph. Keep it for as long as that may run."""
+
+    def __init__(self, engine: Engine, resources: Resources, screen: Screen) -> None:
+        self._engine = engine
+        self._resources = resources
+        self._screen = screen
+        self.makers: list[Any] = []
+
+    def functions(self, functions: Mapping[str, Any], exempt: Container[str] = ()) -> None:
+        """Changes the FunctionDefs in place. They must be all that any of them calls."""
+        for name, function in functions.items():
+            if name in self._engine.catalog.registered:
+                raise InvalidArgumentError(f"a function has the name of the op {name}")
+            self._engine.passes.run(function)
+        needed_functions(functions, names=functions)  # A pass may have added calls.
+        for function in functions.values():
+            self.nodes(function.node_def, functions, exempt, in_function=True)
+
+    def nodes(
+        self,
+        nodes: Any,
+        functions: Container[str],
+        exempt: Container[str] = (),
+        *,
+        in_function: bool = False,
+    ) -> None:
+        unchecked = set()
+        for node in list(nodes):
+            node.device = self._device_for(node.device)
+            if node.op in functions or node.op in exempt:
+                unchecked.add(node.op)
+                continue
+            definition = self._definition(node.op)
+            if any(attr.name == "shared_name" for attr in definition.attr):
+                self._scope_name(node, in_function)
+            if node.op in OVERWRITE_FIRST_INPUT and node.input:
+                copy = nodes.add(name=f"{node.name}/copy", op="DeepCopy", input=node.input[:1])
+                copy.attr["T"].type = node.attr["T"].type
+                node.input[0] = copy.name + ":y:0" * in_function
+        self._screen.nodes(nodes, unchecked, ":output:0" * in_function)
+        self.makers += (
+            type(node).FromString(node.SerializeToString())  # Apart from its large message.
+            for node in named_makers(self._engine, nodes)
+        )
+
+    def _device_for(self, given: str) -> str:
+        """Only a wish for the CPU is kept: the graph runs where it is called."""
+        return "/device:CPU:0" if "cpu:" in given.lower() and self._engine.has_gpu else ""
+
+    def _definition(self, op: str) -> Any:
+        if op in PYTHON_OPS:
+            raise PermissionDeniedError(
+                f"it calls Python through {op}, as tf.py_function and from_generator do, and a "
+                "worker never runs a client's Python code: use TensorFlow's ops"
+            )
+        if op not in self._engine.catalog.registered:
+            raise NotFoundError(
+                f"TensorFlow {self._engine.version} has no op {printable(op)}; the worker's "
+                "operator can load custom ops with --op-library"
+            )
+        return self._engine.catalog.registered[op]
+
+    def _scope_name(self, node: Any, in_function: bool) -> None:
+        name = node.attr["shared_name"].s
+        by_node = "use_node_name_sharing" in node.attr and node.attr["use_node_name_sharing"].b
+        if not name and (by_node or not in_function):
+            name = node.name.encode()
+        node.attr["shared_name"].s = self._resources.name_in_function(node.op, name)
+
+    def expect_resources(self, device: str) -> None:
+        for node in self.makers:
+            self._resources.expect(device, node)
+
+    def register(self, functions: Mapping[str, Any]) -> dict[str, str]:
+        """Adds them under new names, as names are global to the process. Returns those."""
+        names = {name: f"{name[:64]}_foreign{next(_numbers)}" for name in functions}
+        runtime = self._engine.runtime
+        for name, function in functions.items():
+            function.signature.name = names[name]
+            for node in function.node_def:
+                node.op = names.get(node.op, node.op)
+                for each in references(node.attr):
+                    each.name = names[each.name]
+            runtime.add_function(function)
+            weakref.finalize(self, runtime.remove_function, names[name]).atexit = False
+        return names
+
+
+def parse_graph(data: bytes) -> Any:
+    try:
+        return tf.compat.v1.GraphDef.FromString(data)
+    except DecodeError:
+        raise InvalidArgumentError("the bytes are not a GraphDef") from None
+
+
+def make_dataset(engine: Engine, intake: Intake, graph: Any) -> EagerTensor:
+    """The dataset that `graph` describes. It has a function library of its own."""
+    _forget_state(graph)
+    functions = needed_functions(by_name(graph.library), graph.node)
+    intake.functions(functions)
+    intake.nodes(graph.node, functions, exempt=("_Retval",))
+    checked = tf.compat.v1.GraphDef(node=graph.node, versions=graph.versions)
+    checked.library.function.extend(functions.values())
+    intake.expect_resources(engine.host)
+    text = private.make_tensor(checked.SerializeToString(), engine.host)
+    return engine.runtime.execute(engine.host, "DatasetFromGraph", [text], (), 1)[0]
+
+
+def _forget_state(graph: Any) -> None:
+    """A shuffle or a cache names its state in the client. Without that, it starts anew."""
+    nodes = {node.name: node for node in graph.node}
+    for node in graph.node:
+        for source in filter(None, map(nodes.get, node.input)):
+            if source.op == "Const" and source.attr["dtype"].type == tf.resource.as_datatype_enum:
+                source.op = "DummyMemoryCache" if "Cache" in node.op else "DummySeedGenerator"
+                source.ClearField("attr")

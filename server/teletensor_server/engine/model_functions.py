@@ -1,0 +1,112 @@
+"""A model's functions: what the worker calls, and the descriptions by which a client binds them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from teletensor._wire.errors import InvalidArgumentError
+from teletensor_server.engine import private
+from teletensor_server.engine.private import EagerTensor
+
+
+class Function(NamedTuple):
+    name: str  # In TensorFlow's library.
+    inputs: Sequence[tuple[str, Any]]  # Each one's name, and its TensorShape or None.
+    captured: Sequence[EagerTensor]
+    outputs: int
+    keep: object  # What it needs alive.
+
+    def check(self, values: Sequence[EagerTensor]) -> None:
+        for (name, shape), value in zip(self.inputs, values, strict=True):
+            if shape is not None and not shape.is_compatible_with(given := private.shape_of(value)):
+                raise InvalidArgumentError(f"the input {name} has shape {given}, and needs {shape}")
+
+
+class Describer:
+    """Its methods give JSON, in which a number stands for one of `functions`."""
+
+    def __init__(self, keep: object) -> None:
+        self.functions: list[Function] = []
+        self._keep = keep
+
+    def model(self, root: Any) -> dict[str, Any]:
+        signatures = sorted(getattr(root, "signatures", {}).items())
+        children = sorted(tf.train.TrackableView.children(root).items())
+        return {
+            "signatures": {name: self._signature(each) for name, each in signatures},
+            "functions": {
+                name: self._polymorphic(each)
+                for name, each in children
+                if hasattr(each, "concrete_functions")
+            },
+        }
+
+    def _signature(self, concrete: Any) -> dict[str, Any]:
+        names = private.keywords_of(concrete)
+        inputs = {name: _tensor(n, concrete.inputs[n]) for n, name in enumerate(names)}
+        return {
+            "parameters": names,
+            "defaults": {},
+            "traces": [self._trace(concrete, inputs, names)],
+        }
+
+    def _polymorphic(self, function: Any) -> dict[str, Any]:
+        spec = function.function_spec.fullargspec
+        parameters = list(spec.args)
+        defaults = dict(zip(parameters[::-1], (spec.defaults or ())[::-1], strict=False))
+        for concrete in function.concrete_functions[:1]:  # Keras leaves its inputs' names out.
+            for number, each in enumerate(concrete.structured_input_signature[0]):
+                if parameters[number : number + 1] == [f"args_{number}"]:
+                    parameters[number] = getattr(each, "name", None) or parameters[number]
+        traces = []
+        for concrete in function.concrete_functions:
+            args, kwargs = concrete.structured_input_signature
+            leaves: list[Any] = []
+            keys = [*parameters, *(f"argument {n + 1}" for n in range(len(parameters), len(args)))]
+            given = [*zip(keys, args, strict=False), *sorted(kwargs.items())]
+            inputs = {}
+            names: list[str] = []
+            for key, value in given:
+                inputs[key] = _describe(value, leaves)
+                names += [key] * (len(leaves) - len(names))
+            traces.append(self._trace(concrete, inputs, names))
+        defaults |= spec.kwonlydefaults or {}
+        described = {name: _describe(value, []) for name, value in defaults.items()}
+        return {"parameters": parameters, "defaults": described, "traces": traces}
+
+    def _trace(self, concrete: Any, inputs: dict[str, Any], names: list[str]) -> dict[str, Any]:
+        shapes = [(name, each.shape) for name, each in zip(names, concrete.inputs, strict=False)]
+        concrete.add_to_graph()
+        name, count = concrete.name.decode(), len(concrete.outputs)
+        self.functions.append(Function(name, shapes, concrete.captured_inputs, count, self._keep))
+        return {
+            "number": len(self.functions) - 1,
+            "count": len(names),
+            "inputs": inputs,
+            "results": _describe(concrete.structured_outputs, []),
+            "outputs": [_tensor(n, each)["tensor"] for n, each in enumerate(concrete.outputs)],
+        }
+
+
+def _tensor(number: int, spec: Any) -> dict[str, Any]:
+    shape = None if spec.shape.rank is None else spec.shape.as_list()
+    return {"tensor": [number, spec.dtype.as_datatype_enum, shape]}
+
+
+def _describe(part: Any, leaves: list[Any]) -> dict[str, Any]:
+    """Tensors are numbered as `tf.nest.flatten` orders them."""
+    if isinstance(part, Mapping):
+        return {"dict": [[key, _describe(part[key], leaves)] for key in sorted(part)]}
+    if isinstance(part, list | tuple):
+        kind = "list" if isinstance(part, list) else "tuple"
+        return {kind: [_describe(item, leaves) for item in part]}
+    if isinstance(part, tf.Tensor | tf.TensorSpec):
+        leaves.append(part)
+        return _tensor(len(leaves) - 1, part)
+    if part is None or isinstance(part, bool | int | float | str):
+        return {"value": part}
+    components = tf.nest.flatten(part, expand_composites=True)  # Of a sparse or ragged tensor.
+    if all(isinstance(each, tf.Tensor | tf.TensorSpec) for each in components):
+        return _describe(tuple(components), leaves)
+    return {"value": repr(part)}

@@ -1,0 +1,55 @@
+"""The operator's plugins, which see each function before the op policy does."""
+
+import importlib.metadata
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from teletensor._wire.errors import FailedPreconditionError, InvalidArgumentError
+from teletensor_server.policy.sources import suggestion
+
+GROUP = "teletensor.passes"
+
+
+class Passes:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._passes = {name: _load(name) for name in names}
+
+    def __bool__(self) -> bool:
+        return bool(self._passes)
+
+    def run(self, function: Any) -> None:
+        """A pass changes the FunctionDef in place, or returns another."""
+        for name, each in self._passes.items():
+            face = _face(function)
+            try:
+                result = each(function)
+                if result is not None and result is not function:
+                    function.CopyFrom(result)
+            except Exception as error:
+                raise FailedPreconditionError(
+                    f"the pass {name} failed: {str(error) or repr(error)}"
+                ) from None
+            if _face(function) != face:
+                raise FailedPreconditionError(
+                    f"the pass {name} changed a function's name, inputs or outputs"
+                )
+
+
+def _face(function: Any) -> tuple[Any, ...]:
+    signature = function.signature
+    sides = signature.input_arg, signature.output_arg
+    return signature.name, *([arg.type for arg in side] for side in sides)
+
+
+def _load(name: str) -> Callable[[Any], Any]:
+    known = importlib.metadata.entry_points(group=GROUP)
+    if name not in known.names:
+        hint = suggestion(name, known.names) or f"; there is {', '.join(sorted(known.names))}"
+        raise InvalidArgumentError(f"--pass: no entry point {name!r} is in {GROUP}{hint}")
+    try:
+        plugin: Callable[[Any], Any] = known[name].load()
+    except Exception as error:
+        raise InvalidArgumentError(f"--pass {name}: cannot load it: {error!r}") from None
+    if not callable(plugin):
+        raise InvalidArgumentError(f"--pass {name}: {known[name].value} is not a function")
+    return plugin

@@ -1,0 +1,153 @@
+"""The native ops that read and write files of tensors."""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from teletensor._wire import dtypes
+from teletensor._wire.codec import Array
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+from teletensor._wire.files import array_io
+from teletensor._wire.files.arrays import ArrayFile, Entry
+from teletensor._wire.files.checkpoint_files import PREFIX, find_checkpoint, replace_checkpoint
+from teletensor._wire.files.formats import format_to_read, format_to_write
+from teletensor._wire.files.locations import PIECE_BYTES, Location
+from teletensor_server.engine import checkpoints, private
+from teletensor_server.engine.engine import Engine, describe
+from teletensor_server.engine.private import EagerTensor
+from teletensor_server.state.context import Context
+from teletensor_server.state.folders import Folder
+from teletensor_server.state.native_ops import Request, thing_in
+from teletensor_server.state.slots import Slot
+
+
+class Upload(Folder):
+    """One that the client fills, and can read. It never holds a link, and a model takes it over."""
+
+    closed = False
+
+
+def open_upload(slot: Slot) -> Upload:
+    folder = thing_in(slot, Upload)
+    if folder.closed:
+        raise InvalidArgumentError("the folder belongs to a model now")
+    return folder
+
+
+def new_folder(context: Context, request: Request) -> None:
+    request.thing = Upload(context.disk)
+
+
+def append(context: Context, request: Request) -> None:
+    folder, data = open_upload(request.inputs[0]), bytes_in(request.inputs[1])
+    folder.append(request.fields["name"], request.fields["offset"], data.data)
+
+
+def bytes_in(slot: Slot) -> Array:
+    if describe(slot.value)[0] is not dtypes.uint8:
+        raise InvalidTypeError("a file's bytes are a uint8 tensor")
+    return np.asarray(private.view(slot.value)).reshape(-1)
+
+
+def read_piece(context: Context, request: Request) -> int:
+    with open_upload(request.inputs[0]).file(request.fields["name"]).open("rb") as file:
+        file.seek(request.fields["offset"])
+        piece = np.frombuffer(file.read(PIECE_BYTES), np.uint8)
+    request.bundle = [_slot_for(context, private.make_tensor(piece, context.engine.host))]
+    return piece.size
+
+
+def _slot_for(context: Context, value: EagerTensor) -> Slot:
+    charge = context.meter.admit(context.engine.size_of(value))
+    context.meter.fill(slot := Slot(), value, charge)
+    return slot
+
+
+class Reader:
+    entries: dict[str, Entry]
+
+    def read(self, request: Request, names: list[str]) -> list[EagerTensor]:
+        raise NotImplementedError
+
+
+class _ArrayReader(Reader):
+    def __init__(self, engine: Engine, file: ArrayFile) -> None:
+        self._engine, self._file = engine, file
+        self.entries = file.entries
+
+    def read(self, request: Request, names: list[str]) -> list[EagerTensor]:
+        tensors = []
+        for name, array in zip(names, self._file.read(names), strict=True):
+            request.check()
+            tensors.append(self._engine.adopt(array, self.entries[name].dtype, request.device))
+        return tensors
+
+
+class _CheckpointReader(Reader):
+    def __init__(
+        self, engine: Engine, folder: Folder, shown: str, data: dict[str, Location]
+    ) -> None:
+        self._engine, self._folder, self._shown = engine, folder, shown
+        self._data = data  # A mount's is not fetched until a tensor is read.
+        self._lock = threading.Lock()
+        self.entries = checkpoints.list_tensors(folder.path / PREFIX, shown)
+
+    def read(self, request: Request, names: list[str]) -> list[EagerTensor]:
+        with self._lock:
+            self._folder.provide(self._data)
+            self._data = {}
+        wanted = {name: self.entries[name] for name in names}
+        return checkpoints.restore(self._engine, self._folder.path / PREFIX, self._shown, wanted)
+
+
+def open_file(context: Context, request: Request) -> dict[str, Any]:
+    """From the folder that is its input, if there is one. Then the path is only for messages."""
+    engine, path, format = context.engine, request.fields["path"], "checkpoint"
+    reader: Reader
+    if request.inputs:
+        reader = _CheckpointReader(engine, open_upload(request.inputs[0]), path, {})
+    elif (found := format_to_read(location := engine.places.find(path))) != "checkpoint":
+        reader, format = _ArrayReader(engine, array_io.open_arrays(location, found)), found
+    else:
+        prefix, listing, data = find_checkpoint(location)
+        (folder := Folder(context.disk)).provide(listing)
+        reader = _CheckpointReader(engine, folder, str(prefix), data)
+    request.thing = reader
+    entries = [[name, dtype._code, shape] for name, (dtype, shape) in reader.entries.items()]
+    return {"format": format, "entries": entries}
+
+
+def read_tensors(context: Context, request: Request) -> None:
+    reader, names = thing_in(request.inputs[0], Reader), request.fields["names"]
+    reserved = context.meter.admit(sum(reader.entries[name].size for name in names))
+    tensors = reader.read(request, names) if names else []
+    del reserved
+    request.bundle = [_slot_for(context, each) for each in tensors]
+
+
+def save(context: Context, request: Request) -> None:
+    """With `into_folder`, it writes a checkpoint in its last input for the client to read."""
+    engine, path, names = context.engine, request.fields["path"], request.fields["names"]
+    tensors = {name: request.inputs[index].value for index, name in enumerate(names)}
+    entries = {name: Entry(*describe(tensor)) for name, tensor in tensors.items()}
+    checkpoints.check_only_data(entries, path)
+    if request.fields.get("into_folder"):
+        folder = open_upload(request.inputs[-1])
+        checkpoints.write(engine, folder.path / PREFIX, path, names, list(tensors.values()))
+        return
+
+    def arrays(wanted: list[str]) -> Iterator[Array]:
+        for name in wanted:
+            request.check()
+            yield engine.elements(tensors[name], entries[name].dtype)
+
+    location = engine.places.find(path)
+    if (format := format_to_write(location)) != "checkpoint":
+        array_io.save_arrays(location, format, entries, arrays)
+        return
+    with location.parent.staging() as staged:
+        checkpoints.write(engine, staged / PREFIX, path, names, list(tensors.values()))
+        request.check()
+        replace_checkpoint(location, staged)

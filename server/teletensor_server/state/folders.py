@@ -1,0 +1,68 @@
+"""Folders that are private to a context. TensorFlow reads a client's files only from these."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+
+from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError
+from teletensor._wire.files.locations import LocalLocation, Location
+from teletensor._wire.summary import format_bytes, printable
+from teletensor_server.state.quotas import Pool
+
+
+class Folder:
+    """It is removed with its last reference. What is written in it counts against `disk`."""
+
+    def __init__(self, disk: Pool) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="files-")).resolve()
+        self._disk = disk
+        self._sizes: dict[str, int] = {}
+        weakref.finalize(self, _remove, self.path, disk, self._sizes).atexit = False
+
+    def file(self, name: str) -> Path:
+        parts = name.split("/")
+        if {"", ".", ".."} & set(parts) or "\0" in name or len(name) > 1024:
+            raise InvalidArgumentError(f"{printable(name)} is no path inside a folder")
+        return self.path.joinpath(*parts)
+
+    def _room_for(self, name: str, size: int) -> Path:
+        if self._disk.used + size > self._disk.limit:
+            raise ResourceExhaustedError(
+                f"the files that this context has on the worker would pass "
+                f"{format_bytes(self._disk.limit)}, its memory limit"
+            )
+        file = self.file(name)
+        self._disk.used += size
+        self._sizes[name] = self._sizes.get(name, 0) + size
+        file.parent.mkdir(parents=True, exist_ok=True)
+        return file
+
+    def append(self, name: str, offset: int, data: memoryview) -> None:
+        """Offset 0 starts the file again, so that an interrupted upload can be repeated."""
+        if offset == 0:
+            self.discard(name)
+        if offset != self._sizes.get(name, 0):
+            raise InvalidArgumentError(f"{printable(name)} does not end at {offset}")
+        reporting = LocalLocation("", "the worker's temporary folder").reporting()
+        with reporting, self._room_for(name, len(data)).open("ab") as file:
+            file.write(data)
+
+    def provide(self, files: Mapping[str, Location]) -> None:
+        for name, source in files.items():
+            self.discard(name)
+            linked = isinstance(source, LocalLocation)
+            source.provide(self._room_for(name, 0 if linked else source.size()))
+
+    def discard(self, prefix: str) -> None:
+        """A file, or with a slash at the end, those of a folder."""
+        for name in list(self._sizes):
+            if name == prefix or (prefix.endswith("/") and name.startswith(prefix)):
+                self.file(name).unlink(missing_ok=True)
+                self._disk.used -= self._sizes.pop(name)
+
+
+def _remove(path: Path, disk: Pool, sizes: dict[str, int]) -> None:
+    disk.used -= sum(sizes.values())
+    shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,130 @@
+"""The native ops that load and call TensorFlow's models, functions and datasets."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.files.model_files import find_model, is_model
+from teletensor_server.engine import foreign, private, saved_models
+from teletensor_server.engine.model_functions import Describer, Function
+from teletensor_server.engine.private import EagerTensor
+from teletensor_server.state.context import Context
+from teletensor_server.state.file_ops import bytes_in, open_upload
+from teletensor_server.state.folders import Folder
+from teletensor_server.state.native_ops import NativeKernel, Request, thing_in
+from teletensor_server.state.quotas import Contents
+from teletensor_server.state.slots import CancelToken, Slot
+
+
+def _folder(context: Context, request: Request, *, graph_only: bool = False) -> Folder:
+    if request.inputs:
+        upload = open_upload(request.inputs[0])
+        upload.closed = True
+        return upload
+    location = context.engine.places.find(request.fields["path"])
+    (folder := Folder(context.disk)).provide(find_model(location, graph_only=graph_only))
+    return folder
+
+
+def describe(context: Context, request: Request) -> dict[str, Any] | None:
+    """Its signatures, or None if the path is no SavedModel. Nothing is loaded."""
+    path = request.fields["path"]
+    if not (request.inputs or is_model(context.engine.places.find(path))):
+        return None
+    folder = _folder(context, request, graph_only=True)
+    return saved_models.describe_signatures(saved_models.read_meta_graph(folder.path, path))
+
+
+def _standing_for(context: Context, thing: object) -> Slot:
+    slot = Slot()
+    slot.value, slot.thing = private.make_tensor(np.array(True), context.engine.host), thing
+    return slot
+
+
+def load(context: Context, request: Request) -> dict[str, Any]:
+    """The bundle has the variables, and then the functions."""
+    folder, path = _folder(context, request), request.fields["path"].rstrip("/")
+    model = saved_models.SavedModel(context.engine, context.resources, folder.path, path)
+    reserved = context.meter.admit(model.size)
+    request.check()
+    model.load(request.device)
+    folder.discard("variables/")
+    del reserved
+    slots, variables, rest = [], [], model.size
+    for variable in model.variables():
+        slots.append(slot := Slot())
+        shape = variable.shape.as_list() if variable.shape.is_fully_defined() else None
+        size = (variable.shape.num_elements() or 0) * variable.dtype.size
+        slot.value, slot.contents = variable.handle, Contents(size)
+        slot.contents.hold(context.meter.admit(size))
+        variables.append([variable.dtype.as_datatype_enum, shape, bool(variable.trainable)])
+        rest -= size
+    charges = context.meter.admit(max(rest, 0)), [slot.contents for slot in slots]
+    describer = Describer(keep=(model, folder, charges))
+    answer = describer.model(model.root)
+    request.bundle = [*slots, *(_standing_for(context, each) for each in describer.functions)]
+    return answer | {"variables": variables}
+
+
+def _take_graph(context: Context, request: Request) -> tuple[Any, foreign.Intake, object]:
+    """Gives the graph, its intake, and what must live while it does."""
+    engine, data = context.engine, bytes_in(request.inputs[0]).tobytes()
+    resources = context.resources.apart()
+    intake = foreign.Intake(engine, resources, engine.screen.for_graph(len(data)))
+    weakref.finalize(intake, resources.destroy).atexit = False
+    return foreign.parse_graph(data), intake, (intake, context.meter.admit(len(data)))
+
+
+def define_function(context: Context, request: Request) -> None:
+    """One of a GraphDef's functions. What it has captured comes with each call."""
+    graph, intake, keep = _take_graph(context, request)
+    name = request.fields["name"]
+    functions = foreign.needed_functions(foreign.by_name(graph.library), names=[name])
+    intake.functions(functions)
+    intake.expect_resources(request.device)
+    signature = functions[name].signature
+    inputs = [(arg.name, None) for arg in signature.input_arg]
+    registered = intake.register(functions)[name]
+    request.thing = Function(registered, inputs, (), len(signature.output_arg), keep)
+
+
+def define_dataset(context: Context, request: Request) -> None:
+    graph, intake, keep = _take_graph(context, request)
+    slot = Slot()
+    slot.value, slot.thing = foreign.make_dataset(context.engine, intake, graph), keep
+    request.bundle = [slot]
+
+
+class CallKernel(NativeKernel):
+    """Takes a function and its inputs. Any more are variables, given so as to keep their order."""
+
+    def __init__(self, signature: pb.Signature, context: Context) -> None:
+        super().__init__(signature.op, signature.inputs, signature.outputs)
+        self.effect |= signature.effect
+        self._engine, self._meter = context.engine, context.meter
+        self._attrs = self._engine.runtime.call_attrs()
+
+    def perform(
+        self, device: str, inputs: Sequence[Slot], outputs: Sequence[Slot], token: CancelToken
+    ) -> list[EagerTensor]:
+        function = thing_in(inputs[0], Function)
+        values = [slot.value for slot in inputs[1 : 1 + len(function.inputs)]]
+        if (len(values), len(outputs)) != (len(function.inputs), function.outputs):
+            raise InvalidArgumentError("the function takes other numbers of inputs and outputs")
+        function.check(values)
+        results = self._engine.runtime.execute_cancelable(
+            device,
+            function.name,
+            [*values, *function.captured],
+            self._attrs,
+            len(outputs),
+            token.kernels,
+        )
+        for slot, value in zip(outputs, results or (), strict=True):
+            slot.count = private.count_of(value) or Slot.count
+            slot.charge = self._meter.admit(self._engine.size_of(value))
+        return results or []

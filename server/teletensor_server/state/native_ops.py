@@ -1,0 +1,92 @@
+"""The worker's own ops. As ops, they get an executor's order, errors and cancelling."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.errors import CancelledError, Error, InvalidArgumentError
+from teletensor_server.engine import private
+from teletensor_server.engine.kernels import Kernel
+from teletensor_server.engine.private import EagerTensor
+from teletensor_server.state.slots import CancelToken, Slot
+
+_Thing = TypeVar("_Thing")
+
+
+class NativeKernel(Kernel):
+    """It works on slots, where other kernels work on their values."""
+
+    def perform(
+        self, device: str, inputs: Sequence[Slot], outputs: Sequence[Slot], token: CancelToken
+    ) -> list[EagerTensor]:
+        raise NotImplementedError
+
+
+def thing_in(slot: Slot, kind: type[_Thing]) -> _Thing:
+    if not isinstance(slot.thing, kind):
+        raise InvalidArgumentError(f"an input is not a {kind.__name__}")
+    return slot.thing
+
+
+@dataclass
+class Request:
+    device: str
+    inputs: Sequence[Slot]
+    token: CancelToken
+    fields: dict[str, Any]
+    # What the answer comes with. Both live as long as the op's second output.
+    bundle: Sequence[Slot] = field(default_factory=list)
+    thing: object = None
+
+    def check(self) -> None:
+        if self.token.cancelled:
+            raise CancelledError("cancelled")
+
+
+class RequestKernel(NativeKernel):
+    """From a JSON request and tensors, to a JSON answer and a bundle."""
+
+    blocking = True
+
+    def __init__(self, signature: pb.Signature, host: str, serve: Callable[[Request], Any]) -> None:
+        super().__init__(signature.op, signature.inputs, 2)
+        self._host = host
+        self._serve = serve
+
+    def perform(
+        self, device: str, inputs: Sequence[Slot], outputs: Sequence[Slot], token: CancelToken
+    ) -> list[EagerTensor]:
+        try:
+            request = Request(device, inputs[1:], token, json.loads(private.view(inputs[0].value)))
+            answer = self._serve(request)
+        except Error:
+            raise
+        except (TypeError, LookupError, ValueError, RecursionError) as error:
+            raise InvalidArgumentError(f"a bad request: {error!r}") from None
+        outputs[1].bundle, outputs[1].thing = request.bundle, request.thing
+        values = json.dumps(answer).encode(), np.array(True)
+        return [private.make_tensor(each, self._host) for each in values]
+
+
+class Pick(NativeKernel):
+    """From a bundle and a number, to that tensor or variable."""
+
+    def __init__(self, signature: pb.Signature) -> None:
+        super().__init__(signature.op, 2, 1)
+        if signature.op.endswith("Variable"):
+            self.variable_name = b""
+
+    def perform(
+        self, device: str, inputs: Sequence[Slot], outputs: Sequence[Slot], token: CancelToken
+    ) -> list[EagerTensor]:
+        bundle, number = inputs[0].bundle, int(private.view(inputs[1].value))
+        if not 0 <= number < len(bundle):
+            raise InvalidArgumentError(f"the bundle has no tensor {number}")
+        source, output = bundle[number], outputs[0]
+        output.count, output.charge, output.contents = source.count, source.charge, source.contents
+        output.thing = source.thing
+        return [source.value]

@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+
+import teletensor as tt
+from tests.support.workers import eventually, live
+
+X = np.random.default_rng(0).normal(size=(6, 300)).astype(np.float32)
+
+
+def test_a_keras_models_variables_are_copied_once(ctx, tf):
+    layers = tf.keras.layers
+    model = tf.keras.Sequential(
+        [tf.keras.Input((300,)), layers.Dense(200, "tanh"), layers.Dropout(0.5), layers.Dense(2)]
+    )
+    expected = model(X).numpy()
+    moved = tt.from_tf(model, device="/task:1")
+    model.set_weights([0 * each for each in model.get_weights()])
+    ctx.sync()
+    before = ctx.stats().bytes_sent
+    for rows in (6, 3, 1, 6):
+        result = moved(tt.asarray(X[:rows], device="/task:1"))
+        np.testing.assert_allclose(result.numpy(), expected[:rows], atol=1e-5)
+    assert ctx.stats().bytes_sent - before < 300 * 200 * 4 / 2
+    assert not np.allclose(moved(X, training=True).numpy(), expected)
+
+
+def test_a_function_with_state_loops_tables_and_nests(ctx, cluster, tf):
+    total, offset = tf.Variable(0.0), tf.constant([10.0, 20.0])
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [7]), -1)
+    names = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([7], ["seven"]), "?")
+
+    @tf.function
+    def step(batch, *, z, times=2, a):
+        for _ in tf.range(times):
+            total.assign_add(tf.reduce_sum(batch["x"]))
+        found = names.lookup(table.lookup(batch["key"]))
+        return {"sum": total + offset, "more": [found, None, z - a]}
+
+    functions = live(cluster[:1], "functions")
+    moved = tt.from_tf(step)
+    for _ in range(2):
+        batch = {"x": tt.asarray([1.0, 2.0]), "key": np.array(["a", "b"])}
+        result = tt.fetch(moved(batch, z=tt.asarray(5), a=np.int64(1), times=3))
+    assert result["sum"].tolist() == [28, 38]
+    assert result["more"][0].tolist() == [b"seven", b"?"]
+    assert result["more"][1:] == [None, 4]
+    assert (float(moved.variables[0]), float(total)) == (18, 0)
+    del moved
+    eventually(lambda: live(cluster[:1], "functions") <= functions)
+
+
+def test_input_signatures(ctx, tf):
+    function = tf.function(lambda x: x * 2, input_signature=[tf.TensorSpec([None], tf.float64)])
+    for source in (function, function.get_concrete_function()):
+        moved = tt.from_tf(source)
+        assert moved([1, 2]).tolist() == moved(tf.constant([1.0, 2.0])).tolist() == [2, 4]
+        with pytest.raises(ValueError, match=r"'x' has shape \(1, 1\), and needs \(None,\)"):
+            moved([[1.0]])
+
+
+def test_a_dataset_gives_what_it_gives_here(ctx, tf):
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([0, 1], [5, 6]), 0)
+    dataset = (
+        tf.data.Dataset.from_tensor_slices((X, tf.range(6)))
+        .cache()
+        .shuffle(6, seed=1)
+        .map(lambda x, n: {"x": x * 2, "n": (n, table.lookup(n))}, tf.data.AUTOTUNE)
+        .batch(4)
+    )
+    moved = tt.from_tf(dataset, "/task:1")
+    assert len(moved) == 2
+    for _ in range(2):
+        for ours, theirs in zip(moved, dataset.as_numpy_iterator(), strict=True):
+            assert ours["x"].device == ctx.devices[1]
+            tf.nest.map_structure(np.testing.assert_array_equal, tt.fetch(ours), theirs)
+
+
+def test_a_pipelines_files_are_the_workers(ctx, tf, data_root):
+    (data_root / "lines.txt").write_text("a\nb\n")
+    assert [x.item() for x in tt.from_tf(tf.data.TextLineDataset("lines.txt"))] == [b"a", b"b"]
+    with pytest.raises(PermissionError, match="outside this worker's data root"):
+        list(tt.from_tf(tf.data.TextLineDataset("/etc/hostname")))
+
+
+def test_an_error_comes_in_its_turn(ctx, tf):
+    elements = iter(tt.from_tf(tf.data.Dataset.range(5).map(lambda n: tf.gather([7, 8], n))))
+    assert [int(next(elements)) for _ in range(2)] == [7, 8]
+    with pytest.raises(ValueError, match=r"is not in \[0, 2\)"):
+        next(elements)
+
+
+def test_python_and_refused_ops(ctx, tf):
+    def callback(n):
+        return tf.py_function(lambda n: n, [n], tf.int64)
+
+    generated = tf.data.Dataset.from_generator(lambda: [1], tf.int64)
+    for dataset in (generated, tf.data.Dataset.range(3).map(callback)):
+        with pytest.raises(ValueError, match="pipeline calls Python"):
+            tt.from_tf(dataset)
+    with pytest.raises(ValueError, match="function calls Python"):
+        tt.from_tf(tf.function(callback))(tt.asarray(1))
+    with pytest.raises(PermissionError, match="PrintV2"):
+        tt.from_tf(tf.data.Dataset.range(3).map(lambda n: (tf.print(n), n)[1]))
+    with pytest.raises(TypeError, match="from_tf takes a tf.function"):
+        tt.from_tf("model")
