@@ -3,7 +3,8 @@ BIN := .venv/bin
 # Newer generators emit code that protobuf 6.31.1, the oldest that TensorFlow allows, refuses.
 GENERATOR := grpcio-tools==1.74.0
 COMMA := ,
-WIRE := client/teletensor/_wire
+# What the generator makes, and where each is committed.
+GENERATED := v1/worker_pb2:client/teletensor/_wire stock/stock_pb2:server/teletensor_server/frontends/stock
 
 .PHONY: demo test test-slow lint bench soak generate check-generated clean
 .PHONY: cluster cluster-down wheels kubernetes test-cluster test-tools
@@ -56,13 +57,13 @@ soak: .venv/.dev
 	$(BIN)/python benchmarks/soak.py
 
 generate: .venv/generated
-	cp .venv/generated/teletensor/v1/worker_pb2.py* $(WIRE)/
+	for each in $(GENERATED); do cp .venv/generated/teletensor/$${each%:*}.py* $${each#*:}/; done
 
 check-generated: .venv/generated
-	@for file in worker_pb2.py worker_pb2.pyi; do \
-		cmp -s .venv/generated/teletensor/v1/$$file $(WIRE)/$$file || \
-			{ echo "$(WIRE)/$$file is stale: run make generate"; exit 1; }; \
-	done
+	@for each in $(GENERATED); do for file in .venv/generated/teletensor/$${each%:*}.py*; do \
+		cmp -s $$file $${each#*:}/$${file##*/} || \
+			{ echo "$${each#*:}/$${file##*/} is stale: run make generate"; exit 1; }; \
+	done; done
 
 clean:
 	rm -rf .venv dist
@@ -93,7 +94,8 @@ $(BIN)/python:
 	.venv/generator/bin/python -m pip install --quiet $(GENERATOR)
 	touch $@
 
-.venv/generated: protos/teletensor/v1/worker.proto .venv/generator/.ready
+.venv/generated: $(wildcard protos/teletensor/*/*.proto) .venv/generator/.ready
 	rm -rf $@ $@.new && mkdir $@.new
-	.venv/generator/bin/python -m grpc_tools.protoc -I protos --python_out=$@.new --pyi_out=$@.new $<
+	.venv/generator/bin/python -m grpc_tools.protoc -I protos --python_out=$@.new --pyi_out=$@.new \
+		$(filter %.proto,$^)
 	mv $@.new $@

@@ -280,3 +280,30 @@ def test_inspect(ctx, cluster, folder):
     missing = run("inspect", folder / "absent")
     assert (missing.returncode, missing.stderr.count("\n")) == (1, 1)
     assert "absent: no such file" in missing.stderr
+
+
+def test_an_optimizers_state_is_checked(ctx, folder):
+    pair = namedtuple("Pair", "params state")(tt.Variable([1.0]), tt.Variable(2.0))
+    (optimizer := tt.optim.SGD(momentum=0.9)).apply([tt.ones(1)], [pair.params])
+    tt.save(folder / "c", {"pair": pair, "opt": optimizer})
+    assert set(tt.load(folder / "c")) == {"pair/params", "pair/state", "opt/0/velocity"}
+    with pytest.raises(ValueError, match="opt/0/velocity: no state of this optimizer"):
+        tt.load(folder / "c", into={"pair": pair, "opt": tt.optim.Adam().state})
+    with pytest.warns(UserWarning, match="no state for 'new/'"):
+        tt.load(folder / "c", into={"pair": pair, "opt": optimizer, "new": tt.optim.Adam()})
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.npz", "m"])
+def test_a_reader_never_mixes_two_saves(ctx, folder, remote, name):
+    tt.save(folder / name, {"a": 1})
+    reader = tt.CheckpointReader(folder / name, remote=remote)
+    tt.save(folder / name, {"a": 2})
+    with pytest.raises(tt.errors.AbortedError, match="has been replaced"):
+        reader.get_tensor("a")
+
+
+def test_a_folder_means_its_latest_save(ctx, tf, tmp_path):
+    for step, name in enumerate(("b", "é", "a", "b.index")):
+        tt.save(tmp_path / name, {"step": step})
+        assert int(tt.load(tmp_path)["step"]) == step
+    assert tf.train.latest_checkpoint(str(tmp_path)) == str(tmp_path / "b")

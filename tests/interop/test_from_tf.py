@@ -53,7 +53,7 @@ def test_input_signatures(ctx, tf):
     function = tf.function(lambda x: x * 2, input_signature=[tf.TensorSpec([None], tf.float64)])
     for source in (function, function.get_concrete_function()):
         moved = tt.from_tf(source)
-        assert moved([1, 2]).tolist() == moved(tf.constant([1.0, 2.0])).tolist() == [2, 4]
+        assert moved(x=[1, 2]).tolist() == moved(tf.constant([1.0, 2.0])).tolist() == [2, 4]
         with pytest.raises(ValueError, match=r"'x' has shape \(1, 1\), and needs \(None,\)"):
             moved([[1.0]])
 
@@ -103,3 +103,26 @@ def test_python_and_refused_ops(ctx, tf):
         tt.from_tf(tf.data.Dataset.range(3).map(lambda n: (tf.print(n), n)[1]))
     with pytest.raises(TypeError, match="from_tf takes a tf.function"):
         tt.from_tf("model")
+
+
+def test_a_failed_call_leaves_the_executor_usable(ctx, tf):
+    pick = tt.from_tf(tf.function(lambda n: tf.gather([7, 8], n)))
+    with pytest.raises(ValueError, match="is not in"):
+        pick(np.array(2)).numpy()
+    assert int(pick(np.array(1))) == 8
+
+
+def test_a_fixed_shuffle_has_one_order(ctx, tf):
+    shuffled = tf.data.Dataset.range(100).shuffle(100, reshuffle_each_iteration=False)
+    parts = shuffled.take(80), shuffled.skip(80)
+    found = [n for part in parts for n in next(iter(tt.from_tf(part.batch(100)))).tolist()]
+    assert found != sorted(found) == list(range(100))
+
+
+def test_a_model_sees_each_calls_lengths(ctx, tf):
+    class Mean(tf.keras.Model):
+        def call(self, x):
+            return tf.reduce_sum(x) / (x.shape[0] * x.shape[1])
+
+    mean = tt.from_tf(Mean())
+    assert [float(mean([[3.0] * n] * n)) for n in (1, 2, 3)] == [3] * 3

@@ -34,6 +34,8 @@ class Daemon:
     def address(self):
         if self._address is None:
             line = self.process.stdout.readline()
+            if line.startswith("tensorflow protocol on "):
+                self.tf_address, line = line.split()[-1], self.process.stdout.readline()
             assert line.startswith("listening on "), self.output()
             self._address = line.removeprefix("listening on ").strip()
         return self._address

@@ -27,8 +27,10 @@ def _setting(name: str, value: Any, below: float = math.inf) -> float:
 class State(dict[str, Variable]):
     """An optimizer's variables. They are made when first needed, so `load` may add to them."""
 
+    pattern = ""  # What their names match. Empty: it has none.
 
-class _Optimizer:
+
+class Optimizer:
     def __init__(self, learning_rate: float) -> None:
         # The optimizer's own variables, by name. A variable's slots start with its number, which
         # counts the variables in the order that `apply` first saw them.
@@ -126,13 +128,14 @@ def _check_pair(gradient: Any, variable: Any) -> None:
         )
 
 
-class SGD(_Optimizer):
+class SGD(Optimizer):
     """Gradient descent, with momentum as Keras defines it."""
 
     def __init__(self, learning_rate: float = 0.01, momentum: float = 0.0, nesterov: bool = False):
         super().__init__(learning_rate)
         self._momentum = _setting("momentum", momentum, below=1)
         self._nesterov = bool(nesterov)
+        self.state.pattern = r"\d+/velocity" if self._momentum else ""
 
     def _update(self, variable: Variable, gradient: Tensor, scalars: list[Tensor]) -> None:
         target, (rate,) = variable._resource, scalars
@@ -155,7 +158,7 @@ class SGD(_Optimizer):
         )
 
 
-class Adam(_Optimizer):
+class Adam(Optimizer):
     """Adam, with Keras's defaults."""
 
     def __init__(
@@ -168,6 +171,7 @@ class Adam(_Optimizer):
         super().__init__(learning_rate)
         self._betas = _setting("beta_1", beta_1, below=1), _setting("beta_2", beta_2, below=1)
         self._epsilon = _setting("epsilon", epsilon)
+        self.state.pattern = r"step|\d+/[mv]"
 
     def _advance(self, device: Device) -> Tensor:
         if "step" not in self.state:

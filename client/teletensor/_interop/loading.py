@@ -1,7 +1,10 @@
 """`tt.load`."""
 
+import contextlib
+import re
 from typing import Any
 
+from teletensor._array.shapes import incompatible
 from teletensor._array.variable import Variable
 from teletensor._autodiff.optimizers import State
 from teletensor._core.callers import warn
@@ -11,11 +14,12 @@ from teletensor._core.tensor import Tensor
 from teletensor._interop.names import named_leaves
 from teletensor._interop.paths import PathLike, path_text, refuse_tracing
 from teletensor._interop.readers import CheckpointReader
-from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.errors import AbortedError, InvalidArgumentError
 from teletensor._wire.files.arrays import Entry
 
 # What tf.train.Checkpoint puts after a variable's path, and what it adds of its own.
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+_ATTEMPTS = 20
 _BOOKKEEPING = {"_CHECKPOINTABLE_OBJECT_GRAPH", f"save_counter{_VALUE}"}
 
 
@@ -37,7 +41,15 @@ def load(
     variables = [each for each in targets.values() if isinstance(each, Variable)]
     if device is None and current_scope().device is None and variables:
         device = max(variables, key=lambda each: each._handle.known_bytes).device
-    reader = CheckpointReader(path, remote, device=device)
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(AbortedError):  # A save replaced the file meanwhile.
+            return _load(CheckpointReader(text, remote, device=device), into, targets, states)
+    return _load(CheckpointReader(text, remote, device=device), into, targets, states)
+
+
+def _load(
+    reader: CheckpointReader, into: Any, targets: dict[str, Any], states: dict[str, State]
+) -> Any:
     if into is None:
         names = [name for name, each in reader._entries.items() if each.dtype._kind != "opaque"]
         tensors = reader._read(names)
@@ -45,7 +57,7 @@ def load(
 
     if reader._format == "npy" and len(targets) == 1:
         targets = dict(zip(reader._entries, targets.values(), strict=True))
-    pairs, additions = _match(text, reader._entries, targets, states)
+    pairs, additions = _match(reader._path, reader._entries, targets, states)
     tensors = reader._read([*pairs, *additions])
     with scoped(handler=None, device=None):
         for variable, tensor in zip(pairs.values(), tensors, strict=False):
@@ -69,24 +81,32 @@ def _match(
         if not isinstance(target, Variable):
             kind = "tensor" if isinstance(target, Tensor) else type(target).__name__
             problems.append(f"{name}: a {kind} cannot be assigned to; use a tt.Variable")
-        elif (dtype, shape) != (target.dtype, target.shape):
+        elif dtype is not target.dtype or incompatible(shape, target._handle.shape):
             problems.append(
                 f"{name}: the file has {dtype} {shape}, and the variable {target.dtype} "
-                f"{target.shape}"
+                f"{target._handle.shape}"
             )
     rest = [name for name in entries if name not in pairs and name not in _BOOKKEEPING]
     additions = {
         name: (state, name.removeprefix(start))
         for start, state in states.items()
         for name in rest
-        if name.startswith(start)
+        if name.startswith(start) and re.fullmatch(state.pattern, name.removeprefix(start))
     }
     unused = [name for name in rest if name not in additions]
+    starts = tuple(filter(None, states))
+    problems += (
+        f"{name}: no state of this optimizer" for name in unused if name.startswith(starts)
+    )
+    unused = [name for name in unused if not name.startswith(starts)]
     if problems or not (pairs or additions):
         problems += (f"{name}: in the file, and not in `into`" for name in unused)
         raise InvalidArgumentError(
             "\n  ".join([f"{path} does not fit `into`, so nothing was assigned:", *problems])
         )
+    for start, state in states.items():
+        if state.pattern and not any(name.startswith(start) for name in (*pairs, *additions)):
+            warn(f"{path} has no state for {start!r}, so that optimizer starts afresh", UserWarning)
     if unused:
         warn(f"{path} also has tensors that are not in `into`: {', '.join(unused)}", UserWarning)
     return pairs, additions

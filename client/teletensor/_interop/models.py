@@ -26,8 +26,8 @@ class _Signatures(dict[str, ModelFunction]):
 class Model:
     """A SavedModel on a worker, which `load_model` gives. It is freed with its last reference.
 
-    Calling it runs its `__call__`, or else Keras's `serve`, or else its default signature. Its
-    other saved functions are attributes.
+    Calling it runs its `__call__`, or else Keras's `serve`, or else its default signature. The
+    other functions of its root object are attributes.
 
     Attributes:
         signatures: Functions by name, from named tensors to a dict of tensors.
@@ -66,7 +66,10 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         choices = [self._functions.get(name) for name in ("__call__", "serve")]
-        choices.append(self.signatures.get("serving_default"))
+        default = self.signatures.get("serving_default")
+        by_its_names = default and not args and kwargs.keys() == set(default._parameters)
+        takes_them = any(each and kwargs.keys() <= set(each._parameters) for each in choices)
+        choices.insert(0 if by_its_names and not takes_them else 2, default)
         for group in (self.signatures, self._functions):
             choices += list(group.values()) * (len(group) == 1)
         for function in filter(None, choices):

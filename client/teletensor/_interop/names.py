@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from teletensor._autodiff.optimizers import State
-from teletensor._core.tensor import Tensor
+from teletensor._array.random import Generator
+from teletensor._autodiff.optimizers import Optimizer, State
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 from teletensor._wire.files.arrays import UNNAMED
 
@@ -27,10 +27,8 @@ def named_leaves(what: str, nest: Any) -> tuple[dict[str, Any], dict[str, State]
 
 
 def _walk(what: str, part: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if isinstance(getattr(part, "state", None), State | Tensor) and not dataclasses.is_dataclass(
-        part
-    ):
-        part = part.state  # Of an optimizer or a generator.
+    if isinstance(part, Optimizer | Generator):
+        part = part.state
     items: Any
     if isinstance(part, Mapping):
         items = part.items()

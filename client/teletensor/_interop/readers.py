@@ -17,9 +17,8 @@ from teletensor._wire import dtypes
 from teletensor._wire.errors import MissingNameError
 from teletensor._wire.files.array_io import open_arrays
 from teletensor._wire.files.arrays import ArrayFile, Entry
-from teletensor._wire.files.checkpoint_files import find_checkpoint
+from teletensor._wire.files.checkpoint_files import CheckpointFiles, find_checkpoint
 from teletensor._wire.files.formats import format_to_read
-from teletensor._wire.files.locations import Location
 
 
 class _Called:
@@ -53,7 +52,7 @@ class CheckpointReader:
         self._path = path_text("CheckpointReader", path)
         self._wanted_device = device
         self._own: ArrayFile | None = None
-        self._unsent: dict[str, Location] = {}
+        self._unsent: CheckpointFiles | None = None
         self._lock = threading.Lock()
         if remote:
             self._open_on_worker(self._path)
@@ -61,10 +60,10 @@ class CheckpointReader:
         location = own_location(self._path)
         self._format: str = (format := format_to_read(location))
         if format == "checkpoint":
-            prefix, listing, self._unsent = find_checkpoint(location)
+            files = self._unsent = find_checkpoint(location)
             self._folder = WorkerFolder(worker_device(device))
-            self._folder.upload(listing)
-            self._open_on_worker(str(prefix), self._folder.handle)
+            self._folder.upload(files.listing)
+            self._open_on_worker(str(files.prefix), self._folder.handle)
         else:
             self._own = open_arrays(location, format)
             self._entries = self._own.entries
@@ -119,9 +118,10 @@ class CheckpointReader:
                 arrays = self._own.read(names)
                 return [asarray(next(arrays), self._entries[name].dtype, target) for name in names]
             with self._lock:
-                if self._unsent:
-                    self._folder.upload(self._unsent)
-                    self._unsent = {}
+                if self._unsent is not None:
+                    with self._unsent.reading():
+                        self._folder.upload(self._unsent.data)
+                    self._unsent = None
             bundle = ask(self._home, "File.Read", [self._opened], names=list(names))[1]
             handles = (
                 pick(self._home, bundle, number, *self._entries[name])

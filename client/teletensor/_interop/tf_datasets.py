@@ -1,5 +1,7 @@
 """A `tf.data` pipeline that runs on a worker."""
 
+import hashlib
+import secrets
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -18,6 +20,7 @@ from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError, UnimplementedError
 
 _PREFETCHED = 2
+_SALT = secrets.token_bytes(16)
 _PYTHON = (
     "from_tf: the pipeline calls Python, through tf.py_function, tf.numpy_function or "
     "from_generator, and a worker never runs a client's Python code. Use TensorFlow's ops, or "
@@ -101,6 +104,24 @@ def _serialize(dataset: Any) -> bytes:
         if "Generator" in error.message or "PyFunc" in error.message:
             raise InvalidArgumentError(_PYTHON) from None
         raise InvalidArgumentError(f"from_tf: cannot send the pipeline: {error.message}") from None
-    if calls_python(tf.compat.v1.GraphDef.FromString(data)):
+    graph = tf.compat.v1.GraphDef.FromString(data)
+    if calls_python(graph):
         raise InvalidArgumentError(_PYTHON)
-    return data
+    return bytes(graph.SerializeToString()) if _pin_seeds(graph) else data
+
+
+def _pin_seeds(graph: Any) -> bool:
+    """A shuffle that is not to change must have one order wherever it is used, as in a split.
+
+    Its seed is in a resource that stays in this process, so one is made of that resource's name.
+    """
+    nodes, pinned = {node.name: node for node in graph.node}, False
+    for node in graph.node:
+        again = {"ShuffleDatasetV3": "reshuffle", "RandomDatasetV2": "rerandomize"}.get(node.op)
+        if again and not node.attr[f"{again}_each_iteration"].b:
+            *seeds, generator = (nodes[name].attr["value"].tensor for name in node.input[-3:])
+            if not any(map(tf.make_ndarray, seeds)):
+                digest = hashlib.sha256(_SALT + generator.SerializeToString()).digest()
+                seeds[0].CopyFrom(tf.make_tensor_proto(int.from_bytes(digest[:7]) + 1, tf.int64))
+                pinned = True
+    return pinned

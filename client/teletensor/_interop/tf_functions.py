@@ -1,6 +1,7 @@
 """A `tf.function` or Keras model that runs on a worker."""
 
 import threading
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import tensorflow as tf
 
 from teletensor._array.conversion import asarray
 from teletensor._array.variable import Variable
-from teletensor._core.convert import to_array
+from teletensor._core.convert import leaf_types, python_kind, to_array
 from teletensor._core.handle import Handle, Shape
 from teletensor._core.raw_ops import find
 from teletensor._core.scope import scoped
@@ -37,6 +38,10 @@ def _is_data(leaf: Any) -> bool:
 
 def _checked(value: Any, spec: Any) -> Any:
     """Converts an argument for an input signature, as TensorFlow would."""
+    if isinstance(spec, Mapping) and isinstance(value, Mapping):
+        return {key: _checked(item, spec.get(key)) for key, item in value.items()}
+    if type(spec) in (list, tuple) and type(value) in (list, tuple) and len(spec) == len(value):
+        return type(spec)(map(_checked, value, spec))
     if not isinstance(spec, tf.TensorSpec):
         return value
     value = value.numpy() if tf.is_tensor(value) else value
@@ -70,8 +75,6 @@ class MovedFunction:
         self.device = device
         self.variables: list[Variable] = []
         self._copies: dict[int, tuple[Any, Handle]] = {}  # With each original, to keep its id.
-        self._traces: dict[int, _Trace] = {}
-        self._by_form: dict[str, Any] = {}
         self._by_call: dict[Any, _Trace] = {}
         self._lock = threading.RLock()
         self._source = source
@@ -85,19 +88,36 @@ class MovedFunction:
         if getattr(source, "input_signature", None) is not None:
             source = source.get_concrete_function()
         is_concrete = isinstance(source, tf.types.experimental.ConcreteFunction)
-        self._signature = source.structured_input_signature[0] if is_concrete else ()
-        for variable in source.variables if is_concrete else ():
-            self._copy_variable(variable)
-        # Code that was written for any batch size need not be traced for each.
-        self._relaxed = is_concrete or hasattr(source, "compute_output_shape")
+        self._specs: dict[str | int, Any] = {}  # By position, and by name.
+        if is_concrete:
+            positional, named = source.structured_input_signature
+            names = zip(source.function_type.parameters, positional, strict=False)
+            self._specs = dict([*enumerate(positional), *names, *named.items()])
+            for variable in source.variables:
+                self._copy_variable(variable)
+        self._is_keras = hasattr(source, "compute_output_shape")
+        # A model that was built for any batch size need not be traced for each.
+        built = tf.nest.flatten(getattr(source, "inputs", None)) if self._is_keras else [None]
+        self._any_batch = all(each is not None and each.shape[:1] == (None,) for each in built)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        specs = [*self._signature, *[None] * len(args)]
-        given = tuple(map(_checked, args, specs)), kwargs
+        if (
+            self._is_keras
+            and args
+            and isinstance(args[0], list)
+            and python_kind(leaf_types(args[0]))
+        ):
+            args = to_array(args[0], None, dtypes.float32)[0], *args[1:]
+        given = (
+            tuple(_checked(each, self._specs.get(number)) for number, each in enumerate(args)),
+            {name: _checked(each, self._specs.get(name)) for name, each in kwargs.items()},
+        )
         inputs = tf.nest.map_structure(_plain, given)
         data = list(filter(_is_data, tf.nest.flatten(inputs)))
         form = tf.nest.map_structure(lambda leaf: _DATA if _is_data(leaf) else leaf, inputs)
-        types = tuple((dtypes.as_dtype(each.dtype), each.shape) for each in data)
+        types: Any = tuple((dtypes.as_dtype(each.dtype), each.shape) for each in data)
+        if self._any_batch:
+            types = tuple((dtype, shape and (None, *shape[1:])) for dtype, shape in types)
         with self._lock:
             concrete, function = self._trace_for(form, types)
         outputs = function([input_handle("", x, *t) for x, t in zip(data, types, strict=True)])
@@ -119,16 +139,12 @@ class MovedFunction:
 
         if (key, types) not in self._by_call:
             if len(self._by_call) >= _MAX_CALL_FORMS:
-                self._by_call, self._by_form, self._traces = {}, {}, {}
-            if key not in self._by_form:
-                self._by_form[key] = tf.function(flat, reduce_retracing=self._relaxed)
+                self._by_call.clear()
             specs = (tf.TensorSpec(shape, dtype._code) for dtype, shape in types)
-            self._by_call[key, types] = self._send(self._by_form[key].get_concrete_function(*specs))
+            self._by_call[key, types] = self._send(tf.function(flat).get_concrete_function(*specs))
         return self._by_call[key, types]
 
     def _send(self, concrete: Any) -> _Trace:
-        if id(concrete) in self._traces:
-            return self._traces[id(concrete)]
         graph = tf.compat.v1.GraphDef(library=concrete.graph.as_graph_def().library)
         graph.library.function.append(concrete.function_def)
         if calls_python(graph):
@@ -143,7 +159,7 @@ class MovedFunction:
         handle = ask(self.device, "Model.Function", [data], name=concrete.name.decode())[1]
         count, outputs = len(concrete.inputs) - len(captured), list(map(_spec, concrete.outputs))
         function = RemoteFunction(self.device, handle, count, captured, outputs)
-        return self._traces.setdefault(id(concrete), _Trace(concrete, function))
+        return _Trace(concrete, function)
 
     def _copy_variable(self, variable: Any) -> None:
         if id(variable.handle) not in self._copies:

@@ -17,7 +17,8 @@ _START_SECONDS = 180  # TensorFlow's first import from a slow disk can take over
 _READY = b"listening on "
 # These would be meant for a shared worker on this machine. Other settings apply.
 _NOT_INHERITED = tuple(
-    f"TELETENSOR_{name}" for name in ("ADVERTISE", "CONFIG", "HTTP", "PEERS", "TLS_", "TOKEN")
+    f"TELETENSOR_{name}"
+    for name in ("ADVERTISE", "CONFIG", "HTTP", "PEERS", "TF_", "TLS_", "TOKEN")
 )
 
 

@@ -71,10 +71,7 @@ class Stub:
             # A restarted container has a new IP address, and the default is to ask every 30 s.
             ("grpc.dns_min_time_between_resolutions_ms", 1000),
         ]
-        # With the scheme spelt out, a host called "unix" is a host.
-        target = (
-            socket_target(address) if address.is_unix else f"dns:///{quote(str(address), '[]:')}"
-        )
+        target = dial_target(address)
         name = address.name or "localhost" * address.is_unix
         if (tls := credentials.tls) is None:
             self._channel = grpc.insecure_channel(target, options)
@@ -103,6 +100,11 @@ class Stub:
 
     def close(self) -> None:
         self._channel.close()
+
+
+def dial_target(address: Address) -> str:
+    """With the scheme spelt out, a host called "unix" is a host."""
+    return socket_target(address) if address.is_unix else f"dns:///{quote(str(address), '[]:')}"
 
 
 def socket_target(address: Address) -> str:

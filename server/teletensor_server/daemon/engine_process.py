@@ -49,6 +49,7 @@ class Brief:
     access: Access
     address: Address
     http: Address | None
+    stock: Address | None
     scratch: Path
 
 
@@ -138,6 +139,11 @@ class _Serving:
         self._trimmed_for = 0  # The number of contexts and models that had ended.
         self._trim_at = 0.0
         self._server = Server(self._worker, brief.access, brief.address)
+        self._stock = None
+        if brief.stock is not None:
+            from teletensor_server.frontends.stock.grpc_server import StockServer
+
+            self._stock = StockServer(self._worker, brief.stock)
         if brief.http is not None:
             from teletensor_server.frontends.http.server import HttpServer
 
@@ -157,10 +163,14 @@ class _Serving:
         self._finish_work()
         self._worker.end_all(f"it was stopped by {self._stop_cause}, and is shutting down")
         self._server.stop(grace=1)
+        if self._stock is not None:
+            self._stock.stop()
 
     def _tick(self, seconds: float) -> None:
         before = time.monotonic()
         select.select([self._channel.socket], [], [], seconds)
+        if self._stock is not None:
+            self._stock.service.tick()
         self._worker.expire_leases(stalled=max(time.monotonic() - before - 2 * _TICK_SECONDS, 0))
         for message in self._channel.receive():
             if "tokens" in message:
@@ -190,5 +200,6 @@ class _Serving:
             if not self._worker.contexts():
                 return
             self._tick(0.02)
-            if not (self._worker.idle and self._server.service.idle):
+            stock_idle = self._stock is None or self._stock.service.idle
+            if not (self._worker.idle and self._server.service.idle and stock_idle):
                 busy_at = time.monotonic()

@@ -60,10 +60,13 @@ def _serve(settings: Settings, parent: int | None) -> None:
         http = settings.http and reserve(settings.http, stack)
         if http is not None:
             _log.info("status page on %s://%s/", "https" if access.tls else "http", http)
+        stock = settings.tf_listen and reserve(settings.tf_listen, stack)
+        if stock and (settings.has_tokens or settings.tls_cert or not stock.is_loopback):
+            _log.warning("anyone who reaches %s is let in, with no token and no TLS", stock)
         if warning := exposure(settings):
             _log.warning("%s", warning)
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="teletensor-"))
-        _Supervisor(Brief(settings, access, address, http, Path(scratch)), parent).run()
+        _Supervisor(Brief(settings, access, address, http, stock, Path(scratch)), parent).run()
 
 
 def exposure(settings: Settings) -> str | None:
@@ -183,6 +186,8 @@ class _Supervisor:
             child.poll()
             if child.ready and not self._announced:
                 self._announced = True
+                if self._brief.stock is not None:
+                    print(f"tensorflow protocol on {self._brief.stock}")
                 print(f"listening on {self._brief.address}", flush=True)
             elif child.ready and not was_ready:
                 _log.info("a new engine is serving")

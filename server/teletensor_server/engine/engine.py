@@ -11,6 +11,7 @@ from teletensor._wire.errors import (
     InternalError,
     InvalidArgumentError,
     PermissionDeniedError,
+    UnimplementedError,
     encode_error,
     wire_text,
 )
@@ -155,5 +156,6 @@ def explain(error: Exception) -> pb.Error:
         return encode_error(error)
     code, message = status
     if code == tf.errors.UNKNOWN and (refusal := GUARD_REFUSAL.search(message)):
-        return encode_error(PermissionDeniedError(refusal[1]))
+        kind = UnimplementedError if refusal[1] == "Unimplemented" else PermissionDeniedError
+        return encode_error(kind(refusal[2]))
     return pb.Error(code=code, message=cut(wire_text(_NOISE.sub("", message)), _MAX_MESSAGE))

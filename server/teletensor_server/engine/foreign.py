@@ -2,7 +2,8 @@
 
 import itertools
 import weakref
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -58,10 +59,23 @@ def by_name(library: Any) -> dict[str, Any]:
     return {function.signature.name: function for function in library.function}
 
 
+def _cpu_or_any(engine: Engine, given: str) -> str:
+    """Only a wish for the CPU is kept: the graph runs where it is called."""
+    return "/device:CPU:0" if "cpu:" in given.lower() and engine.has_gpu else ""
+
+
 class Intake:
     """Takes in one graph. Keep it for as long as that may run."""
 
-    def __init__(self, engine: Engine, resources: Resources, screen: Screen) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        resources: Resources,
+        screen: Screen,
+        device_for: Callable[[str], str] | None = None,
+    ) -> None:
+        """`device_for` gives what to put in place of a node's device."""
+        self._device_for = device_for or partial(_cpu_or_any, engine)
         self._engine = engine
         self._resources = resources
         self._screen = screen
@@ -103,10 +117,6 @@ class Intake:
             type(node).FromString(node.SerializeToString())  # Apart from its large message.
             for node in named_makers(self._engine, nodes)
         )
-
-    def _device_for(self, given: str) -> str:
-        """Only a wish for the CPU is kept: the graph runs where it is called."""
-        return "/device:CPU:0" if "cpu:" in given.lower() and self._engine.has_gpu else ""
 
     def _definition(self, op: str) -> Any:
         if op in PYTHON_OPS:
@@ -155,7 +165,12 @@ def parse_graph(data: bytes) -> Any:
 
 
 def make_dataset(engine: Engine, intake: Intake, graph: Any) -> EagerTensor:
-    """The dataset that `graph` describes. It has a function library of its own."""
+    text = private.make_tensor(screen_dataset(engine, intake, graph), engine.host)
+    return engine.runtime.execute(engine.host, "DatasetFromGraph", [text], (), 1)[0]
+
+
+def screen_dataset(engine: Engine, intake: Intake, graph: Any) -> bytes:
+    """What DatasetFromGraph may be given. The dataset has a function library of its own."""
     _forget_state(graph)
     functions = needed_functions(by_name(graph.library), graph.node)
     intake.functions(functions)
@@ -163,8 +178,7 @@ def make_dataset(engine: Engine, intake: Intake, graph: Any) -> EagerTensor:
     checked = tf.compat.v1.GraphDef(node=graph.node, versions=graph.versions)
     checked.library.function.extend(functions.values())
     intake.expect_resources(engine.host)
-    text = private.make_tensor(checked.SerializeToString(), engine.host)
-    return engine.runtime.execute(engine.host, "DatasetFromGraph", [text], (), 1)[0]
+    return bytes(checked.SerializeToString())
 
 
 def _forget_state(graph: Any) -> None:

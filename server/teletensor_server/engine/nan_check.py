@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from teletensor_server.engine import private
+from teletensor_server.engine.nodes import outputs_of
 
 _FLOATS = {each.as_datatype_enum for each in (tf.bfloat16, tf.float16, tf.float32, tf.float64)}
 # These only pass on what they are given, or mean a NaN that they hold.
@@ -38,14 +39,9 @@ def _definitions() -> dict[str, Any]:
 
 def _outputs(node: Any) -> Iterator[tuple[str, int]]:
     definition = _definitions().get(node.op)
-    if definition is None or node.op in _UNCHECKED:
-        return
-    attrs = {each.name: each.default_value for each in definition.attr} | dict(node.attr)
-    for arg in definition.output_arg:
-        if not arg.type_list_attr:  # Those come from other functions, which have their checks.
-            dtype = attrs[arg.type_attr].type if arg.type_attr else arg.type
-            for index in range(attrs[arg.number_attr].i if arg.number_attr else 1):
-                yield f"{node.name}:{arg.name}:{index}", dtype
+    # A list of outputs comes from another function, which has its own checks.
+    if definition and not any(arg.type_list_attr for arg in definition.output_arg):
+        yield from () if node.op in _UNCHECKED else outputs_of(node, definition)
 
 
 def _add_check(function: Any, node: Any, output: str, dtype: int, number: int) -> str:

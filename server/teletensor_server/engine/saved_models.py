@@ -1,6 +1,7 @@
 """Loading a SavedModel. TensorFlow's loader is shown only a copy that has passed the policy."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -119,7 +120,10 @@ class SavedModel:
             self._engine.models_freed += 1
             # What TensorFlow adds is a traceback, or advice that does not apply.
             why = why.partition("\n You may be trying")[0].strip().rpartition("\n\n")[2]
-            raise damaged(self._shown, why) from None
+            if absent := re.search(r"(.*); No such file", why):
+                why = f"{absent[1].strip()} is missing"
+            weights = re.search("Read (less|fewer) bytes|Checksum does not match", why)
+            raise damaged(f"{self._weights}.data-*" if weights else self._shown, why) from None
 
     def variables(self) -> list[Any]:
         """In the model's own order, if it has one."""

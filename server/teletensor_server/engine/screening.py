@@ -17,8 +17,8 @@ from teletensor_server.policy.data_root import Use
 from teletensor_server.policy.limits import MAX_CONSTANT_BYTES
 from teletensor_server.policy.ops import DESERIALIZERS, PATH_ATTRS, OpPolicy
 
-# How TensorFlow reports a refusal by a path's guard.
-GUARD_REFUSAL = re.compile(rf"\b{PermissionDeniedError.__name__}: (.*)")
+# How TensorFlow reports a refusal by a guard.
+GUARD_REFUSAL = re.compile(r"\b(PermissionDenied|Unimplemented)Error: (.*)")
 
 _OPAQUE = {dtypes.resource._code, dtypes.variant._code}
 # They choose how a function runs, which is the operator's business.
@@ -40,6 +40,10 @@ class Screen:
         """For a graph of `size` bytes, with its own files in `folder`. Keep it while that lives."""
         policy = self.policy if folder is None else self.policy.with_files(folder)
         return Screen(policy, self._catalog, max(8 * size, MAX_CONSTANT_BYTES))
+
+    @property
+    def has_guards(self) -> bool:
+        return bool(self._guards)
 
     def function(self, function: Any, exempt: Container[str] = ()) -> None:
         """Checks a FunctionDef that is to run. `exempt` are ops that the caller has seen to."""

@@ -38,6 +38,9 @@ class Settings:
     http: Address | None = setting(
         None, values.web_listener, "HOST:PORT", "Serve /metrics, /healthz and a status page."
     )
+    tf_listen: Address | None = setting(
+        None, values.tcp_listener, "HOST:PORT", "Serve TensorFlow's own clients, with no login."
+    )
     log_format: str = setting("text", values.one_of("text", "json"), "text|json", "For stderr.")
     cpu_devices: int = setting(1, values.count(1024), "N", "Logical CPU devices.")
     threads: int | None = setting(
@@ -124,6 +127,14 @@ class Settings:
             self.check_out_of_reach(file)
         if self.http == self.listen and self.listen.port:
             raise InvalidArgumentError("--http needs a port of its own")
+        if (stock := self.tf_listen) and stock.port and stock in (self.listen, self.http):
+            raise InvalidArgumentError("--tf-listen needs a port of its own")
+        if stock and not (stock.is_loopback or self.insecure):
+            raise InvalidArgumentError(
+                f"refusing --tf-listen {stock}: TensorFlow's clients have no tokens and no TLS, so "
+                "anyone could use it. Keep it on loopback and tunnel to it, or pass --insecure on "
+                "a network that you trust"
+            )
         for address in filter(None, (self.listen, self.http)):
             self.check_exposure(address)
 

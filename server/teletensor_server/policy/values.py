@@ -69,7 +69,11 @@ def path(text: str) -> Path:
 
 
 def web_listener(text: str) -> Address:
-    address = listener(re.sub("^https?://", "", text))
+    return tcp_listener(re.sub("^https?://", "", text))
+
+
+def tcp_listener(text: str) -> Address:
+    address = listener(text)
     if address.is_unix:
         raise ValueError("it takes HOST:PORT")
     return address

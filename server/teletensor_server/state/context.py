@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +23,7 @@ from teletensor._wire.protocol import MAX_EXECUTORS
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.resources import Resources
-from teletensor_server.state.activity import Activity, Rate
+from teletensor_server.state.activity import Activity, Rate, Runner
 from teletensor_server.state.executor import Detail, Executor, Listener, Place
 from teletensor_server.state.journal import Journal
 from teletensor_server.state.metering import Meter
@@ -95,7 +95,7 @@ class Context:
         self.lifetime = CancelToken()
         self.on_end: list[Callable[[], None]] = []
         self._variables: dict[tuple[str, bytes], VariableOrder] = {}
-        self._contents: dict[tuple[str, str, bytes | int], Contents] = {}
+        self._contents: dict[tuple[str, str, Hashable], Contents] = {}
         self._secrets: dict[int, bytes] = {}
         self._exports: dict[bytes, Slot] = {}
         self._awaited: dict[Slot, bytes] = {}  # Pulls that came early, and their secrets.
@@ -121,11 +121,17 @@ class Context:
         return self.executors[id]
 
     @contextmanager
-    def running(self, executor: Executor) -> Iterator[tuple[memoryview, memoryview]]:
+    def watching(self, runner: Runner) -> Iterator[tuple[memoryview, memoryview]]:
+        """Counts the ops of a thread, and gives it a row of the journal."""
         with (
-            self.activity.watching(executor, self.ops),
+            self.activity.watching(runner, self.ops),
             self._journal.row(self.identity.fingerprint, str(self.identity)) as row,
         ):
+            yield row
+
+    @contextmanager
+    def running(self, executor: Executor) -> Iterator[tuple[memoryview, memoryview]]:
+        with self.watching(executor) as row:
             try:
                 yield row
             except Exception as error:  # A fault of ours. Its ops would never finish.
@@ -140,27 +146,34 @@ class Context:
         self, executor: Executor, kernel: Kernel, place: Place, inputs: list[Slot], id: int
     ) -> Detail:
         """Makes the outputs of an op that is not plain, and orders it among its variables' ops."""
-        detail = Detail([Slot() for _ in range(kernel.outputs)], (), Slot())
+        detail = Detail(self.outputs_for(kernel, place.local, inputs, id), (), Slot())
         self.slots.update(enumerate(detail.outputs, id))
         if kernel.effect:
             executor.last_effect = detail.finished
         for variable in {slot.variable for slot in inputs if slot.variable is not None}:
             detail.after = (*detail.after, *variable.append(executor.id, detail.finished))
+        return detail
+
+    def outputs_for(
+        self, kernel: Kernel, device: str, inputs: Sequence[Slot], id: Hashable
+    ) -> list[Slot]:
+        """Slots that know what any resource in them holds. `id` is this op's alone."""
+        outputs = [Slot() for _ in range(kernel.outputs)]
         if kernel.variable_name is not None:
             order = VariableOrder(anonymous=not kernel.variable_name)
             if kernel.variable_name:
-                order = self._variables.setdefault((place.local, kernel.variable_name), order)
-            detail.outputs[0].variable = order
+                order = self._variables.setdefault((device, kernel.variable_name), order)
+            outputs[0].variable = order
         if kernel.variable_name is not None or kernel.resource_name is not None:
             contents = Contents(kernel.variable_bytes)
             if kernel.resource_name is not None:  # It outlives its handles.
-                key = (place.local, kernel.op, kernel.resource_name or id)
+                key = (device, kernel.op, kernel.resource_name or id)
                 contents = self._contents.setdefault(key, contents)
-            detail.outputs[0].contents = contents
+            outputs[0].contents = contents
         elif kernel.op in ("Identity", "IdentityN"):
-            for output, slot in zip(detail.outputs, inputs, strict=False):
+            for output, slot in zip(outputs, inputs, strict=False):
                 output.variable, output.contents = slot.variable, slot.contents
-        return detail
+        return outputs
 
     def wants_upload(self, handle: int, *, relayed: bool) -> bool:
         with self.lock:

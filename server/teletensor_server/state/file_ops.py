@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,14 @@ from teletensor._wire.codec import Array
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 from teletensor._wire.files import array_io
 from teletensor._wire.files.arrays import ArrayFile, Entry
-from teletensor._wire.files.checkpoint_files import PREFIX, find_checkpoint, replace_checkpoint
+from teletensor._wire.files.checkpoint_files import (
+    PREFIX,
+    CheckpointFiles,
+    find_checkpoint,
+    replace_checkpoint,
+)
 from teletensor._wire.files.formats import format_to_read, format_to_write
-from teletensor._wire.files.locations import PIECE_BYTES, Location
+from teletensor._wire.files.locations import PIECE_BYTES
 from teletensor_server.engine import checkpoints, private
 from teletensor_server.engine.engine import Engine, describe
 from teletensor_server.engine.private import EagerTensor
@@ -87,19 +93,23 @@ class _ArrayReader(Reader):
 
 class _CheckpointReader(Reader):
     def __init__(
-        self, engine: Engine, folder: Folder, shown: str, data: dict[str, Location]
+        self, engine: Engine, folder: Folder, shown: str, files: CheckpointFiles | None = None
     ) -> None:
         self._engine, self._folder, self._shown = engine, folder, shown
-        self._data = data  # A mount's is not fetched until a tensor is read.
+        self._data = files.data if files else {}  # A mount's is not fetched until it is read.
+        self._reading = files.reading if files else nullcontext
         self._lock = threading.Lock()
         self.entries = checkpoints.list_tensors(folder.path / PREFIX, shown)
 
     def read(self, request: Request, names: list[str]) -> list[EagerTensor]:
-        with self._lock:
-            self._folder.provide(self._data)
-            self._data = {}
         wanted = {name: self.entries[name] for name in names}
-        return checkpoints.restore(self._engine, self._folder.path / PREFIX, self._shown, wanted)
+        with self._reading():
+            with self._lock:
+                self._folder.provide(self._data)
+                self._data = {}
+            return checkpoints.restore(
+                self._engine, self._folder.path / PREFIX, self._shown, wanted
+            )
 
 
 def open_file(context: Context, request: Request) -> dict[str, Any]:
@@ -107,13 +117,13 @@ def open_file(context: Context, request: Request) -> dict[str, Any]:
     engine, path, format = context.engine, request.fields["path"], "checkpoint"
     reader: Reader
     if request.inputs:
-        reader = _CheckpointReader(engine, open_upload(request.inputs[0]), path, {})
+        reader = _CheckpointReader(engine, open_upload(request.inputs[0]), path)
     elif (found := format_to_read(location := engine.places.find(path))) != "checkpoint":
         reader, format = _ArrayReader(engine, array_io.open_arrays(location, found)), found
     else:
-        prefix, listing, data = find_checkpoint(location)
-        (folder := Folder(context.disk)).provide(listing)
-        reader = _CheckpointReader(engine, folder, str(prefix), data)
+        files = find_checkpoint(location)
+        (folder := Folder(context.disk)).provide(files.listing)
+        reader = _CheckpointReader(engine, folder, str(files.prefix), files)
     request.thing = reader
     entries = [[name, dtype._code, shape] for name, (dtype, shape) in reader.entries.items()]
     return {"format": format, "entries": entries}

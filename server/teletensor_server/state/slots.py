@@ -104,12 +104,21 @@ class CancelToken:
 
     def __init__(self) -> None:
         self.cancelled = False
-        self.kernels: Any = Cancellation()
+        self._kernels: Any = Cancellation()
         self._interrupts: set[Callable[[], object]] = set()
+
+    @property
+    def kernels(self) -> Any:
+        """For one kernel at a time. A function that fails cancels what it was given."""
+        if self._kernels.is_cancelled:
+            self._kernels = Cancellation()
+            if self.cancelled:
+                self._kernels.start_cancel()
+        return self._kernels
 
     def cancel(self) -> None:
         self.cancelled = True
-        self.kernels.start_cancel()
+        self._kernels.start_cancel()
         for interrupt in self._interrupts.copy():
             interrupt()
 

@@ -1,9 +1,11 @@
 """TensorFlow as a contestant: `local`, or on its own servers with a `sync` or `async` client.
 
+With `served` after the mode, that client uses Teletensor's workers in place of its own.
 It only ever runs as a process of its own, so the client still imports no TensorFlow.
 """
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -20,9 +22,9 @@ from teletensor._wire.codec import Array
 class TensorFlow(Contestant):
     trains = True
 
-    def __init__(self, mode: str) -> None:
+    def __init__(self, mode: str, served: bool) -> None:
         self.remote = mode != "local"
-        self.name = f"stock {mode}" if self.remote else "local eager"
+        self.name = f"{'served' if served else 'stock'} {mode}" if self.remote else "local eager"
         self.add = tf.add  # Quicker than its `+`.
 
     def on(self, worker: int) -> AbstractContextManager[Any]:
@@ -73,18 +75,26 @@ def _free_addresses(count: int) -> list[str]:
         return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
 
 
+def _serve(stack: ExitStack, addresses: list[str], task: int, served: bool) -> None:
+    command = [__spec__.name, "server", str(task), *addresses]
+    if served:
+        command = ["teletensor", "serve", "--listen", "127.0.0.1:0", "--tf-listen", addresses[task]]
+        command += ["--parent", str(os.getpid())]
+    server = subprocess.Popen([sys.executable, "-P", "-m", *command], stdin=subprocess.PIPE)
+    stack.callback(server.send_signal, signal.SIGQUIT if served else signal.SIGKILL)
+
+
 @contextmanager
-def _start(mode: str) -> Iterator[Contestant]:
+def _start(mode: str, served: bool) -> Iterator[Contestant]:
     with ExitStack() as stack:
         if mode != "local":
             addresses = _free_addresses(2)
             for task in range(len(addresses)):
-                command = [sys.executable, "-P", "-m", __spec__.name, "server", str(task)]
-                stack.callback(subprocess.Popen(command + addresses, stdin=subprocess.PIPE).kill)
+                _serve(stack, addresses, task, served)
             cluster = tf.train.ClusterSpec({"worker": addresses})
             tf.config.experimental_connect_to_cluster(cluster, make_master_device_default=False)
             tf.config.experimental.set_synchronous_execution(mode == "sync")
-        yield TensorFlow(mode)
+        yield TensorFlow(mode, served)
 
 
 def main(mode: str, *arguments: str) -> None:
@@ -93,7 +103,7 @@ def main(mode: str, *arguments: str) -> None:
         _server = tf.distribute.Server(cluster, "worker", int(arguments[0]))
         sys.stdin.read()  # It ends when the client does.
     else:
-        compete(lambda: _start(mode))
+        compete(lambda: _start(mode, "served" in arguments))
     os._exit(0)  # A clean exit would wait for the servers.
 
 

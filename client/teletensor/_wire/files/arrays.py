@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from contextlib import contextmanager
+from typing import IO, Any, BinaryIO, NamedTuple
 
 from teletensor._wire import codec
 from teletensor._wire.dtypes import DType
@@ -28,6 +29,13 @@ class ArrayFile(ABC):
 
     def __init__(self, location: Location) -> None:
         self.location = location
+        self._version = location.version()
+
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        with self.location.reporting(), self.location.open() as file:
+            self.location.check_version(self._version)
+            yield file
 
     @abstractmethod
     def read(self, names: Iterable[str]) -> Iterator[codec.Array]:

@@ -4,6 +4,8 @@ import codecs
 import itertools
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +31,15 @@ class CheckpointFiles(NamedTuple):
     prefix: Location
     listing: dict[str, Location]  # What says which tensors there are.
     data: dict[str, Location]
+    version: object  # Of the listing's first file.
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """If a save has come in between, that is the error, whatever else went wrong."""
+        try:
+            yield
+        finally:
+            next(iter(self.listing.values())).check_version(self.version)
 
 
 def find_checkpoint(location: Location) -> CheckpointFiles:
@@ -41,20 +52,24 @@ def find_checkpoint(location: Location) -> CheckpointFiles:
     folder, names = location.parent, location.parent.names()
     whole = location.name
     prefix = whole if f"{whole}.index" in names else _PART.sub("", whole)
-    if f"{prefix}.index" in names:
-        listing = {INDEX: folder / f"{prefix}.index"}
-        data = _with_suffix(folder, names, prefix, _SHARD)
-    else:
-        listing, data = _with_suffix(folder, names, prefix, _OLD_SHARD), {}
-        if not listing and prefix in names:
-            listing = {PREFIX: folder / prefix}
+    listing = _with_suffix(folder, names, prefix, r"\.index")
+    listing = listing or _with_suffix(folder, names, prefix, _OLD_SHARD)
+    listing = listing or _with_suffix(folder, names, prefix, "")
     if not listing:
         raise (folder / f"{prefix}.index" if kind else location).missing()
-    for each in (*listing.values(), *data.values()):
+    first = next(iter(listing.values()))
+    version = first.version()
+    data = _with_suffix(folder, folder.names(), prefix, _SHARD)
+    for each in listing.values():
         check_file(each)
+    for name, each in list(data.items()):
+        try:
+            check_file(each)
+        except FileNotFoundError:  # A save has just removed its bridge.
+            del data[name]
     if INDEX not in listing:
-        _check_old(next(iter(listing.values())))
-    return CheckpointFiles(folder / prefix, listing, data)
+        _check_old(first)
+    return CheckpointFiles(folder / prefix, listing, data, version)
 
 
 def _check_old(file: Location) -> None:
@@ -109,13 +124,13 @@ def replace_checkpoint(prefix: Location, staged: Path) -> None:
     The two files cannot change at once. But a data file's name holds the number of shards, which
     the index gives. So an index that claims another number bridges the gap.
     """
-    folder = prefix.parent
+    folder, name = prefix.parent, prefix.name.removesuffix(".index")
 
     def at(suffix: str) -> Location:
-        return folder / (prefix.name + suffix)
+        return folder / (name + suffix)
 
     with folder.exclusive():
-        old = _with_suffix(folder, folder.names(), prefix.name, _SHARD)
+        old = _with_suffix(folder, names := folder.names(), name, _SHARD)
         if DATA in old:
             count = next(n for n in itertools.count(2) if f"{DATA[:-5]}{n:05}" not in old)
             bridge = staged / "bridge"
@@ -128,6 +143,23 @@ def replace_checkpoint(prefix: Location, staged: Path) -> None:
         old.pop(DATA, None)
         for each in old.values():
             each.remove()
+        if "checkpoint" in names or any(n.endswith(".index") and n[:-6] != name for n in names):
+            _name_latest(folder / "checkpoint", name, staged / "state")
+
+
+def _name_latest(state: Location, name: str, staged: Path) -> None:
+    """In TensorFlow's file for that. Its other lines stay, and so does a file of another kind."""
+    escaped = "".join(
+        chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in os.fsencode(name)
+    )
+    line, rest = f'model_checkpoint_path: "{escaped}"'.encode(), b"\n"
+    if (kind := state.kind()) is not None:
+        if kind != "file" or _latest(state) is None:
+            return
+        with state.reporting(), state.open() as file:
+            rest = b"\n" + _LATEST.sub(b"", file.read()).lstrip()
+    staged.write_bytes(line + rest)
+    state.adopt(staged)
 
 
 def _claiming_shards(index: bytes, count: int) -> bytes:

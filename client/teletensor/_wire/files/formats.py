@@ -31,7 +31,7 @@ def format_to_write(location: Location) -> Format:
             f"{location}: cannot write a {_suffix(location)} file. Name it .safetensors, .npy or "
             ".npz, or give a prefix for a TensorFlow checkpoint"
         )
-    if location.kind() == "folder":
+    if location.kind() == "folder" or str(location).endswith("/"):
         raise InvalidArgumentError(
             f"{location} is a folder: name a file in it, or a checkpoint's prefix such as "
             f"{location / 'ckpt'}"

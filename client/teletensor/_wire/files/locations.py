@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, Literal
 
 from teletensor._wire.errors import (
     NO_SUCH_FILE,
+    AbortedError,
     Error,
     FailedPreconditionError,
     InvalidArgumentError,
@@ -84,6 +85,14 @@ class Location(ABC):
     def size(self) -> int: ...
 
     @abstractmethod
+    def version(self) -> object:
+        """It is another once the file has been replaced."""
+
+    def check_version(self, version: object) -> None:
+        if self.version() != version:
+            raise AbortedError(f"{self} has been replaced since it was opened: open it again")
+
+    @abstractmethod
     def names(self) -> list[str]:
         """Of what this folder holds, sorted. There are none if it does not exist."""
 
@@ -141,6 +150,11 @@ class LocalLocation(Location):
     def size(self) -> int:
         with self.reporting():
             return self._real().stat().st_size
+
+    def version(self) -> object:
+        with self.reporting():
+            about = self._real().stat()
+        return about.st_ino, about.st_size, about.st_mtime_ns
 
     def names(self) -> list[str]:
         with self.reporting():
@@ -260,6 +274,11 @@ class FsspecLocation(Location):
     def size(self) -> int:
         with self.reporting():
             return int(self._system.size(self.path))
+
+    def version(self) -> object:
+        with self.reporting():
+            about = self._system.info(self.path)
+        return [about.get(key) for key in ("size", "ETag", "etag", "mtime", "created")]
 
     def names(self) -> list[str]:
         with self.reporting():

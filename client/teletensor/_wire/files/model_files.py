@@ -41,8 +41,8 @@ def find_model(location: Location, *, graph_only: bool = False) -> dict[str, Loc
     if graph_only:
         return files
     if (location / "variables").names():
-        _, listing, data = find_checkpoint(location / "variables" / "variables.index")
-        for name, file in (listing | data).items():
+        weights = find_checkpoint(location / "variables" / "variables.index")
+        for name, file in (weights.listing | weights.data).items():
             files["variables/variables" + name.removeprefix(PREFIX)] = file
     return files | dict(_walk(location / "assets", "assets"))
 

@@ -14,7 +14,6 @@ from numpy.lib import format as npy
 from teletensor._wire import codec, dtypes
 from teletensor._wire.errors import (
     Error,
-    FailedPreconditionError,
     InvalidArgumentError,
     InvalidTypeError,
 )
@@ -35,6 +34,7 @@ class NumpyFile(ArrayFile):
         super().__init__(location)
         self._zipped = zipped
         self.entries = {}
+        self._size = location.size()
         with self._members() as members:
             for name, (opener, size) in members.items():
                 with opener() as file:
@@ -42,10 +42,10 @@ class NumpyFile(ArrayFile):
 
     @contextmanager
     def _members(self) -> Iterator[_Members]:
-        with self.location.reporting(), self.location.open() as file:
+        with self._opened() as file:
             try:
                 if not self._zipped:
-                    yield {UNNAMED: (lambda: nullcontext(file), self.location.size())}
+                    yield {UNNAMED: (lambda: nullcontext(file), self._size)}
                     return
                 with zipfile.ZipFile(file) as archive:
                     yield dict(self._in_archive(archive, each) for each in archive.infolist())
@@ -89,14 +89,9 @@ class NumpyFile(ArrayFile):
                 yield self._read_one(name, members)
 
     def _read_one(self, name: str, members: _Members) -> codec.Array:
-        changed = FailedPreconditionError(f"{self.location} has changed since it was opened")
-        if name not in members:
-            raise changed
         opener, size = members[name]
         with opener() as file:
             entry, stored, fortran = self._read_header(name, file, size)
-            if entry != self.entries[name]:
-                raise changed
             array = codec.aligned_array(entry.shape, stored)
             if fortran:
                 self._fill_strided(file, array.T)

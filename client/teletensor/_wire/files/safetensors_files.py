@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 from teletensor._wire import codec, dtypes
-from teletensor._wire.errors import Error, FailedPreconditionError, InvalidTypeError
+from teletensor._wire.errors import Error, InvalidTypeError
 from teletensor._wire.files.arrays import ArrayFile, Entry
 from teletensor._wire.files.formats import damaged
 from teletensor._wire.files.locations import Location
@@ -35,7 +35,7 @@ class SafetensorsFile(ArrayFile):
         self.entries = {}
         self._starts: dict[str, int] = {}
         size = location.size()
-        with location.reporting(), location.open() as file:
+        with self._opened() as file:
             self._header = self._read_header(file)
         try:
             header = json.loads(self._header)
@@ -72,9 +72,7 @@ class SafetensorsFile(ArrayFile):
         self._starts[name] = first + start
 
     def read(self, names: Iterable[str]) -> Iterator[codec.Array]:
-        with self.location.reporting(), self.location.open() as file:
-            if self._read_header(file) != self._header:
-                raise FailedPreconditionError(f"{self.location} has changed since it was opened")
+        with self._opened() as file:
             for name in names:
                 dtype, shape = self.entries[name]
                 file.seek(self._starts[name])

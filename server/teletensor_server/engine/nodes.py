@@ -1,0 +1,95 @@
+"""Reading and adding the nodes of a FunctionDef."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from teletensor_server.engine import private
+
+
+def node_of(edge: str) -> str:
+    """The node or argument that an input names."""
+    return edge.lstrip("^").partition(":")[0]
+
+
+def data_inputs(node: Any) -> list[str]:
+    return [each for each in node.input if not each.startswith("^")]
+
+
+def control_inputs(node: Any) -> list[str]:
+    return [each for each in node.input if each.startswith("^")]
+
+
+class Builder:
+    """Adds nodes that the op policy need not see. Keep it while they may run: it has callbacks."""
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callable[..., Any]] = []
+        self._count = 0
+
+    @property
+    def has_callbacks(self) -> bool:
+        return bool(self._callbacks)
+
+    def add(self, function: Any, op: str, inputs: Sequence[str], **attrs: Any) -> Any:
+        self._count += 1
+        node = function.node_def.add(name=f"teletensor_{self._count}", op=op, input=inputs)
+        for name, value in attrs.items():
+            _set(node.attr[name], value)
+        return node
+
+    def constant(self, function: Any, value: Any, after: Sequence[str] = ()) -> str:
+        node = self.add(function, "Const", after, dtype=tf.int64)
+        node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(np.array(value, np.int64)))
+        return f"{node.name}:output:0"
+
+    def callback(
+        self,
+        function: Any,
+        python: Callable[..., Any],
+        inputs: Sequence[str],
+        takes: list[Any],
+        gives: list[Any],
+    ) -> Any:
+        """It runs on one of TensorFlow's few threads, so it must not wait."""
+        self._callbacks.append(python)
+        token = private.register_callback(python)
+        return self.add(function, "PyFunc", inputs, token=token, Tin=takes, Tout=gives)
+
+    def filter(self, function: Any, edge: str, change: Callable[[bytes], bytes]) -> Any:
+        """A node that passes a string through `change`."""
+
+        def python(text: Any) -> Any:
+            return np.array(change(np.asarray(text, object).item()), object)
+
+        return self.callback(function, python, [edge], [tf.string], [tf.string])
+
+
+def _set(attr: Any, value: Any) -> None:
+    match value:
+        case list():
+            attr.list.SetInParent()
+            attr.list.type.extend(each.as_datatype_enum for each in value)
+        case tf.DType():
+            attr.type = value.as_datatype_enum
+        case bool():
+            attr.b = value
+        case int():
+            attr.i = value
+        case str():
+            attr.s = value.encode()
+
+
+def outputs_of(node: Any, definition: Any) -> Iterator[tuple[str, int]]:
+    """Each output's name, as an input would give it, and its dtype."""
+    attrs = {each.name: each.default_value for each in definition.attr} | dict(node.attr)
+    for arg in definition.output_arg:
+        if arg.type_list_attr:
+            types = list(attrs[arg.type_list_attr].list.type)
+        else:
+            count = min(attrs[arg.number_attr].i, 1 << 20) if arg.number_attr else 1
+            types = [attrs[arg.type_attr].type if arg.type_attr else arg.type] * count
+        for index, dtype in enumerate(types):
+            yield f"{node.name}:{arg.name}:{index}", dtype

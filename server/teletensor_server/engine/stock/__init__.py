@@ -1,0 +1,1 @@
+"""What serving TensorFlow's own clients needs of TensorFlow."""

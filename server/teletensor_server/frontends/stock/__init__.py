@@ -1,0 +1,1 @@
+"""The protocol of `tf.distribute.Server`, for TensorFlow's own clients."""

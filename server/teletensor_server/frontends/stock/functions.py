@@ -1,0 +1,225 @@
+"""Running a stock client's functions: whole, as a component of one, or split among tasks."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from teletensor._wire.errors import CancelledError, InvalidArgumentError, decode_error
+from teletensor_server.engine import private
+from teletensor_server.engine.engine import explain
+from teletensor_server.engine.stock.library import FunctionKernel
+from teletensor_server.engine.stock.splitting import (
+    Control,
+    Part,
+    Plan,
+    Splitter,
+    identity_part,
+    task_of,
+)
+from teletensor_server.frontends.stock import stock_pb2 as spb
+from teletensor_server.frontends.stock.rendezvous import Parcel
+from teletensor_server.frontends.stock.tenant import Runner
+from teletensor_server.frontends.stock.values import Away
+from teletensor_server.state.journal import op_label
+from teletensor_server.state.slots import Slot
+
+
+class Exchange:
+    """One step's sends and receives. A failure cancels the runner, and is kept as the cause."""
+
+    def __init__(self, runner: Runner, step: int) -> None:
+        self._tenant, self._token, self._step = runner.tenant, runner.token, step
+        self._calls: set[Any] = set()
+        self.error: Exception | None = None
+
+    def send(self, key: str, tensor: bytes | None) -> None:
+        try:
+            charge = self._tenant.context.meter.admit(len(tensor or b""))
+            self._tenant.rendezvous.send(self._step, key, Parcel(tensor, charge=charge))
+        except Exception as error:
+            self.fail(error)
+
+    def receive(self, key: str, then: Callable[[bytes | None], None]) -> None:
+        tenant, source = self._tenant, key.partition(";")[0]
+
+        def take_parcel(parcel: Parcel) -> None:
+            if parcel.error is None:
+                then(parcel.tensor)
+            else:
+                self.fail(decode_error(parcel.error))
+
+        def take_reply(call: Any) -> None:
+            self._calls.discard(call)
+            try:
+                reply = peer.result(call)
+                tenant.context.activity.bytes["peer_in"] += len(tensor := reply.tensor)
+                then(None if reply.dead else tensor)
+            except Exception as error:
+                self.fail(error)
+
+        try:
+            if tenant.cluster.is_own(source):
+                tenant.rendezvous.receive(self._step, key, take_parcel)
+            else:
+                peer = tenant.peer(task_of(source))
+                self._calls.add(call := peer.receive(self._step, key))
+                call.add_done_callback(take_reply)
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        if not self._token.cancelled:
+            self.error = error.with_traceback(None)
+            self._token.cancel()
+
+    def close(self) -> None:
+        for call in self._calls.copy():
+            call.cancel()
+
+
+def call_function(runner: Runner, operation: spb.Operation, inputs: list[Slot]) -> list[Slot]:
+    tenant, name = runner.tenant, operation.name
+    device = tenant.cluster.resolve(operation.device)
+    homes = None
+    if any(isinstance(slot.thing, Away) for slot in inputs):
+        inputs = _bring_here(runner, inputs)
+        if any(isinstance(slot.thing, Away) for slot in inputs):
+            homes = tuple(map(tenant.values.home_of, inputs))
+    key = name, operation.is_component, device, homes
+    prepared = tenant.prepared(key) or tenant.keep(key, _prepare(runner, key, inputs))
+    if isinstance(prepared, Plan):
+        return _run_plan(runner, prepared, inputs)
+    if len(inputs) != prepared.inputs:
+        raise InvalidArgumentError(f"{name} takes {prepared.inputs} inputs, not {len(inputs)}")
+    if prepared.channels is None:
+        return runner.run(prepared, device, inputs)
+    exchange = Exchange(runner, operation.step)
+    try:
+        with prepared.channels.running(exchange) as extra, contextlib.closing(exchange):
+            return runner.run(prepared, device, [*inputs, *map(_slot_of, extra)])
+    except Exception as error:
+        raise (exchange.error or error) from None
+
+
+def _slot_of(value: Any) -> Slot:
+    (slot := Slot()).value = value
+    return slot
+
+
+def _prepare(runner: Runner, key: Any, inputs: Sequence[Slot]) -> FunctionKernel | Plan:
+    tenant, (name, is_component, device, homes) = runner.tenant, key
+    functions, public = tenant.library.reachable(name), tenant.cluster.public_name(device)
+    splitter = Splitter(tenant.context.engine, functions, tenant.cluster.choose)
+    if homes or splitter.leaves(public):
+        return splitter.plan(name, tuple(map(tenant.values.home_of, inputs)), public)
+    # Whoever split a function has optimised it already.
+    kernel = tenant.library.function_kernel(name, functions, name, optimise=not is_component)
+    kernel.label = op_label(name)
+    return kernel
+
+
+def _bring_here(runner: Runner, inputs: list[Slot]) -> list[Slot]:
+    """A client leaves a function's inputs where they are. Only resources have to stay there."""
+    calls = {
+        slot: _start(runner, identity_part(slot.thing.device, slot.thing.dtype), [slot])
+        for slot in inputs
+        if isinstance(slot.thing, Away) and runner.tenant.values.home_of(slot) is None
+    }
+    found = {slot: finish()[0] for slot, finish in calls.items()}
+    return [found.get(slot, slot) for slot in inputs]
+
+
+def _start(runner: Runner, part: Part, inputs: list[Slot]) -> Callable[[], list[Slot]]:
+    """Asks another task to run `part`. What it returns waits for the results."""
+    tenant, values = runner.tenant, runner.tenant.values
+    peer, counts = tenant.peer(task_of(part.device)), tenant.context.activity.bytes
+
+    def wait(call: Any) -> Any:
+        with runner.token.interrupting(call.cancel):
+            return peer.result(call)
+
+    if part.name not in peer.functions:
+        definition, library = part.serialized()
+        function = spb.Item.Function(definition=definition, library=library, is_component=True)
+        wait(peer.start(spb.Enqueue(context=tenant.number, items=[spb.Item(register=function)])))
+        peer.functions.add(part.name)
+    request = spb.RunComponent(context=tenant.number, outputs=range(len(part.outputs)))
+    operation = request.operation
+    operation.id, operation.name, operation.device = -1, part.name, part.device
+    operation.is_function, operation.is_component, operation.step = True, True, tenant.own_step
+    for slot in inputs:
+        away = isinstance(slot.thing, Away) and slot.thing
+        operation.inputs.append(away.input if away else spb.Input(tensor=values.dump(slot)))
+    counts["peer_out"] += request.ByteSize()
+    call = peer.start(request)
+
+    def finish() -> list[Slot]:
+        outcome = wait(call)
+        counts["peer_in"] += outcome.ByteSize()
+        return [values.load(each, tenant.context.engine.host) for each in outcome.tensors]
+
+    return finish
+
+
+def _run_plan(runner: Runner, plan: Plan, inputs: Sequence[Slot]) -> list[Slot]:
+    if runner.token.cancelled:
+        raise CancelledError("the function was cancelled")
+    cluster, known = runner.tenant.cluster, dict(zip(plan.arguments, inputs, strict=True))
+    for stage in plan.stages:
+        here: list[tuple[Part | Control, Callable[[], list[Slot]]]] = []
+        elsewhere = []
+        for step in stage:
+            given = [known[edge] for edge in step.inputs]
+            if isinstance(step, Control):
+                here.append((step, partial(_drive, runner, step, given)))
+            elif cluster.is_own(step.device):
+                here.insert(0, (step, partial(_run_here, runner, step, given)))
+            else:
+                elsewhere.append((step, _start(runner, step, given)))
+        for step, finish in (*here, *elsewhere):
+            known.update(zip(step.outputs, finish(), strict=True))
+    return [known[edge] for edge in plan.results]
+
+
+def _run_here(runner: Runner, part: Part, inputs: list[Slot]) -> list[Slot]:
+    tenant = runner.tenant
+    if part.prepared is None:
+        kernel = tenant.library.function_kernel(
+            "function", part.functions, part.name, optimise=True
+        )
+        kernel.label, part.prepared = op_label("part of a function"), kernel
+    return runner.run(part.prepared, tenant.cluster.resolve(part.device), inputs)
+
+
+def _is_true(slot: Slot) -> bool:
+    """As TensorFlow's If and While read a tensor."""
+    value = private.view(slot.value)
+    return bool(np.size(value) if np.ndim(value) else value)
+
+
+def _drive(runner: Runner, control: Control, inputs: list[Slot]) -> list[Slot]:
+    plans = control.plans
+    if control.kind == "while":
+        while _is_true(_run_plan(runner, plans[0], inputs)[0]):
+            inputs = _run_plan(runner, plans[1], inputs)
+        return inputs
+    if control.kind == "call":
+        return _run_plan(runner, plans[0], inputs)
+    index = _is_true(inputs[0]) if control.kind == "if" else int(private.view(inputs[0].value))
+    return _run_plan(runner, plans[index if 0 <= index < len(plans) else -1], inputs[1:])
+
+
+def run_component(runner: Runner, operation: spb.Operation, inputs: Callable[[], Any]) -> Any:
+    """If it fails, so do the other tasks that wait for its tensors."""
+    tenant = runner.tenant
+    if operation.name.startswith(("teletensor_part_", "teletensor_fetch_")):
+        return call_function(runner, operation, inputs())  # It sends nothing.
+    tenant.rendezvous.begin(operation.step, tenant)
+    try:
+        return call_function(runner, operation, inputs())
+    except Exception as error:
+        tenant.rendezvous.abort(operation.step, explain(error))
+        raise

@@ -1,0 +1,86 @@
+"""Tensors that have been sent, and wait for their receivers to ask for them."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.errors import InvalidArgumentError
+
+
+class Parcel(NamedTuple):
+    tensor: bytes | None = None  # None, with no error: it is of a branch that was not taken.
+    error: pb.Error | None = None
+    charge: object = None
+
+
+Receiver = Callable[[Parcel], object]
+
+
+@dataclass
+class _Step:
+    owner: object = None
+    parcels: dict[str, Parcel] = field(default_factory=dict)
+    receivers: dict[str, Receiver] = field(default_factory=dict)
+    error: pb.Error | None = None
+
+
+class Rendezvous:
+    """A request names no context, and may come before its step begins. So there is one for all."""
+
+    def __init__(self) -> None:
+        self._steps: dict[int, _Step] = {}
+        self._lock = threading.Lock()
+
+    def begin(self, number: int, owner: object) -> None:
+        with self._lock:
+            step = self._steps.setdefault(number, _Step())
+            if step.owner not in (None, owner):
+                raise InvalidArgumentError(f"step {number} belongs to another context")
+            step.owner = owner
+
+    def send(self, number: int, key: str, parcel: Parcel) -> None:
+        with self._lock:
+            step = self._steps.get(number)
+            if step is None or step.error is not None:
+                return
+            if (receiver := step.receivers.pop(key, None)) is None:
+                step.parcels[key] = parcel
+                return
+        receiver(parcel)
+
+    def receive(self, number: int, key: str, receiver: Receiver) -> None:
+        with self._lock:
+            step = self._steps.setdefault(number, _Step())
+            parcel = step.parcels.pop(key, None) if step.error is None else Parcel(error=step.error)
+            if parcel is None:
+                if key in step.receivers:
+                    raise InvalidArgumentError("another call is waiting for that tensor")
+                step.receivers[key] = receiver
+                return
+        receiver(parcel)
+
+    def forget(self, number: int, key: str) -> None:
+        """Its receiver has left."""
+        with self._lock:
+            if (step := self._steps.get(number)) is not None:
+                step.receivers.pop(key, None)
+                if step.owner is None and not step.receivers:
+                    del self._steps[number]
+
+    def abort(self, number: int, error: pb.Error) -> None:
+        """Fails those who wait, and those who come later."""
+        with self._lock:
+            if (step := self._steps.get(number)) is None or step.error is not None:
+                return
+            receivers, step.receivers, step.parcels, step.error = step.receivers, {}, {}, error
+        for receiver in receivers.values():
+            receiver(Parcel(error=error))
+
+    def end(self, owner: object, error: pb.Error, number: int | None = None) -> None:
+        """Ends that step of `owner`'s, or all of them."""
+        for each in list(self._steps) if number is None else [number]:
+            if (step := self._steps.get(each)) is not None and step.owner is owner:
+                self.abort(each, error)
+                self._steps.pop(each, None)

@@ -1,0 +1,90 @@
+"""A stock client's tensors: its names for them, and their way in and out of slots."""
+
+import secrets
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidArgumentError, NotFoundError
+from teletensor._wire.protocol import MAX_ARITY
+from teletensor_server.engine import private
+from teletensor_server.engine.stock import tensors
+from teletensor_server.frontends.stock import stock_pb2 as spb
+from teletensor_server.frontends.stock.cluster import Cluster
+from teletensor_server.state.context import Context
+from teletensor_server.state.slots import Slot
+
+
+class Away(NamedTuple):
+    """A slot's `thing`, if its value is on another task. TensorFlow is never shown this."""
+
+    device: str
+    dtype: int
+    input: spb.Input  # What that task knows it by.
+
+
+def handle_of(op: int, output: int) -> int:
+    return op * MAX_ARITY + output + 1
+
+
+class Values:
+    cluster: Cluster
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._engine = context, context.engine
+        # A resource handle leaves as a secret, so that none that comes back can be forged.
+        self._resources: WeakValueDictionary[str, Slot] = WeakValueDictionary()
+
+    def find(self, given: spb.Input) -> Slot:
+        if given.HasField("tensor"):
+            return self.load(given.tensor, self._engine.host)
+        handle = given.handle
+        if handle.device in self.cluster.local or self.cluster.is_own(handle.device):
+            slot = self._context.slots.get(handle_of(handle.op, handle.output))
+            if slot is None:
+                raise InvalidArgumentError(  # TensorFlow's coordinator looks for these words.
+                    "Unable to find the relevant tensor remote_handle: "
+                    f"Op ID: {handle.op}, Output num: {handle.output}"
+                )
+            return slot
+        return self._away(Away(handle.device, handle.dtype, spb.Input(handle=handle)))
+
+    def _away(self, away: Away) -> Slot:
+        slot = Slot()
+        slot.value, slot.thing = tensors.stand_in(self._engine), away
+        return slot
+
+    def load(self, data: bytes, device: str) -> Slot:
+        incoming = tensors.Incoming(data)
+        if incoming.dtype is dtypes.resource:
+            home, name = incoming.resource()
+            if not self.cluster.is_own(home):
+                return self._away(Away(home, dtypes.resource._code, spb.Input(tensor=data)))
+            if (known := self._resources.get(name)) is None:
+                raise NotFoundError("that resource handle is not one that this context has given")
+            return known
+        charge = self._context.meter.admit(incoming.size)
+        self._context.meter.fill(slot := Slot(), incoming.tensor(self._engine, device), charge)
+        return slot
+
+    def dump(self, slot: Slot) -> bytes:
+        if isinstance(slot.thing, Away):
+            if not slot.thing.input.HasField("tensor"):
+                raise InvalidArgumentError(f"that tensor is on {slot.thing.device}")
+            return slot.thing.input.tensor
+        if private.dtype_code(slot.value) != dtypes.resource._code:
+            return tensors.serialize(self._engine, slot.value)
+        name = next((key for key, each in self._resources.items() if each is slot), None)
+        self._resources[name := name or secrets.token_hex(16)] = slot
+        return tensors.serialize_resource(self.device_of(slot), name)
+
+    def device_of(self, slot: Slot) -> str:
+        many = len(self.cluster.local) > 1
+        return self.cluster.public_name(slot.value.device) if many else self.cluster.host
+
+    def home_of(self, slot: Slot) -> str | None:
+        """For a resource, its device."""
+        if isinstance(slot.thing, Away):
+            return slot.thing.device if slot.thing.dtype == dtypes.resource._code else None
+        is_resource = private.dtype_code(slot.value) == dtypes.resource._code
+        return self.device_of(slot) if is_resource else None

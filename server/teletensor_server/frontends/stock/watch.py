@@ -1,0 +1,72 @@
+"""Notices stock clients that have gone, and peers that have frozen."""
+
+import time
+from functools import partial
+from typing import Any
+
+import grpc
+
+from teletensor._wire.errors import Error
+from teletensor_server.engine.stock.splitting import task_of
+from teletensor_server.frontends.stock.grpc_peers import Peer
+from teletensor_server.frontends.stock.tenant import Tenant
+
+_ASK_SECONDS = 1.0
+_ANSWER_SECONDS = 20.0
+_REFUSALS = 2
+
+
+class Watch:
+    """A client renews its lease only every five minutes, and says nothing when it exits.
+
+    But it has a stream open, as a rule, and it has a port. While either shows that it is there, its
+    lease is renewed. Once a port that did answer is closed, it has gone.
+    """
+
+    def __init__(self, tenant: Tenant) -> None:
+        self._tenant = tenant
+        self._asking: set[Peer] = set()
+        self._due = 0.0
+        self._answered = False
+        self._refusals = 0
+
+    @property
+    def gone(self) -> bool:
+        return self._answered and self._refusals >= _REFUSALS and not self._tenant.streams
+
+    def tick(self) -> None:
+        tenant, context, now = self._tenant, self._tenant.context, time.monotonic()
+        context.connected = bool(tenant.streams) or (self._answered and not self._refusals)
+        if tenant.streams:
+            context.last_heard = now
+        if now < self._due:
+            return
+        self._due = now + _ASK_SECONDS
+        peers = {each for each in list(tenant.peers.values()) if each.busy}
+        try:
+            if tenant.cluster.client is not None and not (self._answered and tenant.streams):
+                peers.add(tenant.peer(task_of(tenant.cluster.client.name)))
+        except Error:
+            pass  # We may not dial it, so it has only its stream and its lease.
+        for peer in peers - self._asking:
+            try:
+                call = peer.status(_ANSWER_SECONDS)
+            except ValueError:  # Its channel has just been closed.
+                continue
+            self._asking.add(peer)
+            call.add_done_callback(partial(self._note, peer))
+
+    def _note(self, peer: Peer, call: Any) -> None:
+        self._asking.discard(peer)
+        client, code = self._tenant.cluster.client, call.code()
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            peer.give_up()
+        if client is None or peer.task != task_of(client.name):
+            return
+        if code != grpc.StatusCode.OK:
+            self._refusals += "Connection refused" in (call.details() or "")
+        elif any(each.incarnation == client.incarnation for each in call.result().devices):
+            self._answered, self._refusals = True, 0
+            self._tenant.context.last_heard = time.monotonic()
+        else:
+            self._refusals += 1  # Another process has its port.
