@@ -32,7 +32,7 @@ for line in sys.stdin:
             found = on(0, lambda: eval(line, globals()))
             tf.nest.map_structure(lambda x: tf.is_tensor(x) and x.shape, found)
         finally:  # An error may come late, and is not to meet the next line.
-            context.async_wait()
+            "# alone" in line or context.async_wait()
         answer = repr(found)
     except tf.errors.OpError as error:
         answer = f"{type(error).__name__}: {error}"
@@ -158,7 +158,7 @@ def test_a_frozen_peer_is_given_up(client, workers):
     client("(far := on(1, lambda: tf.Variable(1.0)), read := tf.function(lambda: far + 1), read())")
     os.kill(pid := status(workers[1].address)["pid"], signal.SIGSTOP)
     try:
-        assert "UnavailableError" in client("read()")
+        assert "UnavailableError" in client("read()  # alone, as a wait would ask the frozen one")
     finally:
         os.kill(pid, signal.SIGCONT)
 

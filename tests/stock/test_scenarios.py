@@ -21,7 +21,9 @@ NAMES = [
 MIXED = [name for name in NAMES if any(word in name for word in ("tasks", "variable", "cop"))]
 STRATEGY = "parameter_server_strategy"
 SERVERS = """
-import json, sys, tensorflow as tf
+import json, os, sys
+os.environ["TF_NUM_INTEROP_THREADS"] = "64"  # They share one pool, and calls block in it.
+import tensorflow as tf
 servers = [
     tf.distribute.Server(cluster, job, task)
     for cluster in map(json.loads, sys.argv[1:])
@@ -66,14 +68,10 @@ def outcomes():
         ]
         clients = [start(PROGRAM, json.dumps(cluster), *names) for _, cluster, names in runs]
         found = {"stock": {}, "ours": {}, "mixed": {}}
-        for (kind, cluster, names), (client, log) in zip(runs, clients, strict=True):
-            for retries in (2, 1, 0) if kind != "ours" else (0,):  # A stock server can hang.
-                found[kind] |= {line["name"]: line for line in map(json.loads, client.stdout)}
-                if not (left := [name for name in names if name not in found[kind]]):
-                    break
-                log.seek(0)
-                assert retries, (kind, left[0], log.read()[-3000:])
-                client, log = start(PROGRAM, json.dumps(cluster), *left)
+        for (kind, _, _), (client, log) in zip(runs, clients, strict=True):
+            found[kind] |= {line["name"]: line for line in map(json.loads, client.stdout)}
+            log.seek(0)
+            assert client.wait() == 0, (kind, list(found[kind])[-1:], log.read()[-3000:])
         yield found
         eventually(lambda: live(native, "contexts") == [0] * 3)  # None of them said goodbye.
         assert live(native, "live_bytes") == [0] * 3
