@@ -16,10 +16,11 @@ from tests.support.workers import Daemon, eventually, run, status
 
 # It evaluates each line in the scope of the first worker.
 CLIENT = """
-import json, sys, tensorflow as tf
+import gc, json, sys, tensorflow as tf
 from tensorflow.python.eager import context
 cluster = tf.train.ClusterSpec({"worker": sys.argv[1:]})
 tf.config.experimental_connect_to_cluster(cluster, make_master_device_default=False)
+gc.freeze()
 def on(task, make):
     with tf.device(f"/job:worker/task:{task}"):
         return make()
@@ -36,6 +37,7 @@ for line in sys.stdin:
         answer = repr(found)
     except tf.errors.OpError as error:
         answer = f"{type(error).__name__}: {error}"
+    found = gc.collect()
     print(json.dumps(answer), flush=True)
 """
 

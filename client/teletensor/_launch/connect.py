@@ -29,6 +29,7 @@ def connect(
     reconnect_timeout: float = 30,
     token: str | None = None,
     tls: TLS | None = None,
+    shared_memory: bool = True,
 ) -> Context:
     """Opens a context on running workers, and makes it the default.
 
@@ -48,11 +49,22 @@ def connect(
         token: The secret that the workers ask for. `None` reads `TELETENSOR_TOKEN`.
         tls: For workers that use TLS. `None` reads `TELETENSOR_TLS_CA`, and if that is set,
             `TELETENSOR_TLS_CERT` and `TELETENSOR_TLS_KEY`.
+        shared_memory: Whether to reach workers on this machine through shared memory and a Unix
+            socket, and not through TCP.
     """
     default_float = dtypes.as_dtype(default_float)
     credentials = Credentials.find(token, tls)
     options = Options(
-        timeout, lease, device, default_float, placement, job, task, reconnect_timeout, credentials
+        timeout,
+        lease,
+        device,
+        default_float,
+        placement,
+        job,
+        task,
+        reconnect_timeout,
+        credentials,
+        shared_memory,
     )
     return open_context(target, options)
 

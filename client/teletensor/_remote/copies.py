@@ -18,6 +18,7 @@ from teletensor._remote.patience import POLL_SECONDS
 from teletensor._remote.worker import Worker
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import AbortedError, Error, WorkerUnreachableError, encode_error
+from teletensor._wire.shortcut import WORTHWHILE_BYTES
 
 if TYPE_CHECKING:
     from teletensor._remote.devices import RemoteDevice
@@ -47,6 +48,8 @@ class Copies:
         ticket = origin.ticket(secrets.token_bytes(16))
         if origin.link.lost or time.monotonic() < self._relayed.get((origin, target), 0):
             ticket.address = ""
+        if source.known_bytes >= WORTHWHILE_BYTES and ticket.address == origin.link.address:
+            ticket.nearby = origin.link.nearby and target.link.nearby
         export = RemoteHandle(source.device, new_id(), source.dtype, source.shape)
         imported = ImportedHandle(device, new_id(), source.dtype, source.shape)
         imported.failed = False
@@ -89,6 +92,7 @@ class Copies:
         was_up = origin.link.down is None
 
         def started() -> None:
+            copy.ticket.nearby = False
             if was_up and copy.ticket.address and copy.ticket == ticket():
                 self._note_relay(origin, target, copy.ticket.address, reason)
 

@@ -19,6 +19,7 @@ from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import Error, ResourceExhaustedError, decode_error, error_class
 from teletensor._wire.grpc_stub import LINK_FAULTS, Stub, failure_reason
+from teletensor._wire.shortcut import WORTHWHILE_BYTES
 
 _ATTEMPTS = 12  # In a row, with no byte gained.
 
@@ -66,7 +67,7 @@ class _Attempt:
             del self._work  # It holds the array.
             self._outcome.put(None)
 
-    def watch(self, stream: Iterator[bytes]) -> Iterator[bytes]:
+    def watch(self, stream: Iterator[chunks.Chunk]) -> Iterator[chunks.Chunk]:
         for chunk in stream:
             if self._abandoned:
                 return
@@ -94,17 +95,17 @@ class Bulk:
         self._stub.close()
 
     def upload(self, handle: int, device: int, array: Array, dtype: DType) -> None:
-        link, resuming = self._link, False
+        link, resuming, size = self._link, False, codec.wire_size(array, dtype)
 
         def work(attempt: _Attempt) -> None:
             nonlocal resuming
             header = pb.Header(context=link.key, handle=handle, device=device)
             resuming, resumed = True, resuming
             if not resumed or self._resume(header, attempt):
-                self._send(attempt.watch(chunks.write_value(header, array, dtype)))
+                self._send(attempt.watch(chunks.write_value(header, array, dtype)), size)
 
         self._waits.flush()  # Frees first, so that the old value and the new are not both held.
-        with ProgressBar(f"Uploading to {link.address}", codec.wire_size(array, dtype)) as bar:
+        with ProgressBar(f"Uploading to {link.address}", size) as bar:
             try:
                 recorded("upload", lambda: self._retry(work, link.ask_for_context, bar.show))
             except ResourceExhaustedError as error:
@@ -134,7 +135,7 @@ class Bulk:
             request = pb.DownloadRequest(
                 context=self._link.key, handles=handles[len(arrays) :], offset=offset
             )
-            with self._receiving(self._stub.download(request)) as received:
+            with self._receiving(self._stub.download(request, self._is_nearby(total))) as received:
                 stream = attempt.watch(received)
                 for _ in request.handles:
                     value = chunks.read_header(stream).value
@@ -168,7 +169,7 @@ class Bulk:
             broke: list[grpc.RpcError] = []
             header = pb.Header(context=target._link.key, handle=handle, relayed=True)
 
-            def rest(stream: Iterator[bytes]) -> Iterator[bytes]:
+            def rest(stream: Iterator[chunks.Chunk]) -> Iterator[chunks.Chunk]:
                 yield chunks.header_chunk(header)
                 try:
                     yield from stream
@@ -205,13 +206,16 @@ class Bulk:
             lambda: self._link.check_handle(handle),
         )
 
-    def _send(self, stream: Iterator[bytes]) -> pb.UploadReply:
-        def counted() -> Iterator[bytes]:
+    def _is_nearby(self, size: int) -> bool:
+        return size >= WORTHWHILE_BYTES and self._link.nearby
+
+    def _send(self, stream: Iterator[chunks.Chunk], size: int = 0) -> pb.UploadReply:
+        def counted() -> Iterator[chunks.Chunk]:
             for chunk in stream:
                 self.bytes_sent += len(chunk)
                 yield chunk
 
-        with self._running(self._stub.upload.future(counted())) as call:
+        with self._running(self._stub.upload(counted(), self._is_nearby(size))) as call:
             reply: pb.UploadReply = call.result()
         self._raise(reply.error)
         return reply
@@ -233,8 +237,8 @@ class Bulk:
             self._calls.discard(call)
 
     @contextmanager
-    def _receiving(self, call: Any) -> Iterator[Iterator[bytes]]:
-        def counted() -> Iterator[bytes]:
+    def _receiving(self, call: Any) -> Iterator[Iterator[chunks.Chunk]]:
+        def counted() -> Iterator[chunks.Chunk]:
             for chunk in call:
                 self.bytes_received += len(chunk)
                 yield chunk

@@ -96,7 +96,7 @@ def _open(
     except BaseException:
         stub.close()
         raise
-    return Opened(name, address, stub, options.credentials, request, reply)
+    return Opened(name, address, stub, options.credentials, request, reply, options.shared_memory)
 
 
 def _hint(reason: str, credentials: Credentials) -> str:

@@ -71,7 +71,7 @@ class Stream:
         link = self._link
         why: tuple[str, type[Error] | None] = ("the stream ended", None)
         try:
-            self._call = self._stub.link(link.new_stream())
+            self._call = self._stub.link(link.new_stream(), link.nearby)
             for message in self._call:
                 self._pause = _FIRST_PAUSE_SECONDS
                 if not link.receive(message):

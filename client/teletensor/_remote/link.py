@@ -12,8 +12,10 @@ from teletensor._remote.encoder import Encoder, Instruction, Item
 from teletensor._remote.ids import new_id
 from teletensor._remote.loss import Loss, requests_in
 from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.addresses import parse_address
 from teletensor._wire.errors import Error, WorkerLostError, decode_error, encode_error
 from teletensor._wire.sequencer import Sequencer
+from teletensor._wire.shortcut import machine
 
 if TYPE_CHECKING:
     from teletensor._remote.lane import Lane
@@ -43,6 +45,7 @@ class Link:
     """
 
     listener: Listener
+    shared_memory = False
     filling: set["Link"]  # Those of the context that are gathering a batch.
 
     def __init__(self, name: str, address: str, key: bytes, opened: pb.OpenReply) -> None:
@@ -99,6 +102,18 @@ class Link:
         for lane in self.live_lanes():
             lane.limit = 0  # So that its next op checks.
         self.post(None)
+
+    @property
+    def nearby(self) -> bool:
+        """Whether to take the shortcut. A proxy or a tunnel that was dialled is not bypassed."""
+        opened = self.opened
+        if not (self.shared_memory and opened.machine and opened.machine == machine()):
+            return False
+        dialled, own = parse_address(self.address), parse_address(opened.listen, listening=True)
+        any_name = own.host in ("0.0.0.0", "::") or (
+            dialled.host == "localhost" and own.is_loopback
+        )
+        return dialled.port == own.port and (dialled.host == own.host or any_name)
 
     @property
     def dormant(self) -> bool:

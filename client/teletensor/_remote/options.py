@@ -27,6 +27,7 @@ class Options:
     task: int
     reconnect_timeout: float
     credentials: Credentials
+    shared_memory: bool = True
 
     def __post_init__(self) -> None:
         for name in ("timeout", "lease", "reconnect_timeout"):

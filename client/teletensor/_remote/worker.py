@@ -25,6 +25,7 @@ class Opened:
     credentials: Credentials
     request: pb.OpenRequest
     reply: pb.OpenReply
+    shared_memory: bool
 
 
 class Worker:
@@ -40,6 +41,7 @@ class Worker:
             opened.address_space, str(opened.address), opened.request.key, opened.reply
         )
         self.link.listener, self.link.filling = listener, waits.filling
+        self.link.shared_memory = opened.shared_memory
         self.link.bytes_received = opened.reply.ByteSize()
         self.bulk = Bulk(self.link, Stub(opened.address, opened.credentials, bulk=True), waits)
         self.credentials = opened.credentials

@@ -13,6 +13,8 @@ from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError
 from teletensor._wire.protocol import CHUNK_BYTES
 
+Chunk = bytes | memoryview  # A serialized message, or bare data that is valid until the next.
+
 _DATA_TAG = 0x0A  # Field 1, length-delimited.
 
 
@@ -20,7 +22,7 @@ def header_chunk(header: pb.Header) -> bytes:
     return pb.Chunk(header=header).SerializeToString()
 
 
-def write_value(header: pb.Header, array: codec.Array, dtype: dtypes.DType) -> Iterator[bytes]:
+def write_value(header: pb.Header, array: codec.Array, dtype: dtypes.DType) -> Iterator[Chunk]:
     """The chunks of one value, from `header.offset` on. This sets `header.value`."""
     size = codec.wire_size(array, dtype)
     if size <= CHUNK_BYTES:
@@ -32,14 +34,16 @@ def write_value(header: pb.Header, array: codec.Array, dtype: dtypes.DType) -> I
         yield from write_data(array, dtype, header.offset)
 
 
-def write_data(array: codec.Array, dtype: dtypes.DType, offset: int) -> Iterator[bytes]:
+def write_data(array: codec.Array, dtype: dtypes.DType, offset: int) -> Iterator[Chunk]:
     for piece in codec.encode_pieces(array, dtype):
         if offset < len(piece):
-            yield _data_chunk(piece[offset:])
+            yield piece[offset:]
         offset = max(offset - len(piece), 0)
 
 
-def _data_chunk(piece: memoryview) -> bytes:
+def serialize(piece: Chunk) -> bytes:
+    if isinstance(piece, bytes):
+        return piece
     prefix = bytearray([_DATA_TAG])
     size = len(piece)
     while size > 0x7F:
@@ -49,9 +53,9 @@ def _data_chunk(piece: memoryview) -> bytes:
     return b"".join((prefix, piece))
 
 
-def read_header(chunks: Iterator[bytes]) -> pb.Header:
+def read_header(chunks: Iterator[Chunk]) -> pb.Header:
     try:
-        chunk = pb.Chunk.FromString(next(chunks, b""))
+        chunk = pb.Chunk.FromString(bytes(next(chunks, b"")))
     except DecodeError:
         raise InvalidArgumentError("a chunk is not a valid message") from None
     if not chunk.HasField("header"):
@@ -71,7 +75,7 @@ class Assembly:
             codec.check_size(dtypes.from_code(value.dtype), value.shape, size)
             self.data = self._buffer = codec.aligned_array((size,), dtypes.uint8.dtype)
 
-    def fill(self, chunks: Iterator[bytes], position: int) -> None:
+    def fill(self, chunks: Iterator[Chunk], position: int) -> None:
         """Reads the rest of the data from `chunks`, which start at `position`."""
         size = self.value.bulk_size
         if position > self.received:
@@ -93,7 +97,9 @@ class Assembly:
             position = end
 
 
-def _chunk_data(chunk: bytes) -> codec.Bytes:
+def _chunk_data(chunk: Chunk) -> codec.Bytes:
+    if isinstance(chunk, memoryview):
+        return np.frombuffer(chunk, np.uint8)
     if chunk[:1] == bytes([_DATA_TAG]):
         size = 0
         for index, byte in enumerate(chunk[1:6]):

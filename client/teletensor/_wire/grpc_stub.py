@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -10,8 +12,10 @@ import grpc
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import Address
+from teletensor._wire.chunks import Chunk, serialize
 from teletensor._wire.credentials import Credentials
 from teletensor._wire.errors import FailedPreconditionError
+from teletensor._wire.grpc_shortcut import ShortcutCall
 from teletensor._wire.protocol import MAX_MESSAGE_BYTES
 
 SERVICE = "teletensor.v1.Worker"
@@ -93,10 +97,38 @@ class Stub:
         self.status = method("unary_unary", "Status", pb.StatusRequest, pb.StatusReply)
         self.evict = method("unary_unary", "Evict", pb.EvictRequest, pb.EvictReply)
         self.health: Any = self._channel.unary_unary("/grpc.health.v1.Health/Check")
-        self.link = method("stream_stream", "Link")
-        self.upload = method("stream_unary", "Upload", reply=pb.UploadReply)
-        self.download = method("unary_stream", "Download", pb.DownloadRequest)
-        self.pull = method("unary_stream", "Pull", pb.Ticket)
+        self._link = method("stream_stream", "Link")
+        self._upload = _Method(
+            self._channel.stream_unary(f"/{SERVICE}/Upload", serialize, pb.UploadReply.FromString),
+            credentials.token,
+        )
+        self._download = method("unary_stream", "Download", pb.DownloadRequest)
+        self._pull = method("unary_stream", "Pull", pb.Ticket)
+        self._shortcut = method("unary_stream", "Shortcut", pb.ShortcutRequest, pb.ShortcutReply)
+        self._shortcut_works = True
+
+    # With `nearby`, these take the shortcut.
+
+    def link(self, messages: Iterator[bytes], nearby: bool = False) -> Any:
+        return self._short(nearby, messages, link=True) or self._link(messages)
+
+    def upload(self, stream: Iterator[Chunk], nearby: bool = False) -> Any:
+        """A future."""
+        return self._short(nearby, stream, upload=True) or self._upload.future(stream)
+
+    def download(self, request: pb.DownloadRequest, nearby: bool = False) -> Any:
+        return self._short(nearby, None, download=request) or self._download(request)
+
+    def pull(self, ticket: pb.Ticket) -> Any:
+        return self._short(ticket.nearby, None, pull=ticket) or self._pull(ticket)
+
+    def _short(
+        self, nearby: bool, outgoing: Iterator[Chunk] | None, **method: Any
+    ) -> ShortcutCall | None:
+        if not (nearby and self._shortcut_works):
+            return None
+        give_up = partial(setattr, self, "_shortcut_works", False)
+        return ShortcutCall(self._shortcut(pb.ShortcutRequest(**method)), give_up, outgoing)
 
     def close(self) -> None:
         self._channel.close()

@@ -71,7 +71,7 @@ class OpenRequest(_message.Message):
     def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., key: _Optional[bytes] = ..., lease_seconds: _Optional[float] = ..., address_space: _Optional[str] = ..., address: _Optional[str] = ..., known_catalogs: _Optional[_Iterable[str]] = ..., peer_ca: _Optional[bytes] = ..., release: _Optional[str] = ..., client: _Optional[str] = ...) -> None: ...
 
 class OpenReply(_message.Message):
-    __slots__ = ("version", "incarnation", "context", "lease_seconds", "devices", "advertised_address", "credit", "catalog_hash", "catalog", "error", "give_way_seconds", "memory_limit")
+    __slots__ = ("version", "incarnation", "context", "lease_seconds", "devices", "advertised_address", "credit", "catalog_hash", "catalog", "error", "give_way_seconds", "memory_limit", "machine", "listen")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,8 @@ class OpenReply(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     GIVE_WAY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    LISTEN_FIELD_NUMBER: _ClassVar[int]
     version: int
     incarnation: int
     context: int
@@ -96,7 +98,9 @@ class OpenReply(_message.Message):
     error: Error
     give_way_seconds: float
     memory_limit: int
-    def __init__(self, version: _Optional[int] = ..., incarnation: _Optional[int] = ..., context: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., devices: _Optional[_Iterable[str]] = ..., advertised_address: _Optional[str] = ..., credit: _Optional[int] = ..., catalog_hash: _Optional[str] = ..., catalog: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., give_way_seconds: _Optional[float] = ..., memory_limit: _Optional[int] = ...) -> None: ...
+    machine: str
+    listen: str
+    def __init__(self, version: _Optional[int] = ..., incarnation: _Optional[int] = ..., context: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., devices: _Optional[_Iterable[str]] = ..., advertised_address: _Optional[str] = ..., credit: _Optional[int] = ..., catalog_hash: _Optional[str] = ..., catalog: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., give_way_seconds: _Optional[float] = ..., memory_limit: _Optional[int] = ..., machine: _Optional[str] = ..., listen: _Optional[str] = ...) -> None: ...
 
 class ContextKey(_message.Message):
     __slots__ = ("incarnation", "key")
@@ -115,7 +119,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("pid", "contexts", "live_tensors", "live_bytes", "devices", "release", "tensorflow", "uptime_seconds", "functions", "context_list", "max_memory", "restarts")
+    __slots__ = ("pid", "contexts", "live_tensors", "live_bytes", "devices", "release", "tensorflow", "uptime_seconds", "functions", "context_list", "max_memory", "restarts", "fused_ops")
     PID_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     LIVE_TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +132,7 @@ class StatusReply(_message.Message):
     CONTEXT_LIST_FIELD_NUMBER: _ClassVar[int]
     MAX_MEMORY_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    FUSED_OPS_FIELD_NUMBER: _ClassVar[int]
     pid: int
     contexts: int
     live_tensors: int
@@ -140,7 +145,8 @@ class StatusReply(_message.Message):
     context_list: _containers.RepeatedCompositeFieldContainer[ContextStatus]
     max_memory: int
     restarts: int
-    def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., functions: _Optional[int] = ..., context_list: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., max_memory: _Optional[int] = ..., restarts: _Optional[int] = ...) -> None: ...
+    fused_ops: int
+    def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., functions: _Optional[int] = ..., context_list: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., max_memory: _Optional[int] = ..., restarts: _Optional[int] = ..., fused_ops: _Optional[int] = ...) -> None: ...
 
 class ContextStatus(_message.Message):
     __slots__ = ("context", "user", "client", "live_tensors", "live_bytes", "connected", "silent_seconds")
@@ -534,20 +540,44 @@ class DownloadRequest(_message.Message):
     def __init__(self, context: _Optional[_Union[ContextKey, _Mapping]] = ..., handles: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class Ticket(_message.Message):
-    __slots__ = ("incarnation", "context", "secret", "address", "offset", "name")
+    __slots__ = ("incarnation", "context", "secret", "address", "offset", "name", "nearby")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    NEARBY_FIELD_NUMBER: _ClassVar[int]
     incarnation: int
     context: int
     secret: bytes
     address: str
     offset: int
     name: str
-    def __init__(self, incarnation: _Optional[int] = ..., context: _Optional[int] = ..., secret: _Optional[bytes] = ..., address: _Optional[str] = ..., offset: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
+    nearby: bool
+    def __init__(self, incarnation: _Optional[int] = ..., context: _Optional[int] = ..., secret: _Optional[bytes] = ..., address: _Optional[str] = ..., offset: _Optional[int] = ..., name: _Optional[str] = ..., nearby: bool = ...) -> None: ...
+
+class ShortcutRequest(_message.Message):
+    __slots__ = ("link", "upload", "download", "pull")
+    LINK_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_FIELD_NUMBER: _ClassVar[int]
+    DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
+    PULL_FIELD_NUMBER: _ClassVar[int]
+    link: bool
+    upload: bool
+    download: DownloadRequest
+    pull: Ticket
+    def __init__(self, link: bool = ..., upload: bool = ..., download: _Optional[_Union[DownloadRequest, _Mapping]] = ..., pull: _Optional[_Union[Ticket, _Mapping]] = ...) -> None: ...
+
+class ShortcutReply(_message.Message):
+    __slots__ = ("socket", "secret", "uploaded")
+    SOCKET_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    UPLOADED_FIELD_NUMBER: _ClassVar[int]
+    socket: bytes
+    secret: bytes
+    uploaded: UploadReply
+    def __init__(self, socket: _Optional[bytes] = ..., secret: _Optional[bytes] = ..., uploaded: _Optional[_Union[UploadReply, _Mapping]] = ...) -> None: ...
 
 class Catalog(_message.Message):
     __slots__ = ("ops",)

@@ -1,6 +1,7 @@
 """TensorFlow's devices, and values going in and out of them."""
 
 import re
+from weakref import WeakSet
 
 import numpy as np
 import tensorflow as tf
@@ -49,6 +50,9 @@ class Engine:
         self.screen = Screen(policy, self.catalog)
         self.passes = Passes(settings.pass_)
         self.places = Places(policy.root, settings.mount, settings.read_only)
+        self.fuses = not settings.no_fusion
+        self.uses_onednn = private.uses_onednn()
+        self.fused: WeakSet[object] = WeakSet()  # The functions that are no client's.
         self.models_freed = 0  # Each leaves cycles for the garbage collector.
         self.device_names = [
             f"{device.device_type}:{device.name.rpartition(':')[2]}"

@@ -3,6 +3,7 @@
 import math
 import re
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from teletensor._wire import dtypes, worker_pb2 as pb
@@ -21,6 +22,13 @@ from teletensor_server.engine.sizing import ALIASES, VIEWS, Sizer, function_byte
 _BLOCKING = re.compile(
     r"Queue(En|De)queue|BarrierTakeMany|MutexLock|TakeGradient|ReaderRead|GetNext|^Collective"
     r"|^Recv$|^(Ordered)?(Map)?(Stage|Unstage|Peek|StagePeek)(NoKey)?$"
+)
+# Range's size may hang on floats, and in a function the rest mean something else.
+_NEVER_FUSED = OVERWRITE_FIRST_INPUT | {"Range", "Enter", "Exit", "Merge", "Switch", "LoopCond"}
+_NEVER_FUSED |= {"NextIteration", "Placeholder", "PlaceholderV2", "DeviceIndex", "ParallelConcat"}
+# With oneDNN these get other kernels in a graph than in eager mode, which may round otherwise.
+_REPLACED_IN_GRAPHS = re.compile(
+    ".*(Conv|Pool|BatchNorm|Quantize|LRN).*|Softmax|Einsum|BatchMatMul.*|Dequantize|SparseMatrix.*"
 )
 _NODE = re.compile(r"\{\{node \S*?(n\d+)\S*\}\}")
 
@@ -42,6 +50,11 @@ class Kernel:
     # For a plain op: the bytes of an element of its result, and what to multiply the product of
     # its inputs' counts by for a bound on that result.
     itemsize = scale = 0
+    # For an op that may be fused with others: itself as a node, and the inputs whose values, and
+    # not only their shapes, can make its results large.
+    node: pb.Node | None = None
+    input_types: Sequence[int] = ()
+    sizing_inputs: Sequence[int] = ()
 
     def __init__(self, op: str, inputs: int, outputs: int) -> None:
         self.op = op
@@ -132,6 +145,27 @@ class _OpKernel(Kernel):
             and dtypes.resource._code not in input_types + output_types
             and dtypes.string._code not in output_types  # Their size takes an op to find.
         )
+        repeatable = self.op == "ReadVariableOp" or not (
+            definition.is_stateful or self.takes_resource
+        )
+        types = [*input_types[self.takes_resource :], *output_types]
+        if (
+            self._sizer is not None
+            and repeatable
+            and output_types
+            and not (self.blocking or signature.effect or self.op in _NEVER_FUSED)
+            and not (engine.uses_onednn and _REPLACED_IN_GRAPHS.fullmatch(self.op))
+            and all(dtypes.from_code(code)._kind not in ("opaque", "string") for code in types)
+        ):
+            outputs = [pb.TensorType(dtype=code) for code in output_types]
+            self.node = pb.Node(op=self.op, attrs=signature.attrs, outputs=outputs)
+            self.input_types = input_types
+            if self.source is not None or not self._sizer.bounded:
+                self.sizing_inputs = [
+                    number
+                    for number, code in enumerate(input_types)
+                    if number != self.source and dtypes.from_code(code)._kind == "int"
+                ]
 
     def _define(self, engine: Engine, graph: pb.Graph) -> None:
         """Registers `graph` as the function to call, for as long as this kernel lives."""

@@ -12,6 +12,7 @@ from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import cancellation, context, core
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import script_ops
+from tensorflow.python.util import _pywrap_util_port
 
 EagerTensor = Any
 
@@ -54,6 +55,10 @@ class Runtime:
 
     def remove_function(self, name: str) -> None:
         self._context.remove_function(name)
+
+
+def uses_onednn() -> bool:
+    return bool(_pywrap_util_port.IsMklEnabled())
 
 
 def op_definitions() -> Any:

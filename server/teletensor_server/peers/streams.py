@@ -9,7 +9,7 @@ from teletensor_server.state.context import Context
 from teletensor_server.state.slots import Slot
 
 
-def write_slot(engine: Engine, slot: Slot, offset: int = 0) -> Iterator[bytes]:
+def write_slot(engine: Engine, slot: Slot, offset: int = 0) -> Iterator[chunks.Chunk]:
     """The chunks of a finished slot's value from `offset` on, or of its error."""
     error = slot.error
     if error is None:

@@ -46,6 +46,9 @@ class Settings:
     threads: int | None = setting(
         None, values.count(4096), "N", "Kernel threads. Default: one per core."
     )
+    no_fusion: bool = setting(
+        False, values.switch, None, "Never run ops that keep coming together as one function."
+    )
 
     max_lease: float = setting(
         12 * 3600, values.seconds, "SECONDS", "Keep a silent client's tensors; 0 for ever."

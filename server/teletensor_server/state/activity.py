@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.chunks import Chunk
 from teletensor._wire.errors import error_class
 from teletensor._wire.summary import cut
 
@@ -98,7 +99,7 @@ class Activity:
         entry.rate.total += new
         self.ops.total += new
 
-    def counted(self, route: str, stream: Iterator[bytes]) -> Iterator[bytes]:
+    def counted(self, route: str, stream: Iterator[Chunk]) -> Iterator[Chunk]:
         for chunk in stream:
             self.bytes[route] += len(chunk)
             yield chunk

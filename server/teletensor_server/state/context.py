@@ -24,9 +24,10 @@ from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.resources import Resources
 from teletensor_server.state.activity import Activity, Rate, Runner
-from teletensor_server.state.executor import Detail, Executor, Listener, Place
+from teletensor_server.state.executor import Executor, Listener
 from teletensor_server.state.journal import Journal
 from teletensor_server.state.metering import Meter
+from teletensor_server.state.ops import Detail, Place
 from teletensor_server.state.quotas import Account, Contents, Pool
 from teletensor_server.state.shared import Shared
 from teletensor_server.state.slots import CancelToken, Slot, VariableOrder
@@ -89,6 +90,7 @@ class Context:
         self.slots: dict[int, Slot] = {}  # Constants have negative keys.
         self.constants: list[int] = []
         self.executors: dict[int, Executor] = {}
+        self.holding: set[Executor] = set()
         # An op may wait for an import whose handle has been freed.
         self.imports: WeakValueDictionary[int, Slot] = WeakValueDictionary()
         self.ended: pb.Error | None = None

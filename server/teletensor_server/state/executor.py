@@ -3,26 +3,28 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import CancelledError, encode_error
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine, describe_briefly, explain
-from teletensor_server.engine.kernels import Kernel
 from teletensor_server.policy.limits import CREDIT
-from teletensor_server.state.journal import IDLE, CallSite
+from teletensor_server.state import fusion
+from teletensor_server.state.activity import Activity
+from teletensor_server.state.journal import IDLE
 from teletensor_server.state.metering import Meter
 from teletensor_server.state.native_ops import NativeKernel
+from teletensor_server.state.ops import Detail, Marker, Op, outputs_of
 from teletensor_server.state.quotas import SMALL_BYTES
 from teletensor_server.state.slots import CancelToken, Slot
 from teletensor_server.state.timings import Timer
 
 _IDLE_SECONDS = 5.0  # Then the thread ends; new work starts another.
 _BLOCKED_SECONDS = 0.25  # A shorter wait is taken for ordinary work.
+_HOLD_SECONDS = 0.02
 _REPORT_EVERY = CREDIT // 8
 _MAX_INPUTS_SHOWN = 8
 _NOTHING = Slot()
@@ -41,7 +43,9 @@ class Owner(Protocol):
 
     engine: Engine
     meter: Meter
+    activity: Activity
     listener: Listener
+    holding: set["Executor"]  # They keep back ops that nobody has asked for.
 
     def running(
         self, executor: "Executor"
@@ -49,36 +53,6 @@ class Owner(Protocol):
         """Holds for the life of its thread, and gives it a row of the journal."""
 
     def note_error(self, error: pb.Error) -> None: ...
-
-
-class Place(NamedTuple):
-    """A device, as TensorFlow and as the client know it."""
-
-    local: str
-    name: str
-    address: str
-
-
-@dataclass(slots=True)
-class Detail:
-    """What an op that is not plain needs besides."""
-
-    outputs: Sequence[Slot]
-    after: Sequence[Slot]
-    finished: Slot
-
-
-@dataclass(slots=True)
-class Marker:
-    """Something other than an op that waits its turn. Cancelling does not drop it."""
-
-    action: Callable[[], None] | None = None
-    credit: int = 0
-
-
-# Kernel, place, inputs, outputs, id, site, token. A plain op's outputs are one Slot.
-# It is a bare tuple because one is made for every op.
-Op = tuple[Kernel, Place, list[Slot], Any, int, CallSite, CancelToken]
 
 
 class Executor:
@@ -107,6 +81,9 @@ class Executor:
         self._work = threading.Lock()  # Unlocked: there may be work.
         self._running = False
         self._retired = False
+        self._taking = threading.Lock()  # A cancel must not take ops from the middle of a run.
+        self._fuser = fusion.Fuser(owner.engine, owner.meter, self.queue, self._taking, self._hold)
+        self._report_at = _REPORT_EVERY
 
     @property
     def returned(self) -> int:
@@ -172,20 +149,21 @@ class Executor:
 
     def cancel(self, reason: str) -> None:
         markers: list[Marker] = []
-        while True:
-            try:
-                # From the back, so that the thread cannot take an op out of turn.
-                step = self.queue.pop()
-            except IndexError:
-                break
-            if isinstance(step, Marker):
-                markers.append(step)
-            else:
-                self._finish(step, self._locate(encode_error(CancelledError(reason)), step))
-                self._dropped += 1
-        self.queue.extend(reversed(markers))
-        token, self.token = self.token, CancelToken()
-        token.cancel()
+        with self._taking:
+            token, self.token = self.token, CancelToken()
+            while True:
+                try:
+                    # From the back, so that the thread cannot take an op out of turn.
+                    step = self.queue.pop()
+                except IndexError:
+                    break
+                if isinstance(step, Marker):
+                    markers.append(step)
+                else:
+                    self._finish(step, self._locate(encode_error(CancelledError(reason)), step))
+                    self._dropped += 1
+            self.queue.extend(reversed(markers))
+            token.cancel()
         self._listener.credit_returned(self)
         self.wake()
 
@@ -202,10 +180,26 @@ class Executor:
                             self._running = False
                             return
 
+    def _hold(self) -> bool:
+        self._owner.holding.add(self)
+        try:
+            return self._work.acquire(timeout=_HOLD_SECONDS)
+        finally:
+            self._owner.holding.discard(self)
+
     def _drain(self, op_note: memoryview, site_note: memoryview) -> None:
         take, execute, count_of = self.queue.popleft, self._execute, private.count_of
         charge_for, account = self._meter.charge_for, self._meter.account
+        fuser, runs = self._fuser, self._fuser.runs
+        at_boundary = True  # A run of ops may begin here.
         while True:
+            if self._ran >= self._report_at:
+                self._report_at, at_boundary = self._ran + _REPORT_EVERY, True
+                self._listener.credit_returned(self)
+            if at_boundary:
+                at_boundary = False
+                if self._ran >= fuser.due and self._direct and not fuser.singly:
+                    fuser.look(self._ran)
             try:
                 step = take()
             except IndexError:
@@ -213,10 +207,21 @@ class Executor:
             if isinstance(step, Marker):
                 op_note[:] = IDLE
                 self._pass(step)
+                if fuser.singly:
+                    fuser.measure(step)
                 continue
             kernel, place, inputs, output, _, site, _ = step
-            op_note[:] = kernel.label
             site_note[:] = site.label
+            if kernel in runs and self._direct and not fuser.singly:
+                op_note[:] = fusion.LABEL
+                del output  # The fuser counts the references to it.
+                if count := fuser.run(step):
+                    self._ran += count
+                    self._owner.activity.events["fused"] += count
+                    at_boundary = True
+                    continue
+                output = step[3]
+            op_note[:] = kernel.label
             done = False
             if kernel.plain and self._direct:
                 try:
@@ -243,16 +248,14 @@ class Executor:
                 slot = value = _NOTHING  # They would keep memory in use during the next op.
             if not done:
                 self._run_carefully(step, op_note)
+                at_boundary = kernel.node is None
             self._ran += 1
-            if not self._ran % _REPORT_EVERY:
-                self._listener.credit_returned(self)
+            if fuser.singly:
+                fuser.measure(step)
 
     def _pass(self, marker: Marker) -> None:
-        before = self._ran
         self._credits += marker.credit
         self._ran += marker.credit
-        if self._ran // _REPORT_EVERY != before // _REPORT_EVERY:
-            self._listener.credit_returned(self)
         if marker.action is not None:
             self._send_timings()
             marker.action()
@@ -284,10 +287,10 @@ class Executor:
                             timer.flush()
                         start = time.time_ns()
                     if isinstance(kernel, NativeKernel):
-                        results = kernel.perform(place.local, inputs, _outputs(target), token)
+                        results = kernel.perform(place.local, inputs, outputs_of(target), token)
                     else:
                         results = self._meter.run(
-                            kernel, place.local, inputs, _outputs(target), token.kernels
+                            kernel, place.local, inputs, outputs_of(target), token.kernels
                         )
         except Exception as raised:
             error = self._blame(explain(raised), op)
@@ -302,11 +305,11 @@ class Executor:
             size = sum(map(self._owner.engine.size_of, results or ()))
             origin_of_op = (kernel.op, place.name, site)
             timer.add(id, origin_of_op, start, length, waited, size, int(results is None))
-            if not self.queue or any(slot.watchers for slot in _outputs(target)):
+            if not self.queue or any(slot.watchers for slot in outputs_of(target)):
                 timer.flush()  # So that an op whose result is fetched is not lost with the engine.
 
         if results is not None:
-            for slot, value in zip(_outputs(target), results, strict=True):
+            for slot, value in zip(outputs_of(target), results, strict=True):
                 slot.succeed(value)
             if isinstance(target, Detail):
                 target.finished.succeed(None)
@@ -338,7 +341,7 @@ class Executor:
     @staticmethod
     def _finish(op: Op, error: pb.Error) -> None:
         target = op[3]
-        for slot in _outputs(target):
+        for slot in outputs_of(target):
             slot.fail(error)
         if isinstance(target, Detail):
             target.finished.succeed(None)
@@ -359,7 +362,3 @@ class Executor:
         if len(inputs) > _MAX_INPUTS_SHOWN:
             error.inputs.append(f"and {len(inputs) - _MAX_INPUTS_SHOWN} more")
         return self._locate(error, op)
-
-
-def _outputs(target: Slot | Detail) -> Sequence[Slot]:
-    return target.outputs if isinstance(target, Detail) else (target,)

@@ -36,6 +36,7 @@ class Slot:
     contents: Contents | None = None  # For a resource.
     charge: Charge | None = None
     bundle: Sequence["Slot"] = ()  # What a native op's answer came with.
+    constant: bytes | None = None  # Its elements, if the program wrote it in an op.
     thing: object = None  # What the value stands for, such as an open file or a model's function.
     # Its elements. Where there are none, this stays large: such an input bounds no result.
     count = 1 << 40

@@ -25,9 +25,10 @@ from teletensor_server.policy.limits import (
     MIN_SECRET_BYTES,
 )
 from teletensor_server.state.context import Context
-from teletensor_server.state.executor import Executor, Marker, Place
+from teletensor_server.state.executor import Executor
 from teletensor_server.state.journal import CallSite, op_label
 from teletensor_server.state.op_table import kernel_for
+from teletensor_server.state.ops import Marker, Place
 from teletensor_server.state.slots import Slot
 
 _NO_SITE = CallSite(pb.Site())
@@ -146,7 +147,8 @@ class BatchReader:
         for constant in batch.constants:
             self._constants.append(-constant.id)
             # They are shared by ops to come, so a refusal would outlast its cause.
-            context.slots[-constant.id] = self._load(constant.value, context.engine.host, free=True)
+            slot = self._load(constant.value, context.engine.host, free=True)
+            context.slots[-constant.id], slot.constant = slot, constant.value.data
 
     def _ops(self, code: list[int], position: int) -> int:
         """Queues the run of ops at `position`, and returns where it ends."""
@@ -263,6 +265,7 @@ class BatchReader:
         slot = self._context.slot(handle)
         slot.when_done(partial(self._outbox.answer_with, request, opcode))
         if not slot.done:
+            self._touched |= self._context.holding
             self._unanswered.add(mark := object())
             slot.when_done(lambda _: self._unanswered.discard(mark))
         if slot.source is not None and not slot.done:  # An import that no op may ever need.

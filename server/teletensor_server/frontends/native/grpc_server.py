@@ -28,7 +28,7 @@ class Server:
     def __init__(self, worker: Worker, access: Access, address: Address) -> None:
         # Links and early pulls hold a thread each, so the pool must never be what runs out.
         pool = ThreadPoolExecutor(max_workers=1 << 20, thread_name_prefix="rpc")
-        self.service = Service(worker, access)
+        self.service = Service(worker, access, address)
         self._server = grpc.server(pool, [self.service.handler()], [Gate(access)], _OPTIONS)
         self._health = health.HealthServicer()
         self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)

@@ -4,12 +4,14 @@ import itertools
 import logging
 import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import chunks, worker_pb2 as pb
+from teletensor._wire.addresses import Address
 from teletensor._wire.errors import (
     Error,
     FailedPreconditionError,
@@ -17,11 +19,14 @@ from teletensor._wire.errors import (
     UnavailableError,
     WorkerLostError,
     encode_error,
+    wire_text,
 )
 from teletensor._wire.grpc_stub import SERVICE
 from teletensor._wire.protocol import MAX_VERSION, MIN_VERSION, RELEASE
+from teletensor._wire.shortcut import machine
 from teletensor._wire.summary import printable
 from teletensor_server.frontends.native.grpc_access import caller_of
+from teletensor_server.frontends.native.grpc_shortcut import serve_shortcut
 from teletensor_server.frontends.native.grpc_transfers import Transfers
 from teletensor_server.frontends.native.link import Link
 from teletensor_server.peers.pulls import Peers
@@ -34,7 +39,8 @@ _log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, worker: Worker, access: Access) -> None:
+    def __init__(self, worker: Worker, access: Access, address: Address) -> None:
+        self._address = address
         self._worker = worker
         self._access = access
         self._engine = worker.engine
@@ -63,6 +69,8 @@ class Service:
                 method, request.FromString, reply.SerializeToString
             )
 
+        streams = {name: getattr(self._transfers, name) for name in ("upload", "download", "pull")}
+        streams["link"] = self.link
         methods: dict[str, Any] = {
             "Open": unary(self.open, pb.OpenRequest, pb.OpenReply),
             "Close": unary(self.close, pb.ContextKey, pb.CloseReply),
@@ -73,10 +81,15 @@ class Service:
                 self._transfers.upload, response_serializer=pb.UploadReply.SerializeToString
             ),
             "Download": grpc.unary_stream_rpc_method_handler(
-                self._transfers.download, pb.DownloadRequest.FromString
+                self._transfers.download, pb.DownloadRequest.FromString, chunks.serialize
             ),
             "Pull": grpc.unary_stream_rpc_method_handler(
-                self._transfers.pull, pb.Ticket.FromString
+                self._transfers.pull, pb.Ticket.FromString, chunks.serialize
+            ),
+            "Shortcut": grpc.unary_stream_rpc_method_handler(
+                partial(serve_shortcut, streams),
+                pb.ShortcutRequest.FromString,
+                pb.ShortcutReply.SerializeToString,
             ),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
@@ -112,6 +125,8 @@ class Service:
             devices=self._engine.device_names,
             advertised_address=str(self._worker.settings.advertise or ""),
             memory_limit=context.meter.account.limit,
+            machine=machine(),
+            listen=wire_text(str(self._address)),
             credit=CREDIT,
             catalog_hash=catalog.hash,
             catalog=b"" if catalog.hash in request.known_catalogs else catalog.serialized,

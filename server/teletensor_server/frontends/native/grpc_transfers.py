@@ -34,10 +34,10 @@ class Transfers:
         finally:
             self._running.discard(mark)
 
-    def _counted(self, route: str, stream: Iterator[bytes]) -> Iterator[bytes]:
+    def _counted(self, route: str, stream: Iterator[chunks.Chunk]) -> Iterator[chunks.Chunk]:
         return self._worker.activity.counted(route, stream)
 
-    def upload(self, stream: Iterator[bytes], call: grpc.ServicerContext) -> pb.UploadReply:
+    def upload(self, stream: Iterator[chunks.Chunk], call: grpc.ServicerContext) -> pb.UploadReply:
         caller, stream = caller_of(self._access, call), self._counted("upload", stream)
         try:
             header = chunks.read_header(stream)
@@ -52,7 +52,7 @@ class Transfers:
             return pb.UploadReply(error=explain(error))
 
     def _receive(
-        self, context: Context, header: pb.Header, stream: Iterator[bytes]
+        self, context: Context, header: pb.Header, stream: Iterator[chunks.Chunk]
     ) -> pb.UploadReply:
         handle, relayed = key = header.handle, header.relayed
         with context.lock:
@@ -87,7 +87,9 @@ class Transfers:
             context.uploads.pop(key, None)
         return pb.UploadReply(complete=True)
 
-    def download(self, request: pb.DownloadRequest, call: grpc.ServicerContext) -> Iterator[bytes]:
+    def download(
+        self, request: pb.DownloadRequest, call: grpc.ServicerContext
+    ) -> Iterator[chunks.Chunk]:
         try:
             context = self._worker.find(request.context, caller_of(self._access, call))
         except Error as error:
@@ -100,7 +102,7 @@ class Transfers:
                     "download", write_slot(self._worker.engine, context.slot(handle), offset)
                 )
 
-    def pull(self, ticket: pb.Ticket, call: grpc.ServicerContext) -> Iterator[bytes]:
+    def pull(self, ticket: pb.Ticket, call: grpc.ServicerContext) -> Iterator[chunks.Chunk]:
         try:
             context = self._worker.find_exporter(ticket)
         except Error as error:

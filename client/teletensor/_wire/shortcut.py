@@ -1,0 +1,101 @@
+"""A way around gRPC for two processes on one machine: a Unix socket, and a ring of shared memory.
+
+Neither has a name in any file system, so nothing is left when a process is killed. A gRPC call
+stays open beside each, and still does the authentication, the liveness checks and the errors.
+"""
+
+import contextlib
+import mmap
+import os
+import socket
+import struct
+import sys
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from teletensor._wire.chunks import Chunk
+from teletensor._wire.protocol import CHUNK_BYTES, MAX_MESSAGE_BYTES
+
+SECRET_BYTES = 16
+# Below this, setting up the ring costs more than it saves.
+WORTHWHILE_BYTES = 4 << 20
+
+_SLOTS = 4  # Few, so that they stay in the processor's cache.
+_RING_BYTES = _SLOTS * CHUNK_BYTES
+_FRAME = struct.Struct("<I?")  # A size, and whether the bytes are in the ring's next slot.
+
+
+def machine() -> str:
+    """The same for processes that can reach each other's abstract sockets. Empty if unknown."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return ""
+
+
+def new_ring() -> int:
+    """Its size is sealed: the other process would crash on memory that had been cut off."""
+    assert sys.platform == "linux"
+    import fcntl
+
+    ring = os.memfd_create("teletensor", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.fchmod(ring, 0o600)
+    os.ftruncate(ring, _RING_BYTES)
+    fcntl.fcntl(
+        ring, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+    )
+    return ring
+
+
+class Pipe:
+    """Messages go both ways. With a ring they go one way, and a byte comes back for each slot.
+
+    It takes over `connection` and `ring`. Its methods raise OSError once the other end has gone.
+    """
+
+    def __init__(self, connection: socket.socket, ring: int | None) -> None:
+        connection.settimeout(None)
+        self._socket = connection
+        weakref.finalize(self, connection.close).atexit = False
+        self._read = open(connection.fileno(), "rb", 1 << 16, closefd=False).read  # noqa: SIM115
+        self._used = 0
+        if ring is not None:
+            try:
+                memory = mmap.mmap(ring, _RING_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            finally:
+                os.close(ring)
+            self._ring = np.frombuffer(memory, np.uint8).reshape(_SLOTS, CHUNK_BYTES)
+
+    def send(self, chunk: Chunk) -> None:
+        in_ring = type(chunk) is memoryview
+        if in_ring:
+            if self._used >= _SLOTS and not self._read(1):
+                raise BrokenPipeError
+            # NumPy releases the GIL while it copies.
+            self._ring[self._used % _SLOTS, : len(chunk)] = np.frombuffer(chunk, np.uint8)
+            self._used += 1
+        frame = _FRAME.pack(len(chunk), in_ring)
+        self._socket.sendall(frame if in_ring else frame + chunk, socket.MSG_NOSIGNAL)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        """Data in the ring is valid until the next is asked for. It ends if the other end goes."""
+        with contextlib.suppress(OSError):
+            while len(frame := self._read(_FRAME.size)) == _FRAME.size:
+                size, in_ring = _FRAME.unpack(frame)
+                if in_ring and hasattr(self, "_ring"):
+                    yield self._ring[self._used % _SLOTS, :size].data
+                    self._used += 1
+                    with contextlib.suppress(OSError):  # The sender may have finished and left.
+                        self._socket.send(b"\0", socket.MSG_NOSIGNAL)
+                elif size <= MAX_MESSAGE_BYTES and len(message := self._read(size)) == size:
+                    yield message
+                else:
+                    return
+
+    def shut(self, how: int = socket.SHUT_RDWR) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(how)

@@ -1,0 +1,46 @@
+"""A run of ops as one function."""
+
+import weakref
+from collections.abc import Sequence
+
+from teletensor._wire import dtypes, worker_pb2 as pb
+from teletensor._wire.graphs import placeholder_node
+from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.functions import Library
+from teletensor_server.engine.kernels import Kernel
+from teletensor_server.engine.private import EagerTensor
+
+# With no config, TensorFlow does not rewrite the graph, so the kernels are those of eager ops.
+_ATTRS = ("executor_type", "SINGLE_THREADED_EXECUTOR")
+
+
+class Fused:
+    """Values are numbered through the arguments, and then through the kernels' outputs."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        arguments: Sequence[int],
+        steps: Sequence[tuple[Kernel, Sequence[int]]],
+        results: Sequence[int],
+    ) -> None:
+        """`arguments` are dtypes, and each step has the numbers of its inputs."""
+        nodes = [placeholder_node(dtypes.from_code(code), None) for code in arguments]
+        graph = pb.Graph(nodes=nodes, results=results)
+        for kernel, inputs in steps:
+            assert kernel.node is not None
+            graph.nodes.append(kernel.node)
+            graph.nodes[-1].inputs.extend(inputs)
+        library = Library(engine, scope_name=None)
+        self._name = library.define(graph)
+        (function,) = library.functions
+        for node in function.node_def:  # An op that nothing needs may still have an error to give.
+            function.signature.control_output.append(node.name + "_ran")
+            function.control_ret[node.name + "_ran"] = node.name
+        self._execute, self._count = engine.runtime.execute, len(results)
+        engine.runtime.add_function(function)
+        engine.fused.add(self)
+        weakref.finalize(self, engine.runtime.remove_function, self._name).atexit = False
+
+    def run(self, device: str, arguments: list[EagerTensor]) -> list[EagerTensor]:
+        return self._execute(device, self._name, arguments, _ATTRS, self._count) or []

@@ -1,0 +1,43 @@
+"""An op, as it waits in an executor's queue."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from teletensor_server.engine.kernels import Kernel
+from teletensor_server.state.journal import CallSite
+from teletensor_server.state.slots import CancelToken, Slot
+
+
+class Place(NamedTuple):
+    """A device, as TensorFlow and as the client know it."""
+
+    local: str
+    name: str
+    address: str
+
+
+@dataclass(slots=True)
+class Detail:
+    """What an op that is not plain needs besides."""
+
+    outputs: Sequence[Slot]
+    after: Sequence[Slot]
+    finished: Slot
+
+
+@dataclass(slots=True)
+class Marker:
+    """Something other than an op that waits its turn. Cancelling does not drop it."""
+
+    action: Callable[[], None] | None = None
+    credit: int = 0
+
+
+# Kernel, place, inputs, outputs, id, site, token. A plain op's outputs are one Slot.
+# It is a bare tuple because one is made for every op.
+Op = tuple[Kernel, Place, list[Slot], Any, int, CallSite, CancelToken]
+
+
+def outputs_of(target: Slot | Detail) -> Sequence[Slot]:
+    return target.outputs if isinstance(target, Detail) else (target,)
