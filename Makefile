@@ -6,7 +6,7 @@ COMMA := ,
 # What the generator makes, and where each is committed.
 GENERATED := v1/worker_pb2:client/teletensor/_wire stock/stock_pb2:server/teletensor_server/frontends/stock
 
-.PHONY: demo test test-slow lint bench soak generate check-generated clean
+.PHONY: demo test test-slow lint bench chart soak generate check-generated clean
 .PHONY: cluster cluster-down wheels kubernetes test-cluster test-tools
 
 demo: .venv/.server
@@ -50,8 +50,15 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.bench
-	$(BIN)/teletensor bench $$($(BIN)/python benchmarks/installed_peers.py)
+	$(BIN)/teletensor bench --save .venv/bench.json $$($(BIN)/python benchmarks/installed_peers.py)
+	$(BIN)/python -m benchmarks.gpt2
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/stock_protocol.py
 	$(BIN)/python benchmarks/parallel.py
+
+# From the last `make bench`.
+chart:
+	$(BIN)/python benchmarks/chart.py .venv/bench.json > docs/performance.svg
 
 soak: .venv/.dev
 	$(BIN)/python benchmarks/soak.py
@@ -77,7 +84,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.bench: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[server,bench]'
+	$(BIN)/python -m pip install --quiet --editable '.[server,examples,bench]'
 	touch $@ .venv/.server
 
 .venv/.dev: pyproject.toml | $(BIN)/python

@@ -90,6 +90,8 @@ class Model:
         """Makes one round trip for each token."""
         embeddings, positions = self.weights["wte.weight"], self.weights["wpe.weight"]
         tokens, seen = prompt, 0
+        for layer in self.layers:
+            layer.cache = None
         for _ in range(count):
             x = embeddings[tokens] + positions[seen : seen + len(tokens)]
             seen += len(tokens)

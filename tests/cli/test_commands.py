@@ -83,5 +83,11 @@ def test_demo():
 def test_bench_reports_every_contestant():
     command = [*COMMAND, "bench", "--rounds", "1", "--json"]
     medians = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert set(medians["chain"]) == {"Teletensor", "stock sync", "stock async", "local eager"}
-    assert len(medians) == 11
+    assert set(medians["chain"]) == {
+        "Teletensor",
+        "Teletensor over TCP",
+        "stock sync",
+        "stock async",
+        "local eager",
+    }
+    assert len(medians) == 16

@@ -438,6 +438,38 @@ def keras_fit():
 
 
 @scenario
+def keras_builds_as_it_fits():
+    with tf.device(W0):
+        tf.keras.utils.set_random_seed(0)
+        model = tf.keras.Sequential([tf.keras.layers.Dropout(0.5), tf.keras.layers.Dense(1)])
+        model.compile("sgd", "mse", jit_compile=False)
+        return model.fit(X, X[:, 0], 4, 2, verbose=0, shuffle=False).history["loss"], model(X)
+
+
+@scenario
+def quantized_copies():
+    with tf.device(W0):
+        quantized = tf.quantization.quantize(X, -1, 1, tf.quint8).output
+    with tf.device(W1):
+        return tf.quantization.dequantize(quantized, -1, 1)
+
+
+@scenario
+def an_error_beside_a_blocked_op_across_tasks():
+    with tf.device(W0):
+        queue = tf.queue.FIFOQueue(1, tf.int32)
+
+    @tf.function
+    def both(x):
+        with tf.device(W1):
+            checked = tf.debugging.check_numerics(x, "x")
+        return queue.dequeue(), checked
+
+    with tf.device(W0):
+        return failure(lambda: both(tf.constant(np.nan)))
+
+
+@scenario
 def several_threads():
     found = {}
 

@@ -16,7 +16,7 @@ from tests.support.workers import Daemon, eventually, run, status
 
 # It evaluates each line in the scope of the first worker.
 CLIENT = """
-import gc, json, sys, tensorflow as tf
+import gc, json, sys, time, tensorflow as tf
 from tensorflow.python.eager import context
 cluster = tf.train.ClusterSpec({"worker": sys.argv[1:]})
 tf.config.experimental_connect_to_cluster(cluster, make_master_device_default=False)
@@ -89,6 +89,11 @@ def test_the_policy_covers_a_component_and_nothing_hangs(client):
     outer = f"tf.function(lambda: on(1, lambda: tf.strings.length({inner})))()"
     assert "PermissionDenied" in client(f"at_home(lambda: {outer})")
     assert client("int(tf.add(1, 2))") == "3"
+
+
+def test_the_error_of_an_op_with_no_output_is_not_lost(client):
+    answer = client("(tf.print('x'), time.sleep(0.3), tf.add(1, 2).numpy())  # alone")
+    assert answer.startswith("PermissionDeniedError") and "an earlier PrintV2 failed" in answer
 
 
 def test_the_data_root_serves_checkpoints(client):

@@ -179,11 +179,14 @@ def bench(
         typer.Option(exists=True, dir_okay=False, help="A script that adds a column; repeatable."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the medians as JSON.")] = False,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Write them here too.")
+    ] = None,
 ) -> None:
     """Compare Teletensor with TensorFlow, remote and local, in one interleaved run."""
     from teletensor._cli.bench.runner import run_benchmark
 
-    run_benchmark(rounds, case or [], peer or [], as_json)
+    run_benchmark(rounds, case or [], peer or [], as_json, save)
 
 
 def main() -> None:

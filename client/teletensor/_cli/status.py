@@ -36,6 +36,7 @@ def worker_status(address: Address, credentials: Credentials, timeout: float) ->
         "live_tensors": reply.live_tensors,
         "live_bytes": reply.live_bytes,
         "functions": reply.functions,
+        "fused_ops": reply.fused_ops,
         "devices": list(reply.devices),
         "version": reply.release,
         "tensorflow": reply.tensorflow,

@@ -119,6 +119,9 @@ def _pin_seeds(graph: Any) -> bool:
     for node in graph.node:
         again = {"ShuffleDatasetV3": "reshuffle", "RandomDatasetV2": "rerandomize"}.get(node.op)
         if again and not node.attr[f"{again}_each_iteration"].b:
+            constants = [nodes.get(name) for name in node.input[-3:]]
+            if any(each is None or each.op != "Const" for each in constants):
+                continue
             *seeds, generator = (nodes[name].attr["value"].tensor for name in node.input[-3:])
             if not any(map(tf.make_ndarray, seeds)):
                 digest = hashlib.sha256(_SALT + generator.SerializeToString()).digest()

@@ -13,10 +13,12 @@ import numpy as np
 
 from teletensor._wire.codec import Array
 
+OURS, OVER_TCP = "Teletensor", "Teletensor over TCP"
 CHAIN_OPS = 10_000
 _FETCHES = 300
 _STEPS = 100
 _REPEATS = 500
+_PRODUCTS = 5
 _BULK_ELEMENTS = (256 << 20) // 4
 
 
@@ -25,6 +27,7 @@ class Contestant:
 
     name: str
     remote = True  # If not, it has no transfers to time.
+    far = False  # Its workers are behind the long link, and it runs only the cases for that.
     trains = False  # It has the three methods for training.
     add: Callable[[Any, Any], Any]
 
@@ -75,11 +78,11 @@ def _chain(contestant: Contestant) -> float:
     return seconds
 
 
-def _op_and_fetch(contestant: Contestant) -> float:
+def _op_and_fetch(contestant: Contestant, count: int = _FETCHES) -> float:
     one = contestant.put(np.ones(4, np.float32), 0)
     times = []
     with contestant.on(0):
-        for _ in range(_FETCHES):
+        for _ in range(count):
             started = time.perf_counter()
             result = contestant.get(contestant.add(one, one))
             times.append(time.perf_counter() - started)
@@ -129,7 +132,7 @@ def _between_workers(contestant: Contestant) -> float:
     return seconds
 
 
-def _training(contestant: Contestant, *, traced: bool) -> float:
+def _training(contestant: Contestant, *, traced: bool, steps: int = _STEPS) -> float:
     rng = np.random.default_rng(0)
     shapes = ((784, 128), (128,), (128, 10), (10,))
     with contestant.on(0):
@@ -141,13 +144,13 @@ def _training(contestant: Contestant, *, traced: bool) -> float:
         first = contestant.get(step(x, y))
         contestant.get(step(x, y))
         started = time.perf_counter()
-        for _ in range(_STEPS):
+        for _ in range(steps):
             loss = step(x, y)
         contestant.get(weights[-1].read_value())
         last = contestant.get(loss)
         seconds = time.perf_counter() - started
-    _check(contestant.name, 2 < first < 3 and last < 0.1)
-    return seconds / _STEPS
+    _check(contestant.name, 2 < first < 3 and last < (0.1 if steps == _STEPS else first / 2))
+    return seconds / steps
 
 
 def _repeated(contestant: Contestant, *, reads: bool) -> float:
@@ -165,24 +168,43 @@ def _repeated(contestant: Contestant, *, reads: bool) -> float:
     return seconds / _REPEATS
 
 
+def _matmul(contestant: Contestant) -> float:
+    data = np.random.default_rng(0).random((2048, 2048), np.float32)
+    with contestant.on(0):
+        x = contestant.put(data, 0)
+        contestant.get(x[0, 0])
+        started = time.perf_counter()
+        for _ in range(_PRODUCTS):
+            product = x @ x
+        corner = contestant.get(product[-1, -1])
+        seconds = time.perf_counter() - started
+    _check(contestant.name, np.isclose(corner, data[-1] @ data[:, -1], rtol=1e-4))
+    return seconds / _PRODUCTS
+
+
 class Case(NamedTuple):
     title: str
     run: Callable[[Contestant], float]
-    target: float | None  # How many times faster than stock TensorFlow we have to be.
     transfer: bool = False
     training: bool = False
+    far: bool = False
 
 
+_step = partial(_training, traced=False)
 CASES = {
-    "chain": Case(f"chain of {CHAIN_OPS:,} small ops", _chain, 8),
-    "fetch": Case("one op and its fetch", _op_and_fetch, 1.2),
-    "upload": Case("upload of 256 MiB", _upload, 3, transfer=True),
-    "download": Case("download of 256 MiB", _download, 0.9, transfer=True),
-    "copy": Case("256 MiB worker to worker", _between_workers, 0.9, transfer=True),
-    "step": Case("MLP step, op by op", partial(_training, traced=False), 8, training=True),
-    "traced": Case("MLP step, traced", partial(_training, traced=True), 1, training=True),
-    "read": Case("variable read", partial(_repeated, reads=True), None, training=True),
-    "call": Case("call of an empty function", partial(_repeated, reads=False), None, training=True),
+    "chain": Case(f"chain of {CHAIN_OPS:,} small ops", _chain),
+    "fetch": Case("one op and its fetch", _op_and_fetch),
+    "upload": Case("upload of 256 MiB", _upload, transfer=True),
+    "download": Case("download of 256 MiB", _download, transfer=True),
+    "copy": Case("256 MiB worker to worker", _between_workers, transfer=True),
+    "step": Case("MLP step, op by op", _step, training=True),
+    "traced": Case("MLP step, traced", partial(_training, traced=True), training=True),
+    "read": Case("variable read", partial(_repeated, reads=True), training=True),
+    "call": Case("call of an empty function", partial(_repeated, reads=False), training=True),
+    "matmul": Case("2048 x 2048 matmul", _matmul, training=True),
+    "far_chain": Case("20 ms link: the chain", _chain, far=True),
+    "far_fetch": Case("20 ms link: op and fetch", partial(_op_and_fetch, count=10), far=True),
+    "far_step": Case("20 ms link: MLP step, op by op", partial(_step, steps=10), far=True),
 }
 
 
@@ -196,4 +218,5 @@ def compete(start: Callable[[], AbstractContextManager[Contestant]]) -> None:
             for line in sys.stdin:
                 case = CASES[line.strip()]
                 runs = contestant.remote >= case.transfer and contestant.trains >= case.training
+                runs &= contestant.far == case.far
                 print(case.run(contestant) if runs else "", file=answers)

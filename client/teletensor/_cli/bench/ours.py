@@ -1,17 +1,20 @@
-"""Teletensor as a contestant, with default settings."""
+"""Teletensor as a contestant, with default settings, with `tcp` only, or `far` away."""
 
 import operator
+import secrets
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import teletensor as tt
-from teletensor._cli.bench.cases import Contestant, compete
+from teletensor._cli.bench.cases import OURS, OVER_TCP, Contestant, compete
+from teletensor._cli.bench.delay import delayed
+from teletensor._launch.process import WorkerProcess
 from teletensor._wire.codec import Array
 
 
 class Teletensor(Contestant):
-    name = "Teletensor"
     trains = True
 
     def __init__(self, context: tt.Context) -> None:
@@ -50,10 +53,17 @@ class Teletensor(Contestant):
 
 
 @contextmanager
-def _start() -> Iterator[Contestant]:
-    with tt.local(workers=2) as context:
-        yield Teletensor(context)
+def _start(mode: str = "") -> Iterator[Contestant]:
+    with ExitStack() as stack:
+        if mode == "far":
+            stack.callback((worker := WorkerProcess(token := secrets.token_hex(16))).stop)
+            context = tt.connect(delayed(stack, worker.address()), token=token)
+        else:
+            context = tt.local(workers=2, shared_memory=mode != "tcp")
+        contestant = Teletensor(stack.enter_context(context))
+        contestant.name, contestant.far = OVER_TCP if mode == "tcp" else OURS, mode == "far"
+        yield contestant
 
 
 if __name__ == "__main__":
-    compete(_start)
+    compete(lambda: _start(*sys.argv[1:]))

@@ -3,50 +3,88 @@
 import os
 import platform
 
-from teletensor._cli.bench.cases import CASES
+from teletensor._cli.bench.cases import CASES, OURS, OVER_TCP
 from teletensor._wire.summary import format_bytes
 
 # Seconds, or bytes for memory, by case and contestant.
 Medians = dict[str, dict[str, float]]
 
-IMPORT_TIME, IMPORT_MEMORY = "import_time", "import_memory"
-_ROWS = {name: (case.title, case.target) for name, case in CASES.items()} | {
-    IMPORT_TIME: ("import, time", 5),
-    IMPORT_MEMORY: ("import, memory", 5),
+IMPORT_TIME, IMPORT_MEMORY, START = "import_time", "import_memory", "start"
+TITLES = {name: case.title for name, case in CASES.items()} | {
+    IMPORT_TIME: "import, time",
+    IMPORT_MEMORY: "import, memory",
+    START: "tt.local() to a result; stock's import",
 }
+STOCK, LOCAL = "stock", "local eager"
+# A case, our contestant, the other, and how many times faster we have to be.
+_TARGETS = [
+    ("chain", OURS, STOCK, 20),
+    ("chain", OURS, LOCAL, 2),
+    ("step", OURS, LOCAL, 2),
+    ("step", OURS, STOCK, 8),
+    ("traced", OURS, STOCK, 1.5),
+    ("fetch", OURS, STOCK, 2),
+    ("fetch", OVER_TCP, STOCK, 1.2),
+    ("matmul", OURS, LOCAL, 0.95),
+    ("upload", OVER_TCP, STOCK, 5),
+    ("download", OVER_TCP, STOCK, 1.2),
+    ("copy", OVER_TCP, STOCK, 1.2),
+    ("upload", OURS, STOCK, 10),
+    ("download", OURS, STOCK, 3),
+    (IMPORT_TIME, OURS, STOCK, 5),
+    (IMPORT_MEMORY, OURS, STOCK, 5),
+    (START, OURS, STOCK, 1 / 1.3),
+]
 
 
-def print_report(medians: Medians, rounds: int) -> None:
-    names = dict.fromkeys(name for results in medians.values() for name in results)
-    others = [name for name in names if name != "Teletensor" and not name.startswith("stock")]
-    rows = [["case", "Teletensor", "stock", "vs stock", "target", *others]]
-    for case, results in medians.items():
-        title, target = _ROWS[case]
-        show = format_bytes if case == IMPORT_MEMORY else _format_seconds
-        ours = results["Teletensor"]
-        stock = min(value for name, value in results.items() if name.startswith("stock"))
-        verdict = f"{target:g}x {'met' if stock / ours >= target else 'MISSED'}" if target else ""
-        row = [title, show(ours), show(stock), _times(stock / ours), verdict]
-        for name in others:
-            theirs = results.get(name)
-            row.append("" if theirs is None else f"{show(theirs)} ({_times(theirs / ours)})")
-        rows.append(row)
+def faster_modes(results: dict[str, float]) -> dict[str, float]:
+    """With one figure for TensorFlow's sync and async clients: the better."""
+    merged: dict[str, float] = {}
+    for name, value in results.items():
+        name = name.removesuffix(" sync").removesuffix(" async")
+        merged[name] = min(value, merged.get(name, value))
+    return merged
+
+
+def print_table(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in (rows[0], ["-" * width for width in widths], *rows[1:]):
         print("|", " | ".join(map(str.ljust, row, widths)), "|")
+
+
+def print_report(medians: Medians, rounds: int) -> None:
+    medians = {case: faster_modes(results) for case, results in medians.items()}
+    others = [*dict.fromkeys(name for each in medians.values() for name in each if name != OURS)]
+    rows = [["case", OURS, *others]]
+    for case, results in medians.items():
+        show, ours = format_bytes if case == IMPORT_MEMORY else format_seconds, results[OURS]
+        rows.append([TITLES[case], show(ours)])
+        for theirs in map(results.get, others):
+            rows[-1].append("" if theirs is None else f"{show(theirs)} ({times(theirs / ours)})")
+    print_table(rows)
+    rows = [["case", "of", "against", "ratio", "target"]]
+    for case, own, other, target in _TARGETS:
+        if case in medians:
+            ratio = medians[case][other] / medians[case][own]
+            verdict = f"{target:.3g}x {'met' if ratio >= target else 'MISSED'}"
+            rows.append([TITLES[case], own, other, times(ratio), verdict])
+    if rows[1:]:
+        print()
+        print_table(rows)
     print(
         f"\nMedians of {rounds} interleaved rounds on {os.cpu_count()} cores, "
         f"Python {platform.python_version()}.\n"
         "stock is TensorFlow's own remote execution, in its faster mode for each case.\n"
+        "Over TCP is with shared_memory=False, as from another machine.\n"
         "A ratio is their figure over ours, so above 1x Teletensor is ahead."
     )
 
 
-def _times(ratio: float) -> str:
+def times(ratio: float) -> str:
     return f"{ratio:.1f}x" if ratio >= 2 else f"{ratio:.2f}x"
 
 
-def _format_seconds(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.0f} ms" if seconds >= 0.01 else f"{seconds * 1e6:.0f} µs"

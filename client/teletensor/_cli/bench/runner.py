@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from teletensor._cli.bench.cases import CASES
-from teletensor._cli.bench.report import IMPORT_MEMORY, IMPORT_TIME, Medians, print_report
+from teletensor._cli.bench.cases import CASES, OURS
+from teletensor._cli.bench.report import IMPORT_MEMORY, IMPORT_TIME, START, Medians, print_report
 from teletensor._launch.local import require_server
 from teletensor._wire.errors import InternalError, InvalidArgumentError
 
@@ -19,7 +19,7 @@ from teletensor._wire.errors import InternalError, InvalidArgumentError
 _IMPORT = """
 import os, resource, sys, time
 started = time.perf_counter()
-import {module}
+{statement}
 seconds = time.perf_counter() - started
 if sys.platform == "linux":
     size = int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
@@ -67,31 +67,39 @@ class _Process:
         self._log.close()
 
 
-def run_benchmark(rounds: int, cases: Sequence[str], peers: Sequence[Path], as_json: bool) -> None:
+def run_benchmark(
+    rounds: int, cases: Sequence[str], peers: Sequence[Path], as_json: bool, save: Path | None
+) -> None:
     known = [*CASES, "import"]
     if unknown := set(cases) - set(known):
         raise InvalidArgumentError(f"no case {unknown.pop()!r}; there are {', '.join(known)}")
     require_server("teletensor bench")
     chosen = [case for case in known if case in cases or not cases]
+    ours, stock = (("-m", f"{__package__}.{name}") for name in ("ours", "stock"))
+    near = [ours, (*ours, "tcp"), *((*stock, mode) for mode in ("sync", "async", "local"))]
+    near += [(str(peer),) for peer in peers]
+    far = [(*ours, "far"), (*stock, "sync", "far"), (*stock, "async", "far")]
     medians: Medians = {}
-    if timed := [case for case in chosen if case in CASES]:
-        medians |= _compete(timed, peers, rounds)
+    for commands in (near, far):
+        if timed := [c for c in chosen if c in CASES and CASES[c].far == (commands is far)]:
+            medians |= interleave(commands, timed, rounds)
     if "import" in chosen:
         medians |= _imports(rounds)
     if as_json:
         print(json.dumps(medians, indent=2))
     else:
         print_report(medians, rounds)
+    if save is not None:
+        save.write_text(json.dumps(medians, indent=2))
 
 
-def _compete(cases: list[str], peers: Sequence[Path], rounds: int) -> Medians:
-    commands: list[tuple[str, ...]] = [("-m", f"{__package__}.ours")]
-    commands += [("-m", f"{__package__}.stock", mode) for mode in ("sync", "async", "local")]
+def interleave(commands: Sequence[Sequence[str]], cases: Sequence[str], rounds: int) -> Medians:
+    """Each command is the arguments for a Python that calls `compete`."""
     medians: Medians = {}
     with contextlib.ExitStack() as stack:
         contestants = {}
         _say("starting the contestants")
-        for command in (*commands, *((str(peer),) for peer in peers)):
+        for command in commands:
             process = _Process(*command)
             stack.callback(process.stop)
             contestants[process.read()] = process
@@ -112,19 +120,24 @@ def _compete(cases: list[str], peers: Sequence[Path], rounds: int) -> Medians:
 
 def _imports(rounds: int) -> Medians:
     _say("imports")
-    modules = {"Teletensor": "teletensor", "stock": "tensorflow"}
-    samples: dict[str, list[list[float]]] = {name: [] for name in modules}
+    statements = {
+        OURS: "import teletensor",
+        "stock": "import tensorflow",
+        START: "import teletensor as tt; tt.local(); assert float(tt.ones(()) + 1) == 2",
+    }
+    samples: dict[str, list[list[float]]] = {name: [] for name in statements}
     for _ in range(rounds):
-        for name, module in modules.items():
-            process = _Process("-c", _IMPORT.format(module=module))
+        for name, statement in statements.items():
+            process = _Process("-c", _IMPORT.format(statement=statement))
             samples[name].append([float(word) for word in process.read().split()])
             process.stop()
-    return {
-        case: {
-            name: statistics.median(row[column] for row in rows) for name, rows in samples.items()
-        }
-        for column, case in enumerate((IMPORT_TIME, IMPORT_MEMORY))
-    }
+    seconds, sizes = (
+        {name: statistics.median(row[column] for row in rows) for name, rows in samples.items()}
+        for column in range(2)
+    )
+    del sizes[START]
+    start = {OURS: seconds.pop(START), "stock": seconds["stock"]}
+    return {IMPORT_TIME: seconds, IMPORT_MEMORY: sizes, START: start}
 
 
 def _say(text: str) -> None:

@@ -1,6 +1,8 @@
 """TensorFlow as a contestant: `local`, or on its own servers with a `sync` or `async` client.
 
-With `served` after the mode, that client uses Teletensor's workers in place of its own.
+With `served` after the mode, that client uses Teletensor's workers in place of its own, and with
+`far` it has one worker, behind the long link.
+
 It only ever runs as a process of its own, so the client still imports no TensorFlow.
 """
 
@@ -16,6 +18,7 @@ from typing import Any
 import tensorflow as tf
 
 from teletensor._cli.bench.cases import Contestant, compete
+from teletensor._cli.bench.delay import delayed
 from teletensor._wire.codec import Array
 
 
@@ -85,16 +88,19 @@ def _serve(stack: ExitStack, addresses: list[str], task: int, served: bool) -> N
 
 
 @contextmanager
-def _start(mode: str, served: bool) -> Iterator[Contestant]:
+def _start(mode: str, served: bool, far: bool) -> Iterator[Contestant]:
     with ExitStack() as stack:
         if mode != "local":
-            addresses = _free_addresses(2)
+            addresses = _free_addresses(1 if far else 2)
             for task in range(len(addresses)):
                 _serve(stack, addresses, task, served)
+            addresses = [delayed(stack, each) if far else each for each in addresses]
             cluster = tf.train.ClusterSpec({"worker": addresses})
             tf.config.experimental_connect_to_cluster(cluster, make_master_device_default=False)
             tf.config.experimental.set_synchronous_execution(mode == "sync")
-        yield TensorFlow(mode, served)
+        contestant = TensorFlow(mode, served)
+        contestant.far = far
+        yield contestant
 
 
 def main(mode: str, *arguments: str) -> None:
@@ -103,7 +109,7 @@ def main(mode: str, *arguments: str) -> None:
         _server = tf.distribute.Server(cluster, "worker", int(arguments[0]))
         sys.stdin.read()  # It ends when the client does.
     else:
-        compete(lambda: _start(mode, "served" in arguments))
+        compete(lambda: _start(mode, "served" in arguments, "far" in arguments))
     os._exit(0)  # A clean exit would wait for the servers.
 
 

@@ -17,12 +17,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
+from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, UnimplementedError
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.nodes import Builder, control_inputs, data_inputs, node_of
 from teletensor_server.engine.private import EagerTensor
-from teletensor_server.engine.stock.tensors import Incoming
+from teletensor_server.engine.stock.tensors import Incoming, has_serializing_kernel
 
 SENDS, RECEIVES = {"_Send", "_HostSend"}, {"_Recv", "_HostRecv"}
 
@@ -129,8 +130,8 @@ class Channels:
         for node in list(function.node_def):
             if node.op in SENDS | RECEIVES:
                 dtype = tf.as_dtype(node.attr["T" if node.op in SENDS else "tensor_type"].type)
-                if dtype == tf.resource:
-                    raise UnimplementedError("a function cannot send a resource to another task")
+                if not has_serializing_kernel(dtypes.as_dtype(dtype)):
+                    raise UnimplementedError(f"a function cannot send {dtype.name} to another task")
                 edge = _Edge(key_prefix(node.attr), loops.frames[node.name])
                 rewrite = self._rewrite_send if node.op in SENDS else self._rewrite_receive
                 rewrite(function, node, edge, dtype, loops)

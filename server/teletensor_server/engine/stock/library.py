@@ -82,7 +82,9 @@ def _largest_result(function: Any) -> int:
     for node in function.node_def:
         if node.input and _FILLING.fullmatch(node.op) and node_of(node.input[0]) in constants:
             shape = constants[node_of(node.input[0])].attr["value"].tensor
-            code = node.attr["dtype" if "dtype" in node.attr else "T"].type
+            # Indexing would add the attr. One that was left out is float32.
+            given = node.attr.get("T" if node.op == "Fill" else "dtype")
+            code = dtypes.float32._code if given is None else given.type
             if [dim.size <= 64 for dim in shape.tensor_shape.dim] == [True] and dtypes.is_known(
                 code
             ):
@@ -147,6 +149,11 @@ class Library:
             )
         visible = ChainMap({name: self._functions[name]}, self._private[name], self._functions)
         return foreign.needed_functions(visible, names=[name])
+
+    def has_outputs(self, name: str) -> bool:
+        function = self._functions.get(name)
+        definition = function.signature if function else self._engine.catalog.registered.get(name)
+        return definition is None or bool(definition.output_arg)
 
     def op_kernel(self, op: str, entries: Sequence[bytes], types: Sequence[int]) -> Kernel:
         """`types` are those of its inputs."""

@@ -12,10 +12,11 @@ from tensorflow.core.framework import tensor_pb2
 from teletensor._wire import codec, dtypes
 from teletensor._wire.errors import InvalidArgumentError, UnimplementedError
 from teletensor_server.engine import private
-from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.engine import Engine, describe
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.engine.serialized import clean_tensor
 
+_OBJECTS = ("string", "opaque")
 _MAX_BYTES = (1 << 31) - 1024  # Protobuf's limit, less room for the message around it.
 
 
@@ -48,11 +49,15 @@ class Incoming:
         return bytes(self._proto.SerializeToString())
 
     def tensor(self, engine: Engine, device: str) -> EagerTensor:
-        if self.dtype._in_numpy and (content := self._proto.tensor_content):
+        if self.dtype._kind not in _OBJECTS and (content := self._proto.tensor_content):
             return engine.adopt(codec.decode(content, self.dtype, self.shape), self.dtype, device)
         text = private.make_tensor(self.checked(), engine.host)
         attrs = ("out_type", self.dtype._code)
         return engine.runtime.execute(engine.host, "ParseTensor", [text], attrs, 1)[0]
+
+
+def has_serializing_kernel(dtype: dtypes.DType) -> bool:
+    return dtype._in_numpy or dtype in (dtypes.bfloat16, dtypes.string, dtypes.variant)
 
 
 def serialize(engine: Engine, tensor: EagerTensor) -> bytes:
@@ -60,7 +65,13 @@ def serialize(engine: Engine, tensor: EagerTensor) -> bytes:
         raise UnimplementedError(
             f"TensorFlow's protocol cannot carry a tensor of {size} bytes; the limit is 2 GiB"
         )
-    attrs = ("T", private.dtype_code(tensor))
+    dtype, shape = describe(tensor)
+    if not has_serializing_kernel(dtype):
+        content = codec.encode(engine.elements(tensor, dtype), dtype)
+        proto = tensor_pb2.TensorProto(dtype=dtype._code, tensor_content=content)
+        proto.tensor_shape.ParseFromString(serialize_shape(shape))
+        return bytes(proto.SerializeToString())
+    attrs = ("T", dtype._code)
     (text,) = engine.runtime.execute(engine.host, "SerializeTensor", [tensor], attrs, 1)
     return bytes(private.view(text))
 

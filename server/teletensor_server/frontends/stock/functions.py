@@ -1,6 +1,5 @@
 """Running a stock client's functions: whole, as a component of one, or split among tasks."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -28,12 +27,11 @@ from teletensor_server.state.slots import Slot
 
 
 class Exchange:
-    """One step's sends and receives. A failure cancels the runner, and is kept as the cause."""
+    """One step's sends and receives."""
 
     def __init__(self, runner: Runner, step: int) -> None:
-        self._tenant, self._token, self._step = runner.tenant, runner.token, step
-        self._calls: set[Any] = set()
-        self.error: Exception | None = None
+        self._tenant, self._calls, self._step = runner.tenant, runner.calls, step
+        self._runner = runner
 
     def send(self, key: str, tensor: bytes | None) -> None:
         try:
@@ -71,13 +69,7 @@ class Exchange:
             self.fail(error)
 
     def fail(self, error: Exception) -> None:
-        if not self._token.cancelled:
-            self.error = error.with_traceback(None)
-            self._token.cancel()
-
-    def close(self) -> None:
-        for call in self._calls.copy():
-            call.cancel()
+        self._runner.fail(error)
 
 
 def call_function(runner: Runner, operation: spb.Operation, inputs: list[Slot]) -> list[Slot]:
@@ -96,12 +88,8 @@ def call_function(runner: Runner, operation: spb.Operation, inputs: list[Slot]) 
         raise InvalidArgumentError(f"{name} takes {prepared.inputs} inputs, not {len(inputs)}")
     if prepared.channels is None:
         return runner.run(prepared, device, inputs)
-    exchange = Exchange(runner, operation.step)
-    try:
-        with prepared.channels.running(exchange) as extra, contextlib.closing(exchange):
-            return runner.run(prepared, device, [*inputs, *map(_slot_of, extra)])
-    except Exception as error:
-        raise (exchange.error or error) from None
+    with prepared.channels.running(Exchange(runner, operation.step)) as extra:
+        return runner.run(prepared, device, [*inputs, *map(_slot_of, extra)])
 
 
 def _slot_of(value: Any) -> Slot:
@@ -154,7 +142,16 @@ def _start(runner: Runner, part: Part, inputs: list[Slot]) -> Callable[[], list[
         away = isinstance(slot.thing, Away) and slot.thing
         operation.inputs.append(away.input if away else spb.Input(tensor=values.dump(slot)))
     counts["peer_out"] += request.ByteSize()
-    call = peer.start(request)
+    runner.calls.add(call := peer.start(request))
+
+    def ended(call: Any) -> None:  # A part that is blocked here must not hide this one's error.
+        runner.calls.discard(call)
+        try:
+            peer.result(call)
+        except Exception as error:
+            runner.fail(error)
+
+    call.add_done_callback(ended)
 
     def finish() -> list[Slot]:
         outcome = wait(call)
@@ -221,5 +218,5 @@ def run_component(runner: Runner, operation: spb.Operation, inputs: Callable[[],
     try:
         return call_function(runner, operation, inputs())
     except Exception as error:
-        tenant.rendezvous.abort(operation.step, explain(error))
+        tenant.rendezvous.abort(operation.step, explain(runner.cause or error))
         raise

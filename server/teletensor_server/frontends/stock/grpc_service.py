@@ -238,7 +238,11 @@ class Service(grpc.GenericRpcHandler):
                 request = spb.Enqueue.FromString(data or b"")
                 if self._find(request.context) is not tenant:
                     raise InvalidArgumentError("a stream is for one context")
-                return self._run_items(runner, request)
+                reply = spb.Outcomes()
+                with self._working():
+                    for item in request.items:
+                        items.stream_item(runner, item, reply.outcomes.add())
+                return reply
 
             with self._runner(tenant, call) as runner, tenant.streaming():
                 while data is not None:

@@ -7,8 +7,11 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import (
     AbortedError,
     CancelledError,
+    Error,
     InvalidArgumentError,
     UnimplementedError,
+    encode_error,
+    error_class,
 )
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import explain
@@ -70,11 +73,13 @@ def execute(
         else:
             outputs = _run_op(runner, operation, inputs())
     except Exception as raised:
+        cause = runner.cause or raised
+        runner.cancel_calls()
         tenant.check()
-        error = explain(raised)
+        error = explain(cause)
         error.op = name
         context.note_error(error)
-        raise
+        raise error_class(error.code)(error.message) from None
     if operation.id < 0:
         outcome.tensors.extend(map(values.dump, outputs))
         return
@@ -82,6 +87,26 @@ def execute(
     outcome.shapes.extend([serialize_shape(private.shape_of(slot.value)) for slot in outputs])
     if is_function and not operation.is_component:
         outcome.devices.extend(map(values.device_of, outputs))
+
+
+def stream_item(runner: Runner, item: spb.Item, outcome: spb.Outcome) -> None:
+    """A client does not look at the reply to an op with no output, so its error would be lost.
+
+    The error is kept for the next reply that is looked at, and the ops in between are skipped.
+    """
+    kind, name = item.WhichOneof("kind"), item.operation.name
+    if kind not in ("operation", "sync"):
+        apply(runner.tenant, item)
+    elif kind == "sync" or name in SENDS or runner.tenant.library.has_outputs(name):
+        if runner.deferred is not None:
+            raise error_class(runner.deferred.code)(runner.deferred.message)
+        if kind == "operation":
+            execute(runner, item.operation, outcome)
+    elif runner.deferred is None:
+        try:
+            execute(runner, item.operation, outcome)
+        except Error as error:
+            runner.deferred = encode_error(type(error)(f"an earlier {name} failed: {error}"))
 
 
 def _store(tenant: Tenant, op: int, numbers: Sequence[int], slots: Sequence[Slot]) -> None:
@@ -140,7 +165,6 @@ def _receive(runner: Runner, operation: spb.Operation) -> list[Slot]:
     with runner.token.interrupting(done.set):
         exchange.receive(_copy_key(operation), take)
         done.wait()
-    exchange.close()
     if not arrived or arrived[0] is None:
-        raise exchange.error or CancelledError("the copy was cancelled")
+        raise CancelledError("the copy was cancelled")
     return [tenant.values.load(arrived[0], tenant.cluster.resolve(operation.device))]

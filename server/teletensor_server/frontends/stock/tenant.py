@@ -116,7 +116,19 @@ class Runner:
     def __init__(self, tenant: Tenant, token: CancelToken) -> None:
         self.tenant, self.token = tenant, token
         self.ops_run = self.ops_counted = 0
+        self.cause: Exception | None = None  # Why it was cancelled, if a peer is to blame.
+        self.deferred: pb.Error | None = None  # The error of an op that had no output to carry it.
+        self.calls: set[Any] = set()  # To peers.
         self._note: memoryview | None = None
+
+    def fail(self, error: Exception) -> None:
+        if not self.token.cancelled:
+            self.cause = error.with_traceback(None)
+            self.token.cancel()
+
+    def cancel_calls(self) -> None:
+        for call in self.calls.copy():
+            call.cancel()
 
     @contextmanager
     def running(self) -> Iterator["Runner"]:
