@@ -144,7 +144,7 @@ def test_a_graph_is_checked_before_tensorflow_computes_its_shapes(ctx, tf, outsi
 def test_no_listed_op_has_a_path_or_an_address_that_goes_unchecked(tf):
     from teletensor_server.engine.catalog import Catalog
 
-    definitions = Catalog().definitions
+    definitions = Catalog(()).definitions
     allowed = policy.OpPolicy(Settings())._listed
     assert allowed <= definitions.keys()
     words = ("file", "path", "dir", "url", "address", "target_w", "prefix", "descriptor", "token")

@@ -91,7 +91,9 @@ def test_a_token_in_the_clear_draws_a_warning():
 
 def test_the_docs_have_every_flag():
     page = (Path(__file__).parents[2] / "docs/workers.md").read_text()
-    flags = ["--" + field.name.replace("_", "-") for field in dataclasses.fields(Settings)]
+    flags = [
+        "--" + field.name.rstrip("_").replace("_", "-") for field in dataclasses.fields(Settings)
+    ]
     assert [flag for flag in flags if not re.search(f"`{flag}[ `]", page)] == []
 
 

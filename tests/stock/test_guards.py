@@ -44,9 +44,12 @@ for line in sys.stdin:
 
 @pytest.fixture(scope="module")
 def workers(tmp_path_factory):
-    flags = ["--tf-listen", "127.0.0.1:0", "--context-memory", "64MiB", "--max-lease", "3"]
+    flags = ["--tf-listen", "127.0.0.1:0", "--context-memory", "64MiB"]
     root = tmp_path_factory.mktemp("root")
-    with Daemon(*flags, "--data-root", root, "--cpu-devices", "2") as one, Daemon(*flags) as two:
+    with (
+        Daemon(*flags, "--data-root", root, "--cpu-devices", "2", "--max-lease", "10") as one,
+        Daemon(*flags) as two,
+    ):
         assert one.address and two.address
         yield one, two
 
@@ -148,16 +151,16 @@ def test_what_is_not_served_says_so(client, workers):
 
 
 def test_a_client_that_is_there_outlasts_its_lease_and_one_that_is_not_does_not(client, workers):
-    client("(kept := tf.ones(1000), other := on(1, lambda: tf.ones(1000)))")
+    assert client("len([kept := tf.ones(100), other := on(1, lambda: tf.ones(100))])") == "2"
     client("tf.raw_ops.MatMul(a=kept, b=kept)")  # The error ends its stream to the first worker.
     request = spb.CreateContext(context=7, server={"job": "worker"}, keep_alive_seconds=600)
     with grpc.insecure_channel(workers[0].tf_address) as channel:
         create = channel.unary_unary("/tensorflow.eager.EagerService/CreateContext")
         create(request.SerializeToString(), timeout=30)
-    eventually(lambda: "lease of 3 s ran out" in workers[0].output())
+    eventually(lambda: "lease of 10 s ran out" in workers[0].output(), 60)
     time.sleep(1)
     assert status(workers[0].address)["contexts"] == 1
-    assert client("float(tf.reduce_sum(kept + other))") == "2000.0"
+    assert client("float(tf.reduce_sum(kept + other))") == "200.0"
 
 
 @pytest.mark.slow

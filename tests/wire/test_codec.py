@@ -21,7 +21,7 @@ def read_data(value, stream):
     "array", [LARGE, LARGE.T, LARGE[::-1, ::2], LARGE.astype(">f4"), LARGE.astype(np.int64)]
 )
 def test_chunks_are_valid_protobuf_and_read_back(array):
-    written = list(chunks.write_value(pb.Header(), array, dtypes.float32))
+    written = list(map(chunks.serialize, chunks.write_value(pb.Header(), array, dtypes.float32)))
     assert len(written) > 2
     parsed = b"".join(pb.Chunk.FromString(chunk).data for chunk in written)
     assert parsed == array.astype("<f4").tobytes()

@@ -78,21 +78,25 @@ def dispatch(
     scope = current_scope()
     if device is None:
         device = scope.device
+    # The common case: the inputs are all on one device, and no other is asked for.
+    shared, mixed = None, False
     for handle in inputs:
         if type(handle) is VariableHandle:
-            inputs = _read_variables(signature.op, inputs, device)
-            break
+            return dispatch(
+                signature, _read_variables(signature.op, inputs, device), shapes, device
+            )
+        home = handle.device
+        if home is not shared and home is not None:
+            mixed |= shared is not None
+            shared = home
     if scope.handler is not None:
         return scope.handler.run(signature, inputs, shapes, device)
-    # The common case: the inputs are all on one device, and no other is asked for.
-    shared = None
-    for handle in inputs:
-        if handle.device is not shared and handle.device is not None:
-            if shared is not None:
-                shared = None
-                break
-            shared = handle.device
-    if shared is None or not shared._runs_ops or (device is not None and device is not shared):
+    if (
+        shared is None
+        or mixed
+        or not shared._runs_ops
+        or (device is not None and device is not shared)
+    ):
         shared = place(signature.op, inputs, device)
     return shared._execute(scope.executor, signature, inputs, shapes)
 

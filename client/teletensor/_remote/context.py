@@ -370,7 +370,12 @@ class Context:
 
     def _fetch(self, handles: Sequence[Handle], timeout: float | None = None) -> list[Array]:
         self._check_open()
-        fetch = fetching.Fetch(self._waits, self._current_lanes(), _plain(handles), timeout)
+        lanes = self._current_lanes()
+        if timeout is None and len(handles) == 1 and type(only := handles[0]) is RemoteHandle:
+            array = fetching.fetch_one(self._waits, lanes, only)
+            if array is not None:
+                return [array]
+        fetch = fetching.Fetch(self._waits, lanes, _plain(handles), timeout)
         fetch.inquiry.wait()
         return fetch.finish()
 

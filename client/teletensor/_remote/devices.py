@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Sequence
+from sys import _getframe
+from types import MethodType
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from teletensor._core.callers import program_frame, warn
+from teletensor._core.callers import PACKAGE_FOLDER, warn
 from teletensor._core.device import Device
 from teletensor._core.handle import SMALL_BYTES, Constant, Handle, Shape, Symbol
 from teletensor._core.signature import Signature
@@ -38,6 +40,7 @@ _UPLOADS_AHEAD = 8
 _AHEAD_SHARE = 16
 _ROOM_SECONDS = 10.0  # How long an upload waits for queued ops to free memory.
 
+_new = object.__new__
 _BATON = Constant(dtypes.bool, np.array(True))
 
 
@@ -98,17 +101,25 @@ class RemoteDevice(Device):
                 break
             refs.append(handle.ref)
 
-        frame = program_frame(3)
+        # This is the path of every op, so it spells out `program_frame` and `RemoteHandle()`.
+        frame = _getframe(3)
+        code = frame.f_code
+        while code.co_filename.startswith(PACKAGE_FOLDER) and frame.f_back is not None:
+            frame = frame.f_back
+            code = frame.f_code
         types = signature.outputs
         outputs: Sequence[RemoteHandle]
         if len(types) == 1:
-            id = new_id()
-            outputs = (RemoteHandle(self, id, types[0], shapes[0]),)
+            outputs = (made,) = (_new(RemoteHandle),)
+            made.device, made.dtype, made.shape = self, types[0], shapes[0]
+            made.value = made.mirrors = None
+            made.ref = id = new_id()
+            made.__del__ = MethodType(self._post, id)
         else:
             ids = new_ids(len(types) or 1)
             id = ids[0]
             outputs = [RemoteHandle(self, *each) for each in zip(ids, types, shapes, strict=False)]
-        self._post((lane, self._index, signature, frame.f_code, frame.f_lasti, id, refs))
+        self._post((lane, self._index, signature, code, frame.f_lasti, id, refs))
         lane.spent += 1
         self._link.ops += 1
         if signature.effect:

@@ -13,6 +13,8 @@ from teletensor._wire.protocol import MESSAGE_TARGET_BYTES
 # Past these, both ends forget all definitions, so that a long program's memory stays flat.
 _MAX_DEFINITIONS = 8192
 _MAX_DEFINITION_BYTES = 16 << 20
+_MAX_WORDS = MESSAGE_TARGET_BYTES // 8
+_NO_BATCH = pb.Batch()
 
 
 class Selectable(Protocol):
@@ -49,28 +51,27 @@ class Encoder:
         self._constants: dict[tuple[int, tuple[int, ...], bytes], int] = {}
         self._signature_ids = itertools.count(1)
         self._defined_bytes = 0
-        self._batch = pb.Batch()
+        self._batch = _NO_BATCH
         self._size = 0
 
     def encode(self, items: list[Item]) -> list[pb.Batch]:
         batches = []
         remaining = iter(items)
-        more = True
+        more = any(each is not None for each in items)
         while more:
             self._start_batch()
             more = self._fill(remaining)
-            if self._batch.ListFields():
-                batches.append(self._batch)
-        self._batch = pb.Batch()
+            batches.append(self._batch)
+        self._batch = _NO_BATCH
         return batches
 
     def _start_batch(self) -> None:
         self._batch, self._size = pb.Batch(), 0
-        tables: tuple[Any, ...] = (self._signatures, self._sites, self._codes, self._constants)
-        if max(map(len, tables)) > _MAX_DEFINITIONS or self._defined_bytes > _MAX_DEFINITION_BYTES:
+        most = max(len(self._signatures), len(self._sites), len(self._constants))
+        if most > _MAX_DEFINITIONS or self._defined_bytes > _MAX_DEFINITION_BYTES:
             self._batch.forget = True
             self._defined_bytes = 0
-            for table in tables:
+            for table in (self._signatures, self._sites, self._codes, self._constants):
                 table.clear()
 
     def _fill(self, items: Any) -> bool:
@@ -105,7 +106,7 @@ class Encoder:
                         selected_lane, selected_device = lane, device = instruction.selection
                         code += (-pb.SELECT, lane.id, int(lane.stop_on_error), device)
                     code += self._words(instruction)
-            if self._size >= MESSAGE_TARGET_BYTES or len(code) >= MESSAGE_TARGET_BYTES // 8:
+            if self._size >= MESSAGE_TARGET_BYTES or len(code) >= _MAX_WORDS:
                 full = True
                 break
         self._batch.code.extend(code)
@@ -114,6 +115,8 @@ class Encoder:
 
     def _words(self, instruction: Instruction) -> list[int]:
         words = [-instruction.opcode, *instruction.operands]
+        if instruction.value is None and instruction.ticket is None and instruction.task is None:
+            return words
         batch = self._batch
         payloads: Any = (instruction.value, instruction.ticket, instruction.task)
         tables: Any = (batch.values, batch.tickets, batch.tasks)

@@ -1,17 +1,23 @@
 """Reading values, shapes and summaries from workers."""
 
 from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
 
 import numpy as np
 
 from teletensor._core.handle import Handle, Symbol
+from teletensor._remote.encoder import Instruction
 from teletensor._remote.handles import RemoteHandle
+from teletensor._remote.ids import new_id
 from teletensor._remote.lane import Lane
+from teletensor._remote.patience import POLL_SECONDS
+from teletensor._remote.recording import recorders
 from teletensor._remote.waits import Inquiry, Question, Waits
 from teletensor._remote.worker import Worker
 from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import DeadlineExceededError, InvalidTypeError
+from teletensor._wire.protocol import CHUNK_BYTES
 from teletensor._wire.summary import MAX_BYTES, cut, summarize
 
 _REPR_SECONDS = 3.0
@@ -64,6 +70,37 @@ class Fetch:
             )
             arrays.update(zip(sizes, downloaded, strict=True))
         return [arrays[each] if each in arrays else np.array(each.value) for each in self._handles]
+
+
+def fetch_one(waits: Waits, lanes: Sequence[Lane], handle: RemoteHandle) -> Array | None:
+    """The commonest wait, in as few steps as can be. None if it is not that simple: use `Fetch`."""
+    link = handle.device._link
+    simple = handle.dtype._in_numpy and not recorders and link.ended is None
+    if not simple or any(lane.effects != lane.settled or lane.failed_effects for lane in lanes):
+        return None
+    if handle.shape is None or handle.known_bytes > CHUNK_BYTES or None in handle.shape:
+        return None
+    arrivals: SimpleQueue[pb.Answer] = SimpleQueue()
+    request, patience = new_id(), None
+    try:
+        link.requests[request] = arrivals.put
+        link.post(Instruction(pb.FETCH, (request, handle.ref)))
+        waits.flush()
+        waits.round_trips += 1
+        while True:
+            try:
+                value = arrivals.get(timeout=POLL_SECONDS).value
+                break
+            except Empty:
+                (patience := patience or waits.patience()).check([link])
+    finally:
+        link.requests.pop(request, None)
+    waits.failures.raise_effects(lanes)
+    if value.HasField("error"):
+        raise waits.failures.see(value.error)
+    if value.bulk_size or value.dtype != handle.dtype._code:  # It is not what its rule foretold.
+        return None
+    return np.ndarray(value.shape, handle.dtype.dtype, value.data).copy()
 
 
 def learn_shape(waits: Waits, lanes: Sequence[Lane], handle: Handle) -> None:

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import repeat, starmap
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Protocol
 
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
 
 _LINGER_SECONDS = 0.001
 _SHARED_LINGER_SECONDS = 0.005
-_MAX_ITEMS = 2048  # In one batch, so that the worker can start before it has read them all.
+# In one batch, so that the worker can start before it has read them all. The sender gets the GIL
+# only every 5 ms from a busy program, and must keep up with what that posts meanwhile.
+_MAX_ITEMS = 8192
 _HEARTBEAT_SECONDS = 5.0
 _MAX_LOSSES = 16
 
@@ -223,8 +226,7 @@ class Link:
         self.listener.op_failed(lane, failure)
 
     def _take(self, count: int) -> list[Item]:
-        take = self._inbox.get_nowait
-        return [take() for _ in range(count)]
+        return list(starmap(self._inbox.get_nowait, repeat((), count)))
 
     def _messages(self, first: bytes, epoch: int, answered: threading.Event) -> Iterator[bytes]:
         self.bytes_sent += len(first)
@@ -288,7 +290,7 @@ class Link:
             waited += pause
             before, count = count, self._inbox.qsize()
             left = (len(self.filling) - 2) * _SHARED_LINGER_SECONDS - waited
-            if count == before or left <= 0 or count >= _MAX_ITEMS // 2:
+            if count == before or left <= 0 or count >= _MAX_ITEMS // 8:
                 break
             pause = min(8 * pause, left)
         self.filling.discard(self)

@@ -18,6 +18,11 @@ Chunk = bytes | memoryview  # A serialized message, or bare data that is valid u
 _DATA_TAG = 0x0A  # Field 1, length-delimited.
 
 
+# gRPC allocates and frees buffers for each chunk, and glibc would give each back to the system, to
+# be faulted in again. It keeps twice the largest block that it has seen freed.
+np.empty(8 * CHUNK_BYTES, np.uint8)
+
+
 def header_chunk(header: pb.Header) -> bytes:
     return pb.Chunk(header=header).SerializeToString()
 

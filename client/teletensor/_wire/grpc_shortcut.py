@@ -1,27 +1,19 @@
 """A call whose stream takes the shortcut. It acts as the gRPC call that it stands in for."""
 
-import contextlib
 import hmac
 import socket
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import grpc
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.chunks import Chunk
-from teletensor._wire.shortcut import SECRET_BYTES, Pipe
+from teletensor._wire.shortcut import SECRET_BYTES, BrokenShortcut, Pipe
 
 _HELLO_SECONDS = 5.0
-
-
-class _Broken(grpc.RpcError):
-    def code(self) -> grpc.StatusCode:
-        return grpc.StatusCode.UNAVAILABLE
-
-    def details(self) -> str:
-        return "the worker's socket on this machine could not be used"
 
 
 class ShortcutCall:
@@ -35,11 +27,12 @@ class ShortcutCall:
 
     def cancel(self) -> None:
         self._call.cancel()
+        self._incoming = None  # A reader may have left off before the end.
 
     def _open(self) -> Pipe:
         offer: pb.ShortcutReply | None = next(self._call, None)
         if offer is None:
-            raise _Broken
+            raise BrokenShortcut
         connection = socket.socket(socket.AF_UNIX)
         try:
             connection.settimeout(_HELLO_SECONDS)
@@ -55,41 +48,48 @@ class ShortcutCall:
             connection.close()
             self._call.cancel()
             self._give_up()
-            raise _Broken from None
+            raise BrokenShortcut from None
 
-        def ended(call: Any) -> None:  # After a clean end there may still be data to read.
-            if call.cancelled() or call.code() != grpc.StatusCode.OK:
-                pipe.shut()
-
-        self._call.add_done_callback(ended)
+        self._call.add_done_callback(partial(_shut_if_failed, pipe.shutter()))
         return pipe
 
-    def _write(self, pipe: Pipe) -> None:
+    def _take_outgoing(self) -> Iterator[Chunk]:
         outgoing, self._outgoing = self._outgoing, None
-        try:
-            with contextlib.suppress(OSError):  # The gRPC call says why.
-                for chunk in outgoing or ():
-                    pipe.send(chunk)
-        finally:
-            pipe.shut(socket.SHUT_WR)
+        return outgoing or iter(())
 
     def result(self) -> pb.UploadReply:
-        self._write(self._open())
+        self._open().send_all(self._take_outgoing())
         for reply in self._call:
             found: pb.UploadReply = reply.uploaded
             return found
-        raise _Broken
+        raise BrokenShortcut
 
     def __iter__(self) -> "ShortcutCall":
         return self
 
     def __next__(self) -> Any:
-        if self._incoming is None:
-            self._incoming = iter(pipe := self._open())
-            if self._outgoing is not None:
-                threading.Thread(target=self._write, args=(pipe,), daemon=True).start()
-        if (chunk := next(self._incoming, None)) is None:
-            for _ in self._call:  # It raises the reason, if the stream was cut short.
+        if self._call.cancelled():
+            raise BrokenShortcut
+        incoming = self._incoming = self._incoming or self._receive()
+        return next(incoming)
+
+    def _receive(self) -> Iterator[Chunk]:
+        pipe = self._open()
+        if self._outgoing is not None:
+            threading.Thread(
+                target=pipe.send_all, args=(self._take_outgoing(),), daemon=True
+            ).start()
+        yield from pipe
+        complete = pipe.complete
+        pipe.shut()
+        del pipe  # gRPC keeps its error, and so this frame.
+        if not complete:
+            for _ in self._call:  # It raises the reason, if the worker has one.
                 pass
-            raise StopIteration
-        return chunk
+            raise BrokenShortcut
+
+
+def _shut_if_failed(shut: Callable[[], None], call: Any) -> None:
+    """After a clean end there may still be data to read."""
+    if call.cancelled() or call.code() != grpc.StatusCode.OK:
+        shut()

@@ -11,9 +11,10 @@ import socket
 import struct
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import grpc
 import numpy as np
 
 from teletensor._wire.chunks import Chunk
@@ -26,6 +27,7 @@ WORTHWHILE_BYTES = 4 << 20
 _SLOTS = 4  # Few, so that they stay in the processor's cache.
 _RING_BYTES = _SLOTS * CHUNK_BYTES
 _FRAME = struct.Struct("<I?")  # A size, and whether the bytes are in the ring's next slot.
+_END = _FRAME.pack(0, True)
 
 
 def machine() -> str:
@@ -54,7 +56,7 @@ def new_ring() -> int:
 class Pipe:
     """Messages go both ways. With a ring they go one way, and a byte comes back for each slot.
 
-    It takes over `connection` and `ring`. Its methods raise OSError once the other end has gone.
+    It takes over `connection` and `ring`.
     """
 
     def __init__(self, connection: socket.socket, ring: int | None) -> None:
@@ -63,12 +65,23 @@ class Pipe:
         weakref.finalize(self, connection.close).atexit = False
         self._read = open(connection.fileno(), "rb", 1 << 16, closefd=False).read  # noqa: SIM115
         self._used = 0
+        self.complete = False  # What came in has ended, and was not cut short.
         if ring is not None:
             try:
                 memory = mmap.mmap(ring, _RING_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE)
             finally:
                 os.close(ring)
             self._ring = np.frombuffer(memory, np.uint8).reshape(_SLOTS, CHUNK_BYTES)
+
+    def send_all(self, chunks: Iterator[Chunk]) -> None:
+        """It stops if the other end has gone."""
+        try:
+            with contextlib.suppress(OSError):
+                for chunk in chunks:
+                    self.send(chunk)
+                self._socket.sendall(_END, socket.MSG_NOSIGNAL)
+        finally:
+            self.shut(socket.SHUT_WR)
 
     def send(self, chunk: Chunk) -> None:
         in_ring = type(chunk) is memoryview
@@ -85,6 +98,9 @@ class Pipe:
         """Data in the ring is valid until the next is asked for. It ends if the other end goes."""
         with contextlib.suppress(OSError):
             while len(frame := self._read(_FRAME.size)) == _FRAME.size:
+                if frame == _END:
+                    self.complete = True
+                    return
                 size, in_ring = _FRAME.unpack(frame)
                 if in_ring and hasattr(self, "_ring"):
                     yield self._ring[self._used % _SLOTS, :size].data
@@ -99,3 +115,18 @@ class Pipe:
     def shut(self, how: int = socket.SHUT_RDWR) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(how)
+
+    def shutter(self) -> Callable[[], None]:
+        """For a gRPC callback, which may be kept long after the pipe should have been closed."""
+        reference = weakref.ref(self)
+        return lambda: pipe.shut() if (pipe := reference()) else None
+
+
+class BrokenShortcut(grpc.RpcError):
+    """A fault of the link, after which a call is worth making again."""
+
+    def code(self) -> grpc.StatusCode:
+        return grpc.StatusCode.UNAVAILABLE
+
+    def details(self) -> str:
+        return "the socket to the worker on this machine broke"

@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress, repeat
+from operator import not_
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -193,17 +195,18 @@ class Context:
                 return Slot()
             return self.slots.setdefault(handle, Slot())
 
-    def free(self, id: int) -> None:
-        """Frees a handle or an executor."""
-        if self.uploads:
+    def free_all(self, ids: Sequence[int]) -> None:
+        """Frees handles and executors."""
+        for id in ids if self.uploads else ():
             self.uploads.pop((id, False), None)
-        if self.slots.pop(id, None) is not None:
-            if self._secrets and id in self._secrets:
-                self._exports.pop(self._secrets.pop(id), None)
-        elif id in self.executors:
-            self.executors[id].retire(lambda: self._forget_executor(id))
-        else:
-            self._freed_early.append(id)
+        for id in self._secrets.keys() & ids if self._secrets else ():
+            self._exports.pop(self._secrets.pop(id), None)
+        freed = list(map(self.slots.pop, ids, repeat(None)))
+        for id in () if all(freed) else compress(ids, map(not_, freed)):
+            if id in self.executors:
+                self.executors[id].retire(partial(self._forget_executor, id))
+            else:
+                self._freed_early.append(id)
 
     def _forget_executor(self, id: int) -> None:
         with self.lock:

@@ -31,7 +31,7 @@ _MAX_MISSES = 32
 _BUILD_AFTER = 3  # Times that a run has come with known sizes.
 # For all of a run's results, which are not counted as it goes. Larger ops would gain nothing.
 _MAX_BYTES = 32 << 20
-_FIRST_LOOK, _LAST_LOOK = 128, 32_768  # Ops between looks for new runs.
+_FIRST_LOOK, _LAST_LOOK = 128, 8192  # Unfused ops between looks for new runs.
 
 _first = itemgetter(0)
 
@@ -91,9 +91,9 @@ class Fuser:
             # At the end of the queue it may only be cut short, unless the client waits for it.
             if len(ops) >= _SHORTEST and (step is not None or _is_awaited(ops)):
                 adopted |= self._adopt(ops)
-        self._interval = _FIRST_LOOK if adopted else min(2 * self._interval, _LAST_LOOK)
-        self._interval *= 1 + len(self._dropped)  # A program with no loop is not worth the looks.
-        self._interval = min(self._interval, _LAST_LOOK)
+        # What is adopted only to be dropped must not keep the looks coming.
+        soon = _FIRST_LOOK * (1 + len(self._dropped))
+        self._interval = min(soon if adopted else 2 * self._interval, _LAST_LOOK)
         self.due = ran + self._interval
 
     def _adopt(self, ops: list[Op]) -> bool:
@@ -132,7 +132,7 @@ class Fuser:
                 match = run.pattern.match(ops)
                 if match is not None:
                     if self._is_ready(run, match) and self._call(run, ops, match):
-                        run.misses = 0
+                        run.misses, self.due = 0, self.due + len(ops)
                         return len(ops)
                     self.singly = len(ops)
                 self._missed(run)

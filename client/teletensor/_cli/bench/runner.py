@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,6 +30,7 @@ print(seconds, size, flush=True)
 os._exit(0)
 """
 _TOO_SLOW_SECONDS = 20  # A contestant that takes longer over a case runs it only once.
+_SETTLE_SECONDS = 1.0
 _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3"}
 
 
@@ -56,7 +58,8 @@ class _Process:
 
     def run(self, case: str) -> float | None:
         print(case, file=self._process.stdin, flush=True)
-        answer = self.read()
+        if answer := self.read():
+            _let_settle()
         return float(answer) if answer else None
 
     def stop(self) -> None:
@@ -65,6 +68,22 @@ class _Process:
         except (subprocess.TimeoutExpired, OSError):
             self._process.kill()
         self._log.close()
+
+
+def _let_settle() -> None:
+    """Stock's async client goes on freeing tensors for half a second, on the next one's time."""
+
+    def busy_ticks() -> int:
+        with open("/proc/stat") as counts:
+            return sum(map(int, counts.readline().split()[1:4]))
+
+    with contextlib.suppress(OSError):
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while time.monotonic() < deadline:
+            before = busy_ticks()
+            time.sleep(0.05)
+            if busy_ticks() - before <= 1:
+                return
 
 
 def run_benchmark(

@@ -32,6 +32,7 @@ from teletensor_server.state.ops import Marker, Place
 from teletensor_server.state.slots import Slot
 
 _NO_SITE = CallSite(pb.Site())
+_NO_BATCH = pb.Batch()
 _MAX_LOSSES = 64
 
 
@@ -51,7 +52,7 @@ class BatchReader:
         self._defined_bytes = 0
         self._timed = False
         self._unanswered: set[object] = set()
-        self._batch = pb.Batch()
+        self._batch = _NO_BATCH
         self._selected: tuple[Executor, Place] | None = None
         self._touched: set[Executor] = set()
         self._analyst = ThreadPoolExecutor(1, "graphs")  # Its thread starts with its first task.
@@ -81,39 +82,31 @@ class BatchReader:
         self._batch, self._selected = batch, None
         try:
             self._define(batch)
-            code = list(batch.code)
+            code = batch.code[:]
             position = 0
             while position < len(code):
                 if code[position] < 0:
                     position = self._instruction(code, position)
                 else:
                     position = self._ops(code, position)
-            free = self._context.free
-            for id in batch.frees:
-                free(id)
+            self._context.free_all(batch.frees[:])
             for id in batch.dropped_signatures:
                 self._kernels.pop(id, None)
             self._context.meter.account.count_handles(len(self._context.slots))
             self._check_limits()
         finally:
             # Last, so that the frees are in place and each intermediate dies with its last reader.
-            self._batch = pb.Batch()
+            self._batch = _NO_BATCH
             while self._touched:
                 self._touched.pop().wake()
 
     def _check_limits(self) -> None:
         """A client that keeps to its credit and heeds its errors never gets this far."""
-        counts = {
-            "ops queued on one executor": (
-                max((len(each.queue) for each in self._touched), default=0),
-                MAX_QUEUED,
-            ),
-            "handles": (len(self._context.slots), 2 * MAX_HANDLES),
-            "unanswered requests": (self._outbox.backlog + len(self._unanswered), MAX_REQUESTS),
-        }
-        for what, (count, limit) in counts.items():
-            if count > limit:
-                raise ResourceExhaustedError(f"it has {count} {what}, over the limit of {limit}")
+        for executor in self._touched:
+            _check_count(len(executor.queue), "ops queued on one executor", MAX_QUEUED)
+        _check_count(len(self._context.slots), "handles", 2 * MAX_HANDLES)
+        waiting = self._outbox.backlog + len(self._unanswered)
+        _check_count(waiting, "unanswered requests", MAX_REQUESTS)
 
     def _define(self, batch: pb.Batch) -> None:
         context = self._context
@@ -155,19 +148,22 @@ class BatchReader:
         executor, place = self._selection()
         context, kernels, sites = self._context, self._kernels, self._sites
         slots, append, token = context.slots, executor.queue.append, executor.token
-        size = len(code)
+        size, find = len(code), slots.__getitem__
         while position < size and (word := code[position]) >= 0:
             try:
                 kernel = kernels[word]
             except KeyError:
                 raise InvalidArgumentError(f"unknown signature {word}") from None
-            start = position + 3
-            position = start + kernel.inputs
+            start, count = position + 3, kernel.inputs
+            position = start + count
             if position > size:
                 raise InvalidArgumentError(f"the batch ends inside a {kernel.op} op")
             id = code[start - 1]
             try:
-                inputs = [slots[handle] for handle in code[start:position]]
+                if count == 2:  # Most are, and a comprehension costs a call.
+                    inputs = [slots[code[start]], slots[code[start + 1]]]
+                else:
+                    inputs = [*map(find, code[start:position])]
             except KeyError:
                 inputs = [context.slot(handle) for handle in code[start:position]]
             outputs: object
@@ -263,12 +259,18 @@ class BatchReader:
 
     def _ask(self, opcode: int, request: int, handle: int) -> None:
         slot = self._context.slot(handle)
-        slot.when_done(partial(self._outbox.answer_with, request, opcode))
-        if not slot.done:
-            self._touched |= self._context.holding
-            self._unanswered.add(mark := object())
-            slot.when_done(lambda _: self._unanswered.discard(mark))
-        if slot.source is not None and not slot.done:  # An import that no op may ever need.
+        if slot.done:
+            self._outbox.answer_with(request, opcode, slot)
+            return
+
+        def answer(done: Slot) -> None:
+            self._unanswered.discard(mark)
+            self._outbox.answer_with(request, opcode, done)
+
+        self._touched |= self._context.holding
+        self._unanswered.add(mark := object())
+        slot.when_done(answer)
+        if slot.source is not None:  # An import that no op may ever need.
             threading.Thread(target=slot.wait, args=(self._context.lifetime,), daemon=True).start()
 
     def _wait(self, request: int, id: int) -> None:
@@ -312,3 +314,8 @@ class BatchReader:
     def _release(self) -> None:
         self._analyst.shutdown(wait=False, cancel_futures=True)
         self._kernels.clear()
+
+
+def _check_count(count: int, what: str, limit: int) -> None:
+    if count > limit:
+        raise ResourceExhaustedError(f"it has {count} {what}, over the limit of {limit}")

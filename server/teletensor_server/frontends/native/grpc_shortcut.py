@@ -12,7 +12,8 @@ from typing import Any
 import grpc
 
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.shortcut import SECRET_BYTES, Pipe, new_ring
+from teletensor._wire.chunks import Chunk
+from teletensor._wire.shortcut import SECRET_BYTES, BrokenShortcut, Pipe, new_ring
 
 _WAIT_SECONDS = 30.0
 _POLL_SECONDS = 0.25
@@ -34,17 +35,24 @@ def serve_shortcut(
         yield pb.ShortcutReply(socket=name.encode(), secret=secret)
         pipe = _accept(listener, secret, call, with_ring=kind != "link")
     try:
-        if not call.add_callback(pipe.shut):
+        if not call.add_callback(pipe.shutter()):
             return
         if kind == "upload":
-            yield pb.ShortcutReply(uploaded=methods[kind](iter(pipe), call))
+            yield pb.ShortcutReply(uploaded=methods[kind](_whole(pipe), call))
             return
         stream = methods[kind](iter(pipe) if kind == "link" else getattr(request, kind), call)
-        with contextlib.suppress(OSError), contextlib.closing(stream):
-            for chunk in stream:
-                pipe.send(chunk)
+        with contextlib.closing(stream):
+            pipe.send_all(stream)
+    except BrokenShortcut as error:
+        call.abort(error.code(), error.details())
     finally:
         pipe.shut()
+
+
+def _whole(pipe: Pipe) -> Iterator[Chunk]:
+    yield from pipe
+    if not pipe.complete:
+        raise BrokenShortcut
 
 
 def _accept(
