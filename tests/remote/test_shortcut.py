@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import teletensor as tt
-from teletensor._wire import grpc_shortcut, worker_pb2 as pb
+from teletensor._wire import grpc_shortcut, shortcut, worker_pb2 as pb
 from teletensor._wire.addresses import parse_address
 from teletensor._wire.credentials import Credentials
 from teletensor._wire.grpc_stub import Stub
@@ -103,3 +103,18 @@ def test_contexts_leave_no_sockets(cluster):
             assert tt.asarray(DATA).numpy().shape == DATA.shape
     for process, count in zip((worker, psutil.Process()), before, strict=True):
         eventually(lambda p=process, n=count: len(p.net_connections("unix")) <= n)
+
+
+@pytest.mark.parametrize(
+    ("dialled", "listen", "direct"),
+    [
+        ("localhost:7100", "127.0.0.1:7100", True),
+        ("127.0.0.1:7100", "0.0.0.0:7100", True),
+        ("unix:/run/w", "unix:/run/w", True),
+        ("127.0.0.1:7101", "127.0.0.1:7100", False),
+        ("127.0.0.2:7100", "127.0.0.1:7100", False),
+        ("192.0.2.1:7100", "0.0.0.0:7100", False),
+    ],
+)
+def test_which_addresses_are_the_workers_own(dialled, listen, direct):
+    assert shortcut.is_direct(dialled, listen) == direct

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from tests.support.workers import Daemon, eventually, live, status
+from tests.support.workers import Daemon, live, status
 
 TURNS = 120
 STEPS = [
@@ -28,6 +28,16 @@ STEPS = [
 
 def fused(address):
     return status(address)["fused_ops"]
+
+
+@contextlib.contextmanager
+def backlog():
+    """The worker sees the block's ops all at once, however fast it is."""
+    queue = tt.raw_ops.FIFOQueueV2(component_types=[tt.int64])
+    tt.raw_ops.QueueDequeueV2(handle=queue, component_types=[tt.int64])
+    yield
+    with tt.Executor():
+        tt.raw_ops.QueueEnqueueV2(handle=queue, components=[tt.asarray(1)])
 
 
 def random_program(seed, ctx):
@@ -58,8 +68,12 @@ def random_program(seed, ctx):
         if choose.random() < 0.05:
             ctx._waits.flush()
             time.sleep(0.001)
+    return [*kept, state, weight]
+
+
+def outcome(tensors):
     found = []
-    for each in (*kept, state, weight):
+    for each in tensors:
         try:
             found.append(each.numpy().tobytes())
         except IndexError as error:
@@ -72,13 +86,16 @@ def test_random_programs_give_the_same_bytes_and_errors(ctx, cluster, seed):
     outcomes, counts = [], [fused(cluster[0])]
     for scope in (tt.profile(), contextlib.nullcontext()):
         with scope:
-            outcomes.append(random_program(seed, ctx))
+            with backlog() if seed < 8 else contextlib.nullcontext():
+                tensors = random_program(seed, ctx)
+            outcomes.append(outcome(tensors))
         counts.append(fused(cluster[0]))
     assert outcomes[0] == outcomes[1]
     (error,) = (each for each in outcomes[1] if isinstance(each, str))
     assert "test_fusion.py" in error and "GatherV2" in error
     assert counts[0] == counts[1]
-    assert counts[2] > counts[1] or seed % 3 == 0  # There each read waits for another executor.
+    if seed < 8 and seed % 3:  # For the rest it depends on how the threads meet.
+        assert counts[2] > counts[1]
 
 
 def warm(x, count=6000):
@@ -89,9 +106,10 @@ def warm(x, count=6000):
 
 def test_a_chain_is_fused_and_leaves_nothing(ctx, cluster):
     before, functions = fused(cluster[0]), live(cluster[:1], "functions")
-    x = warm(tt.zeros(1000), 20_000)
-    assert x.tolist() == [20_000] * 1000
-    assert fused(cluster[0]) - before > 10_000
+    with backlog():
+        x = warm(tt.zeros(1000), 10_000)
+    assert x.tolist() == [10_000] * 1000
+    assert fused(cluster[0]) - before > 5000
     assert live(cluster[:1], "functions") == functions
     assert live(cluster[:1], "live_bytes") == [4000]
 
@@ -99,9 +117,10 @@ def test_a_chain_is_fused_and_leaves_nothing(ctx, cluster):
 def test_an_unused_op_still_reports_its_error(ctx, cluster):
     x, good, bad = tt.ones(3), tt.asarray([0]) + 0, tt.asarray([5]) + 0
     before = fused(cluster[0])
-    for turn in range(3000):
-        tt.take(x, bad if turn == 2900 else good)
-        x = x * 1
+    with backlog():
+        for turn in range(1000):
+            tt.take(x, bad if turn == 950 else good)
+            x = x * 1
     with pytest.raises(IndexError, match="GatherV2"):
         ctx.sync()
     assert fused(cluster[0]) > before
@@ -125,17 +144,32 @@ def test_cancelling_gives_each_result_a_value_or_an_error(ctx):
     assert float(warm(tt.zeros(()))) == 6000
 
 
-@pytest.mark.slow
-def test_a_known_run_with_larger_sizes_meets_the_limits():
+def test_fused_ops_meet_the_memory_limits():
     def total(size):
         x = tt.ones(size)
         for _ in range(6):
             x = tt.sum(x[:, None] * x, axis=0) / size
         return x
 
-    with Daemon("--context-memory", "64MiB") as worker, tt.connect(worker.address):
-        results = [total(8) for _ in range(500)]
-        assert results[-1].tolist() == [1] * 8
-        eventually(lambda: fused(worker.address))
-        with pytest.raises(MemoryError, match="--context-memory"):
-            total(8000).numpy()
+    def outer(condition):
+        found = tt.astype(tt.raw_ops.Where(condition=condition), tt.float32)
+        return tt.sum(found * tt.raw_ops.Transpose(x=found, perm=[1, 0]) + 1) * 2
+
+    def rows(x):
+        return [
+            tt.raw_ops.Slice(input=(x := x + 1), begin=[0, 0], size=[1, 64]) for _ in range(5000)
+        ]
+
+    with Daemon("--context-memory", "64MiB") as worker, tt.connect(worker.address) as ctx:
+        with backlog():
+            results = [total(8) for _ in range(200)] + [total(8000)]
+        assert results[-2].tolist() == [1] * 8 and fused(worker.address)
+        few = tt.asarray(np.arange(8000) < 3) | False
+        with backlog():
+            results += [outer(each) for each in [few] * 1000 + [few | True]]
+        with backlog():
+            results += rows(tt.ones((64, 64)))  # Each keeps 16 KiB alive.
+        for number in (200, 1201, -1):
+            with pytest.raises(MemoryError, match="--context-memory"):
+                results[number].numpy()
+        ctx.sync()

@@ -148,12 +148,8 @@ def _task(key: Key) -> pb.GraphTask:
         return graphs.constant_node(codec.decode(data, dtype, shape), dtype)
 
     nodes = [input_node(dtypes.from_code(code), shape, data) for code, shape, data in key.inputs]
-    outputs = map(graphs.tensor_type, key.signature.outputs, key.outputs)
-    message = key.signature.message
-    nodes.append(
-        pb.Node(op=message.op, attrs=message.attrs, inputs=range(len(nodes)), outputs=outputs)
-    )
-    forward = pb.Graph(nodes=nodes)
+    outputs = list(map(graphs.tensor_type, key.signature.outputs, key.outputs))
+    forward = graphs.one_op(nodes, key.signature.op, key.signature.message.attrs, outputs)
     return pb.GraphTask(
         gradient=pb.GradientTask(forward=forward, wanted=key.wanted, present=key.present)
     )

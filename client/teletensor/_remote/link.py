@@ -13,10 +13,9 @@ from teletensor._remote.encoder import Encoder, Instruction, Item
 from teletensor._remote.ids import new_id
 from teletensor._remote.loss import Loss, requests_in
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.addresses import parse_address
 from teletensor._wire.errors import Error, WorkerLostError, decode_error, encode_error
 from teletensor._wire.sequencer import Sequencer
-from teletensor._wire.shortcut import machine
+from teletensor._wire.shortcut import is_direct, machine
 
 if TYPE_CHECKING:
     from teletensor._remote.lane import Lane
@@ -112,11 +111,7 @@ class Link:
         opened = self.opened
         if not (self.shared_memory and opened.machine and opened.machine == machine()):
             return False
-        dialled, own = parse_address(self.address), parse_address(opened.listen, listening=True)
-        any_name = own.host in ("0.0.0.0", "::") or (
-            dialled.host == "localhost" and own.is_loopback
-        )
-        return dialled.port == own.port and (dialled.host == own.host or any_name)
+        return is_direct(self.address, opened.listen)
 
     @property
     def dormant(self) -> bool:

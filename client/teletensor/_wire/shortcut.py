@@ -12,11 +12,13 @@ import struct
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import grpc
 import numpy as np
 
+from teletensor._wire.addresses import parse_address
 from teletensor._wire.chunks import Chunk
 from teletensor._wire.protocol import CHUNK_BYTES, MAX_MESSAGE_BYTES
 
@@ -37,6 +39,21 @@ def machine() -> str:
         return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
     except OSError:
         return ""
+
+
+@lru_cache(maxsize=1024)
+def is_direct(dialled_text: str, listen: str) -> bool:
+    """For a worker on this machine: whether the address that was dialled is its own."""
+    dialled, own = parse_address(dialled_text), parse_address(listen, listening=True)
+    if dialled.port != own.port or dialled.host == own.host or own.is_unix or dialled.is_unix:
+        return dialled[:2] == own[:2]
+    with contextlib.suppress(OSError, UnicodeError):
+        for family, *_, target in socket.getaddrinfo(dialled.host, 0, type=socket.SOCK_STREAM):
+            if own.host in ("0.0.0.0", "::", target[0]):
+                with socket.socket(family) as probe:
+                    probe.bind(target)  # This fails unless the address is one of this machine's.
+                return True
+    return False
 
 
 def new_ring() -> int:

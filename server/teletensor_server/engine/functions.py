@@ -13,6 +13,7 @@ from teletensor._wire.attrs import FunctionAttr, ShapeAttr, TensorAttr, decode_a
 from teletensor._wire.errors import InvalidArgumentError, NotFoundError
 from teletensor_server.engine.catalog import SCALAR_FIELDS
 from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.nodes import outputs_of
 
 OVERWRITE_FIRST_INPUT = {"InplaceAdd", "InplaceSub", "InplaceUpdate"}
 
@@ -70,7 +71,7 @@ class Library:
                 inputs[0] = f"{copy.name}:y:0"
             made = function.node_def.add(name=name, op=node.op, input=inputs)
             definition = self.fill(made, node)
-            values += _output_names(definition, made)
+            values += (edge for edge, _ in outputs_of(made, definition))
             if len(values) != len(types):
                 raise InvalidArgumentError(f"a {node.op} node has the wrong number of outputs")
             self.origins[name] = (node.op, node.site)
@@ -137,18 +138,6 @@ def to_graph_def(engine: Engine, graph: pb.Graph) -> graph_pb2.GraphDef:
         values += [f"{name}:{index}" if index else name for index in range(len(node.outputs))]
     result.library.function.extend(library.functions)
     return result
-
-
-def _output_names(definition: Any, node: Any) -> list[str]:
-    names = []
-    for arg in definition.output_arg:
-        count = 1
-        if arg.number_attr:
-            count = min(node.attr[arg.number_attr].i, 1 << 20)
-        elif arg.type_list_attr:
-            count = len(node.attr[arg.type_list_attr].list.type)
-        names += [f"{node.name}:{arg.name}:{index}" for index in range(count)]
-    return names
 
 
 def _tensor_proto(attr: pb.TensorAttr) -> Any:

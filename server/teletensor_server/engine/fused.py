@@ -10,7 +10,7 @@ from teletensor_server.engine.functions import Library
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.private import EagerTensor
 
-# With no config, TensorFlow does not rewrite the graph, so the kernels are those of eager ops.
+# With no config, TensorFlow does not run its optimiser, so the kernels are those of eager ops.
 _ATTRS = ("executor_type", "SINGLE_THREADED_EXECUTOR")
 
 

@@ -55,6 +55,7 @@ class Kernel:
     node: pb.Node | None = None
     input_types: Sequence[int] = ()
     sizing_inputs: Sequence[int] = ()
+    predictable = False  # It is known that no other input's values decide their sizes.
 
     def __init__(self, op: str, inputs: int, outputs: int) -> None:
         self.op = op
@@ -77,6 +78,10 @@ class Kernel:
 
     def known_bytes(self, inputs: list[EagerTensor]) -> int:
         """What it is sure to take."""
+        return 0
+
+    def foretold_bytes(self, inputs: list[EagerTensor], constant: Sequence[bool]) -> int:
+        """What the inputs' shapes, and the values of those that are constant, tell of that."""
         return 0
 
     def shares_memory(self, result: EagerTensor, source: EagerTensor) -> bool:
@@ -159,7 +164,7 @@ class _OpKernel(Kernel):
         ):
             outputs = [pb.TensorType(dtype=code) for code in output_types]
             self.node = pb.Node(op=self.op, attrs=signature.attrs, outputs=outputs)
-            self.input_types = input_types
+            self.input_types, self.predictable = input_types, self.takes_resource
             if self.source is not None or not self._sizer.bounded:
                 self.sizing_inputs = [
                     number
@@ -196,6 +201,9 @@ class _OpKernel(Kernel):
 
     def known_bytes(self, inputs: list[EagerTensor]) -> int:
         return self._sizer.infer(inputs) if self._sizer else self._function_bytes
+
+    def foretold_bytes(self, inputs: list[EagerTensor], constant: Sequence[bool]) -> int:
+        return self._sizer.foretell(inputs, constant) if self._sizer else 0
 
     def _scope_name(self, attrs: dict[str, Any], makes_resource: bool) -> None:
         name = attrs.pop("shared_name", b"")

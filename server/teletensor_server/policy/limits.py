@@ -12,7 +12,6 @@ MAX_QUEUED = 4 * CREDIT
 MAX_HANDLES = 2_000_000
 MAX_DEFINITIONS = 65_536
 MAX_DEFINITION_BYTES = 256 << 20
-MAX_FUNCTION_BYTES = 2 << 30  # Of a stock client, whose functions hold their constants.
 MAX_REQUESTS = 1_000_000  # Unanswered, or answered and not yet sent.
 MAX_CONSTANT_BYTES = 256 << 20  # What a tensor attr may expand to.
 MAX_SHARED_VALUE_BYTES = 4 << 20  # A key's value, or the description of a nest.

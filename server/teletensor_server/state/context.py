@@ -143,6 +143,11 @@ class Context:
                 why = f"an executor failed on the worker: {error!r}"
                 self.end(encode_error(WorkerLostError(why, self.identity.address)))
 
+    def awaiting(self, slot: Slot) -> set[Executor]:
+        """Marks `slot` as wanted, so that no op is kept back from it. Returns whom to wake."""
+        slot.when_done(lambda _: None)
+        return self.holding.copy()
+
     def note_error(self, error: pb.Error) -> None:
         self.activity.op_failed(self.identity.number, self.identity.user, error)
 

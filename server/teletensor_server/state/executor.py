@@ -24,7 +24,6 @@ from teletensor_server.state.timings import Timer
 
 _IDLE_SECONDS = 5.0  # Then the thread ends; new work starts another.
 _BLOCKED_SECONDS = 0.25  # A shorter wait is taken for ordinary work.
-_HOLD_SECONDS = 0.02
 _REPORT_EVERY = CREDIT // 8
 _MAX_INPUTS_SHOWN = 8
 _NOTHING = Slot()
@@ -53,6 +52,8 @@ class Owner(Protocol):
         """Holds for the life of its thread, and gives it a row of the journal."""
 
     def note_error(self, error: pb.Error) -> None: ...
+
+    def awaiting(self, slot: Slot) -> set["Executor"]: ...
 
 
 class Executor:
@@ -180,10 +181,10 @@ class Executor:
                             self._running = False
                             return
 
-    def _hold(self) -> bool:
+    def _hold(self, seconds: float) -> bool:
         self._owner.holding.add(self)
         try:
-            return self._work.acquire(timeout=_HOLD_SECONDS)
+            return self._work.acquire(timeout=seconds)
         finally:
             self._owner.holding.discard(self)
 
@@ -275,6 +276,8 @@ class Executor:
                     self._send_timings()
                     blocked_at = blocked_at or time.time_ns()
                     self._waiting_since = time.monotonic()
+                    for holder in self._owner.awaiting(slot):
+                        holder.wake()
                     slot.wait(token)
                     self._waiting_since = None
             if not token.cancelled:

@@ -5,6 +5,7 @@ and give the errors that they always would.
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ LABEL = op_label("a fused run of ops")
 
 _SHORTEST, _LONGEST = 6, 256  # A call costs about as much as four ops.
 _REPEATING = 128  # The length to take of a run that never ends.
+_HOLD_SECONDS = 0.02
 _MAX_RUNS = 32
 _MAX_SIZES = 16
 _MAX_MISSES = 32
@@ -48,7 +50,7 @@ class _Run:
 class Fuser:
     """For one executor's thread. It takes ops from the front of `queue`, under `taking`.
 
-    `hold` waits a little for more ops, and returns whether any may have come.
+    `hold` waits so many seconds for more ops, and returns whether any may have come.
     """
 
     def __init__(
@@ -57,7 +59,7 @@ class Fuser:
         meter: Meter,
         queue: deque[Any],
         taking: threading.Lock,
-        hold: Callable[[], bool],
+        hold: Callable[[float], bool],
     ) -> None:
         self._engine, self._meter = engine, meter
         self._queue, self._taking, self._hold = queue, taking, hold
@@ -85,12 +87,14 @@ class Fuser:
             if step is not None and _can_fuse(step) and end - start < _LONGEST:
                 continue
             ops, start = window[start:end], end + 1
-            if len(ops) == _LONGEST:
-                adopted |= self._adopt(ops[: _repeating_length(ops)])
-                break
             # At the end of the queue it may only be cut short, unless the client waits for it.
-            if len(ops) >= _SHORTEST and (step is not None or _is_awaited(ops)):
+            goes_on = len(ops) == _LONGEST or (step is None and not _is_awaited(ops))
+            if goes_on:
+                ops = ops[: _repeating_length(ops) or _LONGEST * (len(ops) == _LONGEST)]
+            if len(ops) >= _SHORTEST:
                 adopted |= self._adopt(ops)
+            if goes_on:
+                break
         # What is adopted only to be dropped must not keep the looks coming.
         soon = _FIRST_LOOK * (1 + len(self._dropped))
         self._interval = min(soon if adopted else 2 * self._interval, _LAST_LOOK)
@@ -113,7 +117,8 @@ class Fuser:
         if len(self._dropped) >= 8 * _MAX_RUNS:
             self._dropped.clear()
         self._dropped.add(hash(run.pattern.key))
-        del self._known[run.pattern.key]
+        if self._known.pop(run.pattern.key, None) is None:
+            return
         rivals = self.runs[first := run.pattern.kernels[0]]
         rivals.remove(run)
         if not rivals:
@@ -142,7 +147,7 @@ class Fuser:
 
     def _ops_for(self, pattern: Pattern, first: Op) -> list[Op] | None:
         """Batches are cut by a timer, so a run that has only begun is given time to arrive."""
-        kernels, queue = pattern.kernels, self._queue
+        kernels, queue, deadline = pattern.kernels, self._queue, time.monotonic() + _HOLD_SECONDS
         try:
             if queue and queue[0][0] is not kernels[1]:
                 return None
@@ -152,7 +157,8 @@ class Fuser:
                     return None
                 if len(ops) == len(kernels):
                     return ops
-                if _is_awaited(ops) or first[6].cancelled or not self._hold():
+                left = deadline - time.monotonic()
+                if left <= 0 or _is_awaited(ops) or first[6].cancelled or not self._hold(left):
                     self.singly = len(ops)
                     return None
         except (TypeError, IndexError):  # A marker is among them, or they have been cancelled.
@@ -182,7 +188,7 @@ class Fuser:
                 run.escapes = 0
         if run.seen < _BUILD_AFTER:
             return False
-        if pattern.function is None:
+        if pattern.function is None and all(each.node is not None for each in pattern.kernels):
             pattern.function = pattern.build(self._engine)
         return True
 
@@ -230,11 +236,21 @@ class Fuser:
         self.singly -= 1
         if self._trial is None:
             return
-        slots = () if isinstance(step, Marker) else outputs_of(step[3])
-        if not slots or any(slot.error is not None for slot in slots):
+        if isinstance(step, Marker) or any(slot.error for slot in outputs_of(step[3])):
             self._trial = None
             return
-        self._trial_bytes += sum(self._engine.size_of(slot.value) for slot in slots)
+        slots = outputs_of(step[3])
+        kernel, _, inputs, *_ = step
+        size = sum(self._engine.size_of(slot.value) for slot in slots)
+        if not kernel.predictable:
+            constant = [slot.constant is not None for slot in inputs]
+            if not size or kernel.foretold_bytes([x.value for x in inputs], constant) != size:
+                kernel.node = None  # Its data decides its sizes, as for Where. Runs go around it.
+                self._drop(self._trial[0])
+                self._trial = None
+                return
+            kernel.predictable = True
+        self._trial_bytes += size
         if not self.singly:
             (run, sizes), self._trial = self._trial, None
             if len(run.bytes) >= _MAX_SIZES:
@@ -260,9 +276,9 @@ def _is_awaited(ops: Sequence[Op]) -> bool:
 
 
 def _repeating_length(ops: list[Op]) -> int:
-    """A whole number of turns, if the ops are those of a short loop."""
+    """A whole number of turns, if the ops are many and those of a short loop. Otherwise 0."""
     turns = [(op[0], op[5]) for op in ops]
-    for period in range(1, _REPEATING + 1):
+    for period in range(1, len(ops) // 2 + 1) if len(ops) >= _REPEATING // 2 else ():
         if turns[period] == turns[0] and turns[period:] == turns[:-period]:
-            return _REPEATING // period * period
-    return len(ops)
+            return min(_REPEATING, len(ops)) // period * period
+    return 0

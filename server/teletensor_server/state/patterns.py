@@ -55,6 +55,13 @@ class Pattern:
         self._count = len(outputs)
         sizing = (numbers[id(op[2][n])] for op in ops for n in op[0].sizing_inputs)
         self._sizing = _picker(sorted({number - len(outputs) for number in sizing}))
+        self._order = list(chain.from_iterable(self.made))
+        self._viewed = {  # For each output that may share another's memory, that one.
+            number: numbers[id(op[2][op[0].source])]
+            for op, made in zip(ops, self.made, strict=True)
+            for number in made
+            if op[0].source is not None
+        }
         self.key = (self.kernels, self.places, tuple(self._wiring))
         self.live: list[int] = []
         self.keep([])
@@ -67,9 +74,13 @@ class Pattern:
         return outputs
 
     def keep(self, more: Iterable[int]) -> None:
-        """Adds to the outputs that its function has to give."""
-        self.live = sorted({*self.live, *more})
-        dead = [number for number in range(self._count) if number not in self.live]
+        """Adds to the outputs that its function has to give. A view's source bears its charge."""
+        live = {*self.live, *more}
+        for number in reversed(self._order):
+            if number in live and number in self._viewed:
+                live.add(self._viewed[number])
+        self.live = [number for number in self._order if number in live]
+        dead = [number for number in self._order if number not in live]
         self._dead = _picker(dead)
         self._dead_numbers = dead
         # Its op's, the list of outputs, the tuple picked from that, and getrefcount's argument.
@@ -112,7 +123,7 @@ class Pattern:
 
     def build(self, engine: Any) -> Fused:
         count = len(self.argument_types)
-        order = {n: count + place for place, n in enumerate(chain.from_iterable(self.made))}
+        order = {n: count + place for place, n in enumerate(self._order)}
         inputs = (order.get(number, number - self._count) for number in self._wiring)
         steps = [(each, [next(inputs) for _ in range(each.inputs)]) for each in self.kernels]
         return Fused(engine, self.argument_types, steps, [order[n] for n in self.live])

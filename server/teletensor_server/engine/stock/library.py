@@ -31,7 +31,7 @@ from teletensor_server.engine.nodes import Builder, node_of, outputs_of
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.engine.resources import Resources
 from teletensor_server.engine.stock.channels import RECEIVES, SENDS, Channels, Mailboxes
-from teletensor_server.policy.limits import MAX_DEFINITIONS, MAX_FUNCTION_BYTES
+from teletensor_server.policy.limits import MAX_DEFINITIONS
 
 _GIVE_HANDLES = {"IteratorToStringHandle", "MultiDeviceIteratorToStringHandle"}
 _TAKE_HANDLES = {"IteratorFromStringHandleV2", "MultiDeviceIteratorFromStringHandle"}
@@ -97,6 +97,7 @@ class Library:
     """A client sends each function to every worker, so none is screened until it is called here.
 
     `local_name` takes a device's name in the cluster, and gives ours for it or else None.
+    `admit` charges the context for some bytes, until what it returns is dropped.
     """
 
     def __init__(
@@ -105,13 +106,13 @@ class Library:
         resources: Resources,
         mailboxes: Mailboxes,
         local_name: Callable[[str], str | None],
+        admit: Callable[[int], object],
     ) -> None:
         self._engine, self._resources, self._mailboxes = engine, resources, mailboxes
-        self._local_name = local_name
+        self._local_name, self._admit = local_name, admit
         self._functions: dict[str, Any] = {}
         self._private: dict[str, dict[str, Any]] = {}  # What came with each, for it alone to call.
-        self._sizes: dict[str, int] = {}
-        self._bytes = 0
+        self._charges: dict[str, object] = {}
         self._lock = threading.Lock()
         self._string_handles: set[bytes] = set()
         self._pipelines: list[object] = []  # Their datasets may last as long as the context.
@@ -124,21 +125,18 @@ class Library:
             raise InvalidArgumentError("the bytes are not a FunctionDef") from None
         name, size = str(function.signature.name), len(definition) + len(library)
         self.remove(name)
+        charge = self._admit(size)
         with self._lock:
-            if len(self._sizes) >= MAX_DEFINITIONS or self._bytes + size > MAX_FUNCTION_BYTES:
-                raise ResourceExhaustedError(
-                    f"a context may have {MAX_DEFINITIONS} functions, of {MAX_FUNCTION_BYTES} bytes"
-                )
+            if len(self._functions) >= MAX_DEFINITIONS:
+                raise ResourceExhaustedError(f"a context may have {MAX_DEFINITIONS} functions")
             self._functions[name], self._private[name] = function, foreign.by_name(others)
-            self._sizes[name] = size
-            self._bytes += size
+            self._charges[name] = charge
         return name
 
     def remove(self, name: str) -> None:
         with self._lock:
             if self._functions.pop(name, None) is not None:
-                del self._private[name]
-                self._bytes -= self._sizes.pop(name)
+                del self._private[name], self._charges[name]
 
     def reachable(self, name: str) -> dict[str, Any]:
         """The function, and all that it calls."""

@@ -226,7 +226,8 @@ class BatchReader:
         return ticket
 
     def _export(self, handle: int, source: int, index: int) -> None:
-        self._context.export(handle, self._context.slot(source), self._ticket(index).secret)
+        self._context.export(handle, slot := self._context.slot(source), self._ticket(index).secret)
+        self._touched |= self._context.awaiting(slot)
 
     def _import(self, handle: int, index: int) -> None:
         report = partial(self._outbox.import_report, handle)

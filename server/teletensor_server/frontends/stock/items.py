@@ -96,7 +96,12 @@ def stream_item(runner: Runner, item: spb.Item, outcome: spb.Outcome) -> None:
     """
     kind, name = item.WhichOneof("kind"), item.operation.name
     if kind not in ("operation", "sync"):
-        apply(runner.tenant, item)
+        try:
+            apply(runner.tenant, item)
+        except MemoryError as error:
+            if kind != "register":
+                raise
+            runner.deferred = runner.deferred or encode_error(error)
     elif kind == "sync" or name in SENDS or runner.tenant.library.has_outputs(name):
         if runner.deferred is not None:
             raise error_class(runner.deferred.code)(runner.deferred.message)

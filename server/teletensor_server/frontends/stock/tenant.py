@@ -41,7 +41,11 @@ class Tenant:
         self.context, self.rendezvous = context, rendezvous
         self.values = Values(context)
         self.library = Library(
-            context.engine, context.resources, mailboxes, lambda name: self.cluster.local_name(name)
+            context.engine,
+            context.resources,
+            mailboxes,
+            lambda name: self.cluster.local_name(name),
+            context.meter.admit,
         )
         self.peers: dict[str, Peer] = {}
         self._rules = rules
