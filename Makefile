@@ -49,7 +49,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# TensorFlow's code was compiled when it was installed, and an editable install's may never be.
 bench: .venv/.bench
+	$(BIN)/python -m compileall -q client server
 	$(BIN)/teletensor bench --save .venv/bench.json $$($(BIN)/python benchmarks/installed_peers.py)
 	$(BIN)/python -m benchmarks.gpt2
 	$(BIN)/python benchmarks/scale.py

@@ -127,6 +127,7 @@ def _start_engine(settings: Settings) -> "Engine":
 
 class _Serving:
     def __init__(self, brief: Brief, life: Life, channel: Channel) -> None:
+        gc.disable()  # Importing TensorFlow makes many objects and little garbage.
         engine = _start_engine(brief.settings)
 
         from teletensor_server.frontends.native.grpc_server import Server
@@ -152,6 +153,7 @@ class _Serving:
 
     def run(self) -> None:
         gc.freeze()  # Each full collection would otherwise walk all of TensorFlow's objects.
+        gc.enable()
         gc.set_threshold(50_000)  # Queued ops are many small objects, and form no cycles.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stop_cause", "SIGTERM"))
         self._channel.send(ready=True)
