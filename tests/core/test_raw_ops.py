@@ -40,7 +40,10 @@ def test_results_are_tensorflows(tf, op, arguments):
         for ours, theirs in zip(leaves(actual), leaves(expected), strict=True):
             if theirs is not None:
                 assert (ours.dtype.name, ours.shape) == (theirs.dtype.name, tuple(theirs.shape))
-                np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
+                if op == "Softmax":  # With oneDNN it has two kernels, which round differently.
+                    np.testing.assert_array_max_ulp(ours.numpy(), theirs.numpy(), 4)
+                else:
+                    np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
 
 
 def test_every_op_has_tensorflows_keywords(tf):
@@ -160,3 +163,14 @@ def test_an_inplace_op_leaves_its_input_alone():
     x = tt.asarray([[1.0], [2.0]]) * 1
     assert ops.InplaceUpdate(x=x, i=[0], v=[[9.0]]).numpy().tolist() == [[9], [2]]
     assert x.numpy().tolist() == [[1], [2]]
+
+
+@pytest.mark.parametrize("shape", [(300, 400), (8, 9, 10, 11, 12), (2, 3, 20, 10, 9, 8)])
+def test_large_inputs_that_take_another_kernel(shape):
+    x = np.random.default_rng(0).random(shape, np.float32)
+    for each in (x, x > 0.5, x.astype(np.complex64)):
+        np.testing.assert_array_equal(tt.asarray(each).transpose().numpy(), each.T)
+    expected = np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+    np.testing.assert_allclose(ops.Softmax(logits=x).numpy(), expected, rtol=1e-5)
+    with pytest.raises(tt.errors.InvalidArgumentError, match="Transpose"):
+        ops.Transpose(x=x, perm=[0] * len(shape)).numpy()

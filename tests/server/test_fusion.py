@@ -110,7 +110,7 @@ def test_a_chain_is_fused_and_leaves_nothing(ctx, cluster):
         x = warm(tt.zeros(1000), 10_000)
     assert x.tolist() == [10_000] * 1000
     assert fused(cluster[0]) - before > 5000
-    assert live(cluster[:1], "functions") == functions
+    assert live(cluster[:1], "functions") <= functions  # An earlier test's may have gone.
     assert live(cluster[:1], "live_bytes") == [4000]
 
 

@@ -52,6 +52,10 @@ class Sequencer:
         self._written = self._acknowledged + position + 1
         return self._kept[position]
 
+    @property
+    def unwritten(self) -> bool:
+        return bool(self._kept) and self._written < self._acknowledged + len(self._kept)
+
     def receive(self, message: Numbered, size: int) -> bool:
         """Takes note of a message, and says whether to act on it: a repeat is ignored."""
         if message.ack > self._acknowledged + len(self._kept):

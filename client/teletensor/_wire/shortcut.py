@@ -100,6 +100,16 @@ class Pipe:
         finally:
             self.shut(socket.SHUT_WR)
 
+    def offer(self, message: bytes | None) -> None:
+        """Sends a message, or for None the end. If the other end has gone, reading will tell."""
+        try:
+            if message is None:
+                self._socket.sendall(_END, socket.MSG_NOSIGNAL)
+            else:
+                self.send(message)
+        except OSError:
+            self.shut()
+
     def send(self, chunk: Chunk) -> None:
         in_ring = type(chunk) is memoryview
         if in_ring:

@@ -108,6 +108,8 @@ def _cloud_settings() -> list[Path]:
 def _start_engine(settings: Settings) -> "Engine":
     # Op failures go to the client that caused them, not to the operator's terminal.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # On processors where TensorFlow uses oneDNN, its own pool would never give memory back.
+    os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
     # TensorFlow imports Keras if it can, and Keras half of what is installed. No op needs it.
     sys.modules.update(dict.fromkeys(("keras", "tf_keras", "jax")))  # type: ignore[arg-type]
     try:

@@ -52,7 +52,7 @@ class Engine:
         self.places = Places(policy.root, settings.mount, settings.read_only)
         self.fuses = not settings.no_fusion
         self.uses_onednn = private.uses_onednn()
-        self.fused: WeakSet[object] = WeakSet()  # The functions that are no client's.
+        self.own_functions: WeakSet[object] = WeakSet()  # What holds each that is no client's.
         self.models_freed = 0  # Each leaves cycles for the garbage collector.
         self.device_names = [
             f"{device.device_type}:{device.name.rpartition(':')[2]}"

@@ -39,7 +39,7 @@ class Fused:
             function.control_ret[node.name + "_ran"] = node.name
         self._execute, self._count = engine.runtime.execute, len(results)
         engine.runtime.add_function(function)
-        engine.fused.add(self)
+        engine.own_functions.add(self)
         weakref.finalize(self, engine.runtime.remove_function, self._name).atexit = False
 
     def run(self, device: str, arguments: list[EagerTensor]) -> list[EagerTensor]:

@@ -30,6 +30,17 @@ _NEVER_FUSED |= {"NextIteration", "Placeholder", "PlaceholderV2", "DeviceIndex",
 _REPLACED_IN_GRAPHS = re.compile(
     ".*(Conv|Pool|BatchNorm|Quantize|LRN).*|Softmax|Einsum|BatchMatMul.*|Dequantize|SparseMatrix.*"
 )
+# For these the graph's kernel is two or three times as fast, which pays for calling a function.
+_FASTER_IN_GRAPHS = {"Softmax", "Transpose"}
+_LARGE_ELEMENTS = 1 << 16
+_ONEDNN_RANK = 5
+# No value makes these loop for long.
+_QUICK = re.compile(
+    "Add(V2)?|Sub|Mul|(Real|Floor)(Div|Mod)|Pow|M(ax|in)imum|(Not)?Equal|(Less|Greater)(Equal)?|"
+    "Logical.*|Bitwise.*|Neg|Abs|Exp|Log|Sqrt|Square|Sin|Cos|Tanh|Relu|Sigmoid|Is(Nan|Inf|Finite)|"
+    "Cast|Identity|Reshape|Squeeze|ExpandDims|StridedSlice|GatherV2|SelectV2|MatMul|"
+    "Sum|Mean|Prod|Max|Min|Any|All|Arg(Max|Min)"
+)
 _NODE = re.compile(r"\{\{node \S*?(n\d+)\S*\}\}")
 
 
@@ -38,6 +49,7 @@ class Kernel:
 
     # Whether `Engine.runtime.execute` with these fields is all that `run` would do.
     plain = False
+    quick = False  # It is plain, and takes microseconds if its inputs are small.
     blocking = False
     # For an op that makes a variable: its shared name, which is empty if it has none.
     variable_name: bytes | None = None
@@ -123,14 +135,19 @@ class _OpKernel(Kernel):
         self._makers: list[Any] = []  # The nodes of its functions that make named resources.
         self._sizer: Sizer | None = None
         self._function_bytes = 0
-        if self.op == CALL:
-            graph = pb.Graph.FromString(attrs["f"].message)
-            self._define(engine, graph)
-            self._function_bytes = function_bytes(graph)
-        elif any(map(_needs_graph, attrs.values())) or engine.screen.policy.has_conditions(self.op):
+        self._for_large: str | None = None  # A function to call for a large first input.
+
+        def alone() -> pb.Graph:
             nodes = [placeholder_node(dtypes.from_code(code), None) for code in input_types]
             outputs = [pb.TensorType(dtype=code) for code in output_types]
-            self._define(engine, one_op(nodes, self.op, signature.attrs, outputs))
+            return one_op(nodes, self.op, signature.attrs, outputs)
+
+        if self.op == CALL:
+            graph = pb.Graph.FromString(attrs["f"].message)
+            self._callee = self._define(engine, graph)
+            self._function_bytes = function_bytes(graph)
+        elif any(map(_needs_graph, attrs.values())) or engine.screen.policy.has_conditions(self.op):
+            self._callee = self._define(engine, alone())
         else:
             if any(attr.name == "shared_name" for attr in definition.attr):
                 self._scope_name(attrs, dtypes.resource._code in output_types)
@@ -142,14 +159,19 @@ class _OpKernel(Kernel):
             self.scale = sizer.itemsize if sizer.bounded else 1 << 62
             if self.op in ALIASES | VIEWS:
                 self.source = int(self.op == "Split")
+            if engine.uses_onednn and self.op in _FASTER_IN_GRAPHS:
+                self._for_large = self._define(engine, alone())
+                engine.own_functions.add(self)
         self.plain = (
             self.outputs == 1
             and self._callee == self.op
+            and self._for_large is None
             and not (self.blocking or signature.effect)
             and self.op not in OVERWRITE_FIRST_INPUT
             and dtypes.resource._code not in input_types + output_types
             and dtypes.string._code not in output_types  # Their size takes an op to find.
         )
+        self.quick = self.plain and bool(_QUICK.fullmatch(self.op))
         repeatable = self.op == "ReadVariableOp" or not (
             definition.is_stateful or self.takes_resource
         )
@@ -172,10 +194,10 @@ class _OpKernel(Kernel):
                     if number != self.source and dtypes.from_code(code)._kind == "int"
                 ]
 
-    def _define(self, engine: Engine, graph: pb.Graph) -> None:
-        """Registers `graph` as the function to call, for as long as this kernel lives."""
+    def _define(self, engine: Engine, graph: pb.Graph) -> str:
+        """Registers `graph` as a function for as long as this kernel lives, and gives its name."""
         library = Library(engine, self._resources.name_in_function)
-        self._callee = library.define(graph)
+        name = library.define(graph)
         for function in library.functions:
             if self.op == CALL or function is not library.functions[-1]:  # That is a lone op.
                 engine.passes.run(function)
@@ -190,6 +212,7 @@ class _OpKernel(Kernel):
         )
         self._origins = library.origins
         self.blocking = any(_BLOCKING.search(op) for op, _ in library.origins.values())
+        return name
 
     def origin_of(self, error: Exception) -> tuple[str, pb.Site] | None:
         status = private.status_of(error)
@@ -238,6 +261,8 @@ class _OpKernel(Kernel):
             results = runtime.execute_cancelable(
                 device, self._callee, inputs, attrs, self.outputs, canceller
             )
+        elif self._for_large is not None and _is_large(inputs[0]):
+            results = runtime.execute(device, self._for_large, inputs, (), 1)
         else:
             results = runtime.execute(device, self._callee, inputs, attrs, self.outputs)
         if self._makes_named:
@@ -257,6 +282,13 @@ def prepare(engine: Engine, resources: Resources, signature: pb.Signature) -> Ke
         kernel = RefusedKernel(signature.op, signature.inputs, signature.outputs, reason)
     kernel.effect |= signature.effect
     return kernel
+
+
+def _is_large(tensor: EagerTensor) -> bool:
+    return (
+        private.count_of(tensor) >= _LARGE_ELEMENTS
+        and len(private.shape_of(tensor)) <= _ONEDNN_RANK
+    )
 
 
 def _arg_types(definition: Any, args: Any, attrs: dict[str, Any]) -> list[int]:

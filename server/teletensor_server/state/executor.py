@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import CancelledError, encode_error
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine, describe_briefly, explain
+from teletensor_server.engine.kernels import Kernel
 from teletensor_server.policy.limits import CREDIT
 from teletensor_server.state import fusion
 from teletensor_server.state.activity import Activity
@@ -26,6 +27,9 @@ _IDLE_SECONDS = 5.0  # Then the thread ends; new work starts another.
 _BLOCKED_SECONDS = 0.25  # A shorter wait is taken for ordinary work.
 _REPORT_EVERY = CREDIT // 8
 _MAX_INPUTS_SHOWN = 8
+# What the link's reader may run itself: fewer ops than are ever fused, on few elements.
+_QUICK_OPS = 5
+_QUICK_ELEMENTS = 1024
 _NOTHING = Slot()
 
 
@@ -68,7 +72,6 @@ class Executor:
         self._direct = True  # It is neither halted nor timed.
         self.ops_counted = 0
         self._credits = 0  # The part of `_ran` that is not ops.
-        self._draining = False
         self.stop_on_error = False
         self.token = CancelToken()
         self.queue: deque[Op | Marker] = deque()
@@ -81,6 +84,8 @@ class Executor:
         self._lock = threading.Lock()
         self._work = threading.Lock()  # Unlocked: there may be work.
         self._running = False
+        self._turn = threading.Lock()  # Held by whichever thread runs its ops.
+        self._notes: tuple[memoryview, memoryview] | None = None  # Its thread's journal row.
         self._retired = False
         self._taking = threading.Lock()  # A cancel must not take ops from the middle of a run.
         self._fuser = fusion.Fuser(owner.engine, owner.meter, self.queue, self._taking, self._hold)
@@ -96,7 +101,7 @@ class Executor:
 
     @property
     def idle(self) -> bool:
-        return not (self.queue or self._draining)
+        return not (self.queue or self._turn.locked())
 
     @property
     def blocked(self) -> bool:
@@ -111,6 +116,28 @@ class Executor:
                 threading.Thread(target=self._serve, name="executor", daemon=True).start()
             elif self._work.locked():
                 self._work.release()
+
+    def run_here(self) -> bool:
+        """Runs a few ops that cost less than waking its thread. Returns whether that was all."""
+        if len(self.queue) > _QUICK_OPS or not self._turn.acquire(blocking=False):
+            return False
+        try:
+            if self._notes is None or self._fuser.singly:
+                return False
+            self._drain(self._take_quick, (), *self._notes)
+        finally:
+            self._turn.release()
+        return not self.queue
+
+    def _take_quick(self) -> Op | Marker:
+        step = self.queue[0]
+        if not isinstance(step, Marker):
+            if not (step[0].quick and self._direct):
+                raise IndexError
+            for slot in step[2]:
+                if slot.count > _QUICK_ELEMENTS or not hasattr(slot, "value"):
+                    raise IndexError
+        return self.queue.popleft()
 
     def then(self, action: Callable[[], None]) -> None:
         self.queue.append(Marker(action))
@@ -169,16 +196,15 @@ class Executor:
         self.wake()
 
     def _serve(self) -> None:
-        with self._owner.running(self) as (op_note, site_note):
+        with self._owner.running(self) as notes:
             while True:
-                self._draining = True
-                self._drain(op_note, site_note)
-                op_note[:] = IDLE
-                self._draining = False
+                with self._turn:
+                    self._notes = notes
+                    self._drain(self.queue.popleft, self._fuser.runs, *notes)
                 if self._retired or not self._work.acquire(timeout=_IDLE_SECONDS):
-                    with self._lock:
+                    with self._turn, self._lock:
                         if not self.queue:
-                            self._running = False
+                            self._running, self._notes = False, None
                             return
 
     def _hold(self, seconds: float) -> bool:
@@ -188,10 +214,16 @@ class Executor:
         finally:
             self._owner.holding.discard(self)
 
-    def _drain(self, op_note: memoryview, site_note: memoryview) -> None:
-        take, execute, count_of = self.queue.popleft, self._execute, private.count_of
+    def _drain(
+        self,
+        take: Callable[[], Op | Marker],
+        runs: Container[Kernel],
+        op_note: memoryview,
+        site_note: memoryview,
+    ) -> None:
+        """Runs what `take` gives, until it raises IndexError. `runs` begin the fused ones."""
+        execute, count_of, fuser = self._execute, private.count_of, self._fuser
         charge_for, account = self._meter.charge_for, self._meter.account
-        fuser, runs = self._fuser, self._fuser.runs
         at_boundary = True  # A run of ops may begin here.
         while True:
             if self._ran >= self._report_at:
@@ -204,6 +236,7 @@ class Executor:
             try:
                 step = take()
             except IndexError:
+                op_note[:] = IDLE
                 return
             if isinstance(step, Marker):
                 op_note[:] = IDLE

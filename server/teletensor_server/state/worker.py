@@ -239,7 +239,7 @@ class Worker:
             devices=self.engine.device_names,
             release=RELEASE,
             tensorflow=self.engine.version,
-            functions=max(self.engine.runtime.function_count() - len(self.engine.fused), 0),
+            functions=max(self.engine.runtime.function_count() - len(self.engine.own_functions), 0),
             fused_ops=self.activity.events["fused"],
             uptime_seconds=self.uptime,
             context_list=[each for each in contexts if caller.may_see(each.user)],

@@ -55,6 +55,7 @@ class BatchReader:
         self._batch = _NO_BATCH
         self._selected: tuple[Executor, Place] | None = None
         self._touched: set[Executor] = set()
+        self._asked = False
         self._analyst = ThreadPoolExecutor(1, "graphs")  # Its thread starts with its first task.
         context.on_end.append(self._release)
         # Opcode: what runs it, and how many operands it takes.
@@ -78,8 +79,12 @@ class BatchReader:
             pb.FINISH: (self._finish, 2),
         }
 
-    def apply(self, batch: pb.Batch) -> None:
-        self._batch, self._selected = batch, None
+    def apply(self, batch: pb.Batch) -> tuple[set[Executor], bool]:
+        """Returns the executors to start, and whether the client waits for an answer.
+
+        They start after the frees are in place, so each intermediate dies with its last reader.
+        """
+        self._batch, self._selected, self._asked = batch, None, False
         try:
             self._define(batch)
             code = batch.code[:]
@@ -95,10 +100,9 @@ class BatchReader:
             self._context.meter.account.count_handles(len(self._context.slots))
             self._check_limits()
         finally:
-            # Last, so that the frees are in place and each intermediate dies with its last reader.
             self._batch = _NO_BATCH
-            while self._touched:
-                self._touched.pop().wake()
+        touched, self._touched = self._touched, set()
+        return touched, self._asked
 
     def _check_limits(self) -> None:
         """A client that keeps to its credit and heeds its errors never gets this far."""
@@ -269,6 +273,7 @@ class BatchReader:
             self._outbox.answer_with(request, opcode, done)
 
         self._touched |= self._context.holding
+        self._asked = True
         self._unanswered.add(mark := object())
         slot.when_done(answer)
         if slot.source is not None:  # An import that no op may ever need.
@@ -285,6 +290,7 @@ class BatchReader:
         for executor in executors:
             executor.queue.append(Marker(finished))
         self._touched.update(executors)
+        self._asked = True
         if not executors:
             self._outbox.answer(request)
 

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ from teletensor._wire.summary import printable
 from teletensor_server.frontends.native.grpc_access import caller_of
 from teletensor_server.frontends.native.grpc_shortcut import serve_shortcut
 from teletensor_server.frontends.native.grpc_transfers import Transfers
-from teletensor_server.frontends.native.link import Link
+from teletensor_server.frontends.native.link import Link, Stream
 from teletensor_server.peers.pulls import Peers
 from teletensor_server.policy.access import Access
 from teletensor_server.policy.limits import CREDIT, MAX_NAME, MIN_SECRET_BYTES
@@ -36,6 +36,8 @@ from teletensor_server.state.context import Context
 from teletensor_server.state.worker import Worker
 
 _log = logging.getLogger(__name__)
+
+Send = Callable[[bytes | None], object]
 
 
 class Service:
@@ -142,7 +144,8 @@ class Service:
     def evict(self, request: pb.EvictRequest, call: grpc.ServicerContext) -> pb.EvictReply:
         return pb.EvictReply(evicted=self._worker.evict(request, caller_of(self._access, call)))
 
-    def link(self, messages: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
+    def link(self, messages: Iterator[bytes], call: grpc.ServicerContext, send: Send) -> None:
+        """`send` takes each reply, from any one thread at a time, and then None."""
         first = next(messages, b"")
         try:
             attach = pb.Batch.FromString(first).attach
@@ -153,15 +156,19 @@ class Service:
         try:
             link = self._link_of(self._worker.find(attach.context, caller_of(self._access, call)))
         except WorkerLostError as error:
-            yield pb.Reply(lost=encode_error(error)).SerializeToString()
-            return
+            send(pb.Reply(lost=encode_error(error)).SerializeToString())
         except Error as error:
             call.abort(error.code, str(error))
-        if not link.attach(attach.epoch):
-            call.abort(grpc.StatusCode.ABORTED, "a later stream has replaced this one")
-        arguments = (link, attach, itertools.chain([first], messages))
-        threading.Thread(target=self._read, args=arguments, name="reader", daemon=True).start()
-        yield from link.replies(attach.epoch)
+        else:
+            if not link.attach(stream := Stream(attach.epoch, send)):
+                call.abort(grpc.StatusCode.ABORTED, "a later stream has replaced this one")
+            arguments = (link, stream, attach.context.key, itertools.chain([first], messages))
+            threading.Thread(target=self._read, args=arguments, name="reader", daemon=True).start()
+            link.write(stream)
+        send(None)
+
+    # It makes gRPC pass `send`, as it does for its own health service.
+    link.experimental_non_blocking = True  # type: ignore[attr-defined]
 
     def _link_of(self, context: Context) -> Link:
         with context.lock:
@@ -172,10 +179,10 @@ class Service:
                 context.on_end.append(lambda: self._links.__delitem__(context))
             return self._links[context]
 
-    def _read(self, link: Link, attach: pb.Attach, messages: Iterator[bytes]) -> None:
+    def _read(self, link: Link, stream: Stream, key: bytes, messages: Iterator[bytes]) -> None:
         try:
             for message in messages:
-                link.receive(attach.epoch, pb.Batch.FromString(message), len(message))
+                link.receive(stream, pb.Batch.FromString(message), len(message))
         except grpc.RpcError:
             pass  # The client will be back, or its lease will run out.
         except Exception as error:
@@ -183,6 +190,6 @@ class Service:
             if not isinstance(error, Error | DecodeError):
                 _log.exception("a batch failed")
             why = "it ended the context" if isinstance(error, MemoryError) else ""
-            self._worker.end(attach.context.key, f"{why or 'it could not read a batch'}: {error}")
+            self._worker.end(key, f"{why or 'it could not read a batch'}: {error}")
         finally:
-            link.detach(attach.epoch)
+            link.detach(stream)

@@ -39,10 +39,11 @@ def serve_shortcut(
             return
         if kind == "upload":
             yield pb.ShortcutReply(uploaded=methods[kind](_whole(pipe), call))
-            return
-        stream = methods[kind](iter(pipe) if kind == "link" else getattr(request, kind), call)
-        with contextlib.closing(stream):
-            pipe.send_all(stream)
+        elif kind == "link":
+            methods[kind](iter(pipe), call, pipe.offer)
+        else:
+            with contextlib.closing(methods[kind](getattr(request, kind), call)) as stream:
+                pipe.send_all(stream)
     except BrokenShortcut as error:
         call.abort(error.code(), error.details())
     finally:

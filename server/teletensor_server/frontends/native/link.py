@@ -2,18 +2,31 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.sequencer import Sequencer
 from teletensor_server.frontends.native.batches import BatchReader
-from teletensor_server.frontends.native.outbox import Outbox
+from teletensor_server.frontends.native.outbox import Bell, Outbox
 from teletensor_server.peers.pulls import Peers
 from teletensor_server.policy.limits import REPLY_WINDOW_BYTES
 from teletensor_server.state.context import Context
 
 # How long an ack waits for a reply to ride on, and how often blocked executors are looked for.
 _TICK_SECONDS = 0.1
+# The reader itself answers a batch this small, which saves waking two threads.
+_QUICK_BATCH_BYTES = 512
+# Until it acknowledges them, so few bytes fit the client's buffers, and sending cannot block.
+_QUICK_REPLY_BYTES = 16 << 10
+
+
+@dataclass(eq=False)
+class Stream:
+    epoch: int
+    send: Callable[[bytes], object]  # It does nothing once the stream has broken.
+    bell: Bell = field(default_factory=Bell)
+    sending: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Link:
@@ -23,92 +36,134 @@ class Link:
         self._reader = BatchReader(context, self._outbox, peers)
         self._sequencer = Sequencer()
         self._lock = threading.Lock()  # Guards the sequencer.
-        self._writer = threading.Lock()  # A fenced stream's writer may still be in the outbox.
+        self._collecting = threading.Lock()  # Replies are numbered in the order they are made.
         self._highest_epoch = 0
-        self._epoch: int | None = None
+        self._stream: Stream | None = None
         self._ticking = self._held_back = False
-        self._acknowledged = threading.Event()
+        # Reading a value from a GPU waits for all its kernels.
+        self._quick_bytes = 0 if context.engine.has_gpu else _QUICK_BATCH_BYTES
         context.on_end += (self._outbox.discard, self._outbox.wake)
 
-    def attach(self, epoch: int) -> bool:
-        """Makes `epoch` the current stream, unless a later one came first."""
+    def attach(self, stream: Stream) -> bool:
+        """Makes it the current stream and says so, unless a later one came first."""
         with self._context.lock, self._lock:
-            if epoch <= self._highest_epoch:
+            if stream.epoch <= self._highest_epoch:
                 return False
-            self._epoch = self._highest_epoch = epoch
+            self._stream, self._highest_epoch = stream, stream.epoch
             self._context.connected = True
             self._sequencer.restart()
-        self._outbox.wake()
+            greeting = self._sequencer.acknowledge(pb.Reply())
+            replaced, self._outbox.bell = self._outbox.bell, stream.bell
+        replaced.ring()
+        self._send(stream, greeting)
         return True
 
     @property
     def idle(self) -> bool:
-        return self._epoch is None or not self._outbox.backlog
+        return self._stream is None or not self._outbox.backlog
 
-    def detach(self, epoch: int | None = None) -> None:
+    def detach(self, stream: Stream | None = None) -> None:
         """Ends that stream, or else the current one."""
         with self._lock:
-            if epoch in (self._epoch, None):
-                self._epoch = None
+            if stream in (self._stream, None):
+                self._stream = None
                 self._context.connected = False
         self._outbox.wake()
 
-    def receive(self, epoch: int, batch: pb.Batch, size: int) -> None:
-        context = self._context
+    def receive(self, stream: Stream, batch: pb.Batch, size: int) -> None:
+        context, outbox = self._context, self._outbox
         with context.lock:
-            if epoch != self._epoch or context.ended is not None:
+            if not self._carries(stream):
                 return
             context.last_heard = time.monotonic()
             context.activity.bytes["link_in"] += size
             with self._lock:
                 fresh = self._sequencer.receive(batch, size)
                 # The writer may be asleep with no time limit.
-                wake = self._sequencer.ack_urgent or (fresh and not self._ticking)
-                if self._held_back:
-                    self._acknowledged.set()
-            if fresh:
-                self._reader.apply(batch)
-        if wake:
-            self._outbox.wake()
+                if self._sequencer.ack_urgent or self._held_back or (fresh and not self._ticking):
+                    outbox.wake()
+            if not fresh:
+                return
+            quick = outbox.muted = size <= self._quick_bytes
+            executors, asked = self._reader.apply(batch)
+        for executor in executors:
+            if not (quick and asked and executor.run_here()):
+                executor.wake()
+        if quick:
+            outbox.muted = False
+            if outbox.has_items and not self._answer_here(stream):
+                outbox.wake()
 
-    def replies(self, epoch: int) -> Iterator[bytes]:
-        """The messages of one stream. The first says at once that it is attached."""
-        with self._lock:
-            message: bytes | None = self._sequencer.acknowledge(pb.Reply())
-        while message is not None:
-            self._context.activity.bytes["link_out"] += len(message)
-            yield message
-            with self._writer:
-                message = self._next(epoch)
-        if self._context.ended is not None:
-            self._outbox.discard()
-            yield pb.Reply(lost=self._context.ended).SerializeToString()
-
-    def _next(self, epoch: int) -> bytes | None:
-        sequencer = self._sequencer
-        reply = None
-        since = time.monotonic()
-        while True:
+    def _answer_here(self, stream: Stream) -> bool:
+        """Returns whether that leaves the writer nothing to do."""
+        if not stream.sending.acquire(blocking=False):
+            return False
+        try:
+            self._collect()
             with self._lock:
+                if not self._carries(stream) or self._sequencer.kept_bytes > _QUICK_REPLY_BYTES:
+                    return False
+                message = self._sequencer.next_to_write()
+                more = self._sequencer.unwritten
+            if message is not None:
+                self._send(stream, message)
+        finally:
+            stream.sending.release()
+        return not (more or self._outbox.has_items)
+
+    def write(self, stream: Stream) -> None:
+        """Sends replies for as long as the stream is the current one."""
+        since = time.monotonic()
+        while self._carries(stream):
+            self._collect()
+            overdue = self._ticking and time.monotonic() - since >= _TICK_SECONDS
+            sent = self._send_next(stream, overdue)
+            if sent or overdue or not self._ticking:
+                since = time.monotonic()
+            if not sent:
+                self._wait(stream, overdue)
+        with stream.sending:  # The reader's last reply must have left before the stream closes.
+            if self._context.ended is not None:
+                self._outbox.discard()
+                stream.send(pb.Reply(lost=self._context.ended).SerializeToString())
+
+    def _carries(self, stream: Stream) -> bool:
+        return stream is self._stream and self._context.ended is None
+
+    def _send(self, stream: Stream, message: bytes) -> None:
+        self._context.activity.bytes["link_out"] += len(message)
+        stream.send(message)
+
+    def _collect(self) -> None:
+        with self._collecting:
+            if self._sequencer.kept_bytes <= REPLY_WINDOW_BYTES:
+                reply = self._outbox.collect()
                 if reply is not None:
-                    sequencer.send(reply)
-                if epoch != self._epoch or self._context.ended is not None:
-                    return None
-                if (message := sequencer.next_to_write()) is not None:
-                    return message
-                overdue = self._ticking and time.monotonic() - since >= _TICK_SECONDS
-                if sequencer.ack_urgent or (sequencer.ack_owed and overdue):
-                    return sequencer.acknowledge(pb.Reply())
-                if overdue or not self._ticking:
-                    since = time.monotonic()
-                # Keep ticking for a while after the last reply, so that a busy link needs no wake.
-                self._ticking = not overdue or sequencer.ack_owed or self._outbox.settling
-                timeout = _TICK_SECONDS if self._ticking else None
-                self._held_back = sequencer.kept_bytes > REPLY_WINDOW_BYTES
-                if self._held_back:
-                    self._acknowledged.clear()
-            if self._held_back:  # The client reads too slowly, or not at all.
-                reply = None
-                self._acknowledged.wait(_TICK_SECONDS)
-            else:
-                reply = self._outbox.collect(timeout)
+                    with self._lock:
+                        self._sequencer.send(reply)
+
+    def _send_next(self, stream: Stream, overdue: bool) -> bool:
+        sequencer = self._sequencer
+        with stream.sending:
+            with self._lock:
+                if not self._carries(stream):
+                    return False
+                message = sequencer.next_to_write()
+                if message is None and (sequencer.ack_urgent or (sequencer.ack_owed and overdue)):
+                    message = sequencer.acknowledge(pb.Reply())
+            if message is not None:
+                self._send(stream, message)
+        return message is not None
+
+    def _wait(self, stream: Stream, overdue: bool) -> None:
+        with self._lock:
+            if not self._carries(stream):
+                return
+            # The client reads too slowly, or not at all.
+            self._held_back = self._sequencer.kept_bytes > REPLY_WINDOW_BYTES
+            if self._outbox.has_items and not self._held_back:
+                return
+            # Keep ticking for a while after the last reply, so that a busy link needs no wake.
+            self._ticking = not overdue or self._sequencer.ack_owed or self._outbox.settling
+            timeout = _TICK_SECONDS if self._ticking else None
+        stream.bell.wait(timeout)

@@ -1,6 +1,8 @@
 """What a context has to tell its client, and the replies that are made of it."""
 
+import contextlib
 import time
+from collections import deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
@@ -16,20 +18,46 @@ _Item = Callable[[pb.Reply], int]
 _SMALL_ITEM_BYTES = 256
 
 
+class Bell:
+    """Wakes one writer. A finalizer may ring it."""
+
+    def __init__(self) -> None:
+        self._rings: SimpleQueue[None] = SimpleQueue()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+    def wait(self, timeout: float | None) -> None:
+        with contextlib.suppress(Empty):
+            self._rings.get(timeout=timeout)
+
+
 class Outbox:
-    """Any thread may post, and so may a finalizer. Encoding is left to the link's writer."""
+    """Any thread may post, and so may a finalizer. Encoding is left to whoever collects."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._items: SimpleQueue[_Item | None] = SimpleQueue()
+        self._items: deque[_Item] = deque()
         self._settling: dict[int, dict[Executor, Slot]] = {}
+        self.bell = Bell()
+        self.muted = False  # Posts ring no bell, as the link's reader is about to collect.
 
     def wake(self) -> None:
-        self._items.put(None)
+        self.bell.ring()
+
+    def _put(self, item: _Item) -> None:
+        self._items.append(item)
+        if not self.muted:
+            self.bell.ring()
+
+    @property
+    def has_items(self) -> bool:
+        return bool(self._items)
 
     @property
     def backlog(self) -> int:
-        return self._items.qsize() + len(self._settling)
+        return len(self._items) + len(self._settling)
 
     def op_failed(self, failure: pb.Failure) -> None:
         self._post(lambda reply: reply.failures.append(failure))
@@ -52,7 +80,7 @@ class Outbox:
             reply.timings.append(timings)
             return timings.ByteSize()
 
-        self._items.put(add)
+        self._put(add)
 
     def answer_in_full(self, request: int, answer: pb.Answer) -> None:
         def add(reply: pb.Reply) -> int:
@@ -60,7 +88,7 @@ class Outbox:
             reply.answers.append(answer)
             return answer.ByteSize()
 
-        self._items.put(add)
+        self._put(add)
 
     def answer_with(self, request: int, opcode: int, slot: Slot) -> None:
         def add(reply: pb.Reply) -> int:
@@ -68,7 +96,7 @@ class Outbox:
                 reply.answers.add(request=request).value, opcode, slot
             )
 
-        self._items.put(add)
+        self._put(add)
 
     def settle(self, request: int, ends: dict[Executor, Slot]) -> None:
         """Answers when each executor has reached its slot, or is blocked."""
@@ -93,36 +121,31 @@ class Outbox:
     def settling(self) -> bool:
         return bool(self._settling)
 
-    def collect(self, timeout: float | None) -> pb.Reply | None:
-        """Waits for something to be posted, and makes a reply of it. None if there is nothing."""
+    def collect(self) -> pb.Reply | None:
+        """A reply of what has been posted, if anything has."""
         for request in self._settling.copy():
             self._look_at(request)
+        if not self._items:
+            return None
         reply, size = pb.Reply(), 0
-        try:
-            item = self._items.get(timeout=timeout)
-            while True:
-                if item is not None:
-                    size += item(reply)
-                if size >= MESSAGE_TARGET_BYTES or self._items.empty():
-                    break
-                item = self._items.get_nowait()
-        except Empty:
-            pass
-        return reply if size else None
+        while self._items and size < MESSAGE_TARGET_BYTES:
+            try:
+                item = self._items.popleft()
+            except IndexError:  # The context has ended.
+                break
+            size += item(reply)
+        return reply
 
     def discard(self) -> None:
-        try:
-            while True:
-                self._items.get_nowait()
-        except Empty:
-            self._settling.clear()
+        self._items.clear()
+        self._settling.clear()
 
     def _post(self, add: Callable[[pb.Reply], object]) -> None:
         def item(reply: pb.Reply) -> int:
             add(reply)
             return _SMALL_ITEM_BYTES
 
-        self._items.put(item)
+        self._put(item)
 
     def _fill(self, value: pb.Value, opcode: int, slot: Slot) -> int:
         """Writes the answer into `value`, and returns its size."""
