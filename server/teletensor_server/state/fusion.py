@@ -25,7 +25,6 @@ from teletensor_server.state.quotas import SMALL_BYTES
 LABEL = op_label("a fused run of ops")
 
 _SHORTEST, _LONGEST = 6, 256  # A call costs about as much as four ops.
-_REPEATING = 128  # The length to take of a run that never ends.
 _HOLD_SECONDS = 0.02
 _MAX_RUNS = 32
 _MAX_SIZES = 16
@@ -278,7 +277,7 @@ def _is_awaited(ops: Sequence[Op]) -> bool:
 def _repeating_length(ops: list[Op]) -> int:
     """A whole number of turns, if the ops are many and those of a short loop. Otherwise 0."""
     turns = [(op[0], op[5]) for op in ops]
-    for period in range(1, len(ops) // 2 + 1) if len(ops) >= _REPEATING // 2 else ():
+    for period in range(1, len(ops) // 2 + 1) if len(ops) >= _LONGEST // 2 else ():
         if turns[period] == turns[0] and turns[period:] == turns[:-period]:
-            return min(_REPEATING, len(ops)) // period * period
+            return len(ops) // period * period
     return 0
