@@ -197,6 +197,37 @@ def test_a_model_of_tensorflow_1(ctx, tf, tmp_path):
     assert tt.fetch(model.variables) == [3]
 
 
+def test_reference_variables(ctx, tf, tmp_path):
+    v1 = tf.compat.v1
+
+    def variable(value, **options):
+        return v1.Variable(value, use_resource=False, **options)
+
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.float32, [None, 2])
+        weights, calls = variable([[1.0], [2.0]]), variable(0, trainable=False)
+        doubled = variable(weights.initialized_value() * 2)
+        table = v1.get_variable(
+            "table", (4, 1), partitioner=v1.fixed_size_partitioner(2), use_resource=False
+        )
+        y = x @ weights + x @ doubled + v1.nn.embedding_lookup(table, [3])
+        train = v1.train.AdamOptimizer(0.1).minimize(tf.reduce_sum(y))
+        with tf.control_dependencies([v1.assign_add(calls, 1)]):
+            outputs = {"y": y, "calls": tf.identity(calls._ref())}
+        session.run(v1.global_variables_initializer())
+        session.run(train, {x: [[1, 1]]})
+        v1.saved_model.simple_save(session, str(tmp_path / "old"), {"x": x}, outputs)
+        scatter = {"y": tf.identity(v1.scatter_add(weights, [0], x[:1, :1]))}
+        v1.saved_model.simple_save(session, str(tmp_path / "scatter"), {"x": x}, scatter)
+        expected, trained = session.run([y, weights], {x: [[3, 4]]})
+    first, second = (tt.load_model(tmp_path / "old") for _ in range(2))
+    np.testing.assert_allclose(first(x=[[3, 4]])["y"].numpy(), expected, rtol=1e-6)
+    assert [int(each(x=[[0, 0]])["calls"]) for each in (first, second, first)] == [2, 1, 3]
+    np.testing.assert_array_equal(first.variables[0].numpy(), trained)
+    with pytest.raises(tt.errors.UnimplementedError, match="ScatterAdd.*resource variables"):
+        tt.load_model(tmp_path / "scatter")
+
+
 @pytest.mark.parametrize("remote", [False, True])
 def test_bad_files(ctx, folder, convolutional, remote):
     def refused(path, message):

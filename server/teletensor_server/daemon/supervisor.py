@@ -8,17 +8,16 @@ import select
 import signal
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 from teletensor._wire.errors import Error, FailedPreconditionError, InvalidArgumentError
 from teletensor_server.daemon.channel import Channel
 from teletensor_server.daemon.engine_process import Brief, run_engine
 from teletensor_server.daemon.logs import divert_stderr, start_logging
 from teletensor_server.daemon.ports import clear, reserve
+from teletensor_server.daemon.scratch import scratch_folder
 from teletensor_server.policy.access import Access, read_tokens
 from teletensor_server.policy.settings import Settings
 from teletensor_server.policy.sources import early_log_format, read_settings
@@ -65,8 +64,8 @@ def _serve(settings: Settings, parent: int | None) -> None:
             _log.warning("anyone who reaches %s is let in, with no token and no TLS", stock)
         if warning := exposure(settings):
             _log.warning("%s", warning)
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="teletensor-"))
-        _Supervisor(Brief(settings, access, address, http, stock, Path(scratch)), parent).run()
+        scratch = stack.enter_context(scratch_folder())
+        _Supervisor(Brief(settings, access, address, http, stock, scratch), parent).run()
 
 
 def exposure(settings: Settings) -> str | None:

@@ -12,17 +12,16 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.framework import variable_pb2
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
-from teletensor._wire.errors import Error, UnimplementedError
+from teletensor._wire.errors import Error
 from teletensor._wire.files.arrays import Entry
 from teletensor._wire.files.formats import damaged
 from teletensor._wire.files.model_files import GRAPH_FILES
-from teletensor_server.engine import checkpoints, private
+from teletensor_server.engine import checkpoints, private, ref_variables
 from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.engine.foreign import Intake, by_name, needed_functions
 from teletensor_server.engine.resources import Resources
 
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
-_VARIABLE_COLLECTIONS = ("variables", "trainable_variables", "local_variables")
 
 
 def read_meta_graph(folder: Path, shown: str) -> Any:
@@ -97,11 +96,7 @@ class SavedModel:
         _keep(graph.library.function, [f.signature.name in kept for f in graph.library.function])
         graph.library.ClearField("gradient")
         graph.library.ClearField("registered_gradients")
-        if any(node.op in ("Variable", "VariableV2") for node in graph.node):
-            raise UnimplementedError(
-                "it has TensorFlow 1's reference variables, which cannot be freed. Export it with "
-                "resource variables, or freeze them into constants"
-            )
+        ref_variables.convert(meta_graph, self._engine.catalog.registered)
         functions = by_name(graph.library)
         if len(functions) != len(graph.library.function):
             raise damaged("it", "two functions have one name")
@@ -173,7 +168,7 @@ def _roots_of_session(meta_graph: Any) -> Iterator[str]:
     for key, collection in list(meta_graph.collection_def.items()):
         if key in _INIT_COLLECTIONS:
             yield from collection.node_list.value
-        elif key in _VARIABLE_COLLECTIONS:
+        elif key in ref_variables.COLLECTIONS:
             yield from (n for each in collection.bytes_list.value for n in _variable_ops(each))
         elif key == "saved_model_assets":
             for each in collection.any_list.value:
