@@ -165,12 +165,10 @@ def test_an_inplace_op_leaves_its_input_alone():
     assert x.numpy().tolist() == [[1], [2]]
 
 
-@pytest.mark.parametrize("shape", [(300, 400), (8, 9, 10, 11, 12), (2, 3, 20, 10, 9, 8)])
-def test_large_inputs_that_take_another_kernel(shape):
+@pytest.mark.parametrize("shape", [(300, 400), (8, 9, 10, 11, 12), (2, 3, 20, 10, 9, 8), (2,) * 16])
+def test_a_large_transpose_which_may_take_another_kernel(shape):
     x = np.random.default_rng(0).random(shape, np.float32)
     for each in (x, x > 0.5, x.astype(np.complex64)):
         np.testing.assert_array_equal(tt.asarray(each).transpose().numpy(), each.T)
-    expected = np.exp(x) / np.exp(x).sum(-1, keepdims=True)
-    np.testing.assert_allclose(ops.Softmax(logits=x).numpy(), expected, rtol=1e-5)
     with pytest.raises(tt.errors.InvalidArgumentError, match="Transpose"):
         ops.Transpose(x=x, perm=[0] * len(shape)).numpy()

@@ -54,7 +54,7 @@ class Sequencer:
 
     @property
     def unwritten(self) -> bool:
-        return bool(self._kept) and self._written < self._acknowledged + len(self._kept)
+        return max(self._written - self._acknowledged, 0) < len(self._kept)
 
     def receive(self, message: Numbered, size: int) -> bool:
         """Takes note of a message, and says whether to act on it: a repeat is ignored."""

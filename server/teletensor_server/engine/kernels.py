@@ -30,10 +30,10 @@ _NEVER_FUSED |= {"NextIteration", "Placeholder", "PlaceholderV2", "DeviceIndex",
 _REPLACED_IN_GRAPHS = re.compile(
     ".*(Conv|Pool|BatchNorm|Quantize|LRN).*|Softmax|Einsum|BatchMatMul.*|Dequantize|SparseMatrix.*"
 )
-# For these the graph's kernel is two or three times as fast, which pays for calling a function.
-_FASTER_IN_GRAPHS = {"Softmax", "Transpose"}
+# The graph's kernel is up to three times as fast, which pays for calling a function. Softmax's is
+# too, but it gives zeros beside a NaN.
+_FASTER_IN_GRAPHS = {"Transpose"}
 _LARGE_ELEMENTS = 1 << 16
-_ONEDNN_RANK = 5
 # No value makes these loop for long.
 _QUICK = re.compile(
     "Add(V2)?|Sub|Mul|(Real|Floor)(Div|Mod)|Pow|M(ax|in)imum|(Not)?Equal|(Less|Greater)(Equal)?|"
@@ -171,7 +171,8 @@ class _OpKernel(Kernel):
             and dtypes.resource._code not in input_types + output_types
             and dtypes.string._code not in output_types  # Their size takes an op to find.
         )
-        self.quick = self.plain and bool(_QUICK.fullmatch(self.op))
+        numeric = not {dtypes.string._code, dtypes.variant._code} & {*input_types, *output_types}
+        self.quick = self.plain and numeric and bool(_QUICK.fullmatch(self.op))
         repeatable = self.op == "ReadVariableOp" or not (
             definition.is_stateful or self.takes_resource
         )
@@ -261,7 +262,7 @@ class _OpKernel(Kernel):
             results = runtime.execute_cancelable(
                 device, self._callee, inputs, attrs, self.outputs, canceller
             )
-        elif self._for_large is not None and _is_large(inputs[0]):
+        elif self._for_large is not None and private.count_of(inputs[0]) >= _LARGE_ELEMENTS:
             results = runtime.execute(device, self._for_large, inputs, (), 1)
         else:
             results = runtime.execute(device, self._callee, inputs, attrs, self.outputs)
@@ -282,13 +283,6 @@ def prepare(engine: Engine, resources: Resources, signature: pb.Signature) -> Ke
         kernel = RefusedKernel(signature.op, signature.inputs, signature.outputs, reason)
     kernel.effect |= signature.effect
     return kernel
-
-
-def _is_large(tensor: EagerTensor) -> bool:
-    return (
-        private.count_of(tensor) >= _LARGE_ELEMENTS
-        and len(private.shape_of(tensor)) <= _ONEDNN_RANK
-    )
 
 
 def _arg_types(definition: Any, args: Any, attrs: dict[str, Any]) -> list[int]:

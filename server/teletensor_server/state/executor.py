@@ -28,7 +28,7 @@ _BLOCKED_SECONDS = 0.25  # A shorter wait is taken for ordinary work.
 _REPORT_EVERY = CREDIT // 8
 _MAX_INPUTS_SHOWN = 8
 # What the link's reader may run itself: fewer ops than are ever fused, on few elements.
-_QUICK_OPS = 5
+_QUICK_OPS = fusion.SHORTEST - 1
 _QUICK_ELEMENTS = 1024
 _NOTHING = Slot()
 
@@ -61,7 +61,7 @@ class Owner(Protocol):
 
 
 class Executor:
-    """The link's reader calls the public methods, and none of them blocks."""
+    """The link's reader calls the public methods, and none of them waits for anything."""
 
     def __init__(self, id: int, owner: Owner) -> None:
         self.id = id
@@ -130,14 +130,11 @@ class Executor:
         return not self.queue
 
     def _take_quick(self) -> Op | Marker:
-        step = self.queue[0]
-        if not isinstance(step, Marker):
-            if not (step[0].quick and self._direct):
+        with self._taking:
+            step = self.queue[0]
+            if not (isinstance(step, Marker) or (self._direct and _is_quick(step))):
                 raise IndexError
-            for slot in step[2]:
-                if slot.count > _QUICK_ELEMENTS or not hasattr(slot, "value"):
-                    raise IndexError
-        return self.queue.popleft()
+            return self.queue.popleft()
 
     def then(self, action: Callable[[], None]) -> None:
         self.queue.append(Marker(action))
@@ -398,3 +395,16 @@ class Executor:
         if len(inputs) > _MAX_INPUTS_SHOWN:
             error.inputs.append(f"and {len(inputs) - _MAX_INPUTS_SHOWN} more")
         return self._locate(error, op)
+
+
+def _is_quick(op: Op) -> bool:
+    kernel, inputs, bound = op[0], op[2], 1
+    if not kernel.quick:
+        return False
+    for slot in inputs:
+        if slot.count > _QUICK_ELEMENTS or not hasattr(slot, "value"):
+            return False
+        bound *= slot.count
+    if bound > _QUICK_ELEMENTS:  # Small inputs may broadcast to a large result.
+        bound = kernel.guess_bytes([slot.value for slot in inputs]) // kernel.itemsize
+    return bound <= 4 * _QUICK_ELEMENTS

@@ -24,7 +24,7 @@ from teletensor_server.state.quotas import SMALL_BYTES
 
 LABEL = op_label("a fused run of ops")
 
-_SHORTEST, _LONGEST = 6, 256  # A call costs about as much as four ops.
+SHORTEST, _LONGEST = 6, 256  # A call costs about as much as four ops.
 _HOLD_SECONDS = 0.02
 _MAX_RUNS = 32
 _MAX_SIZES = 16
@@ -79,7 +79,7 @@ class Fuser:
 
     def look(self, ran: int) -> None:
         """Call it where a run may begin, once `ran` has reached `due`."""
-        if len(self._queue) < _SHORTEST:
+        if len(self._queue) < SHORTEST:
             return
         window, adopted, start = self._peek(2 * _LONGEST), False, 0
         for end, step in enumerate([*window, None]):
@@ -90,7 +90,7 @@ class Fuser:
             goes_on = len(ops) == _LONGEST or (step is None and not _is_awaited(ops))
             if goes_on:
                 ops = ops[: _repeating_length(ops) or _LONGEST * (len(ops) == _LONGEST)]
-            if len(ops) >= _SHORTEST:
+            if len(ops) >= SHORTEST:
                 adopted |= self._adopt(ops)
             if goes_on:
                 break

@@ -17,8 +17,8 @@ from teletensor_server.state.context import Context
 _TICK_SECONDS = 0.1
 # The reader itself answers a batch this small, which saves waking two threads.
 _QUICK_BATCH_BYTES = 512
-# Until it acknowledges them, so few bytes fit the client's buffers, and sending cannot block.
-_QUICK_REPLY_BYTES = 16 << 10
+# So little that is unacknowledged fits the socket's buffer, and a send cannot block.
+_QUICK_REPLY_BYTES, _QUICK_REPLIES = 16 << 10, 64
 
 
 @dataclass(eq=False)
@@ -42,7 +42,7 @@ class Link:
         self._ticking = self._held_back = False
         # Reading a value from a GPU waits for all its kernels.
         self._quick_bytes = 0 if context.engine.has_gpu else _QUICK_BATCH_BYTES
-        context.on_end += (self._outbox.discard, self._outbox.wake)
+        context.on_end += (self._outbox.discard, lambda: self._outbox.bell.ring())
 
     def attach(self, stream: Stream) -> bool:
         """Makes it the current stream and says so, unless a later one came first."""
@@ -68,7 +68,7 @@ class Link:
             if stream in (self._stream, None):
                 self._stream = None
                 self._context.connected = False
-        self._outbox.wake()
+        self._outbox.bell.ring()
 
     def receive(self, stream: Stream, batch: pb.Batch, size: int) -> None:
         context, outbox = self._context, self._outbox
@@ -81,7 +81,7 @@ class Link:
                 fresh = self._sequencer.receive(batch, size)
                 # The writer may be asleep with no time limit.
                 if self._sequencer.ack_urgent or self._held_back or (fresh and not self._ticking):
-                    outbox.wake()
+                    outbox.bell.ring()
             if not fresh:
                 return
             quick = outbox.muted = size <= self._quick_bytes
@@ -92,19 +92,21 @@ class Link:
         if quick:
             outbox.muted = False
             if outbox.has_items and not self._answer_here(stream):
-                outbox.wake()
+                outbox.bell.ring()
 
     def _answer_here(self, stream: Stream) -> bool:
         """Returns whether that leaves the writer nothing to do."""
+        sequencer = self._sequencer
         if not stream.sending.acquire(blocking=False):
             return False
         try:
-            self._collect()
+            self._collect(in_haste=True)
             with self._lock:
-                if not self._carries(stream) or self._sequencer.kept_bytes > _QUICK_REPLY_BYTES:
+                full = sequencer.kept_bytes > _QUICK_REPLY_BYTES or sequencer.kept > _QUICK_REPLIES
+                if full or not self._carries(stream):
                     return False
-                message = self._sequencer.next_to_write()
-                more = self._sequencer.unwritten
+                message = sequencer.next_to_write()
+                more = sequencer.unwritten
             if message is not None:
                 self._send(stream, message)
         finally:
@@ -134,13 +136,17 @@ class Link:
         self._context.activity.bytes["link_out"] += len(message)
         stream.send(message)
 
-    def _collect(self) -> None:
-        with self._collecting:
+    def _collect(self, *, in_haste: bool = False) -> None:
+        if not self._collecting.acquire(blocking=not in_haste):
+            return
+        try:
             if self._sequencer.kept_bytes <= REPLY_WINDOW_BYTES:
-                reply = self._outbox.collect()
+                reply = self._outbox.collect(in_haste=in_haste)
                 if reply is not None:
                     with self._lock:
                         self._sequencer.send(reply)
+        finally:
+            self._collecting.release()
 
     def _send_next(self, stream: Stream, overdue: bool) -> bool:
         sequencer = self._sequencer

@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-from teletensor._wire import codec, worker_pb2 as pb
+from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.dtypes import DType
 from teletensor._wire.protocol import CHUNK_BYTES, MESSAGE_TARGET_BYTES
+from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine, describe, explain
 from teletensor_server.state.executor import Executor
 from teletensor_server.state.slots import Slot
@@ -16,6 +17,7 @@ from teletensor_server.state.slots import Slot
 # Adds itself to a reply, and returns roughly how many bytes that took.
 _Item = Callable[[pb.Reply], int]
 _SMALL_ITEM_BYTES = 256
+_SMALL_ELEMENTS = 2048
 
 
 class Bell:
@@ -38,16 +40,13 @@ class Outbox:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._items: deque[_Item] = deque()
+        self._items: deque[tuple[_Item, bool]] = deque()  # And whether it is quick to add.
         self._settling: dict[int, dict[Executor, Slot]] = {}
         self.bell = Bell()
         self.muted = False  # Posts ring no bell, as the link's reader is about to collect.
 
-    def wake(self) -> None:
-        self.bell.ring()
-
-    def _put(self, item: _Item) -> None:
-        self._items.append(item)
+    def _put(self, item: _Item, *, quick: bool = False) -> None:
+        self._items.append((item, quick))
         if not self.muted:
             self.bell.ring()
 
@@ -96,7 +95,7 @@ class Outbox:
                 reply.answers.add(request=request).value, opcode, slot
             )
 
-        self._put(add)
+        self._put(add, quick=opcode == pb.DESCRIBE or (opcode == pb.FETCH and _is_small(slot)))
 
     def settle(self, request: int, ends: dict[Executor, Slot]) -> None:
         """Answers when each executor has reached its slot, or is blocked."""
@@ -105,7 +104,7 @@ class Outbox:
             slot.when_done(lambda _: self._look_at(request))
         self._look_at(request)
         if request in self._settling:
-            self.wake()  # So that the writer starts to look for blocked executors.
+            self.bell.ring()  # So that the writer starts to look for blocked executors.
 
     def _look_at(self, request: int) -> None:
         unfinished = [
@@ -121,8 +120,8 @@ class Outbox:
     def settling(self) -> bool:
         return bool(self._settling)
 
-    def collect(self) -> pb.Reply | None:
-        """A reply of what has been posted, if anything has."""
+    def collect(self, *, in_haste: bool) -> pb.Reply | None:
+        """A reply of what has been posted. `in_haste` stops before anything slow to encode."""
         for request in self._settling.copy():
             self._look_at(request)
         if not self._items:
@@ -130,11 +129,13 @@ class Outbox:
         reply, size = pb.Reply(), 0
         while self._items and size < MESSAGE_TARGET_BYTES:
             try:
-                item = self._items.popleft()
+                if in_haste and not self._items[0][1]:
+                    break
+                item, _ = self._items.popleft()
             except IndexError:  # The context has ended.
                 break
             size += item(reply)
-        return reply
+        return reply if size else None
 
     def discard(self) -> None:
         self._items.clear()
@@ -145,7 +146,7 @@ class Outbox:
             add(reply)
             return _SMALL_ITEM_BYTES
 
-        self._put(item)
+        self._put(item, quick=True)
 
     def _fill(self, value: pb.Value, opcode: int, slot: Slot) -> int:
         """Writes the answer into `value`, and returns its size."""
@@ -177,3 +178,9 @@ class Outbox:
                 return size
         value.bulk_size = size
         return 0
+
+
+def _is_small(slot: Slot) -> bool:
+    if slot.error is not None:
+        return True
+    return slot.count <= _SMALL_ELEMENTS and private.dtype_code(slot.value) != dtypes.string._code
