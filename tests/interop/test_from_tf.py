@@ -126,3 +126,35 @@ def test_a_model_sees_each_calls_lengths(ctx, tf):
 
     mean = tt.from_tf(Mean())
     assert [float(mean([[3.0] * n] * n)) for n in (1, 2, 3)] == [3] * 3
+
+
+def test_objects_that_print_alike_have_their_own_traces(ctx, tf):
+    class Scale:
+        def __init__(self, by):
+            self.by = by
+
+        def __repr__(self):
+            return "Scale"
+
+    moved = tt.from_tf(tf.function(lambda x, scale: x * scale.by))
+    assert [float(moved(np.float32(1), Scale(by))) for by in (1.0, 2.0, 3.0)] == [1, 2, 3]
+
+
+def test_a_mutable_table_stays_mutable(ctx, tf):
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, -1)
+
+    @tf.function
+    def swap(keys):
+        before = table.lookup(keys)
+        table.insert(keys, keys * 2)
+        return before
+
+    moved = tt.from_tf(swap)
+    assert [moved(np.array([4])).tolist() for _ in range(2)] == [[-1], [8]]
+    assert int(table.size()) == 0
+
+
+def test_a_layer_that_needs_the_batch_size(ctx, tf):
+    flatten = tf.keras.layers.Lambda(lambda x: tf.reshape(x, [x.shape[0], -1]), output_shape=(4,))
+    moved = tt.from_tf(tf.keras.Sequential([tf.keras.Input((2, 2)), flatten]))
+    assert [moved(tt.ones((rows, 2, 2))).numpy().shape for rows in (3, 1)] == [(3, 4), (1, 4)]

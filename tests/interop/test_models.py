@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import urllib.request
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -197,6 +198,20 @@ def test_a_model_of_tensorflow_1(ctx, tf, tmp_path):
     assert tt.fetch(model.variables) == [3]
 
 
+def test_a_named_tuple_keeps_its_fields(ctx, tf, tmp_path):
+    pair, model = namedtuple("Pair", "same twice"), tf.Module()
+    model.__call__ = tf.function(lambda x: pair(x, 2 * x), input_signature=[tf.TensorSpec([])])
+    tf.saved_model.save(model, str(tmp_path))
+    assert tt.fetch(tt.load_model(tmp_path)(1.0))._asdict() == {"same": 1, "twice": 2}
+
+
+def test_an_empty_asset_is_named(ctx, folder, text, tmp_path):
+    broken = shutil.copytree(folder / "text", tmp_path / "text")
+    (broken / "assets/words.txt").write_text("")
+    with pytest.raises(tt.errors.Error, match="assets/words.txt.*it is empty"):
+        tt.load_model(broken)
+
+
 def test_reference_variables(ctx, tf, tmp_path):
     v1 = tf.compat.v1
 
@@ -214,6 +229,7 @@ def test_reference_variables(ctx, tf, tmp_path):
         train = v1.train.AdamOptimizer(0.1).minimize(tf.reduce_sum(y))
         with tf.control_dependencies([v1.assign_add(calls, 1)]):
             outputs = {"y": y, "calls": tf.identity(calls._ref())}
+        session.run(weights.initializer)  # Or `doubled` would race with it.
         session.run(v1.global_variables_initializer())
         session.run(train, {x: [[1, 1]]})
         v1.saved_model.simple_save(session, str(tmp_path / "old"), {"x": x}, outputs)

@@ -1,6 +1,8 @@
 """Matching a call's arguments to one of the traces that a SavedModel has of a function."""
 
+from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,12 +28,19 @@ def spec_text(code: int, dims: list[int | None] | None) -> str:
     return f"{dtype} {'of any shape' if shape is None else shape}"
 
 
+@lru_cache
+def _named_tuple(*fields: str) -> Any:
+    return namedtuple("Result", fields, rename=True)
+
+
 def _build(part: Any, tensor: Callable[[list[Any]], Any]) -> Any:
     match part:
         case {"dict": items}:
             return {key: _build(item, tensor) for key, item in items}
         case {"list": items}:
             return [_build(item, tensor) for item in items]
+        case {"tuple": items, "fields": fields}:
+            return _named_tuple(*fields)(*(_build(item, tensor) for item in items))
         case {"tuple": items}:
             return tuple(_build(item, tensor) for item in items)
         case {"tensor": about}:

@@ -80,7 +80,7 @@ def _match(
         pairs[stored], (dtype, shape) = target, entries[stored]
         if not isinstance(target, Variable):
             kind = "tensor" if isinstance(target, Tensor) else type(target).__name__
-            problems.append(f"{name}: a {kind} cannot be assigned to; use a tt.Variable")
+            problems.append(f"{name}: this {kind} cannot be assigned to; use a tt.Variable")
         elif dtype is not target.dtype or incompatible(shape, target._handle.shape):
             problems.append(
                 f"{name}: the file has {dtype} {shape}, and the variable {target.dtype} "

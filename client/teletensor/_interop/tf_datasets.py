@@ -43,9 +43,9 @@ class RemoteDataset:
         specs = tf.nest.flatten(self.element_spec)
         for spec in specs:
             if not isinstance(spec, (tf.TensorSpec, tf.NoneTensorSpec)):
+                kind = type(spec).__name__.removesuffix("Spec")
                 raise UnimplementedError(
-                    f"from_tf: the pipeline yields a {spec.value_type.__name__}; map that to dense "
-                    "tensors"
+                    f"from_tf: the pipeline yields a {kind}; map that to dense tensors"
                 )
         specs = [spec for spec in specs if isinstance(spec, tf.TensorSpec)]
         self._shapes = [None if s.shape.rank is None else tuple(s.shape.as_list()) for s in specs]

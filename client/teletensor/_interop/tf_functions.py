@@ -59,9 +59,21 @@ def _plain(leaf: Any) -> Any:
     return to_array(np.asarray(leaf), None, dtypes.float32)[0]
 
 
+def _identity(leaf: Any) -> Any:
+    """What tells apart two arguments that print alike, such as models of one name."""
+    if isinstance(leaf, float | complex):  # A NaN is not equal to itself.
+        return None
+    try:
+        hash(leaf)
+    except TypeError:
+        return id(leaf)
+    return leaf
+
+
 class _Trace(NamedTuple):
     concrete: Any
     function: RemoteFunction
+    form: Any  # It keeps the ids in the trace's key their own.
 
 
 class MovedFunction:
@@ -116,10 +128,8 @@ class MovedFunction:
         data = list(filter(_is_data, tf.nest.flatten(inputs)))
         form = tf.nest.map_structure(lambda leaf: _DATA if _is_data(leaf) else leaf, inputs)
         types: Any = tuple((dtypes.as_dtype(each.dtype), each.shape) for each in data)
-        if self._any_batch:
-            types = tuple((dtype, shape and (None, *shape[1:])) for dtype, shape in types)
         with self._lock:
-            concrete, function = self._trace_for(form, types)
+            concrete, function, _ = self._trace_for(form, types)
         outputs = function([input_handle("", x, *t) for x, t in zip(data, types, strict=True)])
 
         def result(leaf: Any) -> Any:
@@ -130,21 +140,34 @@ class MovedFunction:
         return tf.nest.map_structure(result, concrete.structured_outputs)
 
     def _trace_for(self, form: Any, types: tuple[Any, ...]) -> _Trace:
-        key, source = repr(form), self._source
+        if not self._any_batch:
+            return self._trace_exactly(form, types)
+        any_batch = tuple((dtype, shape and (None, *shape[1:])) for dtype, shape in types)
+        try:
+            return self._trace_exactly(form, any_batch)
+        except (TypeError, ValueError):  # A layer may use the batch size as a number.
+            pass
+        trace = self._trace_exactly(form, types)
+        self._any_batch = False
+        return trace
+
+    def _trace_exactly(self, form: Any, types: tuple[Any, ...]) -> _Trace:
+        key, source = (repr(form), *map(_identity, tf.nest.flatten(form)), types), self._source
 
         def flat(*tensors: Any) -> Any:
             left = iter(tensors)
             args, kwargs = tf.nest.map_structure(lambda x: next(left) if x is _DATA else x, form)
             return source(*args, **kwargs)
 
-        if (key, types) not in self._by_call:
+        if key not in self._by_call:
             if len(self._by_call) >= _MAX_CALL_FORMS:
                 self._by_call.clear()
             specs = (tf.TensorSpec(shape, dtype._code) for dtype, shape in types)
-            self._by_call[key, types] = self._send(tf.function(flat).get_concrete_function(*specs))
-        return self._by_call[key, types]
+            concrete = tf.function(flat).get_concrete_function(*specs)
+            self._by_call[key] = _Trace(concrete, self._send(concrete), form)
+        return self._by_call[key]
 
-    def _send(self, concrete: Any) -> _Trace:
+    def _send(self, concrete: Any) -> RemoteFunction:
         graph = tf.compat.v1.GraphDef(library=concrete.graph.as_graph_def().library)
         graph.library.function.append(concrete.function_def)
         if calls_python(graph):
@@ -158,8 +181,7 @@ class MovedFunction:
         data = put_bytes(self.device, graph.SerializeToString())
         handle = ask(self.device, "Model.Function", [data], name=concrete.name.decode())[1]
         count, outputs = len(concrete.inputs) - len(captured), list(map(_spec, concrete.outputs))
-        function = RemoteFunction(self.device, handle, count, captured, outputs)
-        return _Trace(concrete, function)
+        return RemoteFunction(self.device, handle, count, captured, outputs)
 
     def _copy_variable(self, variable: Any) -> None:
         if id(variable.handle) not in self._copies:
@@ -196,7 +218,7 @@ def _copy_table(handle: Any, graph: Any) -> Tensor:
         contents = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key, Tvalues=value)
         if contents[0].shape.rank != 1:
             break
-        mutable = "Mutable" in repr(handle)
+        mutable = _is_mutable(handle, key, value)
         table: Tensor = find(f"Anonymous{'Mutable' * mutable}HashTable")(
             key_dtype=key, value_dtype=value
         )
@@ -207,3 +229,13 @@ def _copy_table(handle: Any, graph: Any) -> Tensor:
         "from_tf: the function has captured a resource that is neither a variable nor a hash table "
         "of scalars. Save it with tf.saved_model.save, and use tt.load_model"
     )
+
+
+def _is_mutable(handle: Any, key: Any, value: Any) -> bool:
+    try:
+        tf.raw_ops.LookupTableInsertV2(
+            table_handle=handle, keys=tf.zeros([0], key), values=tf.zeros([0], value)
+        )
+    except tf.errors.UnimplementedError:
+        return False
+    return True

@@ -100,7 +100,8 @@ def _describe(part: Any, leaves: list[Any]) -> dict[str, Any]:
         return {"dict": [[key, _describe(part[key], leaves)] for key in sorted(part)]}
     if isinstance(part, list | tuple):
         kind = "list" if isinstance(part, list) else "tuple"
-        return {kind: [_describe(item, leaves) for item in part]}
+        named = {"fields": part._fields} if hasattr(part, "_fields") else {}
+        return {kind: [_describe(item, leaves) for item in part], **named}
     if isinstance(part, tf.Tensor | tf.TensorSpec):
         leaves.append(part)
         return _tensor(len(leaves) - 1, part)

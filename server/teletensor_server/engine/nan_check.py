@@ -9,7 +9,10 @@ import tensorflow as tf
 from teletensor_server.engine import private
 from teletensor_server.engine.nodes import outputs_of
 
-_FLOATS = {each.as_datatype_enum for each in (tf.bfloat16, tf.float16, tf.float32, tf.float64)}
+_FLOATS = {
+    each.as_datatype_enum
+    for each in (tf.bfloat16, tf.float16, tf.float32, tf.float64, tf.complex64, tf.complex128)
+}
 # These only pass on what they are given, or mean a NaN that they hold.
 _UNCHECKED = {"Const", "Empty", "Identity", "IdentityN", "_Recv"}
 

@@ -118,7 +118,12 @@ class SavedModel:
             if absent := re.search(r"(.*); No such file", why):
                 why = f"{absent[1].strip()} is missing"
             weights = re.search("Read (less|fewer) bytes|Checksum does not match", why)
-            raise damaged(f"{self._weights}.data-*" if weights else self._shown, why) from None
+            culprit = f"{self._weights}.data-*" if weights else self._shown
+            # An empty vocabulary gives the same message as weights that are cut short.
+            empty = [each for each in self._folder.glob("assets/*") if not each.stat().st_size]
+            if weights and empty and "Restore" not in found.message:
+                culprit, why = f"{self._shown}/assets/{empty[0].name}", "it is empty"
+            raise damaged(culprit, why) from None
 
     def variables(self) -> list[Any]:
         """In the model's own order, if it has one."""

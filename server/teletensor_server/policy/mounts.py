@@ -57,9 +57,14 @@ class Places:
         match = re.fullmatch(rf"/?({_NAME})(?:[:/](.*))?", path, re.S)
         if match and match[1] in self._tops and not self._in_root(path):
             inside = posixpath.normpath((match[2] or "").lstrip("/"))
-            # Some file systems read the last three as a separator, a query and an escape.
-            if inside.split("/")[0] == ".." or re.search(r"\0|\\|\?|%2[eEfF]", inside):
+            if inside.split("/")[0] == "..":
                 raise PermissionDeniedError(f"{printable(given)} is outside the mount {match[1]}")
+            # Some file systems read the last three as a separator, a query and an escape.
+            if odd := re.search(r"\0|\\|\?|%2[eEfF]", inside):
+                raise PermissionDeniedError(
+                    f"{printable(given)} has {odd[0]!r}, which could lead outside the mount "
+                    f"{match[1]}"
+                )
             return self._tops[match[1]] if inside == "." else self._tops[match[1]] / inside
         if self._tops and (self._root.folder is None or re.match(r"(?!file:)\w+://", given)):
             raise PermissionDeniedError(
