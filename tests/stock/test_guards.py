@@ -99,6 +99,14 @@ def test_the_error_of_an_op_with_no_output_is_not_lost(client):
     assert answer.startswith("PermissionDeniedError") and "an earlier PrintV2 failed" in answer
 
 
+def test_that_error_does_not_stick_to_a_scalar_that_the_client_caches(client):
+    client("(kept := tf.Variable(1))")
+    answer = client("(tf.print('x'), time.sleep(0.3), (kept + 8128).numpy())  # alone")
+    assert "an earlier PrintV2 failed" in answer
+    assert client("int(kept + 8128)") == "8129"
+    client("(kept := None)")
+
+
 def test_the_data_root_serves_checkpoints(client):
     client("(v := tf.Variable(3.0), tf.raw_ops.SaveV2(prefix='c', tensor_names=['v'], "
            "shape_and_slices=[''], tensors=[v]))")  # fmt: skip

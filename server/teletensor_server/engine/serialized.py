@@ -52,8 +52,10 @@ def clean_tensor(proto: Any, most_bytes: int = MAX_CONSTANT_BYTES, depth: int = 
             _unpack_variants(proto)
         for variant in proto.variant_val:
             if variant.type_name not in _CONTAINERS:
+                hint = ": make the dataset under that worker's tf.device"
                 raise PermissionDeniedError(
                     f"a variant of type {printable(variant.type_name)} cannot be sent to a worker"
+                    + hint * ("Dataset" in variant.type_name)
                 )
             for tensor in variant.tensors:
                 clean_tensor(tensor, most_bytes, depth + 1)

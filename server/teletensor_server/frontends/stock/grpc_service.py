@@ -259,7 +259,8 @@ class Service(grpc.GenericRpcHandler):
     def _component(self, request: spb.RunComponent, call: _Call) -> spb.Outcome:
         outcome = spb.Outcome()
         request.operation.is_component = True
-        with self._working(), self._runner(self._find(request.context), call) as runner:
+        (tenant := self._find(request.context)).await_updates()
+        with self._working(), self._runner(tenant, call) as runner:
             items.execute(runner, request.operation, outcome, request.outputs)
         return outcome
 

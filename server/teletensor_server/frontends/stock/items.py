@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import (
@@ -92,26 +93,37 @@ def execute(
 def stream_item(runner: Runner, item: spb.Item, outcome: spb.Outcome) -> None:
     """A client does not look at the reply to an op with no output, so its error would be lost.
 
-    The error is kept for the next reply that is looked at, and the ops in between are skipped.
+    It is kept for the next copy, call or sync. At any other op it would also fail what the client
+    had queued behind that, such as a scalar that it caches for good.
     """
-    kind, name = item.WhichOneof("kind"), item.operation.name
+    kind, name, tenant = item.WhichOneof("kind"), item.operation.name, runner.tenant
     if kind not in ("operation", "sync"):
         try:
-            apply(runner.tenant, item)
+            with tenant.updating() if kind == "put" else nullcontext():
+                apply(tenant, item)
         except MemoryError as error:
             if kind != "register":
                 raise
             runner.deferred = runner.deferred or encode_error(error)
-    elif kind == "sync" or name in SENDS or runner.tenant.library.has_outputs(name):
+    elif kind == "sync" or name in SENDS or tenant.library.has_outputs(name):
+        is_op = name in tenant.context.engine.catalog.registered and name not in SENDS
+        try:
+            if kind == "operation" and (is_op or runner.deferred is None):
+                with tenant.updating() if name == "_EagerConst" else nullcontext():
+                    execute(runner, item.operation, outcome)
+                return
+        except Error:  # It ends the stream, so this is the last chance for the earlier one.
+            if runner.deferred is None:
+                raise
         if runner.deferred is not None:
             raise error_class(runner.deferred.code)(runner.deferred.message)
-        if kind == "operation":
-            execute(runner, item.operation, outcome)
-    elif runner.deferred is None:
+    else:
         try:
-            execute(runner, item.operation, outcome)
+            with tenant.updating():
+                execute(runner, item.operation, outcome)
         except Error as error:
-            runner.deferred = encode_error(type(error)(f"an earlier {name} failed: {error}"))
+            late = type(error)(f"an earlier {name} failed: {error}")
+            runner.deferred = runner.deferred or encode_error(late)
 
 
 def _store(tenant: Tenant, op: int, numbers: Sequence[int], slots: Sequence[Slot]) -> None:

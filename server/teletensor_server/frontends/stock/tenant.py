@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,8 @@ from teletensor_server.state.context import Context
 from teletensor_server.state.slots import CancelToken, Slot
 
 _MAX_KERNELS = 4096
+_GAP_SECONDS = 0.002  # Between two messages of a stream that were both on their way.
+_CATCH_UP_SECONDS = 0.1
 
 
 class Tenant:
@@ -49,6 +52,7 @@ class Tenant:
         )
         self.peers: dict[str, Peer] = {}
         self._rules = rules
+        self._updating_until = 0.0
         self._prepared: dict[Any, Any] = {}
         self._lock = threading.Lock()
         rendezvous.begin(self.step, self)
@@ -99,6 +103,23 @@ class Tenant:
             yield
         finally:
             self.streams -= 1
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around a stream's update, or a value that may be for one."""
+        self._updating_until = time.monotonic() + _CATCH_UP_SECONDS
+        try:
+            yield
+        finally:
+            self._updating_until = time.monotonic() + _GAP_SECONDS
+
+    def await_updates(self) -> None:
+        """A client does not wait for its updates before a function's part is called, on another
+        connection. Nothing tells which came first, so a stream that is busy gets time to finish.
+        """
+        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        while time.monotonic() < min(self._updating_until, deadline):
+            time.sleep(_GAP_SECONDS / 4)
 
     def check(self) -> None:
         if self.context.ended is not None:
