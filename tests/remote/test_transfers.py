@@ -118,3 +118,19 @@ def test_a_long_transfer_shows_a_bar_on_a_terminal_only(cluster):
         assert piped.communicate()[1] == b""
     assert b"Uploading to" in shown
     assert b"Downloading from" in shown
+
+
+def test_memory_is_reused_only_when_nothing_reads_it(ctx):
+    kept, size = [], 1 << 20
+    for number in range(12):
+        x = tt.asarray(np.full(size, number, np.float32))
+        # The worker's slice, reshape and variable all share the upload's memory.
+        if number % 4 == 0:
+            kept.append(tt.raw_ops.Slice(input=x, begin=[0], size=[16]))
+        elif number % 4 == 1:
+            kept.append(tt.raw_ops.Reshape(tensor=x, shape=[2, -1]))
+        else:
+            kept.append(tt.Variable(x) if number % 4 == 2 else x.mean())
+        del x
+        ctx.sync()
+    assert [np.unique(each).tolist() for each in tt.fetch(kept)] == [[n] for n in range(12)]

@@ -78,7 +78,10 @@ class Assembly:
         self._lock = threading.Lock()
         if size := value.bulk_size:
             codec.check_size(dtypes.from_code(value.dtype), value.shape, size)
-            self.data = self._buffer = codec.aligned_array((size,), dtypes.uint8.dtype)
+            self.data = self._buffer = self._allocate(size)
+
+    def _allocate(self, size: int) -> codec.Bytes:
+        return codec.aligned_array((size,), dtypes.uint8.dtype)
 
     def fill(self, chunks: Iterator[Chunk], position: int) -> None:
         """Reads the rest of the data from `chunks`, which start at `position`."""

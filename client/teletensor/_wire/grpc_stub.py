@@ -24,7 +24,7 @@ PING_SECONDS = 4  # How long a link's ping may go unanswered.
 LINK_FAULTS = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL}
 TLS_FAILED = "TLS failed"
 NO_PING = "it stopped answering pings"
-_LARGE_READS = [
+LARGE_READS = [
     ("grpc.experimental.tcp_min_read_chunk_size", 1 << 18),
     ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
 ]
@@ -79,7 +79,7 @@ class Stub:
             # A restarted container has a new IP address, and the default is to ask every 30 s.
             ("grpc.dns_min_time_between_resolutions_ms", 1000),
         ]
-        options += _LARGE_READS * bulk
+        options += LARGE_READS * bulk
         target = dial_target(address)
         name = address.name or "localhost" * address.is_unix
         if (tls := credentials.tls) is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from teletensor._wire import chunks, dtypes, worker_pb2 as pb
+from teletensor._wire import chunks, codec, dtypes, worker_pb2 as pb
 from teletensor._wire.errors import FailedPreconditionError
 from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.state.context import Context
@@ -36,6 +36,9 @@ class Arrival(chunks.Assembly):
         self._context = context
         self._charge = context.meter.admit(value.bulk_size or len(value.data))
         super().__init__(value)
+
+    def _allocate(self, size: int) -> codec.Bytes:
+        return self._context.spares.take(size, self._context.meter.account.limit)
 
     def deliver(self, slot: Slot, device: str) -> None:
         if self.value.HasField("error"):

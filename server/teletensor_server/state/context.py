@@ -33,6 +33,7 @@ from teletensor_server.state.ops import Detail, Place
 from teletensor_server.state.quotas import Account, Contents, Pool
 from teletensor_server.state.shared import Shared
 from teletensor_server.state.slots import CancelToken, Slot, VariableOrder
+from teletensor_server.state.spares import Spares
 
 _log = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ class Identity:
 
 
 class Context:
-    shared: Shared  # The worker sets this.
+    shared: Shared  # The worker sets these two.
+    spares: Spares
     listener: Listener  # The front end sets this before it queues any work.
 
     def __init__(

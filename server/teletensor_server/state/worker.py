@@ -28,6 +28,7 @@ from teletensor_server.state.context import Context, Identity, usage
 from teletensor_server.state.journal import Life, fingerprint
 from teletensor_server.state.quotas import Account, Pool
 from teletensor_server.state.shared import Shared
+from teletensor_server.state.spares import Spares
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Worker:
         self.memory = Pool("this worker", "--max-memory", self.max_memory)
         self._users: WeakValueDictionary[str, Pool] = WeakValueDictionary()
         self._shared: dict[str, Shared] = {}  # By user.
+        self._spares = Spares()
         self.life = life
         self._started = time.monotonic()
         self._numbers = itertools.count(1)
@@ -102,7 +104,7 @@ class Worker:
         if name not in self._shared:
             pools = Pool("what is shared", "", 0), account.user, self.memory
             self._shared[name] = Shared(Account(*pools, partial(self._make_room, b"")))
-        context.shared = self._shared[name]
+        context.shared, context.spares = self._shared[name], self._spares
         self.activity.events["opened"] += 1
         _log.info("%s opened by %s", identity, identity.client or "a client", extra=identity.fields)
         return context
@@ -144,6 +146,7 @@ class Worker:
             if len(self._endings) > _MAX_ENDINGS:
                 del self._endings[next(iter(self._endings))]
         context.end(encode_error(WorkerLostError(why, context.identity.address)))
+        self._spares.clear()
         self.activity.events["ended"] += 1
         _log.info("%s ended: %s", context.identity, why, extra=context.identity.fields)
 
@@ -178,9 +181,10 @@ class Worker:
                 self.end(key, f"the context's lease of {context.lease:g} s ran out")
 
     def sample(self) -> None:
-        """Call it often. It notes the counts of ops once a second."""
+        """Call it often. Once a second it notes the counts of ops, and drops spare memory."""
         if (now := time.monotonic()) - self._sampled >= 1:
             self._sampled = now
+            self._spares.expire(now)
             self.activity.gather()
             for rate in (self.activity.ops, *(context.ops for context in self.contexts())):
                 rate.sample(now)

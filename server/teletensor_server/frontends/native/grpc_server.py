@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha import reflection
 
 from teletensor._wire.addresses import Address
 from teletensor._wire.errors import UnavailableError
-from teletensor._wire.grpc_stub import SERVICE, link_options, socket_target
+from teletensor._wire.grpc_stub import LARGE_READS, SERVICE, link_options, socket_target
 from teletensor_server.frontends.native.grpc_access import Gate
 from teletensor_server.frontends.native.grpc_service import Service
 from teletensor_server.policy.access import Access
@@ -17,6 +17,7 @@ from teletensor_server.state.worker import Worker
 
 _OPTIONS = [
     *link_options(60, 30),
+    *LARGE_READS,
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),
