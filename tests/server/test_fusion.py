@@ -104,6 +104,19 @@ def warm(x, count=6000):
     return x
 
 
+def test_a_run_outlasts_the_clients_definitions(ctx, cluster):
+    with backlog():
+        x = warm(tt.asarray(0))
+    for constant in range(9000):  # So many that the client starts its definitions again.
+        x * constant
+    ctx.sync()
+    before = fused(cluster[0])
+    with backlog():
+        x = warm(x, 600)  # Too few to learn it anew.
+    assert int(x) == 6600
+    assert fused(cluster[0]) > before
+
+
 def test_a_chain_is_fused_and_leaves_nothing(ctx, cluster):
     before, functions = fused(cluster[0]), live(cluster[:1], "functions")
     with backlog():

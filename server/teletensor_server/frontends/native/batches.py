@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError
@@ -47,6 +48,7 @@ class BatchReader:
         self._outbox = outbox
         self._peers = peers
         self._kernels: dict[int, Kernel] = {}
+        self._fusable: WeakValueDictionary[bytes, Kernel] = WeakValueDictionary()
         self._sites: dict[int, CallSite] = {}
         self._constants = context.constants
         self._defined_bytes = 0
@@ -134,11 +136,7 @@ class BatchReader:
                 f"{MAX_DEFINITION_BYTES} bytes"
             )
         for signature in batch.signatures:
-            if max(signature.inputs, signature.outputs) > MAX_ARITY:
-                raise InvalidArgumentError(f"an op may have at most {MAX_ARITY} inputs or outputs")
-            kernel = kernel_for(context, signature)
-            kernel.label = op_label("traced function" if kernel.op == CALL else kernel.op)
-            self._kernels[signature.id] = kernel
+            self._kernels[signature.id] = self._kernel(signature)
         for site in batch.sites:
             self._sites[site.id] = CallSite(site)
         for constant in batch.constants:
@@ -146,6 +144,21 @@ class BatchReader:
             # They are shared by ops to come, so a refusal would outlast its cause.
             slot = self._load(constant.value, context.engine.host, free=True)
             context.slots[-constant.id], slot.constant = slot, constant.value.data
+
+    def _kernel(self, signature: pb.Signature) -> Kernel:
+        """Fused runs are known by their kernels, so one that is defined again is the same one."""
+        if max(signature.inputs, signature.outputs) > MAX_ARITY:
+            raise InvalidArgumentError(f"an op may have at most {MAX_ARITY} inputs or outputs")
+        unnumbered = pb.Signature()
+        unnumbered.CopyFrom(signature)
+        unnumbered.ClearField("id")
+        kernel = self._fusable.get(key := unnumbered.SerializeToString())
+        if kernel is None:
+            kernel = kernel_for(self._context, signature)
+            kernel.label = op_label("traced function" if kernel.op == CALL else kernel.op)
+            if kernel.node is not None:
+                self._fusable[key] = kernel
+        return kernel
 
     def _ops(self, code: list[int], position: int) -> int:
         """Queues the run of ops at `position`, and returns where it ends."""
