@@ -52,7 +52,8 @@ lint: .venv/.dev
 # TensorFlow's code was compiled when it was installed, and an editable install's may never be.
 bench: .venv/.bench
 	$(BIN)/python -m compileall -q client server
-	$(BIN)/teletensor bench --save .venv/bench.json $$($(BIN)/python benchmarks/installed_peers.py)
+	$(BIN)/teletensor bench --rounds 9 --save .venv/bench.json \
+		$$($(BIN)/python benchmarks/installed_peers.py)
 	$(BIN)/python -m benchmarks.gpt2
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/stock_protocol.py
