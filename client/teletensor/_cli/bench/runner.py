@@ -57,9 +57,10 @@ class _Process:
         return line.strip()
 
     def run(self, case: str) -> float | None:
+        started = time.monotonic()
         print(case, file=self._process.stdin, flush=True)
         if answer := self.read():
-            _let_settle()
+            _let_settle(_SETTLE_SECONDS + time.monotonic() - started)
         return float(answer) if answer else None
 
     def stop(self) -> None:
@@ -70,15 +71,15 @@ class _Process:
         self._log.close()
 
 
-def _let_settle() -> None:
-    """Stock's async client goes on freeing tensors for half a second, on the next one's time."""
+def _let_settle(at_most: float) -> None:
+    """Stock and PyTorch go on freeing tensors after a result, the longer the more they ran."""
 
     def busy_ticks() -> int:
         with open("/proc/stat") as counts:
             return sum(map(int, counts.readline().split()[1:4]))
 
     with contextlib.suppress(OSError):
-        deadline = time.monotonic() + _SETTLE_SECONDS
+        deadline = time.monotonic() + at_most
         while time.monotonic() < deadline:
             before = busy_ticks()
             time.sleep(0.05)
