@@ -16,7 +16,7 @@ from teletensor._core.device import Device
 from teletensor._core.dispatch import Handler, dispatch
 from teletensor._core.handle import Handle, Shape
 from teletensor._core.nest import aligned, leaves, map_leaves
-from teletensor._core.scope import DeviceScope, current_scope, enter_scope, leave_scope
+from teletensor._core.scope import Block, DeviceScope, current_scope, enter_scope
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._wire import dtypes
@@ -40,7 +40,7 @@ class _Recording(Handler):
         return outputs
 
 
-class GradientTape:
+class GradientTape(Block):
     """Records the ops of a `with` block, so that `gradient` can differentiate them.
 
     It records an op if one of its float or complex inputs is watched: a trainable variable, a
@@ -58,9 +58,6 @@ class GradientTape:
     def __enter__(self) -> Self:
         enter_scope(handler=_Recording(current_scope().handler, self))
         return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        leave_scope()
 
     def watch(self, tensors: Any) -> None:
         """Watches a tensor, or a nest of them."""

@@ -1,10 +1,13 @@
 """What `with` blocks have set for this thread or task, and the default context."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ContextDecorator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter, not_
+from typing import TYPE_CHECKING, Any
 
 from teletensor._core.device import Backend, Device
 from teletensor._wire.errors import FailedPreconditionError, InvalidTypeError, UnknownDeviceError
@@ -13,34 +16,68 @@ if TYPE_CHECKING:
     from teletensor._core.dispatch import Handler
 
 
-class Scope(NamedTuple):
-    context: Backend | None = None
-    device: Device | str | None = None
-    executor: Any = None
-    handler: "Handler | None" = None
-    outer: "Scope | None" = None
+@dataclass(slots=True, eq=False)
+class Scope:
+    """The settings inside one block. It never changes once it has been entered."""
+
+    context: Backend | None
+    device: Device | str | None
+    executor: Any
+    handler: "Handler | None"
+    outer: "Scope" = field(init=False, repr=False)
 
 
-_scope = ContextVar("teletensor_scope", default=Scope())  # noqa: B039  It is immutable.
+_OUTERMOST = Scope(None, None, None, None)
+_OUTERMOST.outer = _OUTERMOST
+_scope = ContextVar("teletensor_scope", default=_OUTERMOST)
 current_scope = _scope.get
 
 
 def enter_scope(**changes: Any) -> None:
-    scope = _scope.get()
-    _scope.set(scope._replace(outer=scope, **changes))
-
-
-def leave_scope() -> None:
-    _scope.set(_scope.get().outer or Scope())
-
-
-@contextmanager
-def scoped(**changes: Any) -> Iterator[None]:
-    enter_scope(**changes)
+    """For the `__enter__` of a `Block`, as its last step."""
+    outer = _scope.get()
+    inner = Scope(outer.context, outer.device, outer.executor, outer.handler)
+    inner.outer = outer
+    for name, value in changes.items():
+        setattr(inner, name, value)
     try:
-        yield
-    finally:
-        leave_scope()
+        _scope.set(inner)
+    except BaseException:  # Ctrl-C is raised as a call returns, and no `__exit__` would follow.
+        _scope.set(outer)
+        raise
+
+
+class _Exit:
+    """Reading `leave` does `_scope.set(_scope.get().outer)`, and runs no Python code."""
+
+    _steps = map(not_, map(_scope.set, map(attrgetter("outer"), iter(_scope.get, None))))
+    leave = property(partial(next, _steps))
+
+
+class Block:
+    """The base of all that enters a scope for the length of a `with` block.
+
+    Ctrl-C can land at the start of any Python function, before its first line. An `__exit__`
+    written in Python would then leave the thread in the inner scope for good, so this one is made
+    of built-ins. `str.format` is the one that can ignore its arguments, and it returns "" here.
+    """
+
+    if TYPE_CHECKING:
+
+        def __exit__(self, *exc_info: object) -> None: ...
+
+    else:
+        __exit__ = staticmethod(partial("{0.leave!s:.0}".format, _Exit()))
+
+
+class scoped(Block, ContextDecorator):
+    """Sets some of the fields of `Scope` for a `with` block."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        enter_scope(**self._changes)
 
 
 class _Contexts:
@@ -77,18 +114,14 @@ def check_device_type(device: object) -> None:
         raise InvalidTypeError(f"a device is a name or one of ctx.devices, not {device!r}")
 
 
-class DeviceScope:
+class DeviceScope(Block):
     """What `device` returns. It can be entered many times, from any thread."""
 
     def __init__(self, device: Device | str | None) -> None:
         self._device = device
 
     def __enter__(self) -> None:
-        scope = _scope.get()
-        _scope.set(Scope(scope.context, self._device, scope.executor, scope.handler, scope))
-
-    def __exit__(self, *exc_info: object) -> None:
-        leave_scope()
+        enter_scope(device=self._device)
 
 
 def device(name: Device | str | None) -> DeviceScope:

@@ -8,7 +8,7 @@ from teletensor._core.device import Backend, Device
 from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Handle, Shape, Symbol, new_local_ref
 from teletensor._core.raw_ops import written_attrs
-from teletensor._core.scope import default_context, enter_scope, leave_scope, scoped
+from teletensor._core.scope import Block, default_context, enter_scope, scoped
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, move, wrap
 from teletensor._wire import dtypes
@@ -54,7 +54,7 @@ class DeviceOp:
         return f"<DeviceOp {self.name}>"
 
 
-class CustomDevice(Device):
+class CustomDevice(Device, Block):
     """A device defined by its methods. Each of its tensors stands for a *value* of its choosing.
 
     `ctx.register_device` names it. One that is used before that joins the default context under a
@@ -105,9 +105,6 @@ class CustomDevice(Device):
     def __enter__(self) -> Self:
         enter_scope(device=self)
         return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        leave_scope()
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("_context", "_name", "_parsed"):

@@ -3,7 +3,7 @@
 import threading
 from typing import TYPE_CHECKING, Literal, Self
 
-from teletensor._core.scope import enter_scope, leave_scope
+from teletensor._core.scope import Block, enter_scope
 from teletensor._remote.encoder import Instruction
 from teletensor._remote.ids import new_id
 from teletensor._remote.lane import Lane
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from teletensor._remote.worker import Worker
 
 
-class Executor:
+class Executor(Block):
     """A queue of ops that each worker runs in order. Two executors do not hold each other up.
 
     `with executor:` sends this thread's or task's ops to it. Leaving the block does not wait.
@@ -38,9 +38,6 @@ class Executor:
     def __enter__(self) -> Self:
         enter_scope(executor=self)
         return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        leave_scope()
 
     def wait(self) -> None:
         """Waits for the ops queued so far, and raises their first error that nobody has seen.

@@ -14,7 +14,7 @@ from teletensor._core.handle import Handle, Symbol
 from teletensor._core.nest import leaves, map_leaves
 from teletensor._core.opdefs import suggestion
 from teletensor._core.raw_ops import written_attrs
-from teletensor._core.scope import enter_scope, leave_scope, scoped
+from teletensor._core.scope import Block, enter_scope, scoped
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, copy_signature, wrap
 from teletensor._tracing.compiled import Compiled
@@ -56,7 +56,7 @@ class Operation:
         return f"<Operation {self.name!r} of type {self.type}>"
 
 
-class Graph:
+class Graph(Block):
     """Ops to run later. In `with graph:`, ops are added to it and do not run."""
 
     def __init__(self) -> None:
@@ -67,9 +67,6 @@ class Graph:
     def __enter__(self) -> Self:
         enter_scope(handler=self._trace)
         return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        leave_scope()
 
     def placeholder(
         self, dtype: Any, shape: Sequence[int | None] | None = None, name: str | None = None
