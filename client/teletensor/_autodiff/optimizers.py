@@ -8,8 +8,11 @@ from teletensor._array.creation import zeros_like
 from teletensor._array.ops import cast, constant, known_shape, ops
 from teletensor._array.shapes import incompatible
 from teletensor._array.variable import Variable
+from teletensor._autodiff.masters import following
+from teletensor._autodiff.optimizer_state import State, name_of, state_dtype
 from teletensor._core.device import Device
 from teletensor._core.nest import aligned, leaves
+from teletensor._core.nest_keys import Keys, keyed_leaves
 from teletensor._core.scope import DeviceScope, current_scope, scoped
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
@@ -24,18 +27,12 @@ def _setting(name: str, value: Any, below: float = math.inf) -> float:
     return number
 
 
-class State(dict[str, Variable]):
-    """An optimizer's variables. They are made when first needed, so `load` may add to them."""
-
-    pattern = ""  # What their names match. Empty: it has none.
-
-
 class Optimizer:
+    _slot_names: tuple[str, ...] = ()  # Of the state that it keeps for each variable.
+
     def __init__(self, learning_rate: float) -> None:
-        # The optimizer's own variables, by name. A variable's slots start with its number, which
-        # counts the variables in the order that `apply` first saw them.
         self.state = State()
-        self._numbers: dict[Any, int] = {}
+        self._numbers: dict[Any, int] = {}  # Each variable's number in the state, by its `ref`.
         # A variable for each device and dtype, so that a traced function reads it at each call.
         self._rates: dict[tuple[int, DType], Variable] = {}
         self.learning_rate = learning_rate
@@ -57,52 +54,72 @@ class Optimizer:
 
     def apply(self, gradients: Any, variables: Any) -> None:
         """Queues one update. The two are nests of one form, and a gradient of None is skipped."""
-        given, targets = leaves(aligned(variables, gradients)), leaves(variables)
-        if len(given) != len(targets):
-            raise InvalidArgumentError(
-                f"apply: {len(given)} gradients for {len(targets)} variables"
-            )
+        keyed = list(keyed_leaves(variables))
+        given = _in_order(gradients, variables, [keys for keys, _ in keyed])
         targets = [
             each._here("apply", gradient)
             if isinstance(each, Variable) and gradient is not None
             else each
-            for gradient, each in zip(given, targets, strict=True)
+            for gradient, (_, each) in zip(given, keyed, strict=True)
         ]
         for gradient, variable in zip(given, targets, strict=True):  # Before any is updated.
             _check_pair(gradient, variable)
-            self._numbers.setdefault(variable._handle.ref, len(self._numbers))
-        if all(gradient is None for gradient in given):
+        self._number(targets, [keys for keys, _ in keyed])
+        updates = [
+            (variable, gradient, [self._slot(variable, name) for name in self._slot_names])
+            for gradient, variable in zip(given, targets, strict=True)
+            if gradient is not None
+        ]
+        if not updates:
             raise InvalidArgumentError(
                 "apply: every gradient is None; did the tape see the variables?"
             )
         shared: dict[tuple[int, DType], list[Tensor]] = {}
         step = self._advance(targets[0].device)
-        for gradient, variable in zip(given, targets, strict=True):
-            if gradient is not None:
-                key = (id(variable.device), variable.dtype)
-                with DeviceScope(variable.device):
-                    if key not in self._rates:
-                        self._rates[key] = Variable(
-                            self._learning_rate, trainable=False, dtype=variable.dtype
-                        )
-                    if key not in shared:
-                        shared[key] = self._scalars(self._rates[key].read_value(), step)
-                    self._update(variable, asarray(gradient, variable.dtype), shared[key])
+        for variable, gradient, slots in updates:
+            dtype = state_dtype(variable.dtype)
+            key = (id(variable.device), dtype)
+            with DeviceScope(variable.device):
+                if key not in self._rates:
+                    self._rates[key] = Variable(self._learning_rate, trainable=False, dtype=dtype)
+                if key not in shared:
+                    shared[key] = self._scalars(self._rates[key].read_value(), step)
+                gradient = asarray(gradient, dtype)
+                if dtype is variable.dtype:
+                    self._update(variable._resource, slots, gradient, shared[key])
+                else:
+                    with following(variable, self._master(variable)) as master:
+                        self._update(master._resource, slots, gradient, shared[key])
+
+    def _number(self, variables: list[Variable], paths: list[Keys]) -> None:
+        """Gives a number to each variable that is new here."""
+        names: dict[Any, str] = {}
+        for variable, keys in zip(variables, paths, strict=True):
+            if (ref := variable._handle.ref) not in self._numbers:
+                name = name_of(keys)
+                names[ref] = min(name, names.get(ref, name))  # Tied weights have several.
+        if names:
+            self._numbers.update(zip(names, self.state._admit(list(names.values())), strict=True))
 
     def _slot(self, variable: Variable, name: str) -> Tensor:
+        """The resource of one part of a variable's state."""
         key = f"{self._numbers[variable._handle.ref]}/{name}"
-        if key not in self.state:
-            with scoped(handler=None):
-                self.state[key] = Variable(zeros_like(variable), trainable=False)
-        slot = self.state[key]
-        if slot._handle.shape != variable._handle.shape or slot.dtype is not variable.dtype:
+        slot = self.state.get(key)
+        if slot is not None and not _fits(slot, variable):
             raise InvalidArgumentError(
                 f"apply: the state {key!r} is {slot.dtype} {slot.shape}, and its variable "
                 f"{variable.dtype} {variable.shape}; pass the variables in their first order"
             )
-        if slot.device is not variable.device:  # It was loaded before its variable was known.
-            slot = self.state[key] = Variable(slot, variable.device, trainable=False)
+        slot = self.state[key] = _beside(variable, slot)
         return slot._resource
+
+    def _master(self, variable: Variable) -> Variable:
+        """Where a 16-bit variable's value is kept in float32."""
+        masters, number = self.state._masters, self._numbers[variable._handle.ref]
+        master = masters.get(number)
+        usable = master is not None and _fits(master, variable)
+        masters[number] = _beside(variable, master if usable else None)
+        return masters[number]
 
     def _advance(self, device: Device) -> Any:
         """The number of this step, for those that need it."""
@@ -110,8 +127,40 @@ class Optimizer:
     def _scalars(self, rate: Tensor, step: Any) -> list[Tensor]:
         return [rate]
 
-    def _update(self, variable: Variable, gradient: Tensor, scalars: list[Tensor]) -> None:
+    def _update(
+        self, target: Tensor, slots: list[Tensor], gradient: Tensor, scalars: list[Tensor]
+    ) -> None:
+        """Queues the kernel. `target` and `slots` are resources."""
         raise NotImplementedError
+
+
+def _in_order(gradients: Any, variables: Any, paths: list[Keys]) -> list[Any]:
+    """The gradient for each variable: by their keys if both have the same, or else by position."""
+    by_keys = dict(keyed_leaves(gradients))
+    if by_keys.keys() == set(paths):
+        return [by_keys[keys] for keys in paths]
+    given = leaves(aligned(variables, gradients))
+    if len(given) != len(paths):
+        raise InvalidArgumentError(f"apply: {len(given)} gradients for {len(paths)} variables")
+    return given
+
+
+def _fits(slot: Variable, variable: Variable) -> bool:
+    same_shape = slot._handle.shape == variable._handle.shape
+    return same_shape and state_dtype(slot.dtype) is state_dtype(variable.dtype)
+
+
+def _beside(variable: Variable, slot: Variable | None) -> Variable:
+    """`slot`, or zeros if there is none, on the variable's device and in its state's dtype.
+
+    A slot is elsewhere if it was loaded before its variable was known.
+    """
+    dtype = state_dtype(variable.dtype)
+    if slot is not None and slot.device is variable.device and slot.dtype is dtype:
+        return slot
+    with scoped(handler=None), DeviceScope(variable.device):
+        value = zeros_like(variable, dtype) if slot is None else slot
+        return Variable(value, variable.device, trainable=False, dtype=dtype)
 
 
 def _check_pair(gradient: Any, variable: Any) -> None:
@@ -135,23 +184,23 @@ class SGD(Optimizer):
         super().__init__(learning_rate)
         self._momentum = _setting("momentum", momentum, below=1)
         self._nesterov = bool(nesterov)
-        self.state.pattern = r"\d+/velocity" if self._momentum else ""
+        if self._momentum:
+            self._slot_names, self.state.pattern = ("velocity",), r"\d+/velocity"
 
-    def _update(self, variable: Variable, gradient: Tensor, scalars: list[Tensor]) -> None:
-        target, (rate,) = variable._resource, scalars
+    def _update(
+        self, target: Tensor, slots: list[Tensor], gradient: Tensor, scalars: list[Tensor]
+    ) -> None:
+        (rate,) = scalars
         if not self._momentum:
             ops("ResourceApplyGradientDescent", target, rate, gradient, shapes=[], use_locking=True)
             return
-        inputs = (
-            self._slot(variable, "velocity"),
-            rate,
-            gradient,
-            constant(self._momentum, rate.dtype),
-        )
         ops(
             "ResourceApplyKerasMomentum",
             target,
-            *inputs,
+            *slots,
+            rate,
+            gradient,
+            constant(self._momentum, rate.dtype),
             shapes=[],
             use_locking=True,
             use_nesterov=self._nesterov,
@@ -160,6 +209,8 @@ class SGD(Optimizer):
 
 class Adam(Optimizer):
     """Adam, with Keras's defaults."""
+
+    _slot_names = ("m", "v")
 
     def __init__(
         self,
@@ -187,9 +238,10 @@ class Adam(Optimizer):
             *(constant(each, rate.dtype) for each in (*self._betas, self._epsilon)),
         ]
 
-    def _update(self, variable: Variable, gradient: Tensor, scalars: list[Tensor]) -> None:
-        resources = variable._resource, self._slot(variable, "m"), self._slot(variable, "v")
-        ops("ResourceApplyAdam", *resources, *scalars, gradient, shapes=[], use_locking=True)
+    def _update(
+        self, target: Tensor, slots: list[Tensor], gradient: Tensor, scalars: list[Tensor]
+    ) -> None:
+        ops("ResourceApplyAdam", target, *slots, *scalars, gradient, shapes=[], use_locking=True)
 
 
 __all__ = ["SGD", "Adam"]

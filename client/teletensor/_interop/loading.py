@@ -6,12 +6,13 @@ from typing import Any
 
 from teletensor._array.shapes import incompatible
 from teletensor._array.variable import Variable
-from teletensor._autodiff.optimizers import State
+from teletensor._autodiff.optimizer_state import State, state_dtype
 from teletensor._core.callers import warn
 from teletensor._core.device import Device
 from teletensor._core.scope import current_scope, scoped
 from teletensor._core.tensor import Tensor
 from teletensor._interop.names import named_leaves
+from teletensor._interop.optimizer_states import StoredState
 from teletensor._interop.paths import PathLike, path_text, refuse_tracing
 from teletensor._interop.readers import CheckpointReader
 from teletensor._wire.errors import AbortedError, InvalidArgumentError
@@ -52,26 +53,44 @@ def _load(
 ) -> Any:
     if into is None:
         names = [name for name, each in reader._entries.items() if each.dtype._kind != "opaque"]
-        tensors = reader._read(names)
-        return tensors[0] if reader._format == "npy" else dict(zip(names, tensors, strict=True))
+        found = reader._read(names)
+        return found[0] if reader._format == "npy" else dict(zip(names, found, strict=True))
 
     if reader._format == "npy" and len(targets) == 1:
         targets = dict(zip(reader._entries, targets.values(), strict=True))
-    pairs, additions = _match(reader._path, reader._entries, targets, states)
-    tensors = reader._read([*pairs, *additions])
+    stored = [StoredState(reader, start, state) for start, state in states.items()]
+    in_file = _names_in_file(reader, stored, targets)
+    entries = {name: reader._entries[each] for name, each in in_file.items()}
+    pairs, additions = _match(reader._path, entries, targets, states)
+    wanted = [in_file[name] for name in (*pairs, *additions)]
+    wanted += [name for each in stored for name in each.masters]
+    tensors = dict(zip(wanted, reader._read(wanted), strict=True))
     with scoped(handler=None, device=None):
-        for variable, tensor in zip(pairs.values(), tensors, strict=False):
-            variable.assign(tensor.to_device(variable.device))
-        for (state, key), tensor in zip(additions.values(), tensors[len(pairs) :], strict=True):
-            state[key] = Variable(tensor, tensor.device, trainable=False)
+        for name, variable in pairs.items():
+            variable.assign(tensors[in_file[name]].to_device(variable.device))
+        for name, (state, key) in additions.items():
+            value = tensors[in_file[name]]
+            state[key] = Variable(value, value.device, False, dtype=state_dtype(value.dtype))
+        for each in stored:
+            each.restore(tensors)
     return into
+
+
+def _names_in_file(
+    reader: CheckpointReader, stored: list[StoredState], targets: dict[str, Any]
+) -> dict[str, str]:
+    """Each tensor's name in the file, by the one that `into` would have for it."""
+    renamed = {old: new for each in stored for old, new in each.renamed.items()}
+    beside = {name for each in stored for name in each.beside} - targets.keys()
+    return {renamed.get(name, name): name for name in reader._entries if name not in beside}
 
 
 def _match(
     path: str, entries: dict[str, Entry], targets: dict[str, Any], states: dict[str, State]
 ) -> tuple[dict[str, Variable], dict[str, tuple[State, str]]]:
-    """By their names in the file: the variables to assign to, and the state to make."""
+    """By their names in `entries`: the variables to assign to, and the state to make."""
     pairs, problems = {}, []
+    slots = {start + key for start, state in states.items() for key in state}
     for name, target in targets.items():
         stored = name if name in entries else name + _VALUE
         if stored not in entries:
@@ -81,7 +100,9 @@ def _match(
         if not isinstance(target, Variable):
             kind = "tensor" if isinstance(target, Tensor) else type(target).__name__
             problems.append(f"{name}: this {kind} cannot be assigned to; use a tt.Variable")
-        elif dtype is not target.dtype or incompatible(shape, target._handle.shape):
+            continue
+        widened = name in slots and state_dtype(dtype) is target.dtype
+        if not (dtype is target.dtype or widened) or incompatible(shape, target._handle.shape):
             problems.append(
                 f"{name}: the file has {dtype} {shape}, and the variable {target.dtype} "
                 f"{target._handle.shape}"

@@ -1,12 +1,12 @@
 """The names that a nest's leaves have in a file."""
 
-import dataclasses
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from teletensor._array.random import Generator
-from teletensor._autodiff.optimizers import Optimizer, State
+from teletensor._autodiff.optimizer_state import State
+from teletensor._autodiff.optimizers import Optimizer
+from teletensor._core.nest_keys import keyed_items
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 from teletensor._wire.files.arrays import UNNAMED
 
@@ -29,14 +29,7 @@ def named_leaves(what: str, nest: Any) -> tuple[dict[str, Any], dict[str, State]
 def _walk(what: str, part: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
     if isinstance(part, Optimizer | Generator):
         part = part.state
-    items: Any
-    if isinstance(part, Mapping):
-        items = part.items()
-    elif dataclasses.is_dataclass(part) and not isinstance(part, type):
-        items = [(field.name, getattr(part, field.name)) for field in dataclasses.fields(part)]
-    elif isinstance(part, list | tuple | deque):
-        items = zip(getattr(part, "_fields", range(len(part))), part, strict=True)
-    else:
+    if (items := keyed_items(part)) is None:
         yield from [(path, part)] * (part is not None)
         return
     yield from [(path, part)] * isinstance(part, State)

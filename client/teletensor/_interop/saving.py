@@ -11,6 +11,7 @@ from teletensor._core.scope import contexts, current_scope, scoped
 from teletensor._core.tensor import Tensor, move, wrap
 from teletensor._interop.folders import WorkerFolder
 from teletensor._interop.names import named_leaves
+from teletensor._interop.optimizer_states import tensors_beside
 from teletensor._interop.paths import (
     PathLike,
     own_location,
@@ -43,9 +44,7 @@ def save(path: PathLike, nest: Any, remote: bool = False) -> None:
     text = path_text("save", path)
     refuse_tracing("save")
     with scoped(handler=None):
-        handles = {
-            name: _handle(name, leaf) for name, leaf in named_leaves("save", nest)[0].items()
-        }
+        handles = {name: _handle(name, leaf) for name, leaf in _to_write(nest).items()}
         if not handles:
             raise InvalidArgumentError(f"save: there is no tensor to write to {text}")
         for context in {each.device._context for each in handles.values() if each.device}:
@@ -68,6 +67,17 @@ def save(path: PathLike, nest: Any, remote: bool = False) -> None:
             for name in (INDEX, DATA):
                 folder.download(name, staged / name)
             replace_checkpoint(location, staged)
+
+
+def _to_write(nest: Any) -> dict[str, Any]:
+    """The nest's leaves by name, and what its optimizers store beside their state."""
+    found, states = named_leaves("save", nest)
+    for start, state in states.items():
+        for name, tensor in tensors_beside(start, state).items():
+            if name in found:
+                raise InvalidArgumentError(f"save: an optimizer needs the name {name!r}")
+            found[name] = tensor
+    return found
 
 
 def _handle(name: str, leaf: Any) -> Handle:
