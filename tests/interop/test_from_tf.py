@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from tests.support.workers import eventually, live
+from tests.support.workers import eventually, live, run_python
 
 X = np.random.default_rng(0).normal(size=(6, 300)).astype(np.float32)
 
@@ -158,3 +158,90 @@ def test_a_layer_that_needs_the_batch_size(ctx, tf):
     flatten = tf.keras.layers.Lambda(lambda x: tf.reshape(x, [x.shape[0], -1]), output_shape=(4,))
     moved = tt.from_tf(tf.keras.Sequential([tf.keras.Input((2, 2)), flatten]))
     assert [moved(tt.ones((rows, 2, 2))).numpy().shape for rows in (3, 1)] == [(3, 4), (1, 4)]
+
+
+BUILD = """
+import numpy as np, tensorflow as tf, teletensor as tt
+
+def build(seed):
+    random = np.random.default_rng(seed)
+    weights = [tf.Variable(random.normal(size=(3, 3)), name=f"w{n % 5}") for n in range(12)]
+
+    @tf.function(input_signature=[tf.TensorSpec([3, 3], tf.float64)])
+    def chain(x):
+        for each in reversed(weights):
+            x = tf.tanh(x @ each)
+        return x
+
+    return chain
+"""
+SAVE = """
+import sys
+with tt.connect(sys.argv[1]):
+    tt.save(sys.argv[2], tt.from_tf(build(0)).variables)
+"""
+
+
+def test_variables_load_into_a_build_in_another_process(ctx, cluster, tf, tmp_path):
+    result = run_python(BUILD + SAVE, cluster[0], tmp_path / "w.npz")
+    assert result.returncode == 0, result.stderr
+    exec(BUILD, names := {})
+    build, x = names["build"], np.eye(3)
+    second = build(2)
+    for source in (build(1), second.get_concrete_function()):
+        moved = tt.from_tf(source)
+        assert [each.name for each in moved.variables] == [f"w{n % 5}:0" for n in range(12)]
+        tt.load(tmp_path / "w.npz", into=moved.variables)
+        np.testing.assert_allclose(moved(x).numpy(), build(0)(x))
+
+
+@pytest.mark.parametrize("calls", [(True, False), (False, True)])
+def test_the_order_of_variables_is_not_that_of_the_calls(ctx, tf, calls):
+    v = [tf.Variable(float(n), trainable=n % 2 == 0) for n in range(8)]
+
+    def function(x, first):
+        if first:
+            v[7].assign_add(x).read_value()
+            return tf.cond(x > 0, lambda: v[5] * v[0], lambda: v[2] + x)
+        return tf.while_loop(lambda y: y < v[6], lambda y: [y + v[4] + v[1] * v[3]], [x])
+
+    moved = tt.from_tf(function)
+    for first in calls:
+        moved(np.float32(0), first)
+    found = [(each.name, float(each), each.trainable) for each in moved.variables]
+    assert found == [("Variable:0", n, n % 2 == 0) for n in range(8)]
+
+
+def test_a_model_has_its_own_order_even_if_it_is_built_later(ctx, tf):
+    layers = tf.keras.layers
+    model = tf.keras.Sequential(
+        [layers.Dense(4), layers.BatchNormalization(), layers.Dropout(0.5), layers.Dense(4)]
+    )
+
+    class Lazy(tf.Module):
+        def __call__(self, x):
+            if not self.variables:
+                with tf.init_scope():
+                    self.z, self.a = tf.Variable(1.0, name="z"), tf.Variable(2.0, name="a")
+            return x * self.z + self.a
+
+    for source in (Lazy(), model):
+        early = tt.from_tf(source)
+        early(X)
+        for moved in (early, tt.from_tf(source)):
+            for ours, theirs in zip(moved.variables, source.variables, strict=True):
+                assert ours.name.removesuffix(":0").endswith(theirs.name.removesuffix(":0"))
+                np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
+    model.layers[0].trainable = False
+    frozen = tt.from_tf(model).variables
+    assert [each.trainable for each in frozen] == [each.trainable for each in model.variables]
+    assert len({each.name for each in frozen}) == len(frozen)
+
+
+def test_named_variables_can_be_packed(ctx, tf):
+    module = tf.keras.layers.Dense(1, bias_initializer="ones")
+    module.build((None, 1))
+    biases = [tt.from_tf(module, device).variables[1] for device in ctx.devices[:2]]
+    with tt.device(ctx.devices[1]):
+        tt.pack(biases).assign_add([2.0])
+    assert [each.tolist() for each in biases] == [[1], [3]]

@@ -77,7 +77,8 @@ def pack(variables: Sequence[Variable]) -> Variable:
     worker. On a `ParallelDevice`, each component uses its own.
     """
     variables = [] if isinstance(variables, Tensor) else list(variables)
-    if not variables or not all(type(each) is Variable for each in variables):
+    plain = (isinstance(v, Variable) and not isinstance(v, _PackedVariable) for v in variables)
+    if not variables or not all(plain):
         raise InvalidTypeError("pack takes a list of one or more variables")
     if len({(each.dtype, each._stand_in.shape) for each in variables}) > 1:
         kinds = ", ".join(f"{each.dtype} {each.shape}" for each in variables)

@@ -9,6 +9,7 @@ from teletensor._interop.binding import ModelFunction, spec_of
 from teletensor._interop.calls import RemoteFunction
 from teletensor._interop.folders import WorkerFolder
 from teletensor._interop.paths import PathLike, own_location, path_text, worker_device
+from teletensor._interop.variables import named
 from teletensor._remote.devices import RemoteDevice
 from teletensor._remote.native_ops import ask, pick
 from teletensor._wire import dtypes
@@ -31,7 +32,7 @@ class Model:
 
     Attributes:
         signatures: Functions by name, from named tensors to a dict of tensors.
-        variables: Its own, so assigning to one changes the model.
+        variables: Its own, so assigning to one changes the model. Each has its `name`.
         device: Where it runs.
     """
 
@@ -45,6 +46,8 @@ class Model:
             )
             for number, (code, dims, trainable) in enumerate(about["variables"])
         ]
+        if "variable_names" in about:  # The first release's workers give none.
+            self.variables = list(map(named, self.variables, about["variable_names"]))
         resources = [each._resource._handle for each in self.variables]
 
         def function(name: str, described: Any) -> ModelFunction:

@@ -1,7 +1,7 @@
 """A `tf.function` or Keras model that runs on a worker."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from teletensor._interop.binding import input_handle
 from teletensor._interop.calls import RemoteFunction
 from teletensor._interop.folders import put_bytes
 from teletensor._interop.tf_datasets import calls_python
+from teletensor._interop.variables import named
 from teletensor._remote.devices import RemoteDevice
 from teletensor._remote.native_ops import ask
 from teletensor._wire import dtypes
@@ -70,6 +71,24 @@ def _identity(leaf: Any) -> Any:
     return leaf
 
 
+def _serial_number(variable: Any) -> int:
+    """It is higher for a variable that was made later. TensorFlow has no public way to tell."""
+    return int(variable.handle._id)
+
+
+def _listed_variables(source: Any) -> list[tuple[Any, bool]]:
+    """A model's or module's variables in its own order, each with whether it is trainable."""
+    if isinstance(source, tf.types.experimental.ConcreteFunction):  # It keeps them in a set.
+        return []
+    listed = []
+    for each in getattr(source, "variables", ()):
+        variable = each if isinstance(each, tf.Variable) else each.value  # Keras 3 wraps them.
+        if not isinstance(variable, tf.Variable):
+            raise InvalidTypeError("from_tf: Keras must run with KERAS_BACKEND=tensorflow")
+        listed.append((variable, each.trainable))
+    return listed
+
+
 class _Trace(NamedTuple):
     concrete: Any
     function: RemoteFunction
@@ -80,33 +99,28 @@ class MovedFunction:
     """TensorFlow traces it here, for each new form of call, and the worker runs the traces.
 
     Attributes:
-        variables: The worker's copies. The originals are not read again, and do not change.
+        variables: The worker's copies, each with its `name`. Those that a model or module lists
+            come first, in its order, and the rest in the order in which the program made them.
+            The originals are not read again, and do not change.
     """
 
     def __init__(self, source: Any, device: RemoteDevice) -> None:
         self.device = device
         self.variables: list[Variable] = []
         self._copies: dict[int, tuple[Any, Handle]] = {}  # With each original, to keep its id.
+        self._variable_copies: dict[int, Variable] = {}  # By `_serial_number`.
         self._by_call: dict[Any, _Trace] = {}
         self._lock = threading.RLock()
         self._source = source
-        # Keras 3's variables wrap TensorFlow's.
-        listed = getattr(source, "variables", ())
-        own = [each if isinstance(each, tf.Variable) else each.value for each in listed]
-        if not all(isinstance(each, tf.Variable) for each in own):
-            raise InvalidTypeError("from_tf: Keras must run with KERAS_BACKEND=tensorflow")
-        for variable in own:
-            self._copy_variable(variable)
         if getattr(source, "input_signature", None) is not None:
             source = source.get_concrete_function()
         is_concrete = isinstance(source, tf.types.experimental.ConcreteFunction)
         self._specs: dict[str | int, Any] = {}  # By position, and by name.
         if is_concrete:
-            positional, named = source.structured_input_signature
+            positional, keywords = source.structured_input_signature
             names = zip(source.function_type.parameters, positional, strict=False)
-            self._specs = dict([*enumerate(positional), *names, *named.items()])
-            for variable in source.variables:
-                self._copy_variable(variable)
+            self._specs = dict([*enumerate(positional), *names, *keywords.items()])
+        self._copy_variables(source.variables if is_concrete else ())
         self._is_keras = hasattr(source, "compute_output_shape")
         # A model that was built for any batch size need not be traced for each.
         built = tf.nest.flatten(getattr(source, "inputs", None)) if self._is_keras else [None]
@@ -175,20 +189,29 @@ class MovedFunction:
                 "from_tf: the function calls Python, through tf.py_function or tf.numpy_function, "
                 "and a worker never runs a client's Python code. Use TensorFlow's ops"
             )
-        for variable in concrete.variables:
-            self._copy_variable(variable)
+        self._copy_variables(concrete.variables)
         captured = [self._captured(each, graph) for each in concrete.captured_inputs]
         data = put_bytes(self.device, graph.SerializeToString())
         handle = ask(self.device, "Model.Function", [data], name=concrete.name.decode())[1]
         count, outputs = len(concrete.inputs) - len(captured), list(map(_spec, concrete.outputs))
         return RemoteFunction(self.device, handle, count, captured, outputs)
 
-    def _copy_variable(self, variable: Any) -> None:
-        if id(variable.handle) not in self._copies:
-            value, dtype = np.asarray(variable.numpy()), dtypes.as_dtype(variable.dtype)
-            copy = Variable(value, self.device, variable.trainable, dtype=dtype)
-            self.variables.append(copy)
-            self._copies[id(variable.handle)] = variable.handle, copy._resource._handle
+    def _copy_variables(self, used: Iterable[Any]) -> None:
+        """Copies those that are new, among `used` and the source's own, and puts all in order.
+
+        A list is saved by position, so the order must not depend on which call came first, or on
+        whether a model had been built when it was moved.
+        """
+        listed = _listed_variables(self._source)
+        copies = self._variable_copies
+        for variable, trainable in [*listed, *((each, each.trainable) for each in used)]:
+            if _serial_number(variable) not in copies:
+                value, dtype = np.asarray(variable.numpy()), dtypes.as_dtype(variable.dtype)
+                copy = Variable(value, self.device, trainable, dtype=dtype)
+                self._copies[id(variable.handle)] = variable.handle, copy._resource._handle
+                copies[_serial_number(variable)] = named(copy, variable.name)
+        order = [*(_serial_number(variable) for variable, _ in listed), *sorted(copies)]
+        self.variables[:] = [copies[number] for number in dict.fromkeys(order)]
 
     def _captured(self, tensor: Any, graph: Any) -> Handle:
         if id(tensor) not in self._copies:
