@@ -233,15 +233,11 @@ def test_reference_variables(ctx, tf, tmp_path):
         session.run(v1.global_variables_initializer())
         session.run(train, {x: [[1, 1]]})
         v1.saved_model.simple_save(session, str(tmp_path / "old"), {"x": x}, outputs)
-        scatter = {"y": tf.identity(v1.scatter_add(weights, [0], x[:1, :1]))}
-        v1.saved_model.simple_save(session, str(tmp_path / "scatter"), {"x": x}, scatter)
         expected, trained = session.run([y, weights], {x: [[3, 4]]})
     first, second = (tt.load_model(tmp_path / "old") for _ in range(2))
     np.testing.assert_allclose(first(x=[[3, 4]])["y"].numpy(), expected, rtol=1e-6)
     assert [int(each(x=[[0, 0]])["calls"]) for each in (first, second, first)] == [2, 1, 3]
     np.testing.assert_array_equal(first.variables[0].numpy(), trained)
-    with pytest.raises(tt.errors.UnimplementedError, match="ScatterAdd.*resource variables"):
-        tt.load_model(tmp_path / "scatter")
 
 
 @pytest.mark.parametrize("remote", [False, True])

@@ -1,6 +1,5 @@
 """Reading and writing TensorFlow's checkpoints, in folders that the worker has made."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +10,7 @@ import tensorflow as tf
 from teletensor._wire import dtypes
 from teletensor._wire.errors import PermissionDeniedError, error_class
 from teletensor._wire.files.arrays import Entry
-from teletensor._wire.files.formats import damaged
-from teletensor_server.engine import private
+from teletensor_server.engine import load_errors, private
 from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.engine.private import EagerTensor
 
@@ -24,11 +22,7 @@ def _reading(prefix: Path, shown: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        why = explain(error).message if private.status_of(error) else str(error)
-        why = why.replace(str(prefix), shown)
-        if absent := re.search(r"(\.data-\d+-of-\d+); No such file", why):
-            why = f"{shown}{absent[1]} is missing"
-        raise damaged(shown, why) from None
+        raise load_errors.of_checkpoint(error, prefix, shown) from None
 
 
 def _pattern(prefix: Path) -> str:

@@ -1,58 +1,31 @@
 """Loading a SavedModel. TensorFlow's loader is shown only a copy that has passed the policy."""
 
 import contextlib
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework import variable_pb2
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
-from teletensor._wire.errors import Error
+from teletensor._wire.errors import Error, InvalidArgumentError
 from teletensor._wire.files.arrays import Entry
-from teletensor._wire.files.formats import damaged
 from teletensor._wire.files.model_files import GRAPH_FILES
-from teletensor_server.engine import checkpoints, private, ref_variables
+from teletensor_server.engine import (
+    checkpoints,
+    load_errors,
+    private,
+    ref_variables,
+    saved_optimizers,
+)
 from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.engine.foreign import Intake, by_name, needed_functions
+from teletensor_server.engine.meta_graphs import public_signatures, read_meta_graph, tensor_names
 from teletensor_server.engine.resources import Resources
 
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
-
-
-def read_meta_graph(folder: Path, shown: str) -> Any:
-    """The one for serving, if there are several."""
-    binary, text = (folder / name for name in GRAPH_FILES)
-    model = saved_model_pb2.SavedModel()
-    try:
-        if binary.exists():
-            model.ParseFromString(binary.read_bytes())
-        else:
-            text_format.Parse(text.read_text("utf-8-sig"), model)
-    except (DecodeError, text_format.ParseError, UnicodeError):
-        raise damaged(f"{shown}/saved_model.pb", "it cannot be parsed") from None
-    if not model.meta_graphs:
-        raise damaged(f"{shown}/saved_model.pb", "it has no graph")
-    return min(model.meta_graphs, key=lambda each: list(each.meta_info_def.tags) != ["serve"])
-
-
-def describe_signatures(meta_graph: Any) -> dict[str, Any]:
-    def side(tensors: Any) -> dict[str, Any]:
-        shapes = {name: tf.TensorShape(info.tensor_shape) for name, info in tensors.items()}
-        return {
-            name: [tensors[name].dtype, None if shape.rank is None else shape.as_list()]
-            for name, shape in sorted(shapes.items())
-        }
-
-    return {
-        name: {"inputs": side(each.inputs), "outputs": side(each.outputs)}
-        for name, each in sorted(meta_graph.signature_def.items())
-        if not name.startswith("__")
-    }
 
 
 class SavedModel:
@@ -66,13 +39,13 @@ class SavedModel:
         graph = read_meta_graph(folder, shown)
         size = graph.ByteSize()
         self._intake = Intake(engine, self._resources, engine.screen.for_graph(size, folder))
-        self._weights = f"{shown}/variables/variables"
+        weights = f"{shown}/variables/variables"
         entries: dict[str, Entry] = {}
         if (folder / "variables").exists():
-            entries = checkpoints.list_tensors(folder / "variables/variables", self._weights)
-            checkpoints.check_only_data(entries, self._weights)
+            entries = checkpoints.list_tensors(folder / "variables/variables", weights)
+            checkpoints.check_only_data(entries, weights)
         elif any(node.HasField("variable") for node in graph.object_graph_def.nodes):
-            raise damaged(shown, "its folder `variables` is missing")
+            raise load_errors.incomplete(shown, "its folder `variables`")
         self.size = size + sum(entry.size for entry in entries.values())
         try:
             self._screen(graph)
@@ -96,10 +69,14 @@ class SavedModel:
         _keep(graph.library.function, [f.signature.name in kept for f in graph.library.function])
         graph.library.ClearField("gradient")
         graph.library.ClearField("registered_gradients")
-        ref_variables.convert(meta_graph, self._engine.catalog.registered)
+        if meta_graph.HasField("object_graph_def"):
+            saved_optimizers.replace(objects)
+        else:
+            served = _ancestors(graph, _tensors_of(public_signatures(meta_graph).values()))
+            ref_variables.convert(meta_graph, self._engine.catalog.registered, served)
         functions = by_name(graph.library)
         if len(functions) != len(graph.library.function):
-            raise damaged("it", "two functions have one name")
+            raise InvalidArgumentError("two of its functions have one name")
         self._intake.functions(functions)
         self._intake.nodes(graph.node, functions)
 
@@ -108,27 +85,16 @@ class SavedModel:
             with tf.device(device):
                 self.root = tf.saved_model.load(str(self._folder))
         except Exception as error:
-            found = explain(error)
-            why = found.message.replace(str(self._folder), self._shown)
-            if found.code == tf.errors.PERMISSION_DENIED:
+            if isinstance(error, MemoryError) or explain(error).code == tf.errors.PERMISSION_DENIED:
                 raise
             self._engine.models_freed += 1
-            # What TensorFlow adds is a traceback, or advice that does not apply.
-            why = why.partition("\n You may be trying")[0].strip().rpartition("\n\n")[2]
-            if absent := re.search(r"(.*); No such file", why):
-                why = f"{absent[1].strip()} is missing"
-            weights = re.search("Read (less|fewer) bytes|Checksum does not match", why)
-            culprit = f"{self._weights}.data-*" if weights else self._shown
-            # An empty vocabulary gives the same message as weights that are cut short.
-            empty = [each for each in self._folder.glob("assets/*") if not each.stat().st_size]
-            if weights and empty and "Restore" not in found.message:
-                culprit, why = f"{self._shown}/assets/{empty[0].name}", "it is empty"
-            raise damaged(culprit, why) from None
+            raise load_errors.of_model(error, self._folder, self._shown) from None
 
     def variables(self) -> list[Any]:
-        """In the model's own order, if it has one."""
+        """Those that the model lists come first, then the rest as in the file, then any slots."""
         listed = getattr(self.root, "variables", ())
         parts = [*(listed if isinstance(listed, list) else ()), *private.parts_of(self.root)]
+        parts += saved_optimizers.slots_of(parts)
         return list({id(each): each for each in parts if isinstance(each, tf.Variable)}.values())
 
     def __del__(self) -> None:
@@ -151,20 +117,15 @@ def _keep(messages: Any, wanted: list[bool]) -> None:
             del messages[index]
 
 
+def _tensors_of(signatures: Iterable[Any]) -> Iterator[str]:
+    for signature in signatures:
+        for info in (*signature.inputs.values(), *signature.outputs.values()):
+            yield from (getattr(*place) for place in tensor_names(info))
+
+
 def _roots_of_session(meta_graph: Any) -> Iterator[str]:
     """What TensorFlow 1's kind of model runs. This drops the collections that name the rest."""
-
-    def names_in(info: Any) -> list[str]:
-        sparse = info.coo_sparse
-        names = [info.name, sparse.values_tensor_name, sparse.indices_tensor_name]
-        names.append(sparse.dense_shape_tensor_name)
-        return names + [
-            name for part in info.composite_tensor.components for name in names_in(part)
-        ]
-
-    for signature in meta_graph.signature_def.values():
-        for info in (*signature.inputs.values(), *signature.outputs.values()):
-            yield from names_in(info)
+    yield from _tensors_of(meta_graph.signature_def.values())
     saver = meta_graph.saver_def
     if meta_graph.HasField("saver_def"):
         saver.save_tensor_name = saver.filename_tensor_name

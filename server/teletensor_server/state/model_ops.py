@@ -9,7 +9,7 @@ import numpy as np
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError
 from teletensor._wire.files.model_files import find_model, is_model
-from teletensor_server.engine import foreign, private, saved_models
+from teletensor_server.engine import foreign, meta_graphs, private, saved_models
 from teletensor_server.engine.model_functions import Describer, Function
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.state.context import Context
@@ -36,7 +36,7 @@ def describe(context: Context, request: Request) -> dict[str, Any] | None:
     if not (request.inputs or is_model(context.engine.places.find(path))):
         return None
     folder = _folder(context, request, graph_only=True)
-    return saved_models.describe_signatures(saved_models.read_meta_graph(folder.path, path))
+    return meta_graphs.describe_signatures(meta_graphs.read_meta_graph(folder.path, path))
 
 
 def _standing_for(context: Context, thing: object) -> Slot:
@@ -54,8 +54,9 @@ def load(context: Context, request: Request) -> dict[str, Any]:
     model.load(request.device)
     folder.discard("variables/")
     del reserved
-    slots, variables, rest = [], [], model.size
+    slots, variables, names, rest = [], [], [], model.size
     for variable in model.variables():
+        names.append(variable.name)
         slots.append(slot := Slot())
         shape = variable.shape.as_list() if variable.shape.is_fully_defined() else None
         size = (variable.shape.num_elements() or 0) * variable.dtype.size
@@ -67,7 +68,7 @@ def load(context: Context, request: Request) -> dict[str, Any]:
     describer = Describer(keep=(model, folder, charges))
     answer = describer.model(model.root)
     request.bundle = [*slots, *(_standing_for(context, each) for each in describer.functions)]
-    return answer | {"variables": variables}
+    return answer | {"variables": variables, "variable_names": names}
 
 
 def _take_graph(context: Context, request: Request) -> tuple[Any, foreign.Intake, object]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from teletensor._wire.errors import InvalidArgumentError
+from teletensor._wire.errors import InvalidArgumentError, UnimplementedError
 from teletensor._wire.files.checkpoint_files import PREFIX, find_checkpoint
 from teletensor._wire.files.formats import check_file, refuse_keras_folder
 from teletensor._wire.files.locations import Location
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_FROZEN_GRAPHS = "tt.Graph.from_graph_def reads a frozen GraphDef"
 _MAX_DEPTH = 8  # Links may form a loop.
 
 
@@ -22,15 +23,21 @@ def find_model(location: Location, *, graph_only: bool = False) -> dict[str, Loc
     if location.kind() != "folder":
         check_file(location)
         if location.name not in GRAPH_FILES:
+            frozen = location.name.endswith(".pb")
             raise InvalidArgumentError(
                 f"{location} is a file, and a SavedModel is a folder with a saved_model.pb. "
-                "tt.load reads files of tensors"
+                + (_FROZEN_GRAPHS if frozen else "tt.load reads files of tensors")
             )
         location = location.parent
     names = location.names()
     graph = next((name for name in GRAPH_FILES if name in names), None)
     if graph is None:
         refuse_keras_folder(location, names)
+        if "saved_model.cpb" in names:
+            raise UnimplementedError(
+                f"{location} has its graph in chunks, in saved_model.cpb, which a worker cannot "
+                "read. Save it without experimental_image_format"
+            )
         inner = next((location / name for name in names[:16] if is_model(location / name)), None)
         advice = f"did you mean {inner}?" if inner else "Keras writes one with model.export(folder)"
         raise InvalidArgumentError(
