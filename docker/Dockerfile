@@ -38,9 +38,10 @@ CMD ["python"]
 
 
 FROM tools AS worker-build
-ARG TENSORFLOW="tensorflow-cpu>=2.22,<2.23"
-RUN python requirements.py server-no-tensorflow >worker.txt \
-    && pip install -r worker.txt "$TENSORFLOW" \
+# Empty takes the build that the [server] extra chooses for this platform. requirements.py reads it.
+ARG TENSORFLOW=""
+RUN python requirements.py server >worker.txt \
+    && pip install -r worker.txt \
     && rm -rf /opt/teletensor/lib/*/site-packages/tensorflow/include
 COPY --from=client-build /dist /dist
 RUN pip install --no-deps /dist/*.whl

@@ -6,7 +6,7 @@ x-build: &build
   dockerfile: docker/Dockerfile
   args:
     BASE_IMAGE: ${BASE_IMAGE:-python:3.11-slim}
-    TENSORFLOW: ${TENSORFLOW:-tensorflow-cpu>=2.22,<2.23}
+    TENSORFLOW: ${TENSORFLOW:-}
 
 x-worker: &worker
   image: teletensor-worker

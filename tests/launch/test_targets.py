@@ -2,6 +2,8 @@ import json
 import os
 import signal
 import socket
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -135,9 +137,16 @@ def has_ipv6():
     return True
 
 
+@pytest.fixture
+def short_folder():
+    """On macOS, pytest's own are too deep for a socket."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
+
+
 @pytest.mark.filterwarnings("ignore:.*is not answering", "error:.*relays")
-def test_a_unix_socket_and_ipv6(tmp_path_factory):
-    path = tmp_path_factory.mktemp("s") / "a 100%.sock"
+def test_a_unix_socket_and_ipv6(short_folder):
+    path = short_folder / "a 100%.sock"
     with socket.socket(socket.AF_UNIX) as stale:
         stale.bind(str(path))
     other = "[::1]:0" if has_ipv6() else "127.0.0.1:0"

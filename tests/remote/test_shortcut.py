@@ -16,6 +16,7 @@ from tests.support.proxy import Proxy
 from tests.support.workers import eventually, status
 
 DATA = np.random.default_rng(0).random((1500, 1001)).T  # 12 MB, and not in order.
+pytestmark = pytest.mark.skipif(not shortcut.machine(), reason="this system has no shortcut")
 
 
 @pytest.fixture

@@ -18,11 +18,12 @@ COMMAND = [sys.executable, "-m", "teletensor"]
 
 
 class Daemon:
-    def __init__(self, *flags, listen="127.0.0.1:0", env=None):
+    def __init__(self, *flags, listen="127.0.0.1:0", env=None, under=()):
+        """`under` is a command that runs the worker's, given as its last arguments."""
         self.log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         command = [*COMMAND, "serve", "--listen", listen, "--parent", str(os.getpid()), *flags]
         self.process = subprocess.Popen(
-            command,
+            [*under, *command],
             stdout=subprocess.PIPE,
             stderr=self.log,
             text=True,

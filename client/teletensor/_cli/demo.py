@@ -8,6 +8,7 @@ import numpy as np
 
 import teletensor as tt
 from teletensor._cli.status import worker_status
+from teletensor._launch.local import require_server
 from teletensor._wire.addresses import parse_address
 from teletensor._wire.summary import format_bytes
 
@@ -16,6 +17,7 @@ _CHAIN = 10_000
 
 
 def run_demo() -> None:
+    require_server("teletensor demo")
     print("Starting two workers ...", flush=True)
     with tt.local(workers=2) as context:
         for device, address in zip(context.devices, context.addresses, strict=True):

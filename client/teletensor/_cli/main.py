@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from teletensor._launch.process import huge_pages
+from teletensor._launch.systems import refuse_windows, start_variables
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.credentials import TLS, Credentials
 from teletensor._wire.errors import Error, wire_text
@@ -59,6 +59,8 @@ def _credentials(token: str | None, *files: Path | None) -> Credentials:
 )
 def serve(command: typer.Context) -> None:
     """Run a worker."""
+    refuse_windows("this command")
+
     from teletensor._launch.local import require_server
     from teletensor_server.daemon.supervisor import serve
 
@@ -190,9 +192,7 @@ def bench(
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["serve"] and (
-        variables := huge_pages()
-    ):  # glibc reads it only at a start.
+    if sys.argv[1:2] == ["serve"] and (variables := start_variables()):
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | variables)
     try:
         app(prog_name="teletensor")

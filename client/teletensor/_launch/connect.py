@@ -13,7 +13,7 @@ from teletensor._remote.options import Options, Placement
 from teletensor._remote.targets import CLUSTER_VARIABLE, Target, read_target
 from teletensor._wire import dtypes
 from teletensor._wire.credentials import TLS, Credentials
-from teletensor._wire.grpc_stub import check_not_forked
+from teletensor._wire.grpc_forks import check_not_forked
 
 
 def connect(

@@ -10,12 +10,13 @@ from typing import Any
 from teletensor._core.device import Device
 from teletensor._launch.connect import open_context
 from teletensor._launch.process import WorkerProcess
+from teletensor._launch.systems import is_intel_mac, refuse_windows
 from teletensor._remote.context import Context
 from teletensor._remote.options import Options, Placement, check_count
 from teletensor._wire import dtypes
 from teletensor._wire.credentials import Credentials
 from teletensor._wire.errors import MissingExtraError
-from teletensor._wire.grpc_stub import check_not_forked
+from teletensor._wire.grpc_forks import check_not_forked
 
 
 def local(
@@ -33,7 +34,7 @@ def local(
     """Starts worker processes on this machine, and opens a context on them.
 
     They stop when the context closes or this process ends, however it ends, and only this context
-    has their token. It needs the `[server]` extra.
+    has their token. It needs the `[server]` extra, and Linux or macOS.
 
     Args:
         workers: How many processes. They are the tasks of job `worker`.
@@ -64,13 +65,22 @@ def local(
 
 
 def require_server(user: str) -> None:
-    for module in ("tensorflow", "grpc_health", "grpc_reflection"):
-        try:
-            found = importlib.util.find_spec(module) is not None
-        except (ImportError, ValueError):  # It is blocked in this process; a worker may have it.
-            found = True
-        if not found and module not in sys.modules:
-            raise MissingExtraError(
-                f"{user} needs the [server] extra, which brings TensorFlow: "
-                'pip install "teletensor[server]"'
-            )
+    """Raises unless a worker can start on this machine. `user` names what wants one."""
+    refuse_windows(user)
+    if is_intel_mac() and not _is_installed("tensorflow"):
+        raise MissingExtraError(
+            f"{user} needs TensorFlow 2.22, which has no build for Intel Macs: run workers in "
+            "Docker (`make cluster`), or on Apple silicon use an arm64 Python"
+        )
+    if not all(map(_is_installed, ("tensorflow", "grpc_health", "grpc_reflection"))):
+        raise MissingExtraError(
+            f"{user} needs the [server] extra, which brings TensorFlow: "
+            'pip install "teletensor[server]"'
+        )
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return module in sys.modules or importlib.util.find_spec(module) is not None
+    except (ImportError, ValueError):  # It is blocked in this process; a worker may have it.
+        return True

@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 
+from teletensor._launch.systems import start_variables
 from teletensor._wire.credentials import TOKEN_VARIABLE
 from teletensor._wire.errors import UnavailableError
 
@@ -20,17 +21,6 @@ _NOT_INHERITED = tuple(
     f"TELETENSOR_{name}"
     for name in ("ADVERTISE", "CONFIG", "HTTP", "PEERS", "TF_", "TLS_", "TOKEN")
 )
-
-
-def huge_pages() -> dict[str, str]:
-    """The variable that has glibc ask for huge pages, unless it is set either way already.
-
-    Faulting in a large result 4 KiB at a time can take longer than computing it.
-    """
-    tunables = os.environ.get("GLIBC_TUNABLES", "")
-    if sys.platform != "linux" or "hugetlb" in tunables:
-        return {}
-    return {"GLIBC_TUNABLES": f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")}
 
 
 def _forward(pipe: int) -> None:
@@ -51,9 +41,8 @@ class WorkerProcess:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
         self._process = subprocess.Popen(
             [*command, *flags],
-            env=inherited
-            | huge_pages()
-            | {TOKEN_VARIABLE: token},  # Other users could read a flag.
+            # The token is no flag, since other users could read that.
+            env=inherited | start_variables() | {TOKEN_VARIABLE: token},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -66,8 +55,10 @@ class WorkerProcess:
         pipe = self._process.stdout.fileno()
         deadline = time.monotonic() + _START_SECONDS
         output = b""
+        readable = select.poll()  # `select.select` refuses descriptors above 1023.
+        readable.register(pipe, select.POLLIN)
         while b"\n" not in (rest := output.partition(_READY)[2]):
-            if not select.select([pipe], [], [], max(deadline - time.monotonic(), 0))[0]:
+            if not readable.poll(1000 * max(deadline - time.monotonic(), 0)):
                 raise UnavailableError(f"a local worker did not start within {_START_SECONDS} s")
             if not (more := os.read(pipe, 4096)):
                 self._process.wait()

@@ -23,7 +23,14 @@ from teletensor._wire.errors import (
     error_class,
     wire_text,
 )
-from teletensor._wire.grpc_stub import LINK_FAULTS, TLS_FAILED, Stub, close_context, failure_reason
+from teletensor._wire.grpc_stub import (
+    LINK_FAULTS,
+    NO_DESCRIPTORS,
+    TLS_FAILED,
+    Stub,
+    close_context,
+    failure_reason,
+)
 from teletensor._wire.protocol import MAX_VERSION, MIN_VERSION, RELEASE
 
 _RETRY_SECONDS = 0.05
@@ -100,7 +107,7 @@ def _open(
 
 
 def _hint(reason: str, credentials: Credentials) -> str:
-    if reason.startswith(TLS_FAILED):
+    if reason.startswith((TLS_FAILED, NO_DESCRIPTORS)):
         return ""
     if not re.search("closed|reset|SETTINGS|end of|broken pipe|SSL|handshake", reason, re.I):
         return ". Is `teletensor serve` running there?"

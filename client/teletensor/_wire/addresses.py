@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import sys
 from typing import NamedTuple
 
 from teletensor._wire.errors import InvalidArgumentError
@@ -17,7 +18,7 @@ _ADDRESS = re.compile(
 _UNIX = re.compile(r"unix:(?!\d+$)(?://(?=/))?(?P<path>[^\0]+)", re.I)
 # `::1:7100` is a valid IPv6 address, but more likely one and a port that lack their brackets.
 _PORT = re.compile(r"[^:]:\d{4}$")
-_MAX_SOCKET_PATH = 107
+_MAX_SOCKET_PATH = 107 if sys.platform == "linux" else 103
 
 
 class Address(NamedTuple):
@@ -46,6 +47,8 @@ def parse_address(text: str, *, listening: bool = False) -> Address:
     """Reads `HOST:PORT` or `unix:PATH`. Only a listener may have port 0."""
     bare = text.strip().rstrip(", ") if isinstance(text, str) else ""
     if unix := _UNIX.fullmatch(bare):
+        if sys.platform == "win32":
+            raise InvalidArgumentError(f"{text!r}: on Windows, reach a worker by HOST:PORT")
         path = os.path.abspath(os.path.expanduser(unix["path"]))
         if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
             raise InvalidArgumentError(

@@ -1,9 +1,11 @@
 """A call whose stream takes the shortcut. It acts as the gRPC call that it stands in for."""
 
 import hmac
+import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -33,19 +35,9 @@ class ShortcutCall:
         offer: pb.ShortcutReply | None = next(self._call, None)
         if offer is None:
             raise BrokenShortcut
-        connection = socket.socket(socket.AF_UNIX)
         try:
-            connection.settimeout(_HELLO_SECONDS)
-            connection.connect(offer.socket)
-            connection.sendall(offer.secret[:SECRET_BYTES])
-            proof, rings, _, _ = socket.recv_fds(
-                connection, SECRET_BYTES, 1, socket.MSG_CMSG_CLOEXEC
-            )
-            pipe = Pipe(connection, rings[0] if rings else None)
-            if not hmac.compare_digest(proof, offer.secret[SECRET_BYTES:]):
-                raise ConnectionError
+            pipe = _connect(offer)
         except OSError:
-            connection.close()
             self._call.cancel()
             self._give_up()
             raise BrokenShortcut from None
@@ -87,6 +79,28 @@ class ShortcutCall:
             for _ in self._call:  # It raises the reason, if the worker has one.
                 pass
             raise BrokenShortcut
+
+
+def _connect(offer: pb.ShortcutReply) -> Pipe:
+    """Raises OSError if the worker has declined, or either side is out of file descriptors."""
+    if not offer.socket:
+        raise ConnectionRefusedError
+    with ExitStack() as on_failure, ExitStack() as always:
+        connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        connection.settimeout(_HELLO_SECONDS)
+        connection.connect(offer.socket)
+        connection.sendall(offer.secret[:SECRET_BYTES])
+        proof, rings, flags, _ = socket.recv_fds(
+            connection, SECRET_BYTES, 1, socket.MSG_CMSG_CLOEXEC
+        )
+        for ring in rings:
+            always.callback(os.close, ring)
+        ring_dropped = flags & socket.MSG_CTRUNC  # There was no descriptor left for it.
+        if ring_dropped or not hmac.compare_digest(proof, offer.secret[SECRET_BYTES:]):
+            raise ConnectionError
+        pipe = Pipe(connection, rings[0] if rings else None)
+        on_failure.pop_all()
+        return pipe
 
 
 def _shut_if_failed(shut: Callable[[], None], call: Any) -> None:

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
+from operator import methodcaller
 from typing import Any
 from urllib.parse import quote
 
@@ -14,7 +16,7 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import Address
 from teletensor._wire.chunks import Chunk, serialize
 from teletensor._wire.credentials import Credentials
-from teletensor._wire.errors import FailedPreconditionError
+from teletensor._wire.grpc_forks import Channel
 from teletensor._wire.grpc_shortcut import ShortcutCall
 from teletensor._wire.protocol import MAX_MESSAGE_BYTES
 
@@ -23,11 +25,13 @@ PING_SECONDS = 4  # How long a link's ping may go unanswered.
 # A call that ends with one of these may succeed if it is made again.
 LINK_FAULTS = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL}
 TLS_FAILED = "TLS failed"
+NO_DESCRIPTORS = "this process has too many open files: raise its `ulimit -n`"
 NO_PING = "it stopped answering pings"
 LARGE_READS = [
     ("grpc.experimental.tcp_min_read_chunk_size", 1 << 18),
     ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
 ]
+_SHORTCUT_PAUSE_SECONDS = 30
 _TLS_CAUSES = {
     "CERTIFICATE_VERIFY_FAILED": "its certificate has expired, or is not from the given CA",
     "not in peer certificate|Hostname Verification": "its certificate is for another host name",
@@ -47,25 +51,28 @@ def link_options(keepalive_seconds: float, timeout_seconds: float) -> list[tuple
 
 
 class _Method:
-    def __init__(self, method: Any, token: str | None) -> None:
-        self._method = method
+    def __init__(
+        self, channel: Channel, bind: Callable[[grpc.Channel], Any], token: str | None = None
+    ) -> None:
+        self._channel = channel
+        self._bind = bind
         self._metadata = (("authorization", f"Bearer {token}"),) if token else None
 
     def __call__(self, request: Any, timeout: float | None = None) -> Any:
-        return self._method(request, timeout=timeout, metadata=self._metadata)
+        return self._channel.start_call(
+            lambda channel: self._bind(channel)(request, timeout, self._metadata)
+        )
 
     def future(self, request: Any, timeout: float | None = None) -> Any:
-        return self._method.future(request, timeout=timeout, metadata=self._metadata)
+        return self._channel.start_call(
+            lambda channel: self._bind(channel).future(request, timeout, self._metadata)
+        )
 
 
 class Stub:
     """One connection to a worker, shared with no other stub."""
 
-    first_pid: int | None = None  # The process that started gRPC's threads.
-
     def __init__(self, address: Address, credentials: Credentials, *, bulk: bool = False) -> None:
-        check_not_forked()
-        Stub.first_pid = os.getpid()
         options = [
             # A ping on a bulk connection queues behind data, so it gets longer to come back.
             *link_options(1, 20 if bulk else PING_SECONDS),
@@ -83,34 +90,37 @@ class Stub:
         target = dial_target(address)
         name = address.name or "localhost" * address.is_unix
         if (tls := credentials.tls) is None:
-            self._channel = grpc.insecure_channel(target, options)
+            self._channel = Channel(partial(grpc.insecure_channel, target, options))
         else:
             options += [("grpc.ssl_target_name_override", name)] * bool(name)
             trust = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert)
-            self._channel = grpc.secure_channel(target, trust, options)
+            self._channel = Channel(partial(grpc.secure_channel, target, trust, options))
 
         def method(kind: str, name: str, request: Any = None, reply: Any = None) -> _Method:
-            made = getattr(self._channel, kind)(
+            bind = methodcaller(
+                kind,
                 f"/{SERVICE}/{name}",
                 request and request.SerializeToString,
                 reply and reply.FromString,
             )
-            return _Method(made, credentials.token)
+            return _Method(self._channel, bind, credentials.token)
 
         self.open = method("unary_unary", "Open", pb.OpenRequest, pb.OpenReply)
         self.close_context = method("unary_unary", "Close", pb.ContextKey, pb.CloseReply)
         self.status = method("unary_unary", "Status", pb.StatusRequest, pb.StatusReply)
         self.evict = method("unary_unary", "Evict", pb.EvictRequest, pb.EvictReply)
-        self.health: Any = self._channel.unary_unary("/grpc.health.v1.Health/Check")
-        self._link = method("stream_stream", "Link")
-        self._upload = _Method(
-            self._channel.stream_unary(f"/{SERVICE}/Upload", serialize, pb.UploadReply.FromString),
-            credentials.token,
+        self.health = _Method(
+            self._channel, methodcaller("unary_unary", "/grpc.health.v1.Health/Check")
         )
+        self._link = method("stream_stream", "Link")
+        upload = methodcaller(
+            "stream_unary", f"/{SERVICE}/Upload", serialize, pb.UploadReply.FromString
+        )
+        self._upload = _Method(self._channel, upload, credentials.token)
         self._download = method("unary_stream", "Download", pb.DownloadRequest)
         self._pull = method("unary_stream", "Pull", pb.Ticket)
         self._shortcut = method("unary_stream", "Shortcut", pb.ShortcutRequest, pb.ShortcutReply)
-        self._shortcut_works = True
+        self._shortcut_paused_until = 0.0
 
     # With `nearby`, these take the shortcut.
 
@@ -130,10 +140,14 @@ class Stub:
     def _short(
         self, nearby: bool, outgoing: Iterator[Chunk] | None, **method: Any
     ) -> ShortcutCall | None:
-        if not (nearby and self._shortcut_works):
+        if not nearby or time.monotonic() < self._shortcut_paused_until:
             return None
-        give_up = partial(setattr, self, "_shortcut_works", False)
-        return ShortcutCall(self._shortcut(pb.ShortcutRequest(**method)), give_up, outgoing)
+        call = self._shortcut(pb.ShortcutRequest(**method))
+        return ShortcutCall(call, self._pause_shortcut, outgoing)
+
+    def _pause_shortcut(self) -> None:
+        """Not for good, as the cause may pass: a shortage of file descriptors does."""
+        self._shortcut_paused_until = time.monotonic() + _SHORTCUT_PAUSE_SECONDS
 
     def close(self) -> None:
         self._channel.close()
@@ -148,14 +162,6 @@ def socket_target(address: Address) -> str:
     return "unix:" + quote(os.fsencode(address.host))
 
 
-def check_not_forked() -> None:
-    if Stub.first_pid not in (None, os.getpid()):
-        raise FailedPreconditionError(
-            "this process was forked from one that had connected to a worker, and gRPC's threads "
-            'do not survive a fork: start processes with multiprocessing\'s "spawn" method'
-        )
-
-
 def failure_reason(error: grpc.RpcError) -> str:
     """Why a call failed, without gRPC's wrapping."""
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -163,6 +169,8 @@ def failure_reason(error: grpc.RpcError) -> str:
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return "what listens there is not a Teletensor worker"
     details = error.details() or error.code().name
+    if "Too many open files" in details:
+        return NO_DESCRIPTORS
     if re.search("resolv|DNS", details):
         return "the host name does not resolve"
     if "Connection refused" in details:

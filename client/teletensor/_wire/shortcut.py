@@ -30,10 +30,18 @@ _SLOTS = 4  # Few, so that they stay in the processor's cache.
 _RING_BYTES = _SLOTS * CHUNK_BYTES
 _FRAME = struct.Struct("<I?")  # A size, and whether the bytes are in the ring's next slot.
 _END = _FRAME.pack(0, True)
+# From <linux/fcntl.h>. A Python that was built against old headers has no names for them.
+_ADD_SEALS = 1033
+_SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW = 1, 2, 4
 
 
 def machine() -> str:
-    """The same for processes that can reach each other's abstract sockets. Empty if unknown."""
+    """The same for processes that can reach each other's abstract sockets.
+
+    It is empty where there is no shortcut: off Linux, and in builds of Python that lack memfds.
+    """
+    if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+        return ""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
@@ -56,24 +64,28 @@ def is_direct(dialled_text: str, listen: str) -> bool:
     return False
 
 
-def new_ring() -> int:
-    """Its size is sealed: the other process would crash on memory that had been cut off."""
-    assert sys.platform == "linux"
-    import fcntl
+@contextlib.contextmanager
+def new_ring() -> Iterator[int]:
+    """Gives a descriptor of new shared memory, and closes it afterwards.
+
+    Its size is sealed: the other process would crash on memory that had been cut off.
+    """
+    import fcntl  # Windows has none.
 
     ring = os.memfd_create("teletensor", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.fchmod(ring, 0o600)
-    os.ftruncate(ring, _RING_BYTES)
-    fcntl.fcntl(
-        ring, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-    )
-    return ring
+    try:
+        os.fchmod(ring, 0o600)
+        os.ftruncate(ring, _RING_BYTES)
+        fcntl.fcntl(ring, _ADD_SEALS, _SEAL_SEAL | _SEAL_SHRINK | _SEAL_GROW)
+        yield ring
+    finally:
+        os.close(ring)
 
 
 class Pipe:
     """Messages go both ways. With a ring they go one way, and a byte comes back for each slot.
 
-    It takes over `connection` and `ring`.
+    It takes over `connection`. The caller may close `ring` at once.
     """
 
     def __init__(self, connection: socket.socket, ring: int | None) -> None:
@@ -84,10 +96,7 @@ class Pipe:
         self._used = 0
         self.complete = False  # What came in has ended, and was not cut short.
         if ring is not None:
-            try:
-                memory = mmap.mmap(ring, _RING_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-            finally:
-                os.close(ring)
+            memory = mmap.mmap(ring, _RING_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE)
             self._ring = np.frombuffer(memory, np.uint8).reshape(_SLOTS, CHUNK_BYTES)
 
     def send_all(self, chunks: Iterator[Chunk]) -> None:

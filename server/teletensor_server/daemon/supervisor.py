@@ -19,6 +19,7 @@ from teletensor_server.daemon.logs import divert_stderr, start_logging
 from teletensor_server.daemon.ports import clear, reserve
 from teletensor_server.daemon.scratch import scratch_folder
 from teletensor_server.policy.access import Access, read_tokens
+from teletensor_server.policy.descriptors import raise_limit
 from teletensor_server.policy.settings import Settings
 from teletensor_server.policy.sources import early_log_format, read_settings
 from teletensor_server.state.journal import Death, Journal, Life
@@ -51,6 +52,7 @@ def serve(arguments: Sequence[str], check_installed: Callable[[], None]) -> None
 
 
 def _serve(settings: Settings, parent: int | None) -> None:
+    raise_limit()
     access = Access(settings)
     if access.tokens == {}:
         raise InvalidArgumentError(f"the token file {settings.token_file} has no tokens")

@@ -21,6 +21,7 @@ from teletensor._wire.protocol import RELEASE
 from teletensor._wire.summary import printable
 from teletensor_server.engine.engine import Engine
 from teletensor_server.policy.access import Caller
+from teletensor_server.policy.descriptors import Descriptors
 from teletensor_server.policy.limits import MAX_NAME, default_max_memory
 from teletensor_server.policy.settings import Settings
 from teletensor_server.state.activity import Activity
@@ -33,6 +34,7 @@ from teletensor_server.state.spares import Spares
 _log = logging.getLogger(__name__)
 
 _MAX_ENDINGS = 4096
+_CONNECTING_SECONDS = 1.0  # From opening a context to attaching its link, or between two links.
 
 
 class Worker:
@@ -46,6 +48,7 @@ class Worker:
         given = settings.max_memory
         self.max_memory = default_max_memory() if given is None else given
         self.memory = Pool("this worker", "--max-memory", self.max_memory)
+        self.descriptors = Descriptors(self._count_clients)
         self._users: WeakValueDictionary[str, Pool] = WeakValueDictionary()
         self._shared: dict[str, Shared] = {}  # By user.
         self._spares = Spares()
@@ -69,8 +72,14 @@ class Worker:
                     raise ResourceExhaustedError(
                         f"it has {most} contexts open, which is all that --max-contexts allows"
                     )
+                self.descriptors.check_room_for_client()
                 self._contexts[request.key] = self._new_context(request, caller)
             return self._owned(self._contexts[request.key], caller)
+
+    def _count_clients(self) -> int:
+        """Those that are connected, or about to be. One that has gone holds no connection."""
+        contexts = self._contexts.copy().values()  # `open` may be holding the lock.
+        return sum(each.connected or each.silence < _CONNECTING_SECONDS for each in contexts)
 
     def _new_context(self, request: pb.OpenRequest, caller: Caller) -> Context:
         settings, name = self.settings, caller.name

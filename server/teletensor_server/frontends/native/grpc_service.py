@@ -89,7 +89,7 @@ class Service:
                 self._transfers.pull, pb.Ticket.FromString, chunks.serialize
             ),
             "Shortcut": grpc.unary_stream_rpc_method_handler(
-                partial(serve_shortcut, streams),
+                partial(serve_shortcut, streams, self._worker.descriptors),
                 pb.ShortcutRequest.FromString,
                 pb.ShortcutReply.SerializeToString,
             ),
