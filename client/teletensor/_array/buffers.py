@@ -8,6 +8,7 @@ import numpy as np
 
 from teletensor._array.conversion import asarray, target_device
 from teletensor._array.shapes import read_shape
+from teletensor._core import dlpack
 from teletensor._core.device import Device
 from teletensor._core.handle import Handle
 from teletensor._core.scope import default_context
@@ -17,7 +18,7 @@ from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import as_dtype
 from teletensor._wire.errors import CopyNeededError, InvalidArgumentError, InvalidTypeError
 
-DLPACK_CPU = (1, 0)
+DLPACK_CPU = dlpack.CPU
 
 
 class _Loan:
@@ -50,6 +51,8 @@ def from_buffer(
     if deleter is not None and not callable(deleter):
         raise InvalidTypeError(f"from_buffer: the deleter must be callable, not {deleter!r:.60}")
     host = default_context().host_device
+    if dlpack.has_added_dtype(buffer):
+        buffer = buffer.view(f"u{buffer.itemsize}")
     try:
         with memoryview(buffer) as view:
             size, contiguous = view.nbytes, view.c_contiguous
@@ -82,10 +85,7 @@ def from_dlpack(
             f"from_dlpack: data cannot reach {target} without a copy; "
             "only device=ctx.host_device shares memory"
         )
-    if tuple(x.__dlpack_device__()) == DLPACK_CPU:
-        array = np.from_dlpack(x)
-    else:
-        array = np.from_dlpack(x, device="cpu", copy=False if copy is False else None)
+    array = dlpack.import_array(x, may_copy=copy is not False)
     if copy or target._runs_ops:
         return asarray(array, device=target)
     return wrap(Handle(target, as_dtype(array.dtype), array))
@@ -103,7 +103,7 @@ def to_dlpack(
     """A DLPack capsule in CPU memory. A remote tensor is fetched, so it refuses `copy=False`."""
     if dl_device is not None and tuple(dl_device) != DLPACK_CPU:
         raise CopyNeededError(f"__dlpack__: can export only to the CPU, not to device {dl_device}")
-    if not x.dtype._in_numpy:
+    if not dlpack.can_export(x.dtype):
         raise CopyNeededError(f"__dlpack__: cannot export {x.dtype}; use astype first")
     # Tensors are immutable, and only DLPack 1.0 can mark memory as read-only.
     shareable = not x.device._runs_ops and max_version is not None and max_version >= (1, 0)
@@ -116,7 +116,7 @@ def to_dlpack(
         )
     else:
         array = x.numpy()
-    return array.__dlpack__(stream=stream, max_version=max_version)
+    return dlpack.export_array(array, x.dtype, stream=stream, max_version=max_version)
 
 
 __all__ = ["from_buffer", "from_dlpack"]

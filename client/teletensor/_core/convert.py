@@ -4,10 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from teletensor._core.dlpack import import_array
 from teletensor._wire import dtypes
 from teletensor._wire.codec import MAX_RANK, Array
 from teletensor._wire.dtypes import DType, as_dtype
-from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError, ValueOverflowError
+from teletensor._wire.errors import (
+    Error,
+    InvalidArgumentError,
+    InvalidTypeError,
+    ValueOverflowError,
+)
 
 # A value of one kind fits in a dtype of the same or a later one.
 KIND_ORDER = {"bool": 0, "int": 1, "uint": 1, "quantized": 1, "float": 2, "complex": 3}
@@ -65,6 +71,8 @@ def to_array(data: Any, dtype: DType | None, default_float: DType) -> tuple[Arra
     else:
         types = leaf_types(data)
         kind = python_kind(types)
+        if kind is None and any(map(_is_foreign_array, types)):
+            data = _with_numpy_arrays(data)
         if kind is None and any(issubclass(each, str | bytes) for each in types):
             kind = "string"  # Or NumPy would turn the numbers among them into text.
         if dtype is None and kind is not None:
@@ -89,6 +97,29 @@ def to_array(data: Any, dtype: DType | None, default_float: DType) -> tuple[Arra
     if array.dtype.kind == "c" and dtype._kind not in ("complex", "bool"):
         raise InvalidTypeError(f"converting complex data to {dtype} would drop its imaginary part")
     return array, dtype
+
+
+def _is_foreign_array(kind: type) -> bool:
+    return hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray | np.generic)
+
+
+def _with_numpy_arrays(data: Any) -> Any:
+    """Nested lists, with other libraries' arrays turned into NumPy's."""
+    if isinstance(data, list | tuple):
+        return [_with_numpy_arrays(each) for each in data]
+    if not _is_foreign_array(type(data)):
+        return data
+    if hasattr(data, "__array__"):
+        try:
+            return np.asarray(data)
+        except Error:
+            raise
+        except (TypeError, RuntimeError):
+            pass  # PyTorch refuses bfloat16, a tensor that requires a gradient, and one on a GPU.
+    try:
+        return import_array(data)
+    except BufferError as error:
+        raise InvalidTypeError(f"cannot convert this {type(data).__name__}: {error}") from None
 
 
 def _build(data: Any, dtype: np.dtype[Any] | None) -> Array:
