@@ -2,37 +2,38 @@
 
 import os
 import re
+import sys
+from pathlib import PureWindowsPath
 
 from teletensor._array.conversion import target_device
 from teletensor._core.device import Device
 from teletensor._core.scope import current_scope
 from teletensor._remote.devices import RemoteDevice
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
-from teletensor._wire.files.locations import (
-    URI,
-    FsspecLocation,
-    LocalLocation,
-    Location,
-    file_system,
-)
+from teletensor._wire.files.connections import is_uri
+from teletensor._wire.files.locations import LocalLocation, Location
+from teletensor._wire.files.uris import uri_location
 
 PathLike = str | bytes | os.PathLike[str]
 
 
-def path_text(what: str, path: object) -> str:
+def path_text(what: str, path: object, remote: bool = False) -> str:
+    """The path as a string. With `remote` it is for a worker, which knows only slashes."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise InvalidTypeError(f"{what}: the first argument is a path, not {type(path).__name__}")
     text = os.fsdecode(path)
     if not text or "\0" in text:
         raise InvalidArgumentError(f"{what}: {text!r} is not a path")
+    if remote and (sys.platform == "win32" or isinstance(path, PureWindowsPath)):
+        return text.replace("\\", "/")
     return text
 
 
 def own_location(path: str) -> Location:
     """A path of this machine, or a URI that fsspec opens with this process's credentials."""
     plain = re.sub("^file://", "", path)
-    if URI.match(plain):
-        return FsspecLocation(*file_system(plain), path)
+    if is_uri(plain):
+        return uri_location(plain, path)
     return LocalLocation(os.path.abspath(os.path.expanduser(plain)), path)
 
 

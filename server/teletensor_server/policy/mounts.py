@@ -3,23 +3,21 @@
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from teletensor._wire.errors import PermissionDeniedError
-from teletensor._wire.files.locations import (
-    URI,
-    FsspecLocation,
-    LocalLocation,
-    Location,
-    file_system,
-)
+from teletensor._wire.files.connections import CACHES, is_uri, plugin_for, schemes_of
+from teletensor._wire.files.locations import LocalLocation, Location
+from teletensor._wire.files.uris import uri_location
 from teletensor._wire.summary import printable
 from teletensor_server.policy.data_root import DataRoot, Use
 
 _NAME = r"[A-Za-z][\w.-]*"
+_LOCAL = "^(file|local)://"
+_CACHE_LINKS = f"^(({'|'.join(CACHES)})(://)?::)+"
 
 
 class Mount(NamedTuple):
@@ -27,26 +25,35 @@ class Mount(NamedTuple):
     uri: str
     folder: Path | None  # If it is on this machine.
 
+    @property
+    def archive(self) -> Path | None:
+        """The file of this machine that a chain such as `zip://::/data/a.zip` ends in."""
+        last = re.sub(_LOCAL, "", self.uri.rpartition("::")[2])
+        return None if self.folder or is_uri(last) else Path(last).expanduser()
+
 
 def read_mount(text: str) -> Mount:
     name, _, uri = (part.strip() for part in text.partition("="))
     if not (re.fullmatch(_NAME, name) and uri):
         raise ValueError("write NAME=URI, as in models=s3://bucket/prefix")
-    local = re.sub("^(file|local)://", "", uri)
-    return Mount(name, uri.rstrip("/"), None if URI.match(local) else Path(local).expanduser())
+    # A folder of this machine needs no cache, and as a folder it keeps links from leading out.
+    local = re.sub(_LOCAL, "", re.sub(_CACHE_LINKS, "", uri))
+    return Mount(name, uri.rstrip("/"), None if is_uri(local) else Path(local).expanduser())
 
 
 class Places:
     def __init__(self, root: DataRoot, mounts: Sequence[Mount], read_only: bool) -> None:
         self._root = root
-        self._uris = {mount.uri: mount.name for mount in mounts if URI.match(mount.uri)}
-        self._tops: dict[str, Location] = {}
+        self._uris = {mount.uri: mount.name for mount in mounts if is_uri(mount.uri)}
+        # What opens each mount. Every request has a connection of its own.
+        self._tops: dict[str, Callable[[], Location]] = {}
         for name, uri, folder in mounts:
-            self._tops[name] = (
-                _under(DataRoot(folder, read_only), "", name)
-                if folder
-                else FsspecLocation(*file_system(uri), name, read_only=read_only)
-            )
+            if folder:
+                self._tops[name] = partial(_under, DataRoot(folder, read_only), "", name)
+                continue
+            for scheme in schemes_of(uri):  # So that a missing plugin shows at the start.
+                plugin_for(scheme, f"--mount {name}")
+            self._tops[name] = partial(uri_location, uri, name, read_only=read_only)
 
     def find(self, given: str) -> Location:
         """`models/x` and `models://x` are in a mount, and so is a URI that starts with its own."""
@@ -65,11 +72,17 @@ class Places:
                     f"{printable(given)} has {odd[0]!r}, which could lead outside the mount "
                     f"{match[1]}"
                 )
-            return self._tops[match[1]] if inside == "." else self._tops[match[1]] / inside
-        if self._tops and (self._root.folder is None or re.match(r"(?!file:)\w+://", given)):
+            top = self._tops[match[1]]()
+            return top if inside == "." else top / inside
+        elsewhere = is_uri(given) and not given.lower().startswith("file://")
+        if self._tops and (self._root.folder is None or elsewhere):
             raise PermissionDeniedError(
                 f"{printable(given)} is in none of this worker's mounts: start the path with "
                 + " or ".join(f"{name}/" for name in self._tops)
+            )
+        if elsewhere and self._root.folder is not None:
+            raise PermissionDeniedError(
+                f"{printable(given)} is outside this worker's data root, and it has no --mount"
             )
         self._root.resolve(os.fsencode(given), Use.READ)
         return _under(self._root, re.sub("^file://(localhost)?", "", given, flags=re.I), given)

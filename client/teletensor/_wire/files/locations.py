@@ -1,16 +1,14 @@
-"""Files and folders, on this machine or behind fsspec."""
+"""What is asked of any file or folder, and those of this machine."""
 
 import errno
 import os
-import re
 import secrets
 import shutil
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import BinaryIO, Literal
 
 from teletensor._wire.errors import (
     NO_SUCH_FILE,
@@ -18,21 +16,33 @@ from teletensor._wire.errors import (
     Error,
     FailedPreconditionError,
     InvalidArgumentError,
-    MissingExtraError,
     MissingFileError,
     PermissionDeniedError,
     ResourceExhaustedError,
-    UnavailableError,
 )
 
-URI = re.compile(r"([A-Za-z][\w+.-]+)://(.*)", re.S)
 PIECE_BYTES = 8 << 20
 
-_STAGING = ".teletensor-saving-"
-# An object appears whole or not at all, so it needs no other name while it is written.
-_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss"}
+STAGING = ".teletensor-saving-"
 
 Kind = Literal["file", "folder"] | None
+
+
+@contextmanager
+def reporting(shown: str) -> Iterator[None]:
+    """Turns what a file system raises into an error that starts with `shown`."""
+    try:
+        yield
+    except Error:
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        raise MissingFileError(f"{shown}: {NO_SUCH_FILE}") from None
+    except PermissionError as error:
+        raise PermissionDeniedError(f"{shown}: {error.strerror or error}") from None
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        problem = ResourceExhaustedError if full else FailedPreconditionError
+        raise problem(f"{shown}: {error.strerror or error}") from None
 
 
 class Location(ABC):
@@ -59,21 +69,9 @@ class Location(ABC):
     def missing(self) -> Error:
         return MissingFileError(f"{self}: {NO_SUCH_FILE}")
 
-    @contextmanager
-    def reporting(self) -> Iterator[None]:
+    def reporting(self) -> AbstractContextManager[None]:
         """Turns what a file system raises into an error that names this file."""
-        try:
-            yield
-        except Error:
-            raise
-        except (FileNotFoundError, NotADirectoryError):
-            raise self.missing() from None
-        except PermissionError as error:
-            raise PermissionDeniedError(f"{self}: {error.strerror or error}") from None
-        except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            problem = ResourceExhaustedError if full else FailedPreconditionError
-            raise problem(f"{self}: {error.strerror or error}") from None
+        return reporting(str(self))
 
     @abstractmethod
     def _at(self, path: str, shown: str) -> "Location": ...
@@ -174,11 +172,11 @@ class LocalLocation(Location):
         with self.reporting(), ExitStack() as stack:
             folder.mkdir(parents=True, exist_ok=True)
             with self.exclusive():
-                for left in folder.glob(f"{_STAGING}*"):  # By saves that were killed.
+                for left in folder.glob(f"{STAGING}*"):  # By saves that were killed.
                     with suppress(OSError), _locked(left, wait=False) as held:
                         if held:
                             shutil.rmtree(left)
-                (staged := folder / f"{_STAGING}{secrets.token_hex(8)}").mkdir()
+                (staged := folder / f"{STAGING}{secrets.token_hex(8)}").mkdir()
                 stack.enter_context(_locked(staged, wait=False))
             stack.callback(shutil.rmtree, staged, ignore_errors=True)
             yield staged
@@ -230,95 +228,3 @@ def _locked(folder: Path, *, wait: bool) -> Iterator[bool]:
         except (ImportError, OSError):
             held = False
         yield held
-
-
-def file_system(uri: str) -> tuple[Any, str]:
-    """The fsspec file system for `uri`, and the path in it."""
-    import fsspec
-
-    try:
-        system, path = fsspec.core.url_to_fs(uri, use_listings_cache=False)
-    except ImportError as error:
-        raise MissingExtraError(f"{uri} needs a plugin for fsspec: {error}") from None
-    except ValueError as error:
-        raise InvalidArgumentError(f"{uri}: {error}") from None
-    return system, str(path).rstrip("/")
-
-
-class FsspecLocation(Location):
-    def __init__(self, system: Any, path: str, shown: str, *, read_only: bool = False) -> None:
-        super().__init__(path, shown)
-        self._system = system
-        self._read_only = read_only
-
-    def _at(self, path: str, shown: str) -> Location:
-        return FsspecLocation(self._system, path, shown, read_only=self._read_only)
-
-    @contextmanager
-    def reporting(self) -> Iterator[None]:
-        try:
-            with super().reporting():
-                yield
-        except (Error, MemoryError):
-            raise
-        except Exception as error:  # Each plugin's network library has classes of its own.
-            raise UnavailableError(f"{self}: {error}") from None
-
-    def kind(self) -> Kind:
-        with self.reporting():
-            try:
-                return "folder" if self._system.info(self.path)["type"] == "directory" else "file"
-            except FileNotFoundError:
-                return None
-
-    def size(self) -> int:
-        with self.reporting():
-            return int(self._system.size(self.path))
-
-    def version(self) -> object:
-        with self.reporting():
-            about = self._system.info(self.path)
-        return [about.get(key) for key in ("size", "ETag", "etag", "mtime", "created")]
-
-    def names(self) -> list[str]:
-        with self.reporting():
-            try:
-                paths = self._system.ls(self.path, detail=False)
-            except FileNotFoundError:
-                return []
-        inside = (path.rstrip("/") for path in paths if path.strip("/") != self.path.strip("/"))
-        return sorted({os.path.basename(path) for path in inside} - {"", ".", ".."})
-
-    def open(self) -> BinaryIO:
-        with self.reporting():
-            file: BinaryIO = self._system.open(self.path, "rb", block_size=PIECE_BYTES)
-            return file
-
-    def provide(self, file: Path) -> None:
-        with self.reporting(), self.open() as source, file.open("wb") as target:
-            shutil.copyfileobj(source, target, PIECE_BYTES)
-
-    @contextmanager
-    def staging(self) -> Iterator[Path]:
-        if self._read_only:
-            raise PermissionDeniedError(f"{self}: this worker's files are --read-only")
-        with self.reporting(), tempfile.TemporaryDirectory(prefix="saving-") as folder:
-            yield Path(folder)
-
-    def adopt(self, file: Path) -> None:
-        system = self._system
-        schemes = {system.protocol} if isinstance(system.protocol, str) else set(system.protocol)
-        with self.reporting():
-            if schemes & _OBJECT_STORES:
-                system.put_file(str(file), self.path)
-                return
-            if re.search(r"[*?\[]", self.path):  # fsspec's `mv` would expand them.
-                raise InvalidArgumentError(f"{self}: this file system takes no *, ? or [ in a name")
-            system.makedirs(self.parent.path, exist_ok=True)
-            partial = f"{self.parent.path}/{_STAGING}{secrets.token_hex(8)}"
-            system.put_file(str(file), partial)
-            system.mv(partial, self.path)
-
-    def remove(self) -> None:
-        with self.reporting(), suppress(FileNotFoundError):
-            self._system.rm_file(self.path)
