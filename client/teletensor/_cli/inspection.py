@@ -22,7 +22,7 @@ from teletensor._wire.summary import format_bytes
 def inspect_path(
     path: str, remote: bool, cluster: str | None, token: str | None, tls: TLS | None
 ) -> None:
-    path = path_text("inspect", path)
+    path = path_text("inspect", path, remote)
     with ExitStack() as stack:
         if remote or _needs_worker(path):
             if cluster or os.environ.get(CLUSTER_VARIABLE, "").strip():
@@ -60,12 +60,17 @@ def _require_tensorflow() -> None:
 
 
 def _show_tensors(reader: CheckpointReader) -> None:
-    entries = sorted(reader._entries.items())
-    width = min(max((len(name) for name, _ in entries), default=0), 72)
-    for name, (dtype, shape) in entries:
-        _print(f"{name:{width}}  {dtype.name:10}  {shape}")
-    size = format_bytes(sum(entry.size for _, entry in entries))
-    _print(f"{_count(len(entries), 'tensor')}, {size}")
+    listed, unreadable = reader._listed, reader._unreadable
+    width = min(max(map(len, listed), default=0), 72)
+    for name, entry in sorted(listed.items()):
+        shape = "?" if entry.shape is None else entry.shape
+        note = "  cannot be loaded" if name in unreadable else ""
+        _print(f"{name:{width}}  {entry.dtype!s:10}  {shape}{note}")
+    size = format_bytes(sum(entry.size for entry in reader._entries.values()))
+    _print(f"{_count(len(reader._entries), 'tensor')}, {size}")
+    if unreadable:
+        first = next(iter(unreadable.values()))
+        _print(f"and {len(unreadable)} that cannot be loaded. {first.message}")
 
 
 def _count(number: int, noun: str) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from typing import Any
+from typing import Any, NoReturn
 
 from teletensor._array.shapes import incompatible
 from teletensor._array.variable import Variable
@@ -16,7 +16,7 @@ from teletensor._interop.optimizer_states import StoredState
 from teletensor._interop.paths import PathLike, path_text, refuse_tracing
 from teletensor._interop.readers import CheckpointReader
 from teletensor._wire.errors import AbortedError, InvalidArgumentError
-from teletensor._wire.files.arrays import Entry
+from teletensor._wire.files.arrays import UNNAMED, Entry, Unreadable
 
 # What tf.train.Checkpoint puts after a variable's path, and what it adds of its own.
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -29,6 +29,8 @@ def load(
 ) -> Any:
     """A file's tensors as a dict by name, or the one tensor of a `.npy`. It never unpickles.
 
+    A tensor of a dtype that TensorFlow lacks is left out with a warning, and raises if asked for.
+
     Args:
         path: A TensorFlow checkpoint, or a `.safetensors`, `.npy` or `.npz` file.
         device: Where the tensors go.
@@ -36,7 +38,7 @@ def load(
         into: A nest of variables, named as `save` names them, to assign to and return. If any is
             missing or differs in shape or dtype, the error names each, and none is assigned.
     """
-    text = path_text("load", path)
+    text = path_text("load", path, remote)
     refuse_tracing("load")
     targets, states = named_leaves("load", into)
     variables = [each for each in targets.values() if isinstance(each, Variable)]
@@ -48,19 +50,44 @@ def load(
     return _load(CheckpointReader(text, remote, device=device), into, targets, states)
 
 
+class _Partial(dict[str, Tensor]):
+    """The tensors that could be read. Asking for one of the file's others says why it could not."""
+
+    unreadable: dict[str, Unreadable]
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise self.unreadable[name].error()
+
+
+def _load_all(reader: CheckpointReader) -> Any:
+    unreadable = reader._unreadable
+    if unreadable and not reader._entries:
+        raise next(iter(unreadable.values())).error()
+    names = [name for name, each in reader._entries.items() if each.dtype._kind != "opaque"]
+    tensors = dict(zip(names, reader._read(names), strict=True))
+    if reader._format == "npy":
+        return tensors[UNNAMED]
+    if not unreadable:
+        return tensors
+    first, *others = unreadable.values()
+    more = f", as are {len(others)} more; `teletensor inspect` lists them" if others else ""
+    warn(f"{first.message}. It is left out{more}", UserWarning)
+    partial = _Partial(tensors)
+    partial.unreadable = unreadable
+    return partial
+
+
 def _load(
     reader: CheckpointReader, into: Any, targets: dict[str, Any], states: dict[str, State]
 ) -> Any:
     if into is None:
-        names = [name for name, each in reader._entries.items() if each.dtype._kind != "opaque"]
-        found = reader._read(names)
-        return found[0] if reader._format == "npy" else dict(zip(names, found, strict=True))
-
+        return _load_all(reader)
+    listed = reader._listed
     if reader._format == "npy" and len(targets) == 1:
-        targets = dict(zip(reader._entries, targets.values(), strict=True))
+        targets = dict(zip(listed, targets.values(), strict=True))
     stored = [StoredState(reader, start, state) for start, state in states.items()]
     in_file = _names_in_file(reader, stored, targets)
-    entries = {name: reader._entries[each] for name, each in in_file.items()}
+    entries = {name: listed[each] for name, each in in_file.items()}
     pairs, additions = _match(reader._path, entries, targets, states)
     wanted = [in_file[name] for name in (*pairs, *additions)]
     wanted += [name for each in stored for name in each.masters]
@@ -82,11 +109,14 @@ def _names_in_file(
     """Each tensor's name in the file, by the one that `into` would have for it."""
     renamed = {old: new for each in stored for old, new in each.renamed.items()}
     beside = {name for each in stored for name in each.beside} - targets.keys()
-    return {renamed.get(name, name): name for name in reader._entries if name not in beside}
+    return {renamed.get(name, name): name for name in reader._listed if name not in beside}
 
 
 def _match(
-    path: str, entries: dict[str, Entry], targets: dict[str, Any], states: dict[str, State]
+    path: str,
+    entries: dict[str, Entry | Unreadable],
+    targets: dict[str, Any],
+    states: dict[str, State],
 ) -> tuple[dict[str, Variable], dict[str, tuple[State, str]]]:
     """By their names in `entries`: the variables to assign to, and the state to make."""
     pairs, problems = {}, []
@@ -96,7 +126,11 @@ def _match(
         if stored not in entries:
             problems.append(f"{name}: not in the file")
             continue
-        pairs[stored], (dtype, shape) = target, entries[stored]
+        pairs[stored], entry = target, entries[stored]
+        if isinstance(entry, Unreadable):
+            problems.append(f"{name}: {entry.message}")
+            continue
+        dtype, shape = entry
         if not isinstance(target, Variable):
             kind = "tensor" if isinstance(target, Tensor) else type(target).__name__
             problems.append(f"{name}: this {kind} cannot be assigned to; use a tt.Variable")
@@ -113,6 +147,7 @@ def _match(
         for start, state in states.items()
         for name in rest
         if name.startswith(start) and re.fullmatch(state.pattern, name.removeprefix(start))
+        if isinstance(entries[name], Entry)
     }
     unused = [name for name in rest if name not in additions]
     starts = tuple(filter(None, states))

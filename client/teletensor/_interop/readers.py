@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any, Self
 
 from teletensor._array.conversion import asarray, target_device
@@ -16,7 +17,7 @@ from teletensor._remote.native_ops import ask, pick
 from teletensor._wire import dtypes
 from teletensor._wire.errors import MissingNameError
 from teletensor._wire.files.array_io import open_arrays
-from teletensor._wire.files.arrays import ArrayFile, Entry
+from teletensor._wire.files.arrays import ArrayFile, Entry, Unreadable
 from teletensor._wire.files.checkpoint_files import CheckpointFiles, find_checkpoint
 from teletensor._wire.files.formats import format_to_read
 
@@ -49,7 +50,7 @@ class CheckpointReader:
     def __init__(
         self, path: PathLike, remote: bool = False, *, device: Device | str | None = None
     ) -> None:
-        self._path = path_text("CheckpointReader", path)
+        self._path = path_text("CheckpointReader", path, remote)
         self._wanted_device = device
         self._own: ArrayFile | None = None
         self._unsent: CheckpointFiles | None = None
@@ -66,39 +67,53 @@ class CheckpointReader:
             self._open_on_worker(str(files.prefix), self._folder.handle)
         else:
             self._own = open_arrays(location, format)
-            self._entries = self._own.entries
+            self._entries, self._unreadable = self._own.entries, self._own.unreadable
 
     def _open_on_worker(self, path: str, *folder: Handle) -> None:
         self._wanted_device = target_device(self._wanted_device)
         self._home = worker_device(self._wanted_device)
-        answer, self._opened = ask(self._home, "File.Open", folder, path=path)
+        answer, self._opened = ask(self._home, "File.Open", folder, path=path, list_unreadable=True)
         self._format = answer["format"]
         self._entries = {
             name: Entry(dtypes.from_code(code), tuple(shape))
             for name, code, shape in answer["entries"]
         }
+        self._unreadable = {
+            name: Unreadable(dtype, None if shape is None else tuple(shape), message)
+            for name, (dtype, shape, message) in answer.get("unreadable", {}).items()
+        }
+
+    @property
+    def _listed(self) -> dict[str, Entry | Unreadable]:
+        return {**self._entries, **self._unreadable}
 
     def has_tensor(self, name: str) -> bool:
-        return name in self._entries
+        return name in self._entries or name in self._unreadable
 
     @property
     def shapes(self) -> _Table:
         """Each tensor's shape, by name. The slices of a partitioned variable are one tensor."""
-        return _Table({name: entry.shape for name, entry in self._entries.items()})
+        return _Table({name: entry.shape for name, entry in self._listed.items()})
 
     @property
     def dtypes(self) -> _Table:
-        """Each tensor's dtype, by name."""
-        return _Table({name: entry.dtype for name, entry in self._entries.items()})
+        """Each tensor's dtype, by name. One that TensorFlow lacks is the file's name for it."""
+        return _Table({name: entry.dtype for name, entry in self._listed.items()})
 
     @property
     def debug_string(self) -> _Text:
         """A line for each tensor, with its name, dtype and shape."""
-        entries = sorted(self._entries.items())
-        return _Text("".join(f"{name} ({t}) {list(shape)}\n" for name, (t, shape) in entries))
+        return _Text(
+            "".join(
+                f"{name} ({each.dtype}) {'?' if each.shape is None else list(each.shape)}\n"
+                for name, each in sorted(self._listed.items())
+            )
+        )
 
     def get_tensor(self, name: str) -> Tensor:
         """Reads one tensor, and waits until that is done."""
+        if name in self._unreadable:
+            raise self._unreadable[name].error()
         if name not in self._entries:
             first = ", ".join(list(self._entries)[:5]) or "none"
             longer = [each for each in self._entries if each.startswith(f"{name}/")]
@@ -115,8 +130,10 @@ class CheckpointReader:
         target = target_device(self._wanted_device)
         with scoped(handler=None):
             if self._own is not None:
-                arrays = self._own.read(names)
-                return [asarray(next(arrays), self._entries[name].dtype, target) for name in names]
+                with closing(self._own.read(names)) as arrays:
+                    return [
+                        asarray(next(arrays), self._entries[name].dtype, target) for name in names
+                    ]
             with self._lock:
                 if self._unsent is not None:
                     with self._unsent.reading():
@@ -130,4 +147,4 @@ class CheckpointReader:
             return [as_array(asarray(wrap(each), device=target)) for each in handles]
 
     def __repr__(self) -> str:
-        return f"<CheckpointReader of {self._path}: {len(self._entries)} tensors>"
+        return f"<CheckpointReader of {self._path}: {len(self._listed)} tensors>"

@@ -41,7 +41,7 @@ def save(path: PathLike, nest: Any, remote: bool = False) -> None:
         remote: Whether the path is the worker's: that of the `device` block, or else of the
             largest tensor. Then no tensor passes through this process.
     """
-    text = path_text("save", path)
+    text = path_text("save", path, remote)
     refuse_tracing("save")
     with scoped(handler=None):
         handles = {name: _handle(name, leaf) for name, leaf in _to_write(nest).items()}

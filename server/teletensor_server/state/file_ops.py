@@ -1,8 +1,8 @@
 """The native ops that read and write files of tensors."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import closing, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 from teletensor._wire.files import array_io
-from teletensor._wire.files.arrays import ArrayFile, Entry
+from teletensor._wire.files.arrays import ArrayFile, Entry, Unreadable
 from teletensor._wire.files.checkpoint_files import (
     PREFIX,
     CheckpointFiles,
@@ -73,6 +73,7 @@ def _slot_for(context: Context, value: EagerTensor) -> Slot:
 
 class Reader:
     entries: dict[str, Entry]
+    unreadable: Mapping[str, Unreadable] = {}
 
     def read(self, request: Request, names: list[str]) -> list[EagerTensor]:
         raise NotImplementedError
@@ -81,13 +82,14 @@ class Reader:
 class _ArrayReader(Reader):
     def __init__(self, engine: Engine, file: ArrayFile) -> None:
         self._engine, self._file = engine, file
-        self.entries = file.entries
+        self.entries, self.unreadable = file.entries, file.unreadable
 
     def read(self, request: Request, names: list[str]) -> list[EagerTensor]:
         tensors = []
-        for name, array in zip(names, self._file.read(names), strict=True):
-            request.check()
-            tensors.append(self._engine.adopt(array, self.entries[name].dtype, request.device))
+        with closing(self._file.read(names)) as arrays:
+            for name, array in zip(names, arrays, strict=True):
+                request.check()
+                tensors.append(self._engine.adopt(array, self.entries[name].dtype, request.device))
         return tensors
 
 
@@ -124,9 +126,11 @@ def open_file(context: Context, request: Request) -> dict[str, Any]:
         files = find_checkpoint(location)
         (folder := Folder(context.disk)).provide(files.listing)
         reader = _CheckpointReader(engine, folder, str(files.prefix), files)
+    if reader.unreadable and not request.fields.get("list_unreadable"):
+        raise next(iter(reader.unreadable.values())).error()  # This client would drop it silently.
     request.thing = reader
     entries = [[name, dtype._code, shape] for name, (dtype, shape) in reader.entries.items()]
-    return {"format": format, "entries": entries}
+    return {"format": format, "entries": entries, "unreadable": reader.unreadable}
 
 
 def read_tensors(context: Context, request: Request) -> None:

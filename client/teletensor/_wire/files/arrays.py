@@ -1,12 +1,13 @@
 """What the formats that need no TensorFlow have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, BinaryIO, NamedTuple
 
 from teletensor._wire import codec
 from teletensor._wire.dtypes import DType
+from teletensor._wire.errors import InvalidTypeError
 from teletensor._wire.files.formats import damaged
 from teletensor._wire.files.locations import PIECE_BYTES, Location
 
@@ -22,13 +23,24 @@ class Entry(NamedTuple):
         return codec.least_size(self.dtype, self.shape)
 
 
+class Unreadable(NamedTuple):
+    """A tensor that a file lists, and that cannot be loaded. The file's others can."""
+
+    dtype: str  # As the file names it.
+    shape: tuple[int, ...] | None
+    message: str
+
+    def error(self) -> InvalidTypeError:
+        return InvalidTypeError(self.message)
+
+
 class ArrayFile(ABC):
     """It is open only while it reads, and each array is the only copy that is made."""
 
-    entries: dict[str, Entry]
-
     def __init__(self, location: Location) -> None:
         self.location = location
+        self.entries: dict[str, Entry] = {}
+        self.unreadable: dict[str, Unreadable] = {}
         self._version = location.version()
 
     @contextmanager
@@ -38,8 +50,8 @@ class ArrayFile(ABC):
             yield file
 
     @abstractmethod
-    def read(self, names: Iterable[str]) -> Iterator[codec.Array]:
-        """Arrays that TensorFlow can adopt."""
+    def read(self, names: Iterable[str]) -> Generator[codec.Array]:
+        """Arrays that TensorFlow can adopt. The file is held until the generator is closed."""
 
     def _fill(self, file: IO[bytes], array: codec.Array) -> None:
         source: Any = file

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from teletensor._wire.errors import InternalError, InvalidArgumentError, NotFoundError
-from teletensor._wire.files.formats import check_file, refuse_keras_folder
+from teletensor._wire.files.formats import check_file, damaged, refuse_keras_folder, wrong_kind
 from teletensor._wire.files.locations import Location
 
 # TensorFlow takes a path for a pattern, so it is only ever shown files under this prefix.
@@ -22,6 +22,7 @@ _SHARD = r"\.data-\d{5}-of-\d{5}"
 _OLD_SHARD = r"-\d{5}-of-\d{5}"
 _PART = re.compile(rf"(\.index|\.meta|{_SHARD}|-[\d?]{{5}}-of-[\d?]{{5}})$")
 _LATEST = re.compile(rb'^(?:\xef\xbb\xbf)?\s*model_checkpoint_path:\s*"(.*)"', re.M)
+_MAX_GUESSED_SHARDS = 16
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 
 
@@ -49,8 +50,8 @@ def find_checkpoint(location: Location) -> CheckpointFiles:
         location = _in_folder(location)
     elif location.name == "checkpoint" and kind == "file" and (latest := _latest(location)):
         location = location.parent / latest
-    folder, names = location.parent, location.parent.names()
-    whole = location.name
+    folder, whole = location.parent, location.name
+    names = _names_near(location)
     prefix = whole if f"{whole}.index" in names else _PART.sub("", whole)
     listing = _with_suffix(folder, names, prefix, r"\.index")
     listing = listing or _with_suffix(folder, names, prefix, _OLD_SHARD)
@@ -59,27 +60,49 @@ def find_checkpoint(location: Location) -> CheckpointFiles:
         raise (folder / f"{prefix}.index" if kind else location).missing()
     first = next(iter(listing.values()))
     version = first.version()
-    data = _with_suffix(folder, folder.names(), prefix, _SHARD)
+    data = _with_suffix(folder, _names_near(location), prefix, _SHARD)
     for each in listing.values():
-        check_file(each)
+        check_file(each, any_format=True)
     for name, each in list(data.items()):
         try:
-            check_file(each)
+            check_file(each, any_format=True)
         except FileNotFoundError:  # A save has just removed its bridge.
             del data[name]
-    if INDEX not in listing:
-        _check_old(first)
+    _check_table(first, is_index=INDEX in listing)
     return CheckpointFiles(folder / prefix, listing, data, version)
 
 
-def _check_old(file: Location) -> None:
+def _names_near(location: Location) -> list[str]:
+    """The files of its folder, or its own if the folder gives no list, as on many web servers."""
+    folder = location.parent
+    prefix = _PART.sub("", location.name)
+    names = folder.names()
+    if any(name.startswith(prefix) for name in names):
+        return names
+    if (folder / f"{prefix}.index").kind() != "file":
+        return [location.name] if location.kind() == "file" else []
+    for count in range(1, _MAX_GUESSED_SHARDS + 1):
+        shards = [f"{prefix}.data-{number:05}-of-{count:05}" for number in range(count)]
+        if (folder / shards[0]).kind() == "file":
+            return [f"{prefix}.index", *shards]
+    return [f"{prefix}.index"]
+
+
+def _check_table(file: Location, *, is_index: bool) -> None:
+    """An index, and a checkpoint in the old format, end with a number that says so."""
     with file.reporting(), file.open() as opened:
         opened.seek(max(file.size() - len(_TABLE_MAGIC), 0))
-        if opened.read() != _TABLE_MAGIC:
-            raise InvalidArgumentError(
-                f"{file} is not a TensorFlow checkpoint, .safetensors, .npy or .npz, or it is "
-                "truncated. Convert it, or copy it again"
-            )
+        if opened.read() == _TABLE_MAGIC:
+            return
+    if file.name in ("saved_model.pb", "saved_model.pbtxt"):
+        raise InvalidArgumentError(
+            f"{file} is a SavedModel's graph. Give its folder to tt.load_model, or to tt.load for "
+            "its variables"
+        )
+    if is_index:
+        check_file(file)
+        raise damaged(file, "it does not end as a checkpoint's index does")
+    raise wrong_kind(file, "a whole TensorFlow checkpoint, nor .safetensors, .npy or .npz")
 
 
 def _with_suffix(

@@ -1,106 +1,115 @@
 """NumPy's .npy and .npz. Nothing is ever unpickled."""
 
 import math
-import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import IO, Any, BinaryIO
+from functools import partial
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
 from teletensor._wire import codec, dtypes
-from teletensor._wire.errors import (
-    Error,
-    InvalidArgumentError,
-    InvalidTypeError,
-)
-from teletensor._wire.files.arrays import UNNAMED, ArrayFile, Entry
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+from teletensor._wire.files.arrays import UNNAMED, ArrayFile, Entry, Unreadable
 from teletensor._wire.files.formats import damaged
+from teletensor._wire.files.kinds import zip_kind
 from teletensor._wire.files.locations import PIECE_BYTES, Location
+from teletensor._wire.files.npy_headers import Header, read_header
 
-_DAMAGE = (
-    *(ValueError, EOFError, SyntaxError, TypeError, RuntimeError, tokenize.TokenError),
-    *(zipfile.BadZipFile, zlib.error),
-)
-# For each name: what opens its .npy, and that one's size.
-_Members = dict[str, tuple[Callable[[], AbstractContextManager[IO[bytes]]], int]]
+_ENCRYPTED = 1  # Among a zip member's flags.
+
+
+class _Member(NamedTuple):
+    """A .npy, which is the whole file or one of a .npz's."""
+
+    open: Callable[[], AbstractContextManager[IO[bytes]]]
+    size: int
 
 
 class NumpyFile(ArrayFile):
     def __init__(self, location: Location, *, zipped: bool) -> None:
         super().__init__(location)
         self._zipped = zipped
-        self.entries = {}
         self._size = location.size()
+        self._headers: dict[str, Header] = {}
         with self._members() as members:
-            for name, (opener, size) in members.items():
-                with opener() as file:
-                    self.entries[name] = self._read_header(name, file, size)[0]
+            for name, member in members.items():
+                self._add(name, member)
 
     @contextmanager
-    def _members(self) -> Iterator[_Members]:
+    def _members(self) -> Iterator[dict[str, _Member]]:
         with self._opened() as file:
+            if not self._zipped:
+                yield {UNNAMED: _Member(lambda: nullcontext(file), self._size)}
+                return
             try:
-                if not self._zipped:
-                    yield {UNNAMED: (lambda: nullcontext(file), self._size)}
-                    return
                 with zipfile.ZipFile(file) as archive:
-                    yield dict(self._in_archive(archive, each) for each in archive.infolist())
-            except Error:
-                raise
-            except _DAMAGE as error:
+                    yield self._in_archive(archive)
+            except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeDecodeError) as error:
                 raise damaged(self.location, error) from None
+            except NotImplementedError as error:
+                raise InvalidArgumentError(
+                    f"{self.location} is a zip file that Python cannot unpack: {error}"
+                ) from None
 
-    def _in_archive(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[str, Any]:
-        if not member.filename.endswith(".npy"):
-            raise InvalidArgumentError(
-                f"{self.location} is a zip file, but no .npz: it holds {member.filename}. Convert "
-                "a PyTorch file to .safetensors, and export a Keras model as a SavedModel"
-            )
-        return member.filename[:-4], (lambda: archive.open(member), member.file_size)
+    def _in_archive(self, archive: zipfile.ZipFile) -> dict[str, _Member]:
+        if kind := zip_kind(archive.namelist()):
+            raise InvalidArgumentError(f"{self.location} {kind}")
+        if any(each.flag_bits & _ENCRYPTED for each in archive.infolist()):
+            raise InvalidArgumentError(f"{self.location} is encrypted. Unpack it first")
+        return {
+            each.filename.removesuffix(".npy"): _Member(partial(archive.open, each), each.file_size)
+            for each in archive.infolist()
+            if not each.is_dir()
+        }
 
-    def _read_header(
-        self, name: str, file: IO[bytes], size: int
-    ) -> tuple[Entry, np.dtype[Any], bool]:
-        first = npy.read_magic(file) == (1, 0)
-        read: Any = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-        shape, fortran, stored = read(file)
+    def _add(self, name: str, member: _Member) -> None:
         what = f"{self.location}: {name!r}" if self._zipped else str(self.location)
-        if stored.hasobject:
-            raise InvalidArgumentError(
-                f"{what} holds pickled Python objects, which could run any code. Save arrays of "
-                "numbers or strings"
-            )
-        try:
-            dtype = dtypes.as_dtype(stored)
-        except InvalidTypeError as error:
-            raise InvalidTypeError(f"{what}: {error}") from None
-        end = file.tell() + math.prod(shape) * stored.itemsize
-        if end > size or min(shape, default=0) < 0:
-            raise damaged(what, f"it has {size} bytes, and its shape {shape} needs {end}")
-        return Entry(dtype, shape), stored, fortran
+        with member.open() as file:
+            header = read_header(what, file)
+        if isinstance(header, Unreadable):
+            self.unreadable[name] = header
+            return
+        shape = header.shape
+        end = header.size + math.prod(shape) * header.stored.itemsize
+        if end > member.size or min(shape, default=0) < 0:
+            raise damaged(what, f"it has {member.size} bytes, and its shape {shape} needs {end}")
+        self._headers[name] = header
+        self.entries[name] = Entry(dtypes.as_dtype(header.stored), shape)
 
-    def read(self, names: Iterable[str]) -> Iterator[codec.Array]:
+    def read(self, names: Iterable[str]) -> Generator[codec.Array]:
         with self._members() as members:
             for name in names:
-                yield self._read_one(name, members)
+                yield self._read_one(name, members[name])
 
-    def _read_one(self, name: str, members: _Members) -> codec.Array:
-        opener, size = members[name]
-        with opener() as file:
-            entry, stored, fortran = self._read_header(name, file, size)
-            array = codec.aligned_array(entry.shape, stored)
-            if fortran:
+    def _read_one(self, name: str, member: _Member) -> codec.Array:
+        header, dtype = self._headers[name], self.entries[name].dtype
+        if not header.stored.itemsize:  # Strings of no length.
+            return np.full(header.shape, b"", object)
+        array = codec.aligned_array(header.shape, header.stored)
+        with member.open() as file:
+            file.seek(header.size)
+            if header.fortran:
                 self._fill_strided(file, array.T)
             else:
                 self._fill(file, array)
-        if entry.dtype is dtypes.string:
-            encoded = np.strings.encode(array) if stored.kind == "U" else array
-            return np.asarray(encoded).astype(object)
-        return array if stored.isnative else array.byteswap(True).view(entry.dtype.dtype)
+        if not header.stored.isnative:
+            array = array.byteswap(True).view(header.stored.newbyteorder())
+        if header.stored.kind == "U":
+            array = self._as_utf8(name, array)
+        return array.astype(object) if dtype is dtypes.string else array
+
+    def _as_utf8(self, name: str, array: codec.Array) -> codec.Array:
+        try:
+            encoded = [each.encode(errors="surrogateescape") for each in array.ravel().tolist()]
+        except UnicodeEncodeError as error:
+            raise InvalidArgumentError(
+                f"{self.location}: a string of {name!r} is not valid Unicode: {error}"
+            ) from None
+        return np.array(encoded, object).reshape(array.shape)
 
     def _fill_strided(self, file: IO[bytes], target: codec.Array) -> None:
         """A piece at a time, so that there is no second whole copy."""
