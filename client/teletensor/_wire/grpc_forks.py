@@ -2,12 +2,12 @@
 
 gRPC's core has fork handlers, which restart its threads in the child. They are safe only while no
 call is running, and a link is a call that always runs: the parent then prints a warning, and some
-children abort. The core decides once, as the first channel or server is made, whether to install
-them. Importing gRPC decides nothing. So there are two cases:
+children abort. The core reads a variable once, to decide whether to install them. From gRPC 1.86
+it does so as the first channel or server is made, and before that, as it is imported. So:
 
-- Ours is the first channel. It is made with the handlers turned off.
-- The program has used gRPC already, or has asked for the handlers. Then our channels are closed
-  for the moment of each fork. Links and transfers resume, as after any broken connection.
+- If it has yet to decide, our first channel is made with the handlers turned off.
+- If it has them, our channels are closed for the moment of each fork. Links and transfers resume,
+  as after any broken connection.
 """
 
 import contextlib
@@ -78,10 +78,8 @@ def _start_grpc(dial: Callable[[], grpc.Channel]) -> grpc.Channel:
     """Makes our first channel, and arranges for forks."""
     global _first_pid, _idle_channel
     _first_pid = os.getpid()
-    # gRPC imports these as it makes its first channel or server.
-    used = "grpc._channel" in sys.modules or "grpc._server" in sys.modules
     chosen = os.environ.get(_VARIABLE)
-    if chosen is None and not used:
+    if chosen is None and not _has_decided():
         os.environ[_VARIABLE] = "0"
         try:
             return dial()
@@ -95,6 +93,12 @@ def _start_grpc(dial: Callable[[], grpc.Channel]) -> grpc.Channel:
             before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
         )
     return channel
+
+
+def _has_decided() -> bool:
+    version = tuple(int(part) for part in grpc.__version__.split(".")[:2])
+    # gRPC imports these modules as it makes its first channel or server.
+    return version < (1, 86) or "grpc._channel" in sys.modules or "grpc._server" in sys.modules
 
 
 def _before_fork() -> None:
