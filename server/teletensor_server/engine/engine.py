@@ -23,6 +23,7 @@ from teletensor_server.engine.passes import Passes
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.engine.screening import GUARD_REFUSAL, Screen
 from teletensor_server.engine.serialized import clean_serialized
+from teletensor_server.engine.xla_cache import XlaCache
 from teletensor_server.policy.mounts import Places
 from teletensor_server.policy.ops import OpPolicy
 from teletensor_server.policy.settings import Settings
@@ -61,7 +62,13 @@ class Engine:
         self.devices = [_LOCAL + name for name in self.device_names]
         self.host = _LOCAL + "CPU:0"
         self.has_gpu = any(not name.startswith("CPU") for name in self.device_names)
+        self.xla_cache = XlaCache(self._drop_xla_programs)
         self._check()
+
+    def _drop_xla_programs(self) -> None:
+        for device in self.devices:
+            if "CPU" in device:
+                self.runtime.drop_xla_programs(device)
 
     def _check(self) -> None:
         """Makes the private calls once, so that a change in them stops the worker at its start."""

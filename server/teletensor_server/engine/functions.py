@@ -14,6 +14,7 @@ from teletensor._wire.errors import InvalidArgumentError, NotFoundError
 from teletensor_server.engine.catalog import SCALAR_FIELDS
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.nodes import outputs_of
+from teletensor_server.engine.xla_marks import MUST_COMPILE
 
 OVERWRITE_FIRST_INPUT = {"InplaceAdd", "InplaceSub", "InplaceUpdate"}
 
@@ -46,6 +47,9 @@ class Library:
     def __init__(self, engine: Engine, scope_name: Callable[[str, bytes], bytes] | None) -> None:
         self.functions: list[function_pb2.FunctionDef] = []  # A callee comes before its caller.
         self.origins: dict[str, tuple[str, pb.Site]] = {}  # Each node's op and site, by name.
+        self.shapes: list[bytes] = []  # What the graph declares of each value. Functions do not.
+        # The same graph gets the same names for its nodes, so that XLA's work can be shared.
+        self._node_numbers = itertools.count()
         self._engine = engine
         self._scope_name = scope_name
 
@@ -58,8 +62,9 @@ class Library:
         types: list[int] = []
         last_stateful = ""
         for node in graph.nodes:
-            name = f"n{next(_numbers)}"
+            name = f"n{next(self._node_numbers)}"
             types += [output.dtype for output in node.outputs]
+            self.shapes += [output.SerializeToString() for output in node.outputs]
             if node.op == "Placeholder":
                 signature.input_arg.add(name=name, type=node.outputs[0].dtype)
                 values.append(name)
@@ -86,7 +91,7 @@ class Library:
             signature.control_output.append("effects")
             function.control_ret["effects"] = last_stateful
         if graph.compile:
-            function.attr["_XlaMustCompile"].b = True
+            function.attr[MUST_COMPILE].b = True
         self.functions.append(function)
         return str(signature.name)
 

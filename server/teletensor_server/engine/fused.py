@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.graphs import placeholder_node
+from teletensor_server.engine import views
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.functions import Library
 from teletensor_server.engine.kernels import Kernel
@@ -37,6 +38,7 @@ class Fused:
         for node in function.node_def:  # An op that nothing needs may still have an error to give.
             function.signature.control_output.append(node.name + "_ran")
             function.control_ret[node.name + "_ran"] = node.name
+        self.backing = views.backing_of_results({self._name: function}, self._name)
         self._execute, self._count = engine.runtime.execute, len(results)
         engine.runtime.add_function(function)
         engine.own_functions.add(self)

@@ -2,7 +2,6 @@
 
 import math
 import re
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +10,14 @@ from teletensor._wire.attrs import FunctionAttr, ShapeAttr, TensorAttr
 from teletensor._wire.errors import Error, InvalidArgumentError
 from teletensor._wire.graphs import CALL, one_op, placeholder_node
 from teletensor._wire.limits import check_signature
-from teletensor_server.engine import private
+from teletensor_server.engine import private, views
 from teletensor_server.engine.engine import Engine
-from teletensor_server.engine.functions import OVERWRITE_FIRST_INPUT, Library, find_op, read_attrs
+from teletensor_server.engine.functions import OVERWRITE_FIRST_INPUT, find_op, read_attrs
 from teletensor_server.engine.private import EagerTensor
-from teletensor_server.engine.resources import Resources, named_makers
-from teletensor_server.engine.sizing import ALIASES, VIEWS, Sizer, function_bytes
+from teletensor_server.engine.resources import Resources
+from teletensor_server.engine.sizing import Sizer, function_bytes
+from teletensor_server.engine.traced import Traced
+from teletensor_server.engine.views import ALIASES, GIVES_ELEMENTS, HAND_BACK, VIEWS, Backing
 
 # Ops that can wait for another op, for as long as that takes.
 _BLOCKING = re.compile(
@@ -41,7 +42,8 @@ _QUICK = re.compile(
     "Cast|Identity|Reshape|Squeeze|ExpandDims|StridedSlice|GatherV2|SelectV2|MatMul|"
     "Sum|Mean|Prod|Max|Min|Any|All|Arg(Max|Min)"
 )
-_NODE = re.compile(r"\{\{node \S*?(n\d+)\S*\}\}")
+# They wait for a dataset's elements, which may never come or never end.
+_READS_DATASET = re.compile("GetNext|^DatasetToSingleElement|^InitializeTableFromDataset")
 
 
 class Kernel:
@@ -59,6 +61,8 @@ class Kernel:
     takes_resource = False
     # The input whose memory the results may share.
     source: int | None = None
+    is_view: bool = False  # They usually do, and not just when the op has nothing to do.
+    backing: Sequence[Backing] = ()  # For a function: whose buffers its results may be in.
     # For a plain op: the bytes of an element of its result, and what to multiply the product of
     # its inputs' counts by for a bound on that result.
     itemsize = scale = 0
@@ -96,9 +100,6 @@ class Kernel:
         """What the inputs' shapes, and the values of those that are constant, tell of that."""
         return 0
 
-    def shares_memory(self, result: EagerTensor, source: EagerTensor) -> bool:
-        return self.op in ALIASES or private.overlaps(result, source)
-
 
 class RefusedKernel(Kernel):
     """Stands in for an op that cannot run, so that it fails in its turn like any other."""
@@ -125,17 +126,15 @@ class _OpKernel(Kernel):
                 f"not {self.inputs} and {self.outputs}"
             )
 
-        self._runtime = engine.runtime
+        self._engine = engine
         self._resources = resources
-        self._callee = self.op
         self._makes_named = self._needs_fresh_name = False
         self.blocking = bool(_BLOCKING.search(self.op))
         self.takes_resource = dtypes.resource._code in input_types
-        self._origins: dict[str, tuple[str, pb.Site]] = {}
-        self._makers: list[Any] = []  # The nodes of its functions that make named resources.
+        self._function: Traced | None = None
         self._sizer: Sizer | None = None
         self._function_bytes = 0
-        self._for_large: str | None = None  # A function to call for a large first input.
+        self._for_large: Traced | None = None  # A function to call for a large first input.
 
         def alone() -> pb.Graph:
             nodes = [placeholder_node(dtypes.from_code(code), None) for code in input_types]
@@ -144,10 +143,10 @@ class _OpKernel(Kernel):
 
         if self.op == CALL:
             graph = pb.Graph.FromString(attrs["f"].message)
-            self._callee = self._define(engine, graph)
+            self._function = Traced(engine, resources, graph, lone_op=False)
             self._function_bytes = function_bytes(graph)
         elif any(map(_needs_graph, attrs.values())) or engine.screen.policy.has_conditions(self.op):
-            self._callee = self._define(engine, alone())
+            self._function = Traced(engine, resources, alone(), lone_op=True)
         else:
             if any(attr.name == "shared_name" for attr in definition.attr):
                 self._scope_name(attrs, dtypes.resource._code in output_types)
@@ -157,16 +156,28 @@ class _OpKernel(Kernel):
             self._sizer = sizer = Sizer(engine, signature, definition, attrs, output_types)
             self.itemsize = max((dtypes.from_code(t).itemsize for t in output_types), default=0)
             self.scale = sizer.itemsize if sizer.bounded else 1 << 62
-            if self.op in ALIASES | VIEWS:
+            self.is_view = self.op in ALIASES | VIEWS
+            converts = self.op == "Cast" and input_types != output_types
+            if self.is_view or (self.op in HAND_BACK and not converts):
                 self.source = int(self.op == "Split")
             if engine.uses_onednn and self.op in _FASTER_IN_GRAPHS:
-                self._for_large = self._define(engine, alone())
+                self._for_large = Traced(engine, resources, alone(), lone_op=True)
                 engine.own_functions.add(self)
+        if self._function is not None:
+            self.blocking = any(map(_BLOCKING.search, self._function.ops))
+            self.backing = self._function.call.backing
+        # Nothing would be charged for the buffer that these results are a part of.
+        self._copies_results = self._function is None and (
+            bool(GIVES_ELEMENTS.fullmatch(self.op))
+            or (self.op in VIEWS and dtypes.string._code in output_types)
+        )
+        self._reads_dataset = bool(_READS_DATASET.search(self.op))
+        self._cancelable = self.blocking or self._reads_dataset
         self.plain = (
             self.outputs == 1
-            and self._callee == self.op
+            and self._function is None
             and self._for_large is None
-            and not (self.blocking or signature.effect)
+            and not (self._cancelable or self._copies_results or signature.effect)
             and self.op not in OVERWRITE_FIRST_INPUT
             and dtypes.resource._code not in input_types + output_types
             and dtypes.string._code not in output_types  # Their size takes an op to find.
@@ -188,37 +199,17 @@ class _OpKernel(Kernel):
             outputs = [pb.TensorType(dtype=code) for code in output_types]
             self.node = pb.Node(op=self.op, attrs=signature.attrs, outputs=outputs)
             self.input_types, self.predictable = input_types, self.takes_resource
-            if self.source is not None or not self._sizer.bounded:
+            if self.is_view or not self._sizer.bounded:
                 self.sizing_inputs = [
                     number
                     for number, code in enumerate(input_types)
-                    if number != self.source and dtypes.from_code(code)._kind == "int"
+                    if not (self.is_view and number == self.source)
+                    and dtypes.from_code(code)._kind == "int"
                 ]
 
-    def _define(self, engine: Engine, graph: pb.Graph) -> str:
-        """Registers `graph` as a function for as long as this kernel lives, and gives its name."""
-        library = Library(engine, self._resources.name_in_function)
-        name = library.define(graph)
-        for function in library.functions:
-            if self.op == CALL or function is not library.functions[-1]:  # That is a lone op.
-                engine.passes.run(function)
-            engine.screen.function(function)
-        for function in library.functions:
-            self._runtime.add_function(function)
-            weakref.finalize(
-                self, self._runtime.remove_function, function.signature.name
-            ).atexit = False
-        self._makers = named_makers(
-            engine, (node for function in library.functions for node in function.node_def)
-        )
-        self._origins = library.origins
-        self.blocking = any(_BLOCKING.search(op) for op, _ in library.origins.values())
-        return name
-
     def origin_of(self, error: Exception) -> tuple[str, pb.Site] | None:
-        status = private.status_of(error)
-        origins = (self._origins.get(name) for name in _NODE.findall(status[1] if status else ""))
-        return next((each for each in origins if each and each[1].file), None)
+        function = self._function or self._for_large
+        return function.origin_of(error) if function else None
 
     def guess_bytes(self, inputs: list[EagerTensor]) -> int:
         return self._sizer.guess(inputs) if self._sizer else self._function_bytes
@@ -250,22 +241,28 @@ class _OpKernel(Kernel):
             attrs["shared_name"] = self._resources.scoped(name)
 
     def run(self, device: str, inputs: list[EagerTensor], canceller: Any) -> list[EagerTensor]:
-        runtime, attrs = self._runtime, self.attrs
+        runtime, attrs, function = self._engine.runtime, self.attrs, self._function
         if self._needs_fresh_name:
             attrs += ("shared_name", self._resources.fresh_name())
-        for node in self._makers:
+        for node in function.makers if function else ():
             self._resources.expect(device, node)
         if self.op in OVERWRITE_FIRST_INPUT:
             element = ("T", private.dtype_code(inputs[0]))
             inputs = runtime.execute(device, "DeepCopy", inputs[:1], element, 1) + inputs[1:]
-        if self.blocking:
+        if self._for_large is not None and private.count_of(inputs[0]) >= _LARGE_ELEMENTS:
+            function = self._for_large
+        if function is not None:
+            return function.call.run(device, inputs, canceller)
+        if self._cancelable:
             results = runtime.execute_cancelable(
-                device, self._callee, inputs, attrs, self.outputs, canceller
+                device, self.op, inputs, attrs, self.outputs, canceller
             )
-        elif self._for_large is not None and private.count_of(inputs[0]) >= _LARGE_ELEMENTS:
-            results = runtime.execute(device, self._for_large, inputs, (), 1)
         else:
-            results = runtime.execute(device, self._callee, inputs, attrs, self.outputs)
+            results = runtime.execute(device, self.op, inputs, attrs, self.outputs)
+        if self._reads_dataset:  # One that is cancelled may only seem to end.
+            canceller.check()
+        if self._copies_results:
+            results = [views.copy(self._engine, each) for each in results]
         if self._makes_named:
             self._resources.keep((device, self.op, repr(attrs)), results[0])
         return results or []

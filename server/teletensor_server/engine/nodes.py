@@ -1,6 +1,6 @@
-"""Reading and adding the nodes of a FunctionDef."""
+"""Reading and adding the nodes of a FunctionDef, and following their calls."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,42 @@ def control_inputs(node: Any) -> list[str]:
     return [each for each in node.input if each.startswith("^")]
 
 
+def function_attrs(attrs: Mapping[str, Any]) -> Iterator[Any]:
+    """The NameAttrLists, by which attrs name functions."""
+    for attr in attrs.values():
+        for each in [attr.func] if attr.HasField("func") else attr.list.func:
+            if each.name:
+                yield each
+            yield from function_attrs(each.attr)
+
+
+def callees_of(functions: Container[str], node: Any) -> list[str]:
+    """The names of the functions that `node` itself calls."""
+    named = [each.name for each in function_attrs(node.attr)]
+    return [node.op, *named] if node.op in functions else named
+
+
+def called_by(functions: Mapping[str, Any], nodes: Iterable[Any]) -> set[str]:
+    """The names of all the functions that `nodes` lead to."""
+    found: set[str] = set()
+    waiting = list(nodes)
+    while waiting:
+        for name in set(callees_of(functions, waiting.pop())) - found:
+            found.add(name)
+            waiting += functions[name].node_def
+    return found
+
+
+def reachable(functions: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """The function, and all that it leads to."""
+    return {key: functions[key] for key in {name, *called_by(functions, functions[name].node_def)}}
+
+
 class Builder:
     """Adds nodes that the op policy need not see. Keep it while they may run: it has callbacks."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "teletensor") -> None:
+        self._prefix = prefix  # Of its nodes' names. Builders that share a function need their own.
         self._callbacks: list[Callable[..., Any]] = []
         self._count = 0
 
@@ -35,14 +67,16 @@ class Builder:
 
     def add(self, function: Any, op: str, inputs: Sequence[str], **attrs: Any) -> Any:
         self._count += 1
-        node = function.node_def.add(name=f"teletensor_{self._count}", op=op, input=inputs)
+        node = function.node_def.add(name=f"{self._prefix}_{self._count}", op=op, input=inputs)
         for name, value in attrs.items():
             _set(node.attr[name], value)
         return node
 
-    def constant(self, function: Any, value: Any, after: Sequence[str] = ()) -> str:
-        node = self.add(function, "Const", after, dtype=tf.int64)
-        node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(np.array(value, np.int64)))
+    def constant(
+        self, function: Any, value: Any, after: Sequence[str] = (), dtype: Any = np.int64
+    ) -> str:
+        node = self.add(function, "Const", after, dtype=tf.as_dtype(dtype))
+        node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(np.array(value, dtype)))
         return f"{node.name}:output:0"
 
     def callback(

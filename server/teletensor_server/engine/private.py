@@ -1,12 +1,12 @@
 """Every private TensorFlow call that the worker makes."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework import function_pb2, op_def_pb2
+from tensorflow.core.framework import function_pb2, op_def_pb2, tensor_pb2
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import cancellation, context, core
@@ -14,14 +14,56 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import script_ops
 from tensorflow.python.util import _pywrap_util_port
 
+from teletensor._wire.errors import CancelledError
+
 EagerTensor = Any
 
 ANONYMOUS_NAME: bytes = context.anonymous_name().encode()
-Cancellation: Any = cancellation.CancellationManager
 # (array, device). It adopts an aligned array's memory, and holds the array until it is done.
 make_tensor: Any = ops.EagerTensor
 count_of: Callable[[EagerTensor], int] = ops.EagerTensor._num_elements
 _OBJECT_TYPES = {each.as_datatype_enum for each in (tf.string, tf.resource, tf.variant)}
+_MASK = (1 << 64) - 1
+# What XLA keeps in a device's resource manager: each one's name, and the mangled name of its type.
+_XLA_RESOURCES = {
+    "xla_device_compiler": (
+        "N10tensorflow14DeviceCompilerIN3xla15LocalExecutableENS1_11LocalClientEEE"
+    ),
+    "device_compilation_profiler": "N10tensorflow25DeviceCompilationProfilerE",
+}
+STOP = 3  # What the flags of compiled loops hold once they are cancelled. It is an index of them.
+
+
+class Cancellation:
+    """Stops the kernels that it was given to: TensorFlow's, and compiled loops."""
+
+    def __init__(self) -> None:
+        self._manager = cancellation.CancellationManager()
+        self._flags: dict[str, tuple[EagerTensor, EagerTensor]] = {}
+
+    @property
+    def is_cancelled(self) -> bool:
+        return bool(self._manager.is_cancelled)
+
+    def check(self) -> None:
+        """For after work that may have ended early without saying so."""
+        if self.is_cancelled:
+            raise CancelledError("cancelled")
+
+    def start_cancel(self) -> None:
+        self._manager.start_cancel()
+        for flags, _ in list(self._flags.values()):
+            view(flags).fill(STOP)
+
+    def flags_on(self, device: str) -> tuple[EagerTensor, EagerTensor]:
+        """The flags and the first probe, for a function from `xla_loops` on a CPU."""
+        if device not in self._flags:
+            arrays = np.zeros(STOP + 1, np.int32), np.zeros((), np.int32)
+            flags, probe = (make_tensor(each, device) for each in arrays)
+            self._flags[device] = flags, probe
+            if self.is_cancelled:
+                view(flags).fill(STOP)
+        return self._flags[device]
 
 
 class Runtime:
@@ -37,10 +79,10 @@ class Runtime:
         self.execute = partial(pywrap_tfe.TFE_Py_Execute, self._handle)
 
     def execute_cancelable(
-        self, device: str, op: str, inputs: Any, attrs: Any, outputs: int, canceller: Any
+        self, device: str, op: str, inputs: Any, attrs: Any, outputs: int, canceller: Cancellation
     ) -> Any:
         return pywrap_tfe.TFE_Py_ExecuteCancelable(
-            self._handle, device, op, inputs, attrs, canceller._impl, outputs
+            self._handle, device, op, inputs, attrs, canceller._manager._impl, outputs
         )
 
     def add_function(self, definition: function_pb2.FunctionDef) -> None:
@@ -55,6 +97,36 @@ class Runtime:
 
     def remove_function(self, name: str) -> None:
         self._context.remove_function(name)
+
+    def function_def(self, name: str) -> Any:
+        """A copy of a registered function."""
+        return self._context.get_function_def(name)
+
+    def drop_xla_programs(self, device: str) -> None:
+        """Deletes all that XLA has compiled for a CPU. None of it may be running."""
+        for name, type_name in _XLA_RESOURCES.items():
+            proto = tensor_pb2.TensorProto(dtype=tf.resource.as_datatype_enum)
+            proto.resource_handle_val.add(
+                device=device, container="localhost", name=name, hash_code=hash64(type_name)
+            )
+            text = make_tensor(proto.SerializeToString(), device)
+            handle = self.execute(device, "ParseTensor", [text], ("out_type", proto.dtype), 1)
+            self.execute(device, "DestroyResourceOp", handle, ("ignore_lookup_error", True), 0)
+
+
+@cache
+def hash64(text: str) -> int:
+    """TensorFlow's Hash64, which is MurmurHash64A with this seed."""
+    data, factor = text.encode(), 0xC6A4A7935BD1E995
+    state = (0xDECAFCAFFE ^ len(data) * factor) & _MASK
+    for start in range(0, len(data), 8):
+        word = int.from_bytes(piece := data[start : start + 8], "little")
+        if len(piece) == 8:
+            word = word * factor & _MASK
+            word = (word ^ word >> 47) * factor & _MASK
+        state = (state ^ word) * factor & _MASK
+    state = (state ^ state >> 47) * factor & _MASK
+    return state ^ state >> 47
 
 
 def uses_onednn() -> bool:

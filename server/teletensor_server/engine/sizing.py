@@ -13,24 +13,11 @@ from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine, describe
 from teletensor_server.engine.graph_tasks import infer_shapes
 from teletensor_server.engine.private import EagerTensor
-
-# Their result is their first input's memory.
-ALIASES = {
-    "Bitcast",
-    "EnsureShape",
-    "ExpandDims",
-    "Identity",
-    "PreventGradient",
-    "Reshape",
-    "Squeeze",
-    "StopGradient",
-}
-# Theirs may be a part of it, and then keeps all of it alive.
-VIEWS = {"Slice", "Split", "SplitV", "StridedSlice", "Unpack"}
+from teletensor_server.engine.views import ALIASES, VIEWS
 
 # Inputs that give a result's shape, and those whose values multiply its size.
-_SHAPES = {"dense_shape", "dims", "image_size", "input_sizes", "output_shape", "shape"}
-_FACTORS = {
+SHAPE_INPUTS = {"dense_shape", "dims", "image_size", "input_sizes", "output_shape", "shape"}
+FACTOR_INPUTS = {
     *("crop_size", "depth", "fft_length", "k", "multiples", "nbins", "num", "num_cols"),
     *("num_results", "num_rows", "num_samples", "num_segments", "paddings", "size"),
 }
@@ -83,7 +70,7 @@ class Sizer:
         elif _SQUARING.fullmatch(op):
             self._elements, self.bounded = lambda values: self._total(values) ** 2, False
         elif (
-            (_SHAPES | _FACTORS).intersection(self._names)
+            (SHAPE_INPUTS | FACTOR_INPUTS).intersection(self._names)
             and len(self._names) == signature.inputs
             and op not in ALIASES | VIEWS
         ):
@@ -166,9 +153,9 @@ class Sizer:
         largest = factor = 1
         for name, value in zip(self._names, values, strict=True):
             count = private.count_of(value)
-            if name in _SHAPES and count <= _MAX_CONSTANT:
+            if name in SHAPE_INPUTS and count <= _MAX_CONSTANT:
                 count = math.prod(map(int, np.ravel(private.view(value))))
-            elif name in _FACTORS and count <= _MAX_CONSTANT:
+            elif name in FACTOR_INPUTS and count <= _MAX_CONSTANT:
                 factor *= math.prod(abs(int(n)) + 1 for n in np.ravel(private.view(value)))
             largest = max(largest, count)
         return largest * factor * (factor if "num_rows" in self._names else 1)

@@ -13,14 +13,14 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any
 
-from teletensor_server.engine import private
+from teletensor_server.engine import private, views
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.state.journal import op_label
 from teletensor_server.state.metering import Meter
 from teletensor_server.state.ops import Detail, Marker, Op, outputs_of
 from teletensor_server.state.patterns import Match, Pattern
-from teletensor_server.state.quotas import SMALL_BYTES
+from teletensor_server.state.slots import Slot
 
 LABEL = op_label("a fused run of ops")
 
@@ -192,14 +192,12 @@ class Fuser:
         return True
 
     def _call(self, run: _Run, ops: list[Op], match: Match) -> bool:
-        pattern, first = run.pattern, ops[0]
+        pattern, function, first = run.pattern, run.pattern.function, ops[0]
         details: list[Detail] = [ops[number][3] for number in pattern.detailed]
-        if pattern.function is None or any(
-            not slot.done for each in details for slot in each.after
-        ):
+        if function is None or any(not slot.done for each in details for slot in each.after):
             return False
         try:
-            results = pattern.function.run(first[1].local, [x.value for x in match.arguments])
+            results = function.run(first[1].local, [x.value for x in match.arguments])
         except Exception:
             return False
         with self._taking:
@@ -208,24 +206,30 @@ class Fuser:
             take = self._queue.popleft
             for _ in range(len(ops) - 1):
                 take()
-        for number, value in zip(pattern.live, results, strict=True):
+        for number, value, backing in zip(pattern.live, results, function.backing, strict=True):
             op = ops[number] if number < len(ops) else _maker(ops, pattern, number)
-            self._fill(op, match.outputs[number], value)
+            self._fill(op, match.outputs[number], value, backing, match.arguments)
         for detail in details:
             detail.finished.succeed(None)
         return True
 
-    def _fill(self, op: Op, slot: Any, value: Any) -> None:
+    def _fill(
+        self, op: Op, slot: Slot, value: Any, backing: views.Backing, arguments: Sequence[Slot]
+    ) -> None:
         kernel, _, inputs, *_ = op
         meter, count = self._meter, private.count_of(value)
         size = count * kernel.itemsize if kernel.outputs == 1 else self._engine.size_of(value)
-        if kernel.takes_resource:
-            slot.charge = inputs[0].contents and inputs[0].contents.charge
-        elif size > SMALL_BYTES or kernel.source is not None:
-            try:
+        if backing.sliced:
+            value = views.detached(self._engine, value, backing)
+        try:
+            if kernel.takes_resource:
+                slot.charge = inputs[0].contents.charge if inputs[0].contents else None
+            elif kernel.is_view and not backing.loose:
                 slot.charge = meter.charge_for(kernel, inputs, value, size)
-            except MemoryError:  # There was room a moment ago.
-                slot.charge = meter.account.take(size, force=True)
+            else:
+                slot.charge = meter.charge_for_result(backing, arguments, value, size)
+        except MemoryError:  # There was room a moment ago.
+            slot.charge = meter.account.take(size, force=True)
         if count:
             slot.count = count
         slot.succeed(value)

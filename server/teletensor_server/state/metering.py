@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from teletensor_server.engine import private
+from teletensor_server.engine import private, views
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.private import EagerTensor
@@ -51,6 +51,9 @@ class Meter:
             for slot in inputs:
                 if slot.variable is not None and slot.contents is not None:
                     self._own(slot.contents)
+        if kernel.op in views.STORES:
+            inputs = [inputs[0], *map(self._compact, inputs[1:])]
+            values = [slot.value for slot in inputs]
         reserved = None
         if role == "add":
             reserved = self.account.take(sum(map(self._engine.size_of, values[1:])))
@@ -61,12 +64,15 @@ class Meter:
 
         if contents is not None:
             self._update(role, contents, kernel, device, inputs, results)
-        for slot, value in zip(outputs, results, strict=True):
+        for number, (slot, value) in enumerate(zip(outputs, results, strict=True)):
             slot.count = private.count_of(value) or Slot.count
             if role == "read" and contents is not None:
                 slot.charge = contents.charge
             elif role == "remove":  # Refusing it would lose the item.
                 slot.charge = self.account.take(self._engine.size_of(value), force=True)
+            elif kernel.backing:
+                backing, size = kernel.backing[number], self._engine.size_of(value)
+                slot.charge = self.charge_for_result(backing, inputs, value, size)
             else:
                 slot.charge = self.charge_for(kernel, inputs, value, self._engine.size_of(value))
         return results
@@ -74,11 +80,39 @@ class Meter:
     def charge_for(
         self, kernel: Kernel, inputs: Sequence[Slot], value: EagerTensor, size: int
     ) -> Charge | None:
-        if kernel.source is not None:
+        """For an op's result of `size` bytes. One in an input's buffer shares that charge."""
+        if kernel.is_view and kernel.source is not None:
             source = inputs[kernel.source]
-            if source.charge is not None and kernel.shares_memory(value, source.value):
+            if source.charge is not None and (
+                kernel.op in views.ALIASES or _shares_buffer(value, source)
+            ):
                 return source.charge
+        elif kernel.source is not None:
+            for slot in inputs:
+                if slot.charge is not None and _is_slice_handed_back(value, size, slot):
+                    return slot.charge
         return self.admit(size) if size > SMALL_BYTES else None
+
+    def charge_for_result(
+        self, backing: views.Backing, arguments: Sequence[Slot], value: EagerTensor, size: int
+    ) -> Charge | None:
+        """The same for a function's result."""
+        for position in () if backing.loose else backing.arguments:
+            if (slot := arguments[position]).charge is not None and (
+                private.overlaps(value, slot.value)
+                if backing.sliced
+                else _is_slice_handed_back(value, size, slot)
+            ):
+                return slot.charge
+        return self.admit(size) if size > SMALL_BYTES else None
+
+    def _compact(self, slot: Slot) -> Slot:
+        """For what is to be stored. A slice is copied, so that its source can go."""
+        if slot.charge is None or slot.charge.size <= (size := self._engine.size_of(slot.value)):
+            return slot
+        charge = self.admit(size)
+        self.fill(compact := Slot(), views.copy(self._engine, slot.value), charge)
+        return compact
 
     def _reserve(self, kernel: Kernel, values: list[EagerTensor]) -> Charge | None:
         size, account = kernel.guess_bytes(values), self.account
@@ -121,6 +155,21 @@ class Meter:
                     size = min(size, entries * change // inputs[1].count)
                 contents.charge = None
                 contents.charge = self.account.take(size, force=True)
+
+
+def _shares_buffer(value: EagerTensor, source: Slot) -> bool:
+    """An empty slice may keep its source too, and nothing shows whether it does."""
+    return not private.count_of(value) or private.overlaps(value, source.value)
+
+
+def _is_slice_handed_back(value: EagerTensor, size: int, given: Slot) -> bool:
+    """Whether `given` is a part of a larger buffer, and `value` is that same memory."""
+    return (
+        given.charge is not None
+        and given.charge.size > size
+        and given.count == (private.count_of(value) or Slot.count)
+        and _shares_buffer(value, given)
+    )
 
 
 # What an op does to the resource that is its first input.

@@ -60,7 +60,7 @@ class Pattern:
             number: numbers[id(op[2][op[0].source])]
             for op, made in zip(ops, self.made, strict=True)
             for number in made
-            if op[0].source is not None
+            if op[0].is_view and op[0].source is not None
         }
         self.key = (self.kernels, self.places, tuple(self._wiring))
         self.live: list[int] = []

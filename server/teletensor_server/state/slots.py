@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Protocol
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor_server.engine.private import Cancellation, EagerTensor
@@ -105,11 +105,11 @@ class CancelToken:
 
     def __init__(self) -> None:
         self.cancelled = False
-        self._kernels: Any = Cancellation()
+        self._kernels = Cancellation()
         self._interrupts: set[Callable[[], object]] = set()
 
     @property
-    def kernels(self) -> Any:
+    def kernels(self) -> Cancellation:
         """For one kernel at a time. A function that fails cancels what it was given."""
         if self._kernels.is_cancelled:
             self._kernels = Cancellation()

@@ -11,7 +11,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -51,21 +51,6 @@ def key_prefix(attrs: Any) -> str:
     return f"{source};{attrs['send_device_incarnation'].i & _MASK:016x};{target};{name}"
 
 
-@cache
-def _hash(text: str) -> int:
-    """TensorFlow's Hash64, which is MurmurHash64A with this seed."""
-    data, factor = text.encode(), 0xC6A4A7935BD1E995
-    state = (0xDECAFCAFFE ^ len(data) * factor) & _MASK
-    for start in range(0, len(data), 8):
-        word = int.from_bytes(piece := data[start : start + 8], "little")
-        if len(piece) == 8:
-            word = word * factor & _MASK
-            word = (word ^ word >> 47) * factor & _MASK
-        state = (state ^ word) * factor & _MASK
-    state = (state ^ state >> 47) * factor & _MASK
-    return state ^ state >> 47
-
-
 def _combine(a: int, b: int) -> int:
     return (a ^ (b + 0x9E3779B97F4A7800 + (a << 10) + (a >> 4))) & _MASK
 
@@ -78,7 +63,10 @@ class _Edge(NamedTuple):
         """It ends with the id that TensorFlow's executor gives the frame, and the iteration."""
         frame_id = iteration = 0
         for name, inner in zip(self.frame, path[1:], strict=True):
-            frame_id, iteration = _combine(frame_id, _combine(iteration, _hash(name))), int(inner)
+            frame_id, iteration = (
+                _combine(frame_id, _combine(iteration, private.hash64(name))),
+                int(inner),
+            )
         return f"{self.prefix};{frame_id}:{iteration}"
 
 

@@ -24,6 +24,7 @@ from teletensor._wire.errors import (
 )
 from teletensor._wire.summary import printable
 from teletensor_server.engine import foreign
+from teletensor_server.engine.calls import Call
 from teletensor_server.engine.catalog import convert_attr
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.kernels import Kernel, prepare
@@ -55,19 +56,18 @@ def read_attrs(entries: Iterable[bytes]) -> Any:
 class FunctionKernel(Kernel):
     blocking = takes_resource = True
     channels: Channels | None = None
+    call: Call
 
-    def __init__(self, engine: Engine, name: str, function: Any, intake: foreign.Intake) -> None:
+    def __init__(self, name: str, function: Any, intake: foreign.Intake) -> None:
         signature = function.signature
         super().__init__(name, len(signature.input_arg), len(signature.output_arg))
-        self._runtime, self._intake = engine.runtime, intake
+        self._intake = intake
         self._bytes = _largest_result(function)
-        self.callee = ""
         self.keep: object = None
 
     def run(self, device: str, inputs: list[EagerTensor], canceller: Any) -> list[EagerTensor]:
         self._intake.expect_resources(device)
-        execute = self._runtime.execute_cancelable
-        return execute(device, self.callee, inputs, self.attrs, self.outputs, canceller) or []
+        return self.call.run(device, inputs, canceller)
 
     def guess_bytes(self, inputs: list[EagerTensor]) -> int:
         return self._bytes
@@ -192,15 +192,16 @@ class Library:
         intake = foreign.Intake(engine, self._resources, screen, self._device_for)
         exempt = _GUARDED | SENDS | RECEIVES | set(filter(_OPTIMISED.fullmatch, ops))
         intake.functions(functions, exempt)
-        kernel = FunctionKernel(engine, title, functions[name], intake)
+        kernel = FunctionKernel(title, functions[name], intake)
         for key, function in functions.items():
             self._guard(function, builder)
             if any(node.op in SENDS | RECEIVES for node in function.node_def):
                 if key != name:
                     raise UnimplementedError("_Send and _Recv cannot be in a nested function")
                 kernel.channels = Channels(function, self._mailboxes, engine.host)
-        kernel.callee, kernel.keep = intake.register(functions)[name], builder
-        kernel.attrs = engine.runtime.call_attrs() if optimise else ()
+        attrs = engine.runtime.call_attrs() if optimise else ()
+        kernel.call = Call(engine, self._resources, functions, name, attrs=attrs)
+        kernel.backing, kernel.keep = kernel.call.backing, builder
         if any("Dataset" in op for op in ops) and (builder.has_callbacks or screen.has_guards):
             self._pipelines.append((builder, screen))
         return kernel

@@ -11,7 +11,7 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import AbortedError
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.stock.channels import Mailboxes
-from teletensor_server.engine.stock.library import Library
+from teletensor_server.engine.stock.library import FunctionKernel, Library
 from teletensor_server.frontends.stock import stock_pb2 as spb
 from teletensor_server.frontends.stock.cluster import Cluster
 from teletensor_server.frontends.stock.grpc_peers import Peer
@@ -92,7 +92,7 @@ class Tenant:
         word = function.encode()
         with self._lock:
             for key, each in list(self._prepared.items()):
-                calls = getattr(each, "callee", None) and isinstance(key[1], frozenset)
+                calls = isinstance(each, FunctionKernel) and isinstance(key[1], frozenset)
                 if key[0] == function or (calls and any(word in attr for attr in key[1])):
                     del self._prepared[key]
 

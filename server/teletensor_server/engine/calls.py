@@ -1,0 +1,214 @@
+"""A client's function, made ready to call, whether it is traced, a stock client's or a model's.
+
+A call can be cancelled, leaves no result in a larger buffer of its own making, and shares what XLA
+compiles with every other function that has the same content.
+"""
+
+import hashlib
+import itertools
+import time
+import weakref
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+from tensorflow.core.framework import function_pb2
+
+from teletensor._wire import dtypes
+from teletensor._wire.errors import CancelledError
+from teletensor_server.engine import private, views, xla_loops, xla_marks
+from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.nodes import callees_of, function_attrs
+from teletensor_server.engine.private import Cancellation, EagerTensor
+from teletensor_server.engine.xla_constants import constant_arguments
+
+_MAX_CONSTANT = 128  # Elements of an argument whose value is a part of a program's key.
+_numbers = itertools.count()  # Function names are global to the process.
+
+
+class _Version(NamedTuple):
+    """One way to run the function, as TensorFlow has it registered."""
+
+    name: str
+    takes_flags: bool = False
+    copies_results: bool = True  # XLA gives each result a buffer of its own.
+
+
+class Call:
+    """`functions` have passed the op policy, and are changed in place. `owner` is their context.
+
+    `declared` tells apart functions that differ only in their variables' shapes. `registered` says
+    that TensorFlow has them already, under their own names.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        owner: Hashable,
+        functions: Mapping[str, Any],
+        name: str,
+        *,
+        attrs: tuple[Any, ...] = (),
+        declared: Hashable = None,
+        registered: bool = False,
+    ) -> None:
+        self._engine, self._owner, self._attrs, self._declared = engine, owner, attrs, declared
+        self._root, self._outputs = name, len(functions[name].signature.output_arg)
+        self._versions: dict[str, _Version] = {}
+        self.backing = views.backing_of_results(functions, name)
+        ops = {node.op for function in functions.values() for node in function.node_def}
+        self._reads_datasets = any(map(views.GIVES_ELEMENTS.fullmatch, ops))
+        changed = xla_marks.unmark_unwatched(functions)
+        loops = xla_loops.has_compiled_loop(functions)
+        if loops and not xla_loops.can_be_stopped(functions):
+            changed |= xla_marks.unmark(functions.values())
+        # Kept only if it uses XLA: then each of its versions is made when it is first needed.
+        self._functions = functions if xla_marks.compiled_functions(functions) else None
+        if self._functions is not None:
+            self._on_cpu = "stoppable" if loops else "compiled"
+            self._constants = sorted(constant_arguments(engine, functions, name))
+            return
+        changed |= _copy_before_storing(functions)
+        if changed or not registered:
+            name = self._register(functions, name)
+        self._versions["plain"] = _Version(name)
+
+    def run(
+        self, device: str, inputs: list[EagerTensor], canceller: Cancellation
+    ) -> list[EagerTensor]:
+        if self._functions is None:
+            return self._execute(self._versions["plain"], device, inputs, canceller)
+        cache = self._engine.xla_cache
+        if "CPU" not in device:  # A GPU would read a copy of the flags, and keeps its programs.
+            with cache.held():
+                return self._execute(self._version("compiled"), device, inputs, canceller)
+        version = self._version(self._on_cpu)
+        key = version.name, device, self._declared, self._describe(inputs)
+        if (program := cache.enter(self._owner, self, key)) is None:
+            return self._execute(self._version("plain"), device, inputs, canceller)
+        start = time.monotonic()
+        try:
+            return self._execute(version, device, inputs, canceller)
+        finally:
+            cache.leave(program, time.monotonic() - start)
+
+    def _describe(self, inputs: list[EagerTensor]) -> Hashable:
+        """All that makes XLA compile the function again."""
+        constants = (inputs[position] for position in self._constants)
+        values = [
+            private.view(each).tobytes()
+            for each in constants
+            if private.count_of(each) <= _MAX_CONSTANT
+            and dtypes.from_code(private.dtype_code(each))._kind not in ("opaque", "string")
+        ]
+        return *map(private.shape_of, inputs), *values
+
+    def _execute(
+        self, version: _Version, device: str, inputs: list[EagerTensor], canceller: Cancellation
+    ) -> list[EagerTensor]:
+        engine, (name, takes_flags, copies_results) = self._engine, version
+        if takes_flags:
+            inputs = [*inputs, *canceller.flags_on(device)]
+        results = engine.runtime.execute_cancelable(
+            device, name, inputs, self._attrs, self._outputs + takes_flags, canceller
+        )
+        if takes_flags and private.view(results.pop()) == private.STOP:
+            raise CancelledError("cancelled")
+        if self._reads_datasets:  # One that is cancelled may only seem to end.
+            canceller.check()
+        if not (results and copies_results):
+            return results or []
+        return [views.detached(engine, *pair) for pair in zip(results, self.backing, strict=True)]
+
+    def _version(self, kind: str) -> _Version:
+        """It is "compiled", "stoppable" if its compiled loops read the flags, or else "plain"."""
+        if kind not in self._versions:
+            assert self._functions is not None
+            functions = {name: _copy_of(each) for name, each in self._functions.items()}
+            root = self._root
+            if kind == "plain":
+                xla_marks.unmark(functions.values())
+            _copy_before_storing(functions)
+            copies_results = not xla_marks.is_marked(functions[root])
+            if kind == "stoppable":
+                functions, root = xla_loops.make_stoppable(functions, root)
+            name = self._register(functions, root)
+            self._versions[kind] = _Version(name, kind == "stoppable", copies_results)
+        return self._versions[kind]
+
+    def _register(self, functions: Mapping[str, Any], root: str) -> str:
+        """Adds them to TensorFlow for as long as this lives, and returns the name of `root`.
+
+        XLA knows a function by its name, so what it compiles is named after its content, and
+        TensorFlow counts how often each name was added. Any other function has a name of its own,
+        since its kernels hold state, such as the counter of a seeded random op.
+        """
+        shared = xla_marks.compiled_functions(functions) - _run_outside_xla(functions, root)
+        return self._add(functions, root, shared, {})
+
+    def _add(
+        self, functions: Mapping[str, Any], name: str, shared: set[str], names: dict[str, str]
+    ) -> str:
+        """Adds one function, after those that it calls. `names` has the new names so far."""
+        if name in names:
+            return names[name]
+        function, runtime = functions[name], self._engine.runtime
+        if name not in shared:  # Named first, as it may call itself.
+            names[name] = f"teletensor_function_{next(_numbers)}"
+        for node in function.node_def:
+            if node.op in functions:
+                node.op = self._add(functions, node.op, shared, names)
+            for callee in function_attrs(node.attr):
+                callee.name = self._add(functions, callee.name, shared, names)
+        if name in shared:
+            names[name] = _name_after_content(function)
+        function.signature.name = names[name]
+        runtime.add_function(function)
+        weakref.finalize(self, runtime.remove_function, names[name]).atexit = False
+        return names[name]
+
+
+def _run_outside_xla(functions: Mapping[str, Any], root: str) -> set[str]:
+    found: set[str] = set()
+    waiting = [root]
+    while waiting:
+        if (name := waiting.pop()) not in found and not xla_marks.is_marked(functions[name]):
+            found.add(name)
+            nodes = (node for node in functions[name].node_def if not xla_marks.is_marked(node))
+            waiting += (callee for node in nodes for callee in callees_of(functions, node))
+    return found
+
+
+def _name_after_content(function: Any) -> str:
+    """It first drops what differs between two traces of the same code, and changes no result."""
+    function.signature.name = ""
+    for node in function.node_def:
+        node.ClearField("experimental_debug_info")
+        node.attr.pop("_gradient_op_type", None)
+    digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()
+    return f"teletensor_compiled_{digest[:32]}"
+
+
+def _copy_before_storing(functions: Mapping[str, Any]) -> bool:
+    """XLA has no kernel for the copy, and needs none: it stores only buffers of the right size."""
+    plain = functions.keys() - xla_marks.compiled_functions(functions)
+    changes = [views.copy_before_storing(functions, functions[name]) for name in plain]
+    return any(changes)
+
+
+def _copy_of(function: Any) -> Any:
+    return function_pb2.FunctionDef.FromString(function.SerializeToString())
+
+
+def call_of_registered(engine: Engine, owner: Hashable, name: str) -> Call:
+    """For a function that TensorFlow has loaded itself. It must stay while the call does."""
+    functions: dict[str, Any] = {}
+    waiting = {name}
+    while waiting:
+        key = waiting.pop()
+        functions[key] = function = engine.runtime.function_def(key)
+        for node in function.node_def:
+            waiting.update(each.name for each in function_attrs(node.attr))
+            if node.op not in engine.catalog.registered:
+                waiting.add(node.op)
+        waiting -= functions.keys()
+    return Call(engine, owner, functions, name, attrs=engine.runtime.call_attrs(), registered=True)

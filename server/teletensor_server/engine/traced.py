@@ -1,0 +1,38 @@
+"""A graph in our own form, as a function to call: a client's traced one, or a lone op."""
+
+import re
+
+from teletensor._wire import worker_pb2 as pb
+from teletensor_server.engine import private
+from teletensor_server.engine.calls import Call
+from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.functions import Library
+from teletensor_server.engine.resources import Resources, named_makers
+
+_NODE = re.compile(r"\{\{node \S*?(n\d+)\S*\}\}")
+
+
+class Traced:
+    """`lone_op` says that `graph` only wraps one op, so the operator's passes do not see it."""
+
+    def __init__(
+        self, engine: Engine, resources: Resources, graph: pb.Graph, *, lone_op: bool
+    ) -> None:
+        library = Library(engine, resources.name_in_function)
+        name = library.define(graph)
+        functions = {function.signature.name: function for function in library.functions}
+        for key, function in functions.items():
+            if not (lone_op and key == name):
+                engine.passes.run(function)
+            engine.screen.function(function)
+        nodes = (node for function in library.functions for node in function.node_def)
+        self.makers = named_makers(engine, nodes)  # Of resources that outlive the call.
+        self.ops = {op for op, _ in library.origins.values()}
+        self._origins = library.origins
+        self.call = Call(engine, resources, functions, name, declared=hash(tuple(library.shapes)))
+
+    def origin_of(self, error: Exception) -> tuple[str, pb.Site] | None:
+        """The op inside it that raised `error`, and where that was traced."""
+        status = private.status_of(error)
+        origins = (self._origins.get(name) for name in _NODE.findall(status[1] if status else ""))
+        return next((each for each in origins if each and each[1].file), None)

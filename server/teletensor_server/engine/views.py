@@ -1,0 +1,175 @@
+"""Finds the values of a function that may keep a larger buffer alive than their own elements.
+
+A slice on the first axis is a part of its source's buffer, and keeps all of that alive. So does
+what is computed from it, since a kernel writes its result over an input that nothing else needs.
+TensorFlow does not tell which buffer a tensor is in, so this is worked out from the graph.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from teletensor._wire import dtypes
+from teletensor_server.engine import private
+from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.nodes import Builder, called_by, data_inputs, node_of
+from teletensor_server.engine.private import EagerTensor
+
+# Their result is their first input's memory.
+ALIASES = {
+    "Bitcast",
+    "EnsureShape",
+    "ExpandDims",
+    "Identity",
+    "PreventGradient",
+    "Reshape",
+    "Squeeze",
+    "StopGradient",
+}
+# Theirs may be a part of it, and then keeps all of it alive.
+VIEWS = {"Slice", "Split", "SplitV", "StridedSlice", "Unpack"}
+# Given nothing to do, such as an axis of one element to reduce, they hand back an input.
+HAND_BACK = {
+    *("All", "Any", "Max", "Mean", "Min", "Prod", "Sum", "AccumulateNV2", "AddN", "Einsum"),
+    *("BroadcastTo", "Cast", "Pack", "Tile", "TileGrad", "Transpose", "MatrixBandPart", "Select"),
+    *("MirrorPad", "MirrorPadGrad", "Pad", "PadV2", "RandomShuffle", "StatelessShuffle"),
+    *("BatchToSpace", "BatchToSpaceND", "SpaceToBatch", "SpaceToBatchND", "CheckNumerics"),
+    *("CheckNumericsV2", "GuaranteeConst", "IdentityN", "PlaceholderWithDefault", "Switch"),
+}
+# A dataset's element may be a slice of a tensor that the dataset holds.
+GIVES_ELEMENTS = re.compile(
+    ".*IteratorGetNext.*|OptionalGetValue|DatasetToSingleElement|ReduceDataset|GetElementAtIndex"
+)
+# Their results are always in buffers of their own.
+ALLOCATES = re.compile(
+    "(Batch)?MatMul(V.)?|Conv[23]D.*|(Resource)?Gather.*|Arg(Max|Min)|Shape|ShapeN|Size|Rank|Fill|"
+    "Range|OneHot|(Not)?Equal|(Less|Greater)(Equal)?|DeepCopy|ReadVariableOp"
+)
+# They keep the buffers of the inputs after their first. The attr gives those inputs' dtypes.
+STORES = {"AssignVariableOp": "dtype", "QueueEnqueueV2": "Tcomponents", "StackPushV2": "T"}
+
+# What is known of a value is a set of bits: these two, and then one for each argument.
+_LOOSE, _SLICED, _FIRST_ARGUMENT = 1, 2, 4
+
+
+class Backing(NamedTuple):
+    """Whose buffer a function's result may be in."""
+
+    loose: bool  # A larger one that no argument stands for, so the result has to be copied.
+    sliced: bool  # It may be a part of an argument, and not the whole.
+    arguments: tuple[int, ...]
+
+
+def backing_of_results(functions: Mapping[str, Any], name: str) -> list[Backing]:
+    function = functions[name]
+    known, count = _trace(functions, function), len(function.signature.input_arg)
+    found = []
+    for output in function.signature.output_arg:
+        bits = known[node_of(function.ret.get(output.name, ""))]
+        # Whether two tensors of strings overlap cannot be seen.
+        loose = bits & _LOOSE or (bits & _SLICED and output.type == dtypes.string._code)
+        arguments = tuple(n for n in range(count) if bits & _FIRST_ARGUMENT << n)
+        found.append(Backing(bool(loose), bool(bits & _SLICED), arguments))
+    return found
+
+
+def copy_before_storing(functions: Mapping[str, Any], function: Any) -> bool:
+    """Makes `function` store a copy of what may be a slice. Returns whether that changed it."""
+    stores = [node for node in function.node_def if node.op in STORES]
+    if not stores:
+        return False
+    known, builder, changed = _trace(functions, function), Builder("teletensor_copy"), False
+    nodes = {node.name: node for node in function.node_def}
+    for node in stores:
+        attr = node.attr[STORES[node.op]]
+        pairs = zip(data_inputs(node)[1:], attr.list.type or [attr.type], strict=False)
+        for position, (edge, code) in enumerate(pairs, 1):
+            # The caller may have given a slice.
+            suspect = known[node_of(edge)] & _SLICED or _is_argument(
+                nodes, edge, ALIASES | HAND_BACK
+            )
+            if suspect and _has_copying_kernel(code):
+                made = builder.add(function, "DeepCopy", [edge])
+                made.attr["T"].type = code
+                node.input[position], changed = f"{made.name}:y:0", True
+    return changed
+
+
+def detached(engine: Engine, result: EagerTensor, backing: Backing) -> EagerTensor:
+    """A function's result, copied if it may be in a buffer for which nothing could be charged."""
+    # An empty slice keeps its source too, and has no elements by which that could be seen.
+    unseen = backing.sliced and not private.count_of(result)
+    return copy(engine, result) if backing.loose or unseen else result
+
+
+def copy(engine: Engine, tensor: EagerTensor) -> EagerTensor:
+    """The same elements in a buffer of their own. A resource or a variant is left as it is."""
+    code = private.dtype_code(tensor)
+    if _has_copying_kernel(code):
+        return engine.runtime.execute(tensor.device, "DeepCopy", [tensor], ("T", code), 1)[0]
+    if (dtype := dtypes.from_code(code))._kind == "opaque":
+        return tensor
+    return engine.adopt(np.array(engine.elements(tensor, dtype)), dtype, tensor.device)
+
+
+def _has_copying_kernel(code: int) -> bool:
+    if not dtypes.is_known(code):
+        return False
+    dtype = dtypes.from_code(code)
+    if dtype.itemsize == 1:  # Leaves out the narrow floats and integers.
+        return dtype in (dtypes.bool, dtypes.int8, dtypes.uint8)
+    return dtype._kind not in ("opaque", "quantized")
+
+
+def _trace(functions: Mapping[str, Any], function: Any) -> dict[str, int]:
+    """The bits of each argument and each node, by name."""
+    nodes = {node.name: node for node in function.node_def}
+    known: dict[str, int] = defaultdict(int)
+    for number, argument in enumerate(function.signature.input_arg):
+        known[argument.name] = _FIRST_ARGUMENT << number
+    readers = defaultdict(list)
+    for node in function.node_def:
+        if ALLOCATES.fullmatch(node.op):
+            continue
+        inputs = data_inputs(node)
+        if node.op in ALIASES | VIEWS:
+            inputs = [_source(node)]
+        for edge in inputs:
+            readers[node_of(edge)].append(node.name)
+        if node.op in VIEWS and _is_argument(nodes, inputs[0], ALIASES | VIEWS):
+            known[node.name] = _SLICED  # The caller holds it, so no kernel writes over it.
+        elif _slices(node) or any(
+            _slices(inner)
+            for name in called_by(functions, [node])
+            for inner in functions[name].node_def
+        ):
+            known[node.name] = _SLICED | _LOOSE
+    waiting = list(known)
+    while waiting:
+        bits = known[source := waiting.pop()]
+        for reader in readers[source]:
+            if bits & ~known[reader]:
+                known[reader] |= bits
+                waiting.append(reader)
+    return known
+
+
+def _slices(node: Any) -> bool:
+    return node.op in VIEWS or bool(GIVES_ELEMENTS.fullmatch(node.op))
+
+
+def _source(node: Any) -> str:
+    return str(node.input[int(node.op == "Split")])
+
+
+def _is_argument(nodes: Mapping[str, Any], edge: str, through: set[str]) -> bool:
+    """Whether `edge` is an argument, or comes from one by way of the ops in `through` alone."""
+    for _ in range(len(nodes) + 1):  # A bad graph may have a cycle.
+        node = nodes.get(node_of(edge))
+        if node is None or node.op not in through:
+            return node is None
+        edge = _source(node)
+    return False
