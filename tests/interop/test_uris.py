@@ -221,3 +221,5 @@ def test_a_windows_path_reaches_the_worker_with_slashes(ctx, served, monkeypatch
     monkeypatch.setattr(sys, "platform", "win32")
     tt.save(r"cacheddisk\from\windows.npy", 2, remote=True)
     assert int(tt.load(r"cacheddisk\from\windows.npy", remote=True)) == 2
+    with pytest.raises(FileNotFoundError, match="cacheddisk/from/model: no such"):
+        tt.load_model(r"cacheddisk\from\model", remote=True)

@@ -72,7 +72,7 @@ def to_array(data: Any, dtype: DType | None, default_float: DType) -> tuple[Arra
         types = leaf_types(data)
         kind = python_kind(types)
         if kind is None and any(map(_is_foreign_array, types)):
-            data = _with_numpy_arrays(data)
+            data = with_numpy_arrays(data)
         if kind is None and any(issubclass(each, str | bytes) for each in types):
             kind = "string"  # Or NumPy would turn the numbers among them into text.
         if dtype is None and kind is not None:
@@ -103,10 +103,10 @@ def _is_foreign_array(kind: type) -> bool:
     return hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray | np.generic)
 
 
-def _with_numpy_arrays(data: Any) -> Any:
+def with_numpy_arrays(data: Any) -> Any:
     """Nested lists, with other libraries' arrays turned into NumPy's."""
     if isinstance(data, list | tuple):
-        return [_with_numpy_arrays(each) for each in data]
+        return [with_numpy_arrays(each) for each in data]
     if not _is_foreign_array(type(data)):
         return data
     if hasattr(data, "__array__"):

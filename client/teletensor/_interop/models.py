@@ -104,7 +104,7 @@ def load_model(path: PathLike, device: Device | str | None = None, remote: bool 
         device: Where it is to run.
         remote: Whether the path is the worker's. Otherwise the files are uploaded.
     """
-    text, home = path_text("load_model", path), worker_device(device)
+    text, home = path_text("load_model", path, remote), worker_device(device)
     inputs = [] if remote else [_uploaded(text, home)]
     return Model(text, home, *ask(home, "Model.Load", inputs, path=text))
 

@@ -91,7 +91,8 @@ def _names_near(location: Location) -> list[str]:
 def _check_table(file: Location, *, is_index: bool) -> None:
     """An index, and a checkpoint in the old format, end with a number that says so."""
     with file.reporting(), file.open() as opened:
-        opened.seek(max(file.size() - len(_TABLE_MAGIC), 0))
+        opened.seek(0, os.SEEK_END)  # Not `file.size()`: a save may have replaced it by now.
+        opened.seek(max(opened.tell() - len(_TABLE_MAGIC), 0))
         if opened.read() == _TABLE_MAGIC:
             return
     if file.name in ("saved_model.pb", "saved_model.pbtxt"):
