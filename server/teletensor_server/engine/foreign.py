@@ -1,7 +1,5 @@
 """Graphs that another TensorFlow wrote, made safe to run beside other clients'."""
 
-import itertools
-import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -11,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from teletensor._wire.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
 from teletensor._wire.summary import printable
-from teletensor_server.engine import private
+from teletensor_server.engine import private, xla_marks
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.functions import OVERWRITE_FIRST_INPUT
 from teletensor_server.engine.private import EagerTensor
@@ -19,8 +17,6 @@ from teletensor_server.engine.resources import Resources, named_makers
 from teletensor_server.engine.screening import Screen
 
 PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
-
-_numbers = itertools.count()
 
 
 def references(attrs: Mapping[str, Any]) -> Iterator[Any]:
@@ -142,20 +138,6 @@ class Intake:
         for node in self.makers:
             self._resources.expect(device, node)
 
-    def register(self, functions: Mapping[str, Any]) -> dict[str, str]:
-        """Adds them under new names, as names are global to the process. Returns those."""
-        names = {name: f"{name[:64]}_foreign{next(_numbers)}" for name in functions}
-        runtime = self._engine.runtime
-        for name, function in functions.items():
-            function.signature.name = names[name]
-            for node in function.node_def:
-                node.op = names.get(node.op, node.op)
-                for each in references(node.attr):
-                    each.name = names[each.name]
-            runtime.add_function(function)
-            weakref.finalize(self, runtime.remove_function, names[name]).atexit = False
-        return names
-
 
 def parse_graph(data: bytes) -> Any:
     try:
@@ -175,6 +157,7 @@ def screen_dataset(engine: Engine, intake: Intake, graph: Any) -> bytes:
     functions = needed_functions(by_name(graph.library), graph.node)
     intake.functions(functions)
     intake.nodes(graph.node, functions, exempt=("_Retval",))
+    xla_marks.unmark_unwatched(functions, graph.node)
     checked = tf.compat.v1.GraphDef(node=graph.node, versions=graph.versions)
     checked.library.function.extend(functions.values())
     intake.expect_resources(engine.host)

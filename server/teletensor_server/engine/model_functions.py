@@ -1,17 +1,19 @@
 """A model's functions: what the worker calls, and the descriptions by which a client binds them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from teletensor._wire.errors import InvalidArgumentError
 from teletensor_server.engine import private
+from teletensor_server.engine.calls import Call
 from teletensor_server.engine.private import EagerTensor
 
 
 class Function(NamedTuple):
-    name: str  # In TensorFlow's library.
+    call: Callable[[], Call]  # Made when it is first needed, as most of a model's never are.
     inputs: Sequence[tuple[str, Any]]  # Each one's name, and its TensorShape or None.
     captured: Sequence[EagerTensor]
     outputs: int
@@ -26,7 +28,9 @@ class Function(NamedTuple):
 class Describer:
     """Its methods give JSON, in which a number stands for one of `functions`."""
 
-    def __init__(self, keep: object) -> None:
+    def __init__(self, call_of: Callable[[str], Call], keep: object) -> None:
+        """`call_of` takes the name of a function in TensorFlow's library."""
+        self._call_of = call_of
         self.functions: list[Function] = []
         self._keep = keep
 
@@ -78,8 +82,8 @@ class Describer:
     def _trace(self, concrete: Any, inputs: dict[str, Any], names: list[str]) -> dict[str, Any]:
         shapes = [(name, each.shape) for name, each in zip(names, concrete.inputs, strict=False)]
         concrete.add_to_graph()
-        name, count = concrete.name.decode(), len(concrete.outputs)
-        self.functions.append(Function(name, shapes, concrete.captured_inputs, count, self._keep))
+        call, count = cache(partial(self._call_of, concrete.name.decode())), len(concrete.outputs)
+        self.functions.append(Function(call, shapes, concrete.captured_inputs, count, self._keep))
         return {
             "number": len(self.functions) - 1,
             "count": len(names),

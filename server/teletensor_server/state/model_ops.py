@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError
 from teletensor._wire.files.model_files import find_model, is_model
 from teletensor_server.engine import foreign, meta_graphs, private, saved_models
+from teletensor_server.engine.calls import Call, call_of_registered
 from teletensor_server.engine.model_functions import Describer, Function
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.state.context import Context
@@ -51,7 +53,8 @@ def load(context: Context, request: Request) -> dict[str, Any]:
     model = saved_models.SavedModel(context.engine, context.resources, folder.path, path)
     reserved = context.meter.admit(model.size)
     request.check()
-    model.load(request.device)
+    with context.engine.xla_cache.held():  # Its initializers may be compiled.
+        model.load(request.device)
     folder.discard("variables/")
     del reserved
     slots, variables, names, rest = [], [], [], model.size
@@ -65,7 +68,8 @@ def load(context: Context, request: Request) -> dict[str, Any]:
         variables.append([variable.dtype.as_datatype_enum, shape, bool(variable.trainable)])
         rest -= size
     charges = context.meter.admit(max(rest, 0)), [slot.contents for slot in slots]
-    describer = Describer(keep=(model, folder, charges))
+    call_of = partial(call_of_registered, context.engine, context.resources)
+    describer = Describer(call_of, keep=(model, folder, charges))
     answer = describer.model(model.root)
     request.bundle = [*slots, *(_standing_for(context, each) for each in describer.functions)]
     return answer | {"variables": variables, "variable_names": names}
@@ -89,8 +93,9 @@ def define_function(context: Context, request: Request) -> None:
     intake.expect_resources(request.device)
     signature = functions[name].signature
     inputs = [(arg.name, None) for arg in signature.input_arg]
-    registered = intake.register(functions)[name]
-    request.thing = Function(registered, inputs, (), len(signature.output_arg), keep)
+    attrs = context.engine.runtime.call_attrs()
+    call = Call(context.engine, context.resources, functions, name, attrs=attrs)
+    request.thing = Function(lambda: call, inputs, (), len(signature.output_arg), keep)
 
 
 def define_dataset(context: Context, request: Request) -> None:
@@ -107,7 +112,6 @@ class CallKernel(NativeKernel):
         super().__init__(signature.op, signature.inputs, signature.outputs)
         self.effect |= signature.effect
         self._engine, self._meter = context.engine, context.meter
-        self._attrs = self._engine.runtime.call_attrs()
 
     def perform(
         self, device: str, inputs: Sequence[Slot], outputs: Sequence[Slot], token: CancelToken
@@ -117,15 +121,13 @@ class CallKernel(NativeKernel):
         if (len(values), len(outputs)) != (len(function.inputs), function.outputs):
             raise InvalidArgumentError("the function takes other numbers of inputs and outputs")
         function.check(values)
-        results = self._engine.runtime.execute_cancelable(
-            device,
-            function.name,
-            [*values, *function.captured],
-            self._attrs,
-            len(outputs),
-            token.kernels,
-        )
-        for slot, value in zip(outputs, results or (), strict=True):
-            slot.count = private.count_of(value) or Slot.count
-            slot.charge = self._meter.admit(self._engine.size_of(value))
-        return results or []
+        call = function.call()
+        results = call.run(device, [*values, *function.captured], token.kernels)
+        for slot, value, backing in zip(outputs, results, call.backing, strict=True):
+            slot.count, size = private.count_of(value) or Slot.count, self._engine.size_of(value)
+            # What it has captured comes last, and is charged with the model.
+            given = tuple(n for n in backing.arguments if n < len(values))
+            slot.charge = self._meter.charge_for_result(
+                backing._replace(arguments=given), inputs[1:], value, size
+            )
+        return results
