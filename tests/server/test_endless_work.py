@@ -5,8 +5,8 @@ import pytest
 
 import teletensor as tt
 from teletensor.errors import CancelledError, WorkerLostError
-from tests.support.usage import Usage
-from tests.support.workers import run, status
+from tests.support.usage import MIB, Usage
+from tests.support.workers import eventually, run, status
 
 both_ways = pytest.mark.parametrize("jit", [False, True], ids=["plain", "xla"])
 FOREVER = 1 << 62
@@ -107,6 +107,27 @@ def test_a_graph_and_a_gradient_are_stopped(ctx, usage):
         ctx.cancel()
         with pytest.raises(CancelledError):
             endless.numpy(timeout=20)
+
+
+def test_what_a_loop_had_gathered_goes_back_to_the_system(ctx, usage):
+    @tt.function
+    def gather(x):
+        def step(items, x):
+            return tt.raw_ops.TensorListPushBack(input_handle=items, tensor=x), x + 1
+
+        any_size = np.int32(-1)
+        items = tt.raw_ops.EmptyTensorList(
+            element_shape=any_size, max_num_elements=any_size, element_dtype=x.dtype
+        )
+        # It ends at 1 GiB, in case the test fails to stop it.
+        return tt.while_loop(lambda _, x: x[0] < 1 << 16, step, (items, x))[1]
+
+    ctx.sync()
+    before = usage.memory
+    gather(tt.ones(4096))
+    eventually(lambda: usage.memory > before + 200 * MIB)
+    ctx.cancel()
+    eventually(lambda: usage.memory < before + 50 * MIB)
 
 
 def test_a_compiled_loop_that_is_cut_short_changes_no_variable(ctx, usage):

@@ -23,6 +23,14 @@ from teletensor_server.engine.xla_constants import constant_arguments
 
 _MAX_CONSTANT = 128  # Elements of an argument whose value is a part of a program's key.
 _numbers = itertools.count()  # Function names are global to the process.
+_MAY_NEVER_END = {*xla_marks.LOOPS, "LoopCond", "For", "ReduceDataset"}
+_looping: dict[Cancellation, float] = {}  # When each running call that has a loop began.
+
+
+def seconds_looping(canceller: Cancellation) -> float:
+    """For how long a function with a loop has been running under it, or 0 if none is."""
+    now = time.monotonic()
+    return now - _looping.get(canceller, now)
 
 
 class _Version(NamedTuple):
@@ -57,6 +65,7 @@ class Call:
         self.backing = views.backing_of_results(functions, name)
         ops = {node.op for function in functions.values() for node in function.node_def}
         self._reads_datasets = any(map(views.GIVES_ELEMENTS.fullmatch, ops))
+        self._has_loop = not ops.isdisjoint(_MAY_NEVER_END)
         changed = xla_marks.unmark_unwatched(functions)
         loops = xla_loops.has_compiled_loop(functions)
         if loops and not xla_loops.can_be_stopped(functions):
@@ -73,6 +82,19 @@ class Call:
         self._versions["plain"] = _Version(name)
 
     def run(
+        self, device: str, inputs: list[EagerTensor], canceller: Cancellation
+    ) -> list[EagerTensor]:
+        if not self._has_loop:
+            return self._run(device, inputs, canceller)
+        _looping[canceller] = time.monotonic()
+        try:
+            return self._run(device, inputs, canceller)
+        finally:
+            del _looping[canceller]
+            # A loop may have gathered many small blocks, which the C library keeps until asked.
+            self._engine.models_freed += canceller.is_cancelled
+
+    def _run(
         self, device: str, inputs: list[EagerTensor], canceller: Cancellation
     ) -> list[EagerTensor]:
         if self._functions is None:
@@ -93,6 +115,8 @@ class Call:
 
     def _describe(self, inputs: list[EagerTensor]) -> Hashable:
         """All that makes XLA compile the function again."""
+        if not self._constants:
+            return tuple(map(private.shape_of, inputs))
         constants = (inputs[position] for position in self._constants)
         values = [
             private.view(each).tobytes()

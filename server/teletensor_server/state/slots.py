@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from teletensor._wire import worker_pb2 as pb
+from teletensor_server.engine.calls import seconds_looping
 from teletensor_server.engine.private import Cancellation, EagerTensor
 from teletensor_server.state.quotas import Charge, Contents
 
@@ -116,6 +117,11 @@ class CancelToken:
             if self.cancelled:
                 self._kernels.start_cancel()
         return self._kernels
+
+    @property
+    def seconds_looping(self) -> float:
+        """For how long its kernel has been in a function with a loop, which may never end."""
+        return seconds_looping(self._kernels)
 
     def cancel(self) -> None:
         self.cancelled = True
