@@ -3,6 +3,7 @@
 import multiprocessing
 import secrets
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -118,7 +119,9 @@ def main() -> None:
         for worker in workers:
             stack.callback(worker.stop)
         addresses = [worker.address() for worker in workers]
-        rows = [_memory(addresses, token, shared) for shared in (True, False)]
+        rows = []
+        if sys.platform == "linux":  # Peaks are read from /proc.
+            rows += [_memory(addresses, token, shared) for shared in (True, False)]
         rows += [_clients(addresses[0], token), _handles(addresses[0], token)]
     print_table([["case", "figures", "ratio", "target"], *rows])
 

@@ -105,7 +105,10 @@ def test_lists_of_tensors_are_joined_remotely(ctx):
         ({"a": 1}, None, TypeError, "dict"),
         (2**70, None, OverflowError, "does not fit"),
         (300, tt.uint8, OverflowError, "does not fit"),
-        (np.zeros(1, np.longdouble), None, TypeError, "no dtype"),
+        # On Apple silicon and Windows, a long double is a float64.
+        pytest.param(
+            np.zeros(1, np.longdouble), None, TypeError, "no dtype", marks=pytest.mark.linux
+        ),
         (np.zeros(1, "M8[s]"), None, TypeError, "no dtype"),
         ("1", tt.float32, TypeError, "strings to float32"),
         (1, tt.string, TypeError, "string"),

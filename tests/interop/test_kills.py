@@ -30,6 +30,7 @@ def kibibytes(pid, field):
     return next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("name", ["m.safetensors", "m.npz", "m.npy", "m"])
 def test_a_load_takes_little_more_than_the_file_and_is_counted(worker, root, name):
     pid = status(worker)["pid"]

@@ -11,6 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import teletensor as tt
+from teletensor._wire.shortcut import machine
 from tests.support.workers import Daemon, eventually, gone, run, run_python, status
 
 ROOT = Path(__file__).parents[2]
@@ -32,19 +33,19 @@ def simulating(system):
     return os.environ | {"SIMULATED_SYSTEM": system, "PYTHONPATH": os.pathsep.join(folders)}
 
 
-def tensorflows(system, machine, override=""):
+def tensorflows(system, processor, override=""):
     """What the image and `make wheels` would install, from the [server] extra."""
     command = [sys.executable, "docker/requirements.py", "server"]
     env = os.environ | {"TENSORFLOW": override}
     lines = subprocess.check_output(command, cwd=ROOT, env=env, text=True).splitlines()
-    there = {"sys_platform": system, "platform_machine": machine}
+    there = {"sys_platform": system, "platform_machine": processor}
     names = [r.name for r in map(Requirement, lines) if not r.marker or r.marker.evaluate(there)]
     assert {"grpcio", "prometheus-client"} <= set(names) and "teletensor" not in names
     return [name for name in names if "tensorflow" in name]
 
 
 @pytest.mark.parametrize(
-    ("system", "machine", "expected"),
+    ("system", "processor", "expected"),
     [
         ("linux", "x86_64", ["tensorflow-cpu"]),
         ("linux", "aarch64", ["tensorflow"]),
@@ -54,8 +55,8 @@ def tensorflows(system, machine, override=""):
         ("win32", "ARM64", []),
     ],
 )
-def test_each_platform_gets_the_tensorflow_that_is_built_for_it(system, machine, expected):
-    assert tensorflows(system, machine) == expected
+def test_each_platform_gets_the_tensorflow_that_is_built_for_it(system, processor, expected):
+    assert tensorflows(system, processor) == expected
 
 
 def test_an_image_can_have_another_tensorflow():
@@ -108,7 +109,7 @@ def test_a_worker_needs_nothing_that_is_linuxs(cluster, tmp_path, system):
     env = simulating(system) | {"TF_ENABLE_ONEDNN_OPTS": "0"}  # It would print a notice.
     with Daemon("--data-root", tmp_path, env=env) as daemon:
         with tt.connect([daemon.address, cluster[0]]) as ctx:
-            assert [worker.link.nearby for worker in ctx._workers] == [False, True]
+            assert [worker.link.nearby for worker in ctx._workers] == [False, bool(machine())]
             there_and_back = (tt.asarray(data).to_device("/task:1") + 1).to_device("/task:0")
             tt.save("x.npy", there_and_back, remote=True)
             np.testing.assert_array_equal(tt.load("x.npy", remote=True).numpy(), data + 1)

@@ -67,6 +67,7 @@ os.system("echo ${GRPC_ENABLE_FORK_SUPPORT-unset}")
 def test_children_run_quietly_and_the_parent_carries_on(cluster, first, shared_memory, setting):
     env = {k: v for k, v in os.environ.items() if not k.startswith("GRPC_")}
     env["PYTHONWARNINGS"] = "ignore::DeprecationWarning"  # Python 3.12's, on forks with threads.
+    env["TF_ENABLE_ONEDNN_OPTS"] = "0"  # Or importing TensorFlow prints a notice.
     if setting is not None:
         env["GRPC_ENABLE_FORK_SUPPORT"] = setting
     result = run_python(PROGRAM, cluster[0], str(shared_memory), first, env=env)

@@ -147,6 +147,7 @@ def test_an_executor_that_stops_on_errors_stays_stopped_across_a_loss(fragile):
             assert float(tt.ones(()) * 5) == 5
 
 
+@pytest.mark.linux
 def test_the_supervisor_has_no_tensorflow_and_its_engine_dies_with_it():
     with Daemon() as daemon:
         engine = status(daemon.address)["pid"]

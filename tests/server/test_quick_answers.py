@@ -4,9 +4,10 @@ import socket
 import time
 
 import numpy as np
+import pytest
 
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.shortcut import SECRET_BYTES, Pipe
+from teletensor._wire.shortcut import SECRET_BYTES, Pipe, machine
 from tests.support.raw_client import NEG, SELECT, TWO, Client
 from tests.support.workers import eventually, live
 
@@ -32,6 +33,7 @@ def test_small_inputs_with_a_large_result_are_left_to_the_executor(cluster):
         assert [next(answered), next(answered)] == [2, 1]
 
 
+@pytest.mark.skipif(not machine(), reason="this system has no shortcut")
 def test_a_client_may_read_its_answers_late(cluster):
     with Client(cluster[0]) as client, socket.socket(socket.AF_UNIX) as connection:
         next(client.replies)

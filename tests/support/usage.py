@@ -1,8 +1,10 @@
 """What a worker's engine uses, as the system sees it."""
 
+import sys
 import time
 
 import psutil
+import pytest
 
 from tests.support.workers import eventually, status
 
@@ -11,6 +13,8 @@ MIB = 1 << 20
 
 class Usage:
     def __init__(self, address):
+        if sys.platform != "linux":
+            pytest.skip("it needs Linux's thread states, and glibc's way with memory")
         self._engine = psutil.Process(status(address)["pid"])
 
     @property

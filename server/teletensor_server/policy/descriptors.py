@@ -52,7 +52,7 @@ class Descriptors:
         self._count_clients = count_clients
         self._own = _count_open()
         self._transfers = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # The garbage collector may end an abandoned transfer.
 
     def _promised(self, clients: int) -> int:
         return self._own + _PER_CLIENT * clients
