@@ -91,6 +91,7 @@ EXPANDING = {
 }
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("name", EXPANDING)
 def test_a_result_of_known_size_is_refused_before_it_is_allocated(ctx, address, name):
     with pytest.raises(ResourceExhaustedError, match="--context-memory"):
@@ -173,6 +174,7 @@ def test_uploads_do_not_run_ahead_into_the_limit(ctx):
     assert float(total + kept[0]) == 150 * 501 + 1
 
 
+@pytest.mark.linux
 def test_resources_of_functions_are_distinct_and_end_with_their_context(address):
     @tt.function
     def stash(x):
@@ -230,6 +232,7 @@ def kill_a_holder(address, token, lease=0):
         holder.send_signal(signal.SIGKILL)
 
 
+@pytest.mark.linux
 def test_a_killed_client_gives_way_or_is_evicted(ctx, address):
     worker = psutil.Process(status(address, "a")["pid"])
     time.sleep(0.5)
