@@ -6,7 +6,7 @@ COMMA := ,
 # What the generator makes, and where each is committed.
 GENERATED := v1/worker_pb2:client/teletensor/_wire stock/stock_pb2:server/teletensor_server/frontends/stock
 
-.PHONY: demo test test-slow lint bench chart soak generate check-generated clean
+.PHONY: demo test test-slow lint bench chart soak sweep generate check-generated clean
 .PHONY: cluster cluster-down wheels kubernetes test-cluster test-tools
 
 demo: .venv/.server
@@ -65,6 +65,9 @@ chart:
 
 soak: .venv/.dev
 	$(BIN)/python benchmarks/soak.py
+
+sweep: .venv/.dev
+	$(BIN)/python -m benchmarks.sweep
 
 generate: .venv/generated
 	for each in $(GENERATED); do cp .venv/generated/teletensor/$${each%:*}.py* $${each#*:}/; done
