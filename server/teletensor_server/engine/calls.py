@@ -15,8 +15,10 @@ from tensorflow.core.framework import function_pb2
 
 from teletensor._wire import dtypes
 from teletensor._wire.errors import CancelledError
+from teletensor._wire.graphs import Shape
 from teletensor_server.engine import private, views, xla_loops, xla_marks
 from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.guards.at_call import ArgumentChecks
 from teletensor_server.engine.nodes import callees_of, function_attrs
 from teletensor_server.engine.private import Cancellation, EagerTensor
 from teletensor_server.engine.xla_constants import constant_arguments
@@ -45,7 +47,8 @@ class Call:
     """`functions` have passed the op policy, and are changed in place. `owner` is their context.
 
     `declared` tells apart functions that differ only in their variables' shapes. `registered` says
-    that TensorFlow has them already, under their own names.
+    that TensorFlow has them already, under their own names. `shapes` are what a trace found, by
+    edge.
     """
 
     def __init__(
@@ -58,10 +61,12 @@ class Call:
         attrs: tuple[Any, ...] = (),
         declared: Hashable = None,
         registered: bool = False,
+        shapes: Mapping[str, Shape] | None = None,
     ) -> None:
         self._engine, self._owner, self._attrs, self._declared = engine, owner, attrs, declared
         self._root, self._outputs = name, len(functions[name].signature.output_arg)
         self._versions: dict[str, _Version] = {}
+        self._checks = ArgumentChecks(engine.guards, functions, name, shapes or {})
         self.backing = views.backing_of_results(functions, name)
         ops = {node.op for function in functions.values() for node in function.node_def}
         self._reads_datasets = any(map(views.GIVES_ELEMENTS.fullmatch, ops))
@@ -84,6 +89,7 @@ class Call:
     def run(
         self, device: str, inputs: list[EagerTensor], canceller: Cancellation
     ) -> list[EagerTensor]:
+        self._checks.run(self._engine.runtime, inputs)
         if not self._has_loop:
             return self._run(device, inputs, canceller)
         _looping[canceller] = time.monotonic()

@@ -11,17 +11,17 @@ from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import (
     InternalError,
     InvalidArgumentError,
-    PermissionDeniedError,
-    UnimplementedError,
     encode_error,
     wire_text,
 )
 from teletensor._wire.summary import MAX_BYTES, cut, summarize
 from teletensor_server.engine import private
 from teletensor_server.engine.catalog import Catalog
+from teletensor_server.engine.guards.finder import Guards
+from teletensor_server.engine.guards.in_graphs import GraphGuards
 from teletensor_server.engine.passes import Passes
 from teletensor_server.engine.private import EagerTensor
-from teletensor_server.engine.screening import GUARD_REFUSAL, Screen
+from teletensor_server.engine.screening import Screen, refusal_in
 from teletensor_server.engine.serialized import clean_serialized
 from teletensor_server.engine.xla_cache import XlaCache
 from teletensor_server.policy.mounts import Places
@@ -48,7 +48,8 @@ class Engine:
         self.catalog = Catalog(settings.op_library)
         policy.allow(self.catalog.custom)
         policy.check_names(self.catalog.registered)
-        self.screen = Screen(policy, self.catalog)
+        self.guards = Guards(self.catalog.definitions, settings)
+        self.screen = Screen(policy, self.catalog, GraphGuards(self.guards))
         self.passes = Passes(settings.pass_)
         self.places = Places(policy.root, settings.mount, settings.read_only)
         self.fuses = not settings.no_fusion
@@ -166,7 +167,6 @@ def explain(error: Exception) -> pb.Error:
     if status is None:
         return encode_error(error)
     code, message = status
-    if code == tf.errors.UNKNOWN and (refusal := GUARD_REFUSAL.search(message)):
-        kind = UnimplementedError if refusal[1] == "Unimplemented" else PermissionDeniedError
-        return encode_error(kind(refusal[2]))
+    if code == tf.errors.UNKNOWN and (refusal := refusal_in(message)):
+        return encode_error(refusal)
     return pb.Error(code=code, message=cut(wire_text(_NOISE.sub("", message)), _MAX_MESSAGE))

@@ -86,6 +86,7 @@ class Intake:
         needed_functions(functions, names=functions)  # A pass may have added calls.
         for function in functions.values():
             self.nodes(function.node_def, functions, exempt, in_function=True)
+        self._screen.kernel_guards.functions(functions, {})
 
     def nodes(
         self,
@@ -101,6 +102,8 @@ class Intake:
             if node.op in functions or node.op in exempt:
                 unchecked.add(node.op)
                 continue
+            if self._screen.kernel_guards.is_guard(node):
+                continue
             definition = self._definition(node.op)
             if any(attr.name == "shared_name" for attr in definition.attr):
                 self._scope_name(node, in_function)
@@ -109,6 +112,8 @@ class Intake:
                 copy.attr["T"].type = node.attr["T"].type
                 node.input[0] = copy.name + ":y:0" * in_function
         self._screen.nodes(nodes, unchecked, ":output:0" * in_function)
+        if not in_function:
+            self._screen.kernel_guards.nodes(nodes)
         self.makers += (
             type(node).FromString(node.SerializeToString())  # Apart from its large message.
             for node in named_makers(self._engine, nodes)

@@ -9,8 +9,16 @@ from google.protobuf import text_format
 from tensorflow.core.framework import function_pb2, graph_pb2, tensor_pb2
 
 from teletensor._wire import codec, dtypes, worker_pb2 as pb
-from teletensor._wire.attrs import FunctionAttr, ShapeAttr, TensorAttr, decode_attr, split_kind
+from teletensor._wire.attrs import (
+    FunctionAttr,
+    ShapeAttr,
+    TensorAttr,
+    decode_attr,
+    decode_shape,
+    split_kind,
+)
 from teletensor._wire.errors import InvalidArgumentError, NotFoundError
+from teletensor._wire.graphs import Shape
 from teletensor_server.engine.catalog import SCALAR_FIELDS
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.nodes import outputs_of
@@ -50,6 +58,7 @@ class Library:
         self.shapes: list[bytes] = []  # What the graph declares of each value. Functions do not.
         # The same graph gets the same names for its nodes, so that XLA's work can be shared.
         self._node_numbers = itertools.count()
+        self.edge_shapes: dict[str, Shape] = {}  # The same, by the names that its nodes use.
         self._engine = engine
         self._scope_name = scope_name
 
@@ -83,6 +92,11 @@ class Library:
             if definition.is_stateful:
                 made.input.extend([f"^{last_stateful}"] * bool(last_stateful))
                 last_stateful = name
+        declared = (output for node in graph.nodes for output in node.outputs)
+        for edge, output in zip(values, declared, strict=True):
+            self.edge_shapes[edge] = (
+                decode_shape(output.shape) if output.HasField("shape") else None
+            )
         for position, index in enumerate(graph.results):
             signature.output_arg.add(name=f"result{position}", type=types[index])
             function.ret[f"result{position}"] = values[index]
@@ -130,6 +144,13 @@ class Library:
             case FunctionAttr(message):
                 return tf.compat.v1.NameAttrList(name=self.define(pb.Graph.FromString(message)))
         return value
+
+
+def node_def(engine: Engine, signature: pb.Signature) -> Any:
+    """The op and its attrs, as TensorFlow writes them."""
+    made = tf.compat.v1.NodeDef(op=signature.op)
+    Library(engine, scope_name=None).fill(made, pb.Node(op=signature.op, attrs=signature.attrs))
+    return made
 
 
 def to_graph_def(engine: Engine, graph: pb.Graph) -> graph_pb2.GraphDef:

@@ -12,7 +12,9 @@ from teletensor._wire.graphs import CALL, one_op, placeholder_node
 from teletensor._wire.limits import check_signature
 from teletensor_server.engine import private, views
 from teletensor_server.engine.engine import Engine
-from teletensor_server.engine.functions import OVERWRITE_FIRST_INPUT, find_op, read_attrs
+from teletensor_server.engine.functions import OVERWRITE_FIRST_INPUT, find_op, node_def, read_attrs
+from teletensor_server.engine.guards.eager import EagerChecks, has_checks
+from teletensor_server.engine.guards.handles import note_made
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.engine.resources import Resources
 from teletensor_server.engine.sizing import Sizer, function_bytes
@@ -133,6 +135,7 @@ class _OpKernel(Kernel):
         self.takes_resource = dtypes.resource._code in input_types
         self._function: Traced | None = None
         self._sizer: Sizer | None = None
+        self._checks: EagerChecks | None = None  # Of its inputs. A function makes its own.
         self._function_bytes = 0
         self._for_large: Traced | None = None  # A function to call for a large first input.
 
@@ -148,6 +151,9 @@ class _OpKernel(Kernel):
         elif any(map(_needs_graph, attrs.values())) or engine.screen.policy.has_conditions(self.op):
             self._function = Traced(engine, resources, alone(), lone_op=True)
         else:
+            if has_checks(self.op):
+                node = node_def(engine, signature)
+                self._checks = EagerChecks(engine.guards, engine.runtime, node) or None
             if any(attr.name == "shared_name" for attr in definition.attr):
                 self._scope_name(attrs, dtypes.resource._code in output_types)
             self.attrs = tuple(
@@ -177,6 +183,7 @@ class _OpKernel(Kernel):
             self.outputs == 1
             and self._function is None
             and self._for_large is None
+            and self._checks is None
             and not (self._cancelable or self._copies_results or signature.effect)
             and self.op not in OVERWRITE_FIRST_INPUT
             and dtypes.resource._code not in input_types + output_types
@@ -190,6 +197,7 @@ class _OpKernel(Kernel):
         types = [*input_types[self.takes_resource :], *output_types]
         if (
             self._sizer is not None
+            and self._checks is None
             and repeatable
             and output_types
             and not (self.blocking or signature.effect or self.op in _NEVER_FUSED)
@@ -212,10 +220,12 @@ class _OpKernel(Kernel):
         return function.origin_of(error) if function else None
 
     def guess_bytes(self, inputs: list[EagerTensor]) -> int:
-        return self._sizer.guess(inputs) if self._sizer else self._function_bytes
+        guess = self._sizer.guess(inputs) if self._sizer else self._function_bytes
+        return max(guess, self._checks.bytes_needed(inputs)) if self._checks else guess
 
     def known_bytes(self, inputs: list[EagerTensor]) -> int:
-        return self._sizer.infer(inputs) if self._sizer else self._function_bytes
+        checked = self._checks.bytes_needed(inputs) if self._checks else 0
+        return max(checked, self._sizer.infer(inputs) if self._sizer else self._function_bytes)
 
     def foretold_bytes(self, inputs: list[EagerTensor], constant: Sequence[bool]) -> int:
         return self._sizer.foretell(inputs, constant) if self._sizer else 0
@@ -242,6 +252,8 @@ class _OpKernel(Kernel):
 
     def run(self, device: str, inputs: list[EagerTensor], canceller: Any) -> list[EagerTensor]:
         runtime, attrs, function = self._engine.runtime, self.attrs, self._function
+        if self._checks is not None:
+            self._checks.run(inputs)
         if self._needs_fresh_name:
             attrs += ("shared_name", self._resources.fresh_name())
         for node in function.makers if function else ():
@@ -265,6 +277,7 @@ class _OpKernel(Kernel):
             results = [views.copy(self._engine, each) for each in results]
         if self._makes_named:
             self._resources.keep((device, self.op, repr(attrs)), results[0])
+            note_made(self.op, attrs, results[0])
         return results or []
 
 

@@ -9,27 +9,53 @@ from typing import Any
 import numpy as np
 
 from teletensor._wire import dtypes
-from teletensor._wire.errors import PermissionDeniedError
+from teletensor._wire.errors import (
+    Error,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnimplementedError,
+)
 from teletensor_server.engine import private
 from teletensor_server.engine.catalog import Catalog
+from teletensor_server.engine.guards.in_graphs import GraphGuards
 from teletensor_server.engine.serialized import clean_tensor
 from teletensor_server.policy.data_root import Use
 from teletensor_server.policy.limits import MAX_CONSTANT_BYTES
 from teletensor_server.policy.ops import DESERIALIZERS, PATH_ATTRS, OpPolicy
 
-# How TensorFlow reports a refusal by a guard.
-GUARD_REFUSAL = re.compile(r"\b(PermissionDenied|Unimplemented)Error: (.*)")
+_REFUSALS = {
+    each.__name__: each
+    for each in (
+        InvalidArgumentError,
+        PermissionDeniedError,
+        ResourceExhaustedError,
+        UnimplementedError,
+    )
+}
+_REFUSAL = re.compile(rf"\b({'|'.join(_REFUSALS)}): (.*)")
 
 _OPAQUE = {dtypes.resource._code, dtypes.variant._code}
 # They choose how a function runs, which is the operator's business.
 _RUNTIME_ATTRS = ("config", "config_proto", "executor_type")
 
 
+def refusal_in(message: str) -> Error | None:
+    """The error that a guard's callback raised, from TensorFlow's report of it."""
+    found = _REFUSAL.search(message)
+    return _REFUSALS[found[1]](found[2]) if found else None
+
+
 class Screen:
     def __init__(
-        self, policy: OpPolicy, catalog: Catalog, constant_bytes: int = MAX_CONSTANT_BYTES
+        self,
+        policy: OpPolicy,
+        catalog: Catalog,
+        kernel_guards: GraphGuards,
+        constant_bytes: int = MAX_CONSTANT_BYTES,
     ) -> None:
         self.policy = policy
+        self.kernel_guards = kernel_guards
         self._catalog = catalog
         self._definitions = catalog.definitions
         self._constant_bytes = constant_bytes
@@ -39,7 +65,7 @@ class Screen:
     def for_graph(self, size: int, folder: Path | None = None) -> "Screen":
         """For a graph of `size` bytes, with its own files in `folder`. Keep it while that lives."""
         policy = self.policy if folder is None else self.policy.with_files(folder)
-        return Screen(policy, self._catalog, max(8 * size, MAX_CONSTANT_BYTES))
+        return Screen(policy, self._catalog, self.kernel_guards, max(8 * size, MAX_CONSTANT_BYTES))
 
     @property
     def has_guards(self) -> bool:
@@ -52,7 +78,8 @@ class Screen:
     def nodes(self, nodes: Any, exempt: Container[str], output: str = "") -> None:
         """Each path gets a guard. `output` is what follows a PyFunc's name to mean its result."""
         for node in list(nodes):
-            for position, use in () if node.op in exempt else self._check(node):
+            is_exempt = node.op in exempt or self.kernel_guards.is_guard(node)
+            for position, use in () if is_exempt else self._check(node):
                 guard = self._before(nodes, node, position, "PyFunc")
                 node.input[position] += output
                 guard.attr["token"].s = self._guard(use).encode()
@@ -71,6 +98,7 @@ class Screen:
                 for position, _ in self._check(node):
                     barrier = self._before(graph.node, node, position, "DeepCopy")
                     barrier.attr["T"].type = dtypes.string._code
+        self.kernel_guards.inspect(graph.node)
 
     def _before(self, nodes: Any, node: Any, position: int, op: str) -> Any:
         name = f"teletensor_path_{next(self._numbers)}"

@@ -25,11 +25,19 @@ class Traced:
             if not (lone_op and key == name):
                 engine.passes.run(function)
             engine.screen.function(function)
+        engine.screen.kernel_guards.functions(functions, library.edge_shapes)
         nodes = (node for function in library.functions for node in function.node_def)
         self.makers = named_makers(engine, nodes)  # Of resources that outlive the call.
         self.ops = {op for op, _ in library.origins.values()}
         self._origins = library.origins
-        self.call = Call(engine, resources, functions, name, declared=hash(tuple(library.shapes)))
+        self.call = Call(
+            engine,
+            resources,
+            functions,
+            name,
+            declared=hash(tuple(library.shapes)),
+            shapes=library.edge_shapes,
+        )
 
     def origin_of(self, error: Exception) -> tuple[str, pb.Site] | None:
         """The op inside it that raised `error`, and where that was traced."""

@@ -1,0 +1,165 @@
+"""The terms in which an op's conditions are written.
+
+A condition needs some facts, and each fact has a name. `x` is the value of the input or attr `x`,
+and `shape_of_x` is that input's shape. Where the ops of a family name one thing differently, `x|y`
+is whichever the op has. A condition does not apply to an op that lacks one of its facts.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+SHAPE_OF = "shape_of_"
+_MAX_ELEMENTS = 2**63 - 1
+
+
+class Kind(Enum):
+    RULE = auto()  # `test` says whether the arguments are good.
+    SINGLE = auto()  # A rule that an input has one element, which a graph can check by itself.
+    COST = auto()  # `test` gives the bytes that the kernel takes.
+    SHAPES = auto()  # TensorFlow's shape function is the test, and gives the results' bytes.
+
+
+@dataclass(frozen=True)
+class Condition:
+    """`test` takes the facts in order."""
+
+    kind: Kind
+    facts: tuple[str, ...]
+    test: Callable[..., Any]
+    rule: str = ""  # What must be so. `{0}` is the name of the first fact, and so on.
+    # It only keeps sizes within reason, so sizes measured from real tensors need no check.
+    of_sizes: bool = False
+    only_if: tuple[str, Any] | None = None  # An attr, and the value for which this applies.
+
+
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
+
+
+def must(rule: str, test: Callable[..., Any], *facts: str) -> Condition:
+    """Unless they are given, the facts are the names of the parameters of `test`."""
+    return Condition(Kind.RULE, facts or _parameters(test), test, rule)
+
+
+def takes(size: Callable[..., Any], *facts: str) -> Condition:
+    return Condition(Kind.COST, facts or _parameters(size), size, of_sizes=True)
+
+
+def shapes_agree(*told: str) -> Condition:
+    """TensorFlow's own check, which eager mode skips. The results must fit in memory too.
+
+    It sees every input's shape, and the values of those in `told` that the op has.
+    """
+    return Condition(Kind.SHAPES, told, lambda *_: True)
+
+
+def results_fit(*told: str) -> Condition:
+    """As `shapes_agree`, but that is slow, so it is asked only if the results might be large."""
+    return replace(shapes_agree(*told), of_sizes=True)
+
+
+def only_if(attr: str, value: Any, condition: Condition) -> Condition:
+    return replace(condition, only_if=(attr, value))
+
+
+def shape_of(name: str) -> str:
+    return "|".join(SHAPE_OF + each for each in name.split("|"))
+
+
+def numbers(value: Any) -> list[Any]:
+    """The elements as Python's numbers, which cannot overflow."""
+    return list(np.ravel(value).tolist())
+
+
+def product(value: Any) -> int:
+    return math.prod(max(int(each), 0) for each in numbers(value))
+
+
+def largest(value: Any) -> int:
+    return int(np.max(value, initial=0))
+
+
+def rank(axes: int, *names: str) -> list[Condition]:
+    rule = f"{{0}} must have rank {axes}"
+    return [must(rule, lambda shape: len(shape) == axes, shape_of(name)) for name in names]
+
+
+def single(*names: str) -> list[Condition]:
+    def test(shapes: Any) -> bool:
+        return all(math.prod(each) == 1 for each in (shapes if type(shapes) is list else [shapes]))
+
+    return [Condition(Kind.SINGLE, (shape_of(n),), test, "{0} must be a scalar") for n in names]
+
+
+def length(count: int, *names: str) -> list[Condition]:
+    """For list attrs, or inputs that stand for them."""
+    rule = f"{{0}} must be a list of {count} numbers"
+    return [must(rule, lambda value: np.shape(value) == (count,), name) for name in names]
+
+
+def same_length(first: str, *others: str) -> list[Condition]:
+    rule = "{1} must be as long as {0}"
+    return [must(rule, lambda a, b: len(a) == len(b), first, each) for each in others]
+
+
+def not_empty(name: str) -> Condition:
+    return must("{0} must not be empty", lambda shape: 0 not in shape, shape_of(name))
+
+
+def same_shape(first: str, *others: str) -> list[Condition]:
+    rule = "{1} must have the shape of {0}"
+    return [must(rule, lambda a, b: a == b, shape_of(first), shape_of(each)) for each in others]
+
+
+def at_least(name: str, least: float) -> Condition:
+    return must(f"{{0}} must be at least {least}", lambda x: np.all(np.asarray(x) >= least), name)
+
+
+def at_most(name: str, most: float) -> Condition:
+    return must(f"{{0}} must be at most {most}", lambda x: np.all(np.asarray(x) <= most), name)
+
+
+def within(name: str, least: float, most: float) -> Condition:
+    def test(value: Any) -> Any:
+        array = np.asarray(value)
+        return np.all((array >= least) & (array <= most))
+
+    return must(f"{{0}} must be between {least} and {most}", test, name)
+
+
+def finite(name: str) -> Condition:
+    return must("{0} must be finite", lambda value: np.isfinite(value).all(), name)
+
+
+def not_nan(name: str) -> Condition:
+    return must("{0} must not be NaN", lambda value: not np.isnan(value).any(), name)
+
+
+def a_shape(name: str) -> Condition:
+    def test(value: Any) -> bool:
+        sizes = numbers(value)
+        fits = math.prod(size or 1 for size in sizes) <= _MAX_ELEMENTS
+        return np.ndim(value) == 1 and len(sizes) <= 64 and min(sizes, default=0) >= 0 and fits
+
+    rule = "{0} must be a list of sizes that a tensor can have"
+    return replace(must(rule, test, name), of_sizes=True)
+
+
+def sizes_in_a_list(name: str) -> Condition:
+    return replace(must("{0} must have rank 1", lambda x: np.ndim(x) == 1, name), of_sizes=True)
+
+
+def each_takes(name: str, size: int) -> Condition:
+    """The kernel makes as many things as `name` says, and each has `size` bytes."""
+    return takes(lambda count: largest(count) * size, name)
+
+
+def shape_takes(name: str, size: int) -> Condition:
+    """The kernel makes an array of the shape `name`, whose elements have `size` bytes."""
+    return takes(lambda shape: product(shape) * size, name)

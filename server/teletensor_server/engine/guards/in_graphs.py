@@ -1,0 +1,170 @@
+"""Decides which nodes of TensorFlow's graphs need a guard.
+
+A node whose conditions are met by what is known beforehand (attrs, constants and traced shapes) is
+left as it is. Any other is checked each time that it runs.
+"""
+
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from teletensor._wire import dtypes
+from teletensor._wire.errors import Error, InvalidArgumentError
+from teletensor._wire.graphs import Shape
+from teletensor_server.engine import private, xla_marks
+from teletensor_server.engine.guards import table
+from teletensor_server.engine.guards.adder import Adder
+from teletensor_server.engine.guards.conditions import Kind
+from teletensor_server.engine.guards.edges import Edges, dims_of
+from teletensor_server.engine.guards.finder import Guards
+from teletensor_server.engine.guards.guard import Check, Guard, Shapes, Values, growth
+from teletensor_server.engine.nodes import data_inputs
+
+_MODEST_GROWTH = 1 << 17  # Constant sizes that grow a result by less are not worth a callback.
+
+
+class Refusal(Exception):
+    """TensorFlow passes on only the text of a callback's error, so that names our error's class."""
+
+
+class GraphGuards:
+    def __init__(self, guards: Guards) -> None:
+        self._guards = guards
+        # The callback keeps nothing for any one graph, as a dataset outlives its function.
+        self._callback = self._check
+        self._token = private.register_callback(self._callback).encode()
+
+    def is_guard(self, node: Any) -> bool:
+        """A dataset that a worker has serialized comes back with these in it."""
+        return bool(node.op == "PyFunc" and node.attr["token"].s == self._token)
+
+    def functions(self, functions: Mapping[str, Any], traced: Mapping[str, Shape]) -> None:
+        """Guards FunctionDefs, which must be all that any of them calls.
+
+        XLA takes no callback, so a compiled function is only held to what is known beforehand.
+        """
+        compiled = xla_marks.compiled_functions(functions)
+        for name, function in functions.items():
+            _check_calls(function, functions)
+            shapes = traced or _argument_shapes(function)
+            edges = Edges(function.node_def, self._guards.definitions, shapes)
+            if name in compiled:
+                self._refuse_known(function.node_def, edges)
+            else:
+                self._protect(function.node_def, edges, in_function=True, name_op=not traced)
+
+    def nodes(self, nodes: Any) -> None:
+        """Guards the nodes of a GraphDef that is to run."""
+        edges = Edges(nodes, self._guards.definitions, {})
+        self._protect(nodes, edges, in_function=False, name_op=True)
+
+    def inspect(self, nodes: Any) -> None:
+        """For a graph that is only to be looked at, as a shape function can abort too."""
+        self._refuse_known(nodes, Edges(nodes, self._guards.definitions, {}))
+
+    def _refuse_known(self, nodes: Any, edges: Edges) -> None:
+        for node, guard, shapes, values in guarded_nodes(self._guards, nodes, edges):
+            with naming(node.op):
+                _undecided(guard, {}, {}, tuple(Kind))
+                _undecided(guard, shapes, values, (Kind.RULE, Kind.SINGLE))
+
+    def _protect(self, nodes: Any, edges: Edges, *, in_function: bool, name_op: bool) -> None:
+        """An error need not `name_op` if it is traced back to that op, as in our own functions."""
+        for node, guard, shapes, values in list(guarded_nodes(self._guards, nodes, edges)):
+            inputs, adder = data_inputs(node), Adder(nodes, node, guard, in_function)
+            if node.op in table.OVERWRITTEN:
+                adder.copy(guard.inputs[table.OVERWRITTEN[node.op]][0])
+            with naming(node.op):  # A kernel reads its attrs when it is made, even if unused.
+                _undecided(guard, {}, {}, tuple(Kind))
+            try:
+                left = _undecided(guard, shapes, values, tuple(Kind))
+            except Error:  # It is to fail only if it runs, as its branch may never be taken.
+                adder.call_back(self._token, name_op=name_op)
+                continue
+            singles = [check for check in left if check.condition.kind is Kind.SINGLE]
+            others = (check for check in left if check.condition.kind is not Kind.SINGLE)
+            if all(_has_sane_sizes(check, inputs, values, edges) for check in others):
+                adder.make_scalars(n for check in singles for n in check.measures)
+            else:
+                adder.call_back(self._token, name_op=name_op)
+
+    def _check(self, texts: Any, *given: Any) -> list[Any]:
+        """It gets the inputs' shapes and then the values that it reads, and returns the shapes."""
+        serialized, label = texts[0], texts[1].decode()
+        guard = self._guards.parse(serialized)
+        shapes, values = given[: len(guard.types)], given[len(guard.types) :]
+        try:
+            guard.check(
+                {n: tuple(shapes[n].tolist()) for n in guard.measures},
+                dict(zip(guard.reads, map(np.asarray, values), strict=True)),
+            )
+        except Error as error:
+            raise Refusal(f"{type(error).__name__}: {label}{error}") from None
+        return [each.copy() for each in shapes]
+
+
+@contextmanager
+def naming(op: str) -> Iterator[None]:
+    """An error in a graph must say which of its ops it is about."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{op}: {error}") from None
+
+
+def guarded_nodes(
+    guards: Guards, nodes: Iterable[Any], edges: Edges
+) -> Iterator[tuple[Any, Guard, Shapes, Values]]:
+    """Each node that has conditions, with what is known of its inputs."""
+    for node in nodes:
+        if node.op in guards.definitions and table.conditions_in_graphs(node.op):
+            guard, inputs = guards.in_graph(node), data_inputs(node)
+            if len(inputs) == len(guard.types):  # TensorFlow refuses any other.
+                # The traced shape of a variable's handle is not the variable's.
+                tensors = (n for n in guard.measures if guard.types[n] != dtypes.resource._code)
+                yield node, guard, edges.shapes(inputs, tensors), edges.values(inputs, guard.reads)
+
+
+def _undecided(guard: Guard, shapes: Shapes, values: Values, kinds: Container[Kind]) -> list[Check]:
+    """Makes the checks of these kinds for which enough is known, and returns the others."""
+    left = []
+    for check in guard.checks:
+        known = shapes.keys() >= {*check.measures} and values.keys() >= {*check.reads}
+        if known and check.condition.kind in kinds:
+            guard.apply(check, shapes, values)
+        else:
+            left.append(check)
+    return left
+
+
+def _has_sane_sizes(check: Check, inputs: list[str], values: Values, edges: Edges) -> bool:
+    """Whether it only bounds sizes, and those are modest constants or come from real tensors."""
+    constants = {n: values[n] for n in check.reads if n in values}
+    return (
+        check.condition.of_sizes
+        and bool(check.reads)
+        and growth(constants) < _MODEST_GROWTH
+        and edges.follow_from_shapes(inputs[n] for n in check.reads if n not in values)
+    )
+
+
+def _check_calls(function: Any, functions: Mapping[str, Any]) -> None:
+    """A call whose attrs promise too few results aborts when it gives the rest."""
+    for node in function.node_def:
+        callee = functions.get(node.attr["f"].func.name) if node.op in xla_marks.CALLS else None
+        if callee is not None and "Tout" in node.attr:
+            given, wanted = len(callee.signature.output_arg), len(node.attr["Tout"].list.type)
+            if given != wanted:
+                raise InvalidArgumentError(f"{node.op}: f gives {given} results, not {wanted}")
+
+
+def _argument_shapes(function: Any) -> dict[str, Shape]:
+    """As TensorFlow's own tracing declares them."""
+    return {
+        arg.name: dims_of(shape)
+        for number, arg in enumerate(function.signature.input_arg)
+        if number in function.arg_attr and "_output_shapes" in function.arg_attr[number].attr
+        for shape in function.arg_attr[number].attr["_output_shapes"].list.shape[:1]
+    }
