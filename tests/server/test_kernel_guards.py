@@ -152,6 +152,10 @@ def test_a_compiled_function_has_its_arguments_checked(ctx):
     assert spectrum(tt.ones(4), np.int32([4])).tolist() == [4, 0, 0]
     with pytest.raises(InvalidArgumentError, match="RFFT: fft_length must be at least 1"):
         spectrum(tt.ones(4), np.int32([0])).numpy()
+    count = tt.function(lambda n: ops.Range(start=0, limit=n, delta=1), jit_compile=True)
+    assert count(np.int32(3)).tolist() == [0, 1, 2]
+    with pytest.raises(ResourceExhaustedError, match=MEMORY):
+        count(np.int32(2**31 - 1)).numpy()
 
 
 def test_a_repeated_run_of_ops_does_not_slip_past_the_guard(ctx):

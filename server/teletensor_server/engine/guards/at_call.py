@@ -16,7 +16,7 @@ from teletensor_server.engine.guards.edges import Edges
 from teletensor_server.engine.guards.finder import Guards
 from teletensor_server.engine.guards.guard import Check, Guard, Shapes, Values, measure
 from teletensor_server.engine.guards.in_graphs import guarded_nodes
-from teletensor_server.engine.nodes import callees_of, data_inputs
+from teletensor_server.engine.nodes import callees_of, data_inputs, node_of
 from teletensor_server.engine.private import EagerTensor, Runtime
 
 _MAX_DEPTH = 24
@@ -97,7 +97,8 @@ class ArgumentChecks:
                     yield _OfHandles(guard, check, [n for n in opaque if n is not None])
         if name in self._compiled and certain:
             # XLA may never make a large value that is only a step on the way.
-            nodes = (node for node in function.node_def if table.conditions_of(node.op))
+            results = {node_of(edges.source(edge)) for edge in function.ret.values()}
+            nodes = (n for n in function.node_def if n.name in results or table.conditions_of(n.op))
             for node, guard, shapes, values in guarded_nodes(self._guards, nodes, edges):
                 found = {n: each for n, each in enumerate(arguments_of(node)) if each is not None}
                 for each in guard.checks:
