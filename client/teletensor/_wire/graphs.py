@@ -1,6 +1,6 @@
 """The parts of a `Graph` message."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.attrs import ShapeAttr, encode_attr, encode_shape
@@ -43,3 +43,33 @@ def one_op(
     first = len(inputs)
     node = pb.Node(op=op, attrs=attrs, inputs=range(first), outputs=outputs)
     return pb.Graph(nodes=[*inputs, node], results=range(first, first + len(outputs)))
+
+
+class Rewriter:
+    """Builds a graph from another, node by node. Values go by their numbers in the new graph."""
+
+    def __init__(self) -> None:
+        self.graph = pb.Graph()
+        self.types: list[pb.TensorType] = []
+        self.makers: list[pb.Node] = []  # For each value, the node that gives it.
+
+    def add(self, node: pb.Node, inputs: Sequence[int] = ()) -> list[int]:
+        """Adds a copy of `node` that takes `inputs`, and returns its outputs."""
+        self.graph.nodes.append(node)
+        added = self.graph.nodes[-1]
+        added.inputs[:] = inputs
+        self.types += added.outputs
+        self.makers += [added] * len(added.outputs)
+        return list(range(len(self.types) - len(added.outputs), len(self.types)))
+
+    def rewrite(
+        self, graph: pb.Graph, replace: Callable[[pb.Node, list[int]], list[int] | None]
+    ) -> pb.Graph:
+        """`replace` takes a node and its inputs. It adds others in its place, or returns None."""
+        numbers: list[int] = []
+        for node in graph.nodes:
+            inputs = [numbers[each] for each in node.inputs]
+            numbers += replace(node, inputs) or self.add(node, inputs)
+        self.graph.results.extend(numbers[each] if each >= 0 else each for each in graph.results)
+        self.graph.compile = graph.compile
+        return self.graph

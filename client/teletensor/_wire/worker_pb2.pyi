@@ -27,6 +27,8 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH: _ClassVar[Opcode]
     HALT: _ClassVar[Opcode]
     REDIRECT: _ClassVar[Opcode]
+    REPLACE: _ClassVar[Opcode]
+    RESTORE: _ClassVar[Opcode]
 OPCODE_UNSPECIFIED: Opcode
 SELECT: Opcode
 PUT: Opcode
@@ -45,6 +47,8 @@ PROFILE: Opcode
 FINISH: Opcode
 HALT: Opcode
 REDIRECT: Opcode
+REPLACE: Opcode
+RESTORE: Opcode
 
 class OpenRequest(_message.Message):
     __slots__ = ("min_version", "max_version", "key", "lease_seconds", "address_space", "address", "known_catalogs", "peer_ca", "release", "client")
@@ -394,16 +398,18 @@ class Timings(_message.Message):
     def __init__(self, executor: _Optional[int] = ..., origins: _Optional[_Iterable[_Union[Timings.Origin, _Mapping]]] = ..., words: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("executor", "op", "error", "no_output")
+    __slots__ = ("executor", "op", "error", "no_output", "undone")
     EXECUTOR_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     NO_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    UNDONE_FIELD_NUMBER: _ClassVar[int]
     executor: int
     op: int
     error: Error
     no_output: bool
-    def __init__(self, executor: _Optional[int] = ..., op: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., no_output: bool = ...) -> None: ...
+    undone: bool
+    def __init__(self, executor: _Optional[int] = ..., op: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., no_output: bool = ..., undone: bool = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("executor", "returned")

@@ -52,7 +52,12 @@ def read_attrs(definition: Any, given: Iterable[pb.Attr]) -> dict[str, Any]:
 class Library:
     """The functions of one graph: its own, and those in its nodes' attrs."""
 
-    def __init__(self, engine: Engine, scope_name: Callable[[str, bytes], bytes] | None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        scope_name: Callable[[str, bytes], bytes] | None,
+        rewrite: Callable[[pb.Graph], pb.Graph] | None = None,
+    ) -> None:
         self.functions: list[function_pb2.FunctionDef] = []  # A callee comes before its caller.
         self.origins: dict[str, tuple[str, pb.Site]] = {}  # Each node's op and site, by name.
         self.shapes: list[bytes] = []  # What the graph declares of each value. Functions do not.
@@ -61,9 +66,11 @@ class Library:
         self.edge_shapes: dict[str, Shape] = {}  # The same, by the names that its nodes use.
         self._engine = engine
         self._scope_name = scope_name
+        self._rewrite = rewrite
 
     def define(self, graph: pb.Graph) -> str:
         """Adds `graph` as a function, and returns its name."""
+        graph = self._rewrite(graph) if self._rewrite else graph
         function = function_pb2.FunctionDef()
         signature = function.signature
         signature.name = f"teletensor_{next(_numbers)}"

@@ -1,11 +1,11 @@
 """A run of ops as one function."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from teletensor._wire import dtypes, worker_pb2 as pb
-from teletensor._wire.graphs import placeholder_node
-from teletensor_server.engine import views
+from teletensor._wire import dtypes
+from teletensor._wire.graphs import Rewriter, placeholder_node
+from teletensor_server.engine import summation, views
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.functions import Library
 from teletensor_server.engine.kernels import Kernel
@@ -24,14 +24,23 @@ class Fused:
         arguments: Sequence[int],
         steps: Sequence[tuple[Kernel, Sequence[int]]],
         results: Sequence[int],
+        sums: Mapping[int, summation.LongSum],
     ) -> None:
-        """`arguments` are dtypes, and each step has the numbers of its inputs."""
-        nodes = [placeholder_node(dtypes.from_code(code), None) for code in arguments]
-        graph = pb.Graph(nodes=nodes, results=results)
-        for kernel, inputs in steps:
+        """`arguments` are dtypes, and each step has the numbers of its inputs.
+
+        `sums` has the steps that are long sums, so the function is for those sizes alone.
+        """
+        writer = Rewriter()
+        values = [writer.add(placeholder_node(dtypes.from_code(t), None))[0] for t in arguments]
+        for number, (kernel, inputs) in enumerate(steps):
             assert kernel.node is not None
-            graph.nodes.append(kernel.node)
-            graph.nodes[-1].inputs.extend(inputs)
+            given = [values[each] for each in inputs]
+            if number in sums:
+                values.append(summation.add_to_graph(writer, kernel.node, given[0], sums[number]))
+            else:
+                values += writer.add(kernel.node, given)
+        graph = writer.graph
+        graph.results.extend(values[each] for each in results)
         library = Library(engine, scope_name=None)
         self._name = library.define(graph)
         (function,) = library.functions

@@ -10,7 +10,7 @@ from teletensor._wire.attrs import FunctionAttr, ShapeAttr, TensorAttr
 from teletensor._wire.errors import Error, InvalidArgumentError
 from teletensor._wire.graphs import CALL, one_op, placeholder_node
 from teletensor._wire.limits import check_signature
-from teletensor_server.engine import private, views
+from teletensor_server.engine import private, summation, views
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.functions import OVERWRITE_FIRST_INPUT, find_op, node_def, read_attrs
 from teletensor_server.engine.guards.eager import EagerChecks, has_checks
@@ -51,8 +51,10 @@ _READS_DATASET = re.compile("GetNext|^DatasetToSingleElement|^InitializeTableFro
 class Kernel:
     """An op with its attrs in the form that TensorFlow takes."""
 
-    # Whether `Engine.runtime.execute` with these fields is all that `run` would do.
+    # Whether `execute` with these fields is all that `run` would do.
     plain = False
+    execute: summation.Execute  # `Runtime.execute`, or what stands in for it.
+    is_sum = False  # If it is long, it runs as several ops.
     quick = False  # It is plain, and takes microseconds if its inputs are small.
     blocking = False
     # For an op that makes a variable: its shared name, which is empty if it has none.
@@ -61,6 +63,9 @@ class Kernel:
     # The same for any other resource. It lasts until its context ends.
     resource_name: bytes | None = None
     takes_resource = False
+    uses: Sequence[
+        int
+    ] = ()  # What it does to each input that is a variable, for its runner to set.
     # The input whose memory the results may share.
     source: int | None = None
     is_view: bool = False  # They usually do, and not just when the op has nothing to do.
@@ -129,6 +134,7 @@ class _OpKernel(Kernel):
             )
 
         self._engine = engine
+        self.execute = engine.runtime.execute
         self._resources = resources
         self._makes_named = self._needs_fresh_name = False
         self.blocking = bool(_BLOCKING.search(self.op))
@@ -166,6 +172,12 @@ class _OpKernel(Kernel):
             converts = self.op == "Cast" and input_types != output_types
             if self.is_view or (self.op in HAND_BACK and not converts):
                 self.source = int(self.op == "Split")
+            if output_types and summation.is_sum(self.op, output_types[0]):
+                dtype, keep_dims = attrs["T"], attrs.get("keep_dims", False)
+                self.is_sum, self.execute = (
+                    True,
+                    summation.accurately(self.execute, dtype, keep_dims),
+                )
             if engine.uses_onednn and self.op in _FASTER_IN_GRAPHS:
                 self._for_large = Traced(engine, resources, alone(), lone_op=True)
                 engine.own_functions.add(self)
@@ -207,7 +219,7 @@ class _OpKernel(Kernel):
             outputs = [pb.TensorType(dtype=code) for code in output_types]
             self.node = pb.Node(op=self.op, attrs=signature.attrs, outputs=outputs)
             self.input_types, self.predictable = input_types, self.takes_resource
-            if self.is_view or not self._sizer.bounded:
+            if self.is_view or self.is_sum or not self._sizer.bounded:
                 self.sizing_inputs = [
                     number
                     for number, code in enumerate(input_types)
@@ -270,7 +282,7 @@ class _OpKernel(Kernel):
                 device, self.op, inputs, attrs, self.outputs, canceller
             )
         else:
-            results = runtime.execute(device, self.op, inputs, attrs, self.outputs)
+            results = self.execute(device, self.op, inputs, attrs, self.outputs)
         if self._reads_dataset:  # One that is cancelled may only seem to end.
             canceller.check()
         if self._copies_results:

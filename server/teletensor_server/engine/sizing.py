@@ -63,6 +63,8 @@ class Sizer:
             self._elements = self._matmul
         elif op in ("Gather", "GatherV2", "ResourceGather"):
             self._elements = self._gather
+        elif op == "Where":
+            self._elements = lambda values: self._total(values) * len(private.shape_of(values[0]))
         elif _PRODUCTS.fullmatch(op):
             self._elements = lambda values: math.prod(map(private.count_of, values))
         if op == "Range":
@@ -86,6 +88,9 @@ class Sizer:
         """What TensorFlow can tell of the size, which may be nothing."""
         if self._op == "ResourceGather":  # A handle tells inference nothing.
             return self.guess(values)
+        if self._op == "Where":  # Counting is quick, and takes no memory.
+            count = int(np.count_nonzero(private.view(values[0])))
+            return count * len(private.shape_of(values[0])) * self.itemsize
         key = tuple(map(_known, values))
         if key not in self._inferred:
             if len(self._inferred) >= _MAX_CACHED:

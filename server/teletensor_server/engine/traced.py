@@ -8,6 +8,7 @@ from teletensor_server.engine.calls import Call
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.functions import Library
 from teletensor_server.engine.resources import Resources, named_makers
+from teletensor_server.engine.summation import with_accurate_sums
 
 _NODE = re.compile(r"\{\{node \S*?(n\d+)\S*\}\}")
 
@@ -18,7 +19,7 @@ class Traced:
     def __init__(
         self, engine: Engine, resources: Resources, graph: pb.Graph, *, lone_op: bool
     ) -> None:
-        library = Library(engine, resources.name_in_function)
+        library = Library(engine, resources.name_in_function, with_accurate_sums)
         name = library.define(graph)
         functions = {function.signature.name: function for function in library.functions}
         for key, function in functions.items():

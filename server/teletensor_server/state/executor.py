@@ -12,6 +12,7 @@ from teletensor._wire.errors import CancelledError, encode_error
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine, describe_briefly, explain
 from teletensor_server.engine.kernels import Kernel
+from teletensor_server.engine.private import EagerTensor
 from teletensor_server.policy.limits import CREDIT
 from teletensor_server.state import fusion
 from teletensor_server.state.activity import Activity
@@ -22,6 +23,8 @@ from teletensor_server.state.ops import Detail, Marker, Op, outputs_of
 from teletensor_server.state.quotas import SMALL_BYTES
 from teletensor_server.state.slots import CancelToken, Slot
 from teletensor_server.state.timings import Timer
+from teletensor_server.state.variable_locks import Use, locks
+from teletensor_server.state.writes import Writes, all_concluded, fallback_inputs
 
 _IDLE_SECONDS = 5.0  # Then the thread ends; new work starts another.
 _BLOCKED_SECONDS = 0.25  # A shorter wait is taken for ordinary work.
@@ -76,7 +79,7 @@ class Executor:
         self.token = CancelToken()
         self.queue: deque[Op | Marker] = deque()
         self.last_effect: Slot | None = None  # The end of its last op that has no output.
-        self._execute = owner.engine.runtime.execute
+        self.writes = Writes(self._report_undone)
         self._listener = owner.listener
         self._ran = self._dropped = 0  # Two counts, so that each has one writer.
         self._halt: pb.Error | None = None
@@ -107,6 +110,21 @@ class Executor:
     def blocked(self) -> bool:
         since = self._waiting_since
         return since is not None and time.monotonic() - since > _BLOCKED_SECONDS
+
+    @property
+    def looping(self) -> bool:
+        return self.token.seconds_looping > _BLOCKED_SECONDS
+
+    def end_of_effects(self) -> Slot | None:
+        """Done when its ops with no output, and its writes, that are queued now have finished."""
+        if not self.writes.unfinished:
+            return self.last_effect
+        return all_concluded([*self.writes.unfinished.copy(), *filter(None, [self.last_effect])])
+
+    def _report_undone(self, handle: int, error: pb.Error) -> None:
+        self._listener.op_failed(
+            pb.Failure(executor=self.id, op=handle, error=error, no_output=True, undone=True)
+        )
 
     def wake(self) -> None:
         """Call this after appending to `queue`."""
@@ -219,7 +237,7 @@ class Executor:
         site_note: memoryview,
     ) -> None:
         """Runs what `take` gives, until it raises IndexError. `runs` begin the fused ones."""
-        execute, count_of, fuser = self._execute, private.count_of, self._fuser
+        count_of, fuser = private.count_of, self._fuser
         charge_for, account = self._meter.charge_for, self._meter.account
         at_boundary = True  # A run of ops may begin here.
         while True:
@@ -262,7 +280,7 @@ class Executor:
                         bound *= slot.count
                     if bound < account.quick or kernel.guess_bytes(values) < account.quick:
                         done = True
-                        (value,) = execute(place.local, kernel.op, values, kernel.attrs, 1)
+                        (value,) = kernel.execute(place.local, kernel.op, values, kernel.attrs, 1)
                         count = count_of(value)
                         size = count * kernel.itemsize
                         if size > SMALL_BYTES or kernel.source is not None:
@@ -319,12 +337,9 @@ class Executor:
                         if kernel.blocking:
                             timer.flush()
                         start = time.time_ns()
-                    if isinstance(kernel, NativeKernel):
-                        results = kernel.perform(place.local, inputs, outputs_of(target), token)
-                    else:
-                        results = self._meter.run(
-                            kernel, place.local, inputs, outputs_of(target), token.kernels
-                        )
+                    results = self._run_in_turn(op) if kernel.uses else self._run(op)
+                elif kernel.plain or kernel.node is not None:  # It has no effect.
+                    self._run_on_fallbacks(op, error)
         except Exception as raised:
             error = self._blame(explain(raised), op)
             if origin := kernel.origin_of(raised):
@@ -354,6 +369,45 @@ class Executor:
             copy = pb.Error()
             copy.CopyFrom(error)
             self._fail(op, self._blame(copy, op))
+
+    def _run(self, op: Op) -> list[EagerTensor]:
+        kernel, place, inputs, target, _, _, token = op
+        if isinstance(kernel, NativeKernel):
+            return kernel.perform(place.local, inputs, outputs_of(target), token)
+        return self._meter.run(kernel, place.local, inputs, outputs_of(target), token.kernels)
+
+    def _run_in_turn(self, op: Op) -> list[EagerTensor]:
+        """Takes its turn with other clients at the shared variables that it updates."""
+        kernel, _, inputs, _, _, _, token = op
+        updated = [
+            (slot.contents, use)
+            for slot, use in zip(inputs, kernel.uses, strict=False)
+            if slot.contents is not None and slot.contents.keeper is not None and use & Use.UPDATE
+        ]
+        if not updated:
+            return self._run(op)
+        since, self._waiting_since = self._waiting_since, time.monotonic()
+        with locks.holding(updated, token):
+            self._waiting_since = since
+            return self._run(op)
+
+    def _run_on_fallbacks(self, op: Op, error: pb.Error) -> None:
+        """If `error` is that of a write that was undone, gives the outputs their fallbacks."""
+        kernel, place, inputs, target, id, site, token = op
+        if (given := fallback_inputs(inputs, error)) is None:
+            return
+        outputs = [Slot() for _ in outputs_of(target)]
+        retry = (kernel, place, given, Detail(outputs, (), Slot()), id, site, token)
+        problem = next((slot.error for slot in given if slot.error is not None), None)
+        try:
+            for slot, value in zip(outputs, () if problem else self._run(retry), strict=False):
+                slot.succeed(value)
+        except Exception as raised:
+            problem = self._blame(explain(raised), retry)
+        for slot, fallback in zip(outputs_of(target), outputs, strict=True):
+            if problem is not None:
+                fallback.fail(problem)
+            slot.fallback = fallback
 
     def _fail(self, op: Op, error: pb.Error) -> None:
         kernel, _, _, _, id, _, _ = op

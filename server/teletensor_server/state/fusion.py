@@ -13,7 +13,7 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any
 
-from teletensor_server.engine import private, views
+from teletensor_server.engine import private, summation, views
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.state.journal import op_label
@@ -37,10 +37,19 @@ _FIRST_LOOK, _LAST_LOOK = 128, 8192  # Unfused ops between looks for new runs.
 _first = itemgetter(0)
 
 
+@dataclass
+class _Trial:
+    """What a run was seen to do with one set of sizes."""
+
+    bytes: int = 0  # Of its results.
+    sums: dict[int, summation.LongSum] = field(default_factory=dict)  # By their ops' positions.
+
+
 @dataclass(eq=False)
 class _Run:
     pattern: Pattern
-    bytes: dict[Any, int] = field(default_factory=dict)  # Of its results, by `Pattern.sizes`.
+    trials: dict[Any, _Trial] = field(default_factory=dict)  # By `Pattern.sizes`.
+    sums: dict[int, summation.LongSum] | None = None  # Those that its function was built for.
     seen: int = 0
     misses: int = 0  # Since it last ran as a function.
     escapes: int = 0
@@ -68,8 +77,7 @@ class Fuser:
         self._interval = _FIRST_LOOK
         self._known: dict[Any, _Run] = {}
         self._dropped: set[int] = set()
-        self._trial: tuple[_Run, Any] | None = None
-        self._trial_bytes = 0
+        self._trial: tuple[_Run, Any, _Trial] | None = None
 
     def _peek(self, count: int) -> list[Any]:
         try:
@@ -169,11 +177,11 @@ class Fuser:
         if sizes is None:
             return False
         escaped = pattern.escaped(match)
-        if sizes not in run.bytes:
-            self._trial, self._trial_bytes = (run, sizes), 0
+        if (trial := run.trials.get(sizes)) is None:
+            self._trial = run, sizes, _Trial()
             return False
         account = self._meter.account
-        if run.bytes[sizes] > min(_MAX_BYTES, account.quick, account.room):
+        if trial.bytes > min(_MAX_BYTES, account.quick, account.room):
             return False
         run.seen += 1
         if (
@@ -188,8 +196,8 @@ class Fuser:
         if run.seen < _BUILD_AFTER:
             return False
         if pattern.function is None and all(each.node is not None for each in pattern.kernels):
-            pattern.function = pattern.build(self._engine)
-        return True
+            pattern.function, run.sums = pattern.build(self._engine, trial.sums), trial.sums
+        return run.sums == trial.sums
 
     def _call(self, run: _Run, ops: list[Op], match: Match) -> bool:
         pattern, function, first = run.pattern, run.pattern.function, ops[0]
@@ -253,12 +261,14 @@ class Fuser:
                 self._trial = None
                 return
             kernel.predictable = True
-        self._trial_bytes += size
+        run, sizes, trial = self._trial
+        trial.bytes += size
+        if kernel.is_sum and (plan := summation.plan_for([x.value for x in inputs])):
+            trial.sums[len(run.pattern.kernels) - self.singly - 1] = plan
         if not self.singly:
-            (run, sizes), self._trial = self._trial, None
-            if len(run.bytes) >= _MAX_SIZES:
-                del run.bytes[next(iter(run.bytes))]
-            run.bytes[sizes] = self._trial_bytes
+            if len(run.trials) >= _MAX_SIZES:
+                del run.trials[next(iter(run.trials))]
+            run.trials[sizes], self._trial = trial, None
 
 
 def _maker(ops: list[Op], pattern: Pattern, number: int) -> Op:

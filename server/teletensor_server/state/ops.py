@@ -30,7 +30,7 @@ class Detail:
 class Marker:
     """Something other than an op that waits its turn. Cancelling does not drop it."""
 
-    action: Callable[[], None] | None = None
+    action: Callable[[], object] | None = None
     credit: int = 0
 
 

@@ -4,7 +4,7 @@ Matching has to cost far less than an op, so it compares whole tuples and has no
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter, itemgetter
 from sys import getrefcount
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from teletensor_server.engine import private
 from teletensor_server.engine.fused import Fused
+from teletensor_server.engine.summation import LongSum
 from teletensor_server.state.ops import Op, outputs_of
 from teletensor_server.state.slots import Slot
 
@@ -121,9 +122,9 @@ class Pattern:
         constants = [slot.constant for slot in self._sizing(match.arguments)]
         return None if None in constants else (*shapes, *constants)
 
-    def build(self, engine: Any) -> Fused:
+    def build(self, engine: Any, sums: Mapping[int, LongSum]) -> Fused:
         count = len(self.argument_types)
         order = {n: count + place for place, n in enumerate(self._order)}
         inputs = (order.get(number, number - self._count) for number in self._wiring)
         steps = [(each, [next(inputs) for _ in range(each.inputs)]) for each in self.kernels]
-        return Fused(engine, self.argument_types, steps, [order[n] for n in self.live])
+        return Fused(engine, self.argument_types, steps, [order[n] for n in self.live], sums)

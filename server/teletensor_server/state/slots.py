@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor_server.engine.calls import seconds_looping
@@ -39,6 +39,10 @@ class Slot:
     bundle: Sequence["Slot"] = ()  # What a native op's answer came with.
     constant: bytes | None = None  # Its elements, if the program wrote it in an op.
     thing: object = None  # What the value stands for, such as an open file or a model's function.
+    # For undoing a write that fails; see `writes.py`.
+    write: Any = None  # The write that makes it, until that has been concluded.
+    fallback: "Slot | None" = None
+    restorable = False  # A write made it, so it takes its fallback when the client says so.
     # Its elements. Where there are none, this stays large: such an input bounds no result.
     count = 1 << 40
 

@@ -8,12 +8,12 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError
+from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError, error_class
 from teletensor._wire.graphs import CALL
 from teletensor._wire.protocol import MAX_ARITY
 from teletensor_server.engine.engine import explain
 from teletensor_server.engine.graph_tasks import run_task
-from teletensor_server.engine.kernels import Kernel
+from teletensor_server.engine.kernels import Kernel, RefusedKernel
 from teletensor_server.frontends.native.outbox import Outbox
 from teletensor_server.peers.pulls import Peers, import_slot
 from teletensor_server.policy.limits import (
@@ -25,12 +25,15 @@ from teletensor_server.policy.limits import (
     MAX_REQUESTS,
     MIN_SECRET_BYTES,
 )
+from teletensor_server.state import writes
 from teletensor_server.state.context import Context
 from teletensor_server.state.executor import Executor
 from teletensor_server.state.journal import CallSite, op_label
+from teletensor_server.state.native_ops import RequestKernel
 from teletensor_server.state.op_table import kernel_for
 from teletensor_server.state.ops import Marker, Place
 from teletensor_server.state.slots import Slot
+from teletensor_server.state.variable_locks import uses_of
 
 _NO_SITE = CallSite(pb.Site())
 _NO_BATCH = pb.Batch()
@@ -79,6 +82,8 @@ class BatchReader:
             pb.REDIRECT: (self._redirect, 2),
             pb.HALT: (self._halt, 1),
             pb.FINISH: (self._finish, 2),
+            pb.REPLACE: (self._replace, 5),
+            pb.RESTORE: (self._restore, 1),
         }
 
     def apply(self, batch: pb.Batch) -> tuple[set[Executor], bool]:
@@ -142,7 +147,7 @@ class BatchReader:
         for constant in batch.constants:
             self._constants.append(-constant.id)
             # They are shared by ops to come, so a refusal would outlast its cause.
-            slot = self._load(constant.value, context.engine.host, free=True)
+            slot = self._load(Slot(), constant.value, context.engine.host, free=True)
             context.slots[-constant.id], slot.constant = slot, constant.value.data
 
     def _kernel(self, signature: pb.Signature) -> Kernel:
@@ -156,6 +161,8 @@ class BatchReader:
         if kernel is None:
             kernel = kernel_for(self._context, signature)
             kernel.label = op_label("traced function" if kernel.op == CALL else kernel.op)
+            if not (kernel.plain or isinstance(kernel, RequestKernel | RefusedKernel)):
+                kernel.uses = uses_of(signature)
             if kernel.node is not None:
                 self._fusable[key] = kernel
         return kernel
@@ -216,8 +223,8 @@ class BatchReader:
         self._selected = executor, self._context.places[device]
         self._touched.add(executor)
 
-    def _load(self, value: pb.Value, device: str, *, free: bool = False) -> Slot:
-        slot, meter, data = Slot(), self._context.meter, value.data
+    def _load(self, slot: Slot, value: pb.Value, device: str, *, free: bool = False) -> Slot:
+        meter, data = self._context.meter, value.data
         try:
             charge = None if free else meter.admit(len(data))
             meter.fill(slot, self._context.engine.load(value, data, device), charge)
@@ -228,8 +235,13 @@ class BatchReader:
     def _put(self, handle: int, index: int) -> None:
         if index >= len(self._batch.values):
             raise InvalidArgumentError(f"the batch has no value {index}")
-        _, place = self._selection()
-        self._context.slots[handle] = self._load(self._batch.values[index], place.local)
+        (executor, place), value = self._selection(), self._batch.values[index]
+        slot = self._load(Slot(), value, place.local)
+        if slot.error is not None and error_class(slot.error.code) is ResourceExhaustedError:
+            # It has overtaken this batch's frees and the queued ops, which may make room.
+            slot, value = Slot(), pb.Value(dtype=value.dtype, shape=value.shape, data=value.data)
+            executor.queue.append(Marker(partial(self._load, slot, value, place.local)))
+        self._context.slots[handle] = slot
 
     def _spend(self, amount: int) -> None:
         self._selection()[0].queue.append(Marker(credit=min(amount, CREDIT)))
@@ -275,6 +287,15 @@ class BatchReader:
         for executor in self._executors(id):
             executor.halt(self._context.losses[-1][1])
 
+    def _replace(self, id: int, handle: int, old: int, side: int, began: int) -> None:
+        executor, slots = self._context.executors.get(id), self._context.slots
+        if executor is not None and handle in slots and old in slots and handle > old:
+            operand = self._context.slot(side) if side else None
+            executor.writes.begin(slots[handle], slots[old], operand, handle, began)
+
+    def _restore(self, origin: int) -> None:
+        writes.restore(self._context.slots, origin)
+
     def _ask(self, opcode: int, request: int, handle: int) -> None:
         slot = self._context.slot(handle)
         if slot.done:
@@ -308,7 +329,8 @@ class BatchReader:
             self._outbox.answer(request)
 
     def _settle(self, request: int, id: int) -> None:
-        ends = {each: each.last_effect for each in self._executors(id) if each.last_effect}
+        ends = {each: end for each in self._executors(id) if (end := each.end_of_effects())}
+        self._outbox.closing |= not id  # Only a close settles them all.
         self._outbox.settle(request, ends)
 
     def _finish(self, request: int, id: int) -> None:

@@ -41,6 +41,7 @@ class Outbox:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._items: deque[tuple[_Item, bool]] = deque()  # And whether it is quick to add.
+        self.closing = False  # Then a loop counts as blocked, since it may never end.
         self._settling: dict[int, dict[Executor, Slot]] = {}
         self.bell = Bell()
         self.muted = False  # Posts ring no bell, as the link's reader is about to collect.
@@ -111,7 +112,7 @@ class Outbox:
             each for each, slot in self._settling.get(request, {}).items() if not slot.done
         ]
         if (
-            all(each.blocked for each in unfinished)
+            all(each.blocked or (self.closing and each.looping) for each in unfinished)
             and self._settling.pop(request, None) is not None
         ):
             self.answer(request, blocked=bool(unfinished))

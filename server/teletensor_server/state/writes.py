@@ -1,0 +1,141 @@
+"""Undoing a write that failed, so that its tensor is not lost.
+
+A client writes to a tensor by computing a new value from the old one, and says so with REPLACE. If
+the write fails, the new slot has the error, and so has whatever is computed from it. Each of those
+slots also gets a *fallback*: what it would have held had the write never been made. Once the client
+has raised the error it sends RESTORE, and the handles that writes made take their fallbacks. So the
+failed write is skipped, later writes to the same tensor count, and no result is silently stale.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from teletensor._wire import worker_pb2 as pb
+from teletensor_server.state.slots import Slot
+
+_concluding = threading.RLock()
+
+
+class Write(NamedTuple):
+    old: Slot
+    operand: Slot | None  # The right-hand side.
+    handle: int
+    began: int  # The ops that make up the write have higher ids.
+    book: "Writes"
+
+
+class Writes:
+    """One executor's writes. `report` takes the handle and the error of each that is undone."""
+
+    def __init__(self, report: Callable[[int, pb.Error], None]) -> None:
+        self.unfinished: set[Slot] = set()
+        self._report = report
+
+    def begin(self, new: Slot, old: Slot, operand: Slot | None, handle: int, began: int) -> None:
+        if hasattr(new, "value"):
+            return
+        new.write, new.restorable = Write(old, operand, handle, began, self), True
+        self.unfinished.add(new)
+        new.when_done(conclude)
+
+    def finish(self, new: Slot, write: Write) -> None:
+        if new.error is not None:
+            new.fallback, problem = _outcome(new.error, new.fallback, write)
+            if problem is not None:
+                self._report(write.handle, problem)
+        new.restorable = new.fallback is not None
+        self.unfinished.discard(new)
+
+
+def conclude(slot: Slot) -> None:
+    """Settles what a finished write falls back to. Whoever needs to know first does it."""
+    with _concluding:
+        write: Write | None = slot.write
+        if write is not None:
+            write.book.finish(slot, write)
+            slot.write = None
+
+
+def _outcome(
+    error: pb.Error, retried: Slot | None, write: Write
+) -> tuple[Slot | None, pb.Error | None]:
+    """A failed write's fallback, and the error to report if that means skipping it."""
+    old, operand = write.old, write.operand
+    before = old if old.error is None else fallback_of(old) if old.restorable else None
+    if before is None or not error.origin:  # The tensor had failed already, or this was cancelled.
+        return None, None
+    if old.error is not None and old.error.origin == error.origin:
+        # It failed through an earlier write, and was tried again on that one's fallback.
+        if retried is None:
+            return before, error
+        if retried.error is None:
+            return retried, None
+        error, operand = retried.error, operand and (operand.fallback or operand)
+        return (retried, None) if _is_to_blame(operand, error, write) else (before, error)
+    return (None, None) if _is_to_blame(operand, error, write) else (before, error)
+
+
+def _is_to_blame(operand: Slot | None, error: pb.Error, write: Write) -> bool:
+    """A right-hand side that has failed fails the tensor, unless the write was bad in itself."""
+    return operand is not None and operand.error is not None and error.origin < write.began
+
+
+def fallback_of(slot: Slot) -> Slot | None:
+    conclude(slot)
+    return slot.fallback
+
+
+def fallback_inputs(inputs: Sequence[Slot], error: pb.Error) -> list[Slot] | None:
+    """An op's inputs as they would be without the write that caused `error`, if one did."""
+    found = [
+        slot if slot.error is None or slot.error.origin != error.origin else fallback_of(slot)
+        for slot in inputs
+    ]
+    known = [slot for slot in found if slot is not None and slot.done]
+    return known if len(known) == len(inputs) else None
+
+
+def restore(slots: dict[int, Slot], origin: int) -> None:
+    """Gives the handles that writes made, and that have the error `origin`, their fallbacks."""
+    for handle, slot in list(slots.items()):
+        if slot.restorable:
+            slots[handle] = _restored(slot, origin)
+
+
+def _restored(slot: Slot, origin: int) -> Slot:
+    """The ops that are queued keep `slot`, so those to come need another."""
+    result = Slot()
+    result.restorable = True
+
+    def fill(done: Slot) -> None:
+        fallback = fallback_of(done)
+        if fallback is not None and done.error is not None and done.error.origin == origin:
+            fallback.when_done(copy)
+        else:
+            copy(done)
+
+    def copy(source: Slot) -> None:
+        result.fallback, result.restorable = source.fallback, source.restorable
+        if source.error is not None:
+            result.fail(source.error)
+        else:
+            result.count, result.charge = source.count, source.charge
+            result.succeed(source.value)
+
+    slot.when_done(fill)
+    return result
+
+
+def all_concluded(slots: Sequence[Slot]) -> Slot:
+    """A slot that is done once these are, and any failed write among them has been reported."""
+    result, remaining = Slot(), list(range(len(slots)))
+
+    def count(done: Slot) -> None:
+        conclude(done)
+        if remaining.pop() == 0:
+            result.succeed(None)
+
+    for slot in slots:
+        slot.when_done(count)
+    return result
