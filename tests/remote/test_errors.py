@@ -35,13 +35,11 @@ def test_an_operator_points_at_its_line(ctx):
         bad.shape  # noqa: B018
 
 
-def test_sync_raises_each_unseen_error_once_in_program_order(ctx):
+def test_sync_raises_the_first_unseen_error_and_names_the_rest(ctx):
     with tt.device(ctx.devices[1]):
         failing()
     ops.Sum(input=1.0, axis=4)
-    with pytest.raises(Invalid, match="^Reshape"):
-        ctx.sync()
-    with pytest.raises(Invalid, match="^Sum"):
+    with pytest.raises(Invalid, match=r"(?s)^Reshape.*1 more op failed.*test_errors.py:\d+: Sum"):
         ctx.sync()
     ctx.sync()
 

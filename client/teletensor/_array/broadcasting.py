@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from teletensor._array.conversion import as_tensor
+from teletensor._array.layouts import elementwise, follow, keeping_order
 from teletensor._array.ops import beside, cast, constant, context_of, known_shape, op, signature_of
 from teletensor._array.promotion import OPERAND_TYPES, cached_scalar, operands
 from teletensor._array.shapes import broadcast
@@ -66,9 +67,9 @@ class Unary(_Function):
             if plan := self._plans.get((handle.dtype._code, handle.shape)):
                 result = _new(Tensor)
                 result._handle = dispatch(plan[0], (handle,), plan[1])[0]
-                return result
+                return follow(result, elementwise, x) if x._permuted else result
         x = as_tensor(x)
-        return self._run([x], x.dtype)
+        return keeping_order(self._run([x], x.dtype), x)
 
 
 class Binary(_Function):
@@ -79,7 +80,7 @@ class Binary(_Function):
         return self._general(x1, x2) if result is NotImplemented else result
 
     def _general(self, x1: Any, x2: Any) -> Tensor:
-        return self._run(*operands(self.name, x1, x2))
+        return keeping_order(self._run(*operands(self.name, x1, x2)), x1, x2)
 
     def __init__(self, name: str, kernels: Kernels, *, floating: bool = False) -> None:
         super().__init__(name, kernels, floating=floating)
@@ -93,8 +94,10 @@ class Binary(_Function):
         def operator(self: Tensor, other: Any) -> Any:
             first = self._handle
             second: Handle | None = None
+            permuted = self._permuted
             if isinstance(other, Tensor):
                 second = other._handle
+                permuted |= other._permuted
             elif type(other) in PYTHON_KINDS:
                 second = cached_scalar(other, first.dtype)
             elif not isinstance(other, OPERAND_TYPES):
@@ -106,7 +109,7 @@ class Binary(_Function):
                 if plan is not None:
                     result = _new(Tensor)
                     result._handle = dispatch(plan[0], (first, second), plan[1])[0]
-                    return result
+                    return follow(result, elementwise, self, other) if permuted else result
             return general(other, self) if swap else general(self, other)
 
         return operator

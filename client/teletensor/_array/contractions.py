@@ -63,7 +63,8 @@ def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     """The dot products of vectors along `axis`, with `x1` conjugated."""
     a, b = paired_vectors("vecdot", x1, x2, axis)
     a = elementwise.conj(a) if a.dtype._kind == "complex" else a
-    return reductions.sum(a * b, axis=-1, dtype=a.dtype)
+    products = widened(a) * widened(b)
+    return cast(reductions.sum(products, axis=-1, dtype=products.dtype), a.dtype)
 
 
 @composite

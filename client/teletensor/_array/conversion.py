@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from teletensor._array.layouts import keeping_order
 from teletensor._array.ops import cast, context_of, known_shape, op
 from teletensor._array.promotion import operands
 from teletensor._core.convert import leaf_types, to_array
@@ -42,7 +43,8 @@ def asarray(
             raise CopyNeededError("asarray: data cannot reach a device without a copy")
         target = target_device(device)
         array, wanted = to_array(data, wanted, target._context._default_float)
-        return as_array(wrap(target._put(current_scope().executor, array, wanted)))
+        made = wrap(target._put(current_scope().executor, array, wanted))
+        return as_array(keeping_order(made, array))
     result = converted("asarray", data, wanted, device)
     if copy is False and result is not data:
         raise CopyNeededError("asarray: another dtype or device needs a copy")
@@ -55,14 +57,15 @@ def as_tensor(x: Any) -> Tensor:
 
 def converted(name: str, x: Tensor, dtype: DType | None, device: Device | str | None) -> Tensor:
     """`x` with this dtype and on this device. It is `x` itself if nothing changes."""
-    target = x.device if device is None else resolve(device, x.device._context)
+    given, target = x, x.device if device is None else resolve(device, x.device._context)
     if dtype is not None and dtype is not x.dtype:
         if {"string", "opaque"} & {dtype._kind, x.dtype._kind}:
             raise InvalidTypeError(f"{name}: cannot convert {x.dtype} to {dtype}")
         x = cast(x, dtype)
         if device is None:
-            return x
-    return x if target is x.device else wrap(move(x._handle, target))
+            return keeping_order(x, given)
+    result = x if target is x.device else wrap(move(x._handle, target))
+    return result if result is given else keeping_order(result, given)
 
 
 def _stack(data: Any, dtype: DType | None, device: Device | str | None) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 
 from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor, asarray, target_device
+from teletensor._array.layouts import keeping_order
 from teletensor._array.ops import cast, composite, constant, known_shape, op
 from teletensor._array.promotion import complex_of, is_scalar
 from teletensor._array.shapes import check_broadcasts_to, count, integer, read_shape
@@ -78,7 +79,8 @@ def _full_like(x: Tensor, value: Any, dtype: Any, device: Where) -> Tensor:
     value = _blank(wanted) if value is None else value
     target = resolve(device or current_scope().device or x.device, x.device._context)
     dims = shape_vector(x)
-    return create(target, lambda default: _fill(dims, known_shape(x), value, wanted, default))
+    result = create(target, lambda default: _fill(dims, known_shape(x), value, wanted, default))
+    return keeping_order(result, x)
 
 
 def full(shape: Dimensions, fill_value: Any, dtype: Any = None, *, device: Where = None) -> Tensor:

@@ -7,13 +7,14 @@ import numpy as np
 from teletensor._array import kernels
 from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor
-from teletensor._array.indexing import true_positions
+from teletensor._array.masks import true_positions
 from teletensor._array.ops import cast, composite, known_shape
 from teletensor._array.promotion import check_numeric, is_scalar, promoted
 from teletensor._array.shapes import broadcast, integer
 from teletensor._core.convert import fits
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
+from teletensor._wire.errors import ValueOverflowError
 
 
 def abs(x: Any, /) -> Tensor:
@@ -344,7 +345,9 @@ def subtract(x1: Any, x2: Any, /) -> Tensor:
 @composite
 def round(x: Any, /, decimals: int = 0) -> Tensor:
     """The nearest number with so many decimals. A half goes to the even one."""
-    x, scale = as_tensor(x), 10.0 ** integer("round", "decimals", decimals)
+    if not -308 <= (decimals := integer("round", "decimals", decimals)) <= 308:
+        raise ValueOverflowError(f"round: no float holds 10**{decimals}, for so many decimals")
+    x, scale = as_tensor(x), 10.0**decimals
     if scale == 1 or (scale > 1 and x.dtype._kind in ("bool", "int", "uint")):
         return kernels.ROUND.apply(x)
     exact = x if x.dtype._kind == "complex" else cast(x, dtypes.float64)

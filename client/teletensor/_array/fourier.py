@@ -9,7 +9,7 @@ from teletensor._array.creation import Where, create
 from teletensor._array.joining import concat, roll
 from teletensor._array.ops import cast, composite, constant, known_shape, op
 from teletensor._array.promotion import complex_of, inexact, real_of, widened
-from teletensor._array.shapes import Axes, integer, integers, read_axes, read_axis
+from teletensor._array.shapes import Axes, integer, integers, read_axes, read_axis, within_limit
 from teletensor._array.sizes import filled, iota, larger, moved, reshaped, sizes, static
 from teletensor._array.slicing import along
 from teletensor._core.tensor import Tensor
@@ -49,6 +49,7 @@ def _transform(name: str, kernel: str, x: Tensor, n: int | None, axis: int, norm
         n = 2 * (_length(x, -1) - 1) if kernel == "IRFFT" else _length(x, -1)
     if (n := integer(name, "n", n)) < 1:
         raise InvalidArgumentError(f"{name}: the length must be at least 1, not {n}")
+    within_limit(name, "the length", n, bits=32)
     batch, half, length = (known_shape(x) or ())[:-1], n // 2 + 1, constant([n], dtypes.int32)
     if kernel == "RFFT":
         x = op(kernel, _resized(x, n), length, shape=(*batch, half), Tcomplex=complex_of(x.dtype))

@@ -1,11 +1,13 @@
 """`x[key]` and `x[key] = value`, by NumPy's rules."""
 
+import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from teletensor._array import slicing
+from teletensor._array import layouts, masks, slicing
+from teletensor._array.augmented import note_read, operator_before
 from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor, asarray
 from teletensor._array.ops import (
@@ -16,9 +18,8 @@ from teletensor._array.ops import (
     context_of,
     known_shape,
     op,
-    ops,
 )
-from teletensor._array.shapes import broadcast, check_broadcasts_to, differ, read_axis
+from teletensor._array.shapes import broadcast, check_broadcasts_to, is_vague, read_axis
 from teletensor._array.sizes import (
     Size,
     common_sizes,
@@ -27,6 +28,7 @@ from teletensor._array.sizes import (
     filled,
     flattened,
     iota,
+    moved,
     reshaped,
     shape_vector,
     sizes,
@@ -35,11 +37,12 @@ from teletensor._array.sizes import (
     with_axis,
 )
 from teletensor._array.slicing import BasicKey, Span, gathered, sliced
-from teletensor._array.views import Cut, before_write, is_shared, store_part, view, write
+from teletensor._array.views import Cut, base_of, view
+from teletensor._array.writes import Write, is_shared, perform
 from teletensor._core.convert import leaf_types, to_array
 from teletensor._core.handle import Shape, literal
 from teletensor._core.scope import current_scope
-from teletensor._core.tensor import Tensor, snapshot, wrap
+from teletensor._core.tensor import Tensor, as_array, is_numpy_scalar, snapshot, wrap
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidIndexError, InvalidTypeError
 
@@ -95,14 +98,41 @@ def get_item(x: Tensor, key: Any) -> Tensor:
     items, arrays = _read_key(key)
     if arrays:
         with beside("index", x, *arrays):
-            scalars = all(
-                known_shape(each) == () and each.dtype is not dtypes.bool for each in arrays
-            )
-            return _picked_view(x, items) if scalars else _gather(x, items)
-    if not slicing.fits_kernel(x, items):
+            part = _picked_view(x, items) if all(map(_is_integer, arrays)) else _copied(x, items)
+    elif not slicing.fits_kernel(x, items):
         with beside("index", x):
-            return slice_view(x, items)
-    return slice_view(x, items)
+            part = slice_view(x, items)
+    else:
+        part = slice_view(x, items)
+    if x._kind == "Variable" and is_shared(x):
+        note_read(part, x, key)
+    return part
+
+
+def _is_integer(index: Tensor) -> bool:
+    """Whether NumPy would take it for an integer. It takes a 0-d array for an array."""
+    is_computed = index._handle.device is not None
+    return is_computed and is_numpy_scalar(index) and index.dtype is not dtypes.bool
+
+
+def _copied(x: Tensor, key: Key) -> Tensor:
+    """Advanced indexing. NumPy stores the arrays' axes first, wherever they are in the result."""
+    result = _gather(x, key)
+    if ... in key and known_shape(result) == ():
+        return as_array(result)
+    if isinstance(key[0], Tensor) and not (x._permuted or key[0]._permuted):
+        return result
+
+    def stand_in(item: Any) -> Any:
+        if isinstance(item, Span):
+            return slice(None)
+        if isinstance(item, Tensor) and item.dtype is dtypes.bool:
+            return [np.zeros(2, np.intp)] * item.ndim or True
+        return item
+
+    items = [stand_in(item) for item in key]
+    flat = [each for item in items for each in (item if isinstance(item, list) else [item])]
+    return layouts.follow(result, layouts.indexed, x, flat)
 
 
 def _picked_view(x: Tensor, key: Key) -> Tensor:
@@ -128,23 +158,34 @@ def slice_view(x: Tensor, key: BasicKey) -> Tensor:
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
     items, arrays = _read_key(key)
+    operate = operator_before(x, key, value) if x._kind == "Variable" else None
     x = x._here("index", value)
-    before_write(x)
+    store = _scatter if arrays else _replace
     with beside("index", x):
-        if isinstance(value, Tensor) or any(issubclass(t, Tensor) for t in leaf_types(value)):
-            value = as_tensor(value)
-            if value.dtype._kind == "complex" and x.dtype._kind not in ("complex", "bool"):
-                raise InvalidTypeError(f"cannot store {value.dtype} in a {x.dtype} tensor")
-            value = asarray(value, x.dtype)
-        else:
-            value = wrap(literal(*to_array(value, x.dtype, context_of(x)._default_float)))
-        updated = _scatter(x, items, value) if arrays else _replace(x, items, value)
-        if is_shared(x):
-            mask, true = filled(sizes(x), False, dtypes.bool), constant(True, dtypes.bool)
-            mask = _scatter(mask, items, true) if arrays else _replace(mask, items, true)
-            store_part(x, updated, mask)
+        if operate is not None:
+            if base_of(value) is not x:  # Through a view, the operator has reached `x` already.
+                read = _gather if arrays else sliced
+                perform(x, Write(lambda old: store(old, items, operate(read(old, items))), None))
             return
-    write(x, updated._handle)
+        value = _as_value(x, value)
+        write = Write(
+            lambda old: store(old, items, asarray(value, x.dtype)),
+            value,
+            marks=lambda nothing: store(nothing, items, constant(True, dtypes.bool)),
+            # The worker alone can check an index that it holds, or a size that only it knows.
+            risky=bool(arrays) or is_vague(known_shape(value)),
+        )
+        perform(x, write)
+
+
+def _as_value(x: Tensor, value: Any) -> Tensor:
+    """What is to be stored in `x`, as it is now."""
+    if not (isinstance(value, Tensor) or any(issubclass(t, Tensor) for t in leaf_types(value))):
+        return wrap(literal(*to_array(value, x.dtype, context_of(x)._default_float)))
+    value = as_tensor(value)
+    if value.dtype._kind == "complex" and x.dtype._kind not in ("complex", "bool"):
+        raise InvalidTypeError(f"cannot store {value.dtype} in a {x.dtype} tensor")
+    return snapshot(value)
 
 
 def _fitted(value: Tensor, target: Shape) -> Tensor:
@@ -195,36 +236,56 @@ def _store(x: Tensor, positions: Tensor, value: Tensor) -> Tensor:
     return op("Reshape", flat, shape_vector(x), shape=known_shape(x))
 
 
+class _Masking(NamedTuple):
+    """A key whose only array is a mask, as a slice and then that mask."""
+
+    basic: BasicKey  # Empty if it would take everything.
+    mask: Tensor
+    axis: int  # Where the mask starts, in the sliced tensor.
+    place: int  # Where its axis is in the result.
+
+
+def _axes_used(item: Any) -> int:
+    if isinstance(item, Tensor) and item.dtype is dtypes.bool:
+        return item.ndim
+    return item is not None and item is not ...
+
+
+def _stand_together(key: Key) -> bool:
+    """Integers count as arrays here. The arrays' axes go first unless they stand together."""
+    places = [i for i, item in enumerate(key) if isinstance(item, Tensor | int)]
+    return places[-1] - places[0] == len(places) - 1
+
+
+def _masking(x: Tensor, key: Key) -> _Masking | None:
+    mask, *others = (item for item in key if isinstance(item, Tensor))
+    if others or mask.dtype is not dtypes.bool or not mask.ndim or 0 in (known_shape(mask) or ()):
+        return None
+    items = slicing.spell_out(key, sum(map(_axes_used, key)), x.ndim)
+    at = next(i for i, item in enumerate(items) if item is mask)
+    before = items[:at]
+    basic = (*before, *[Span()] * mask.ndim, *items[at + 1 :])
+    axis = sum(not isinstance(item, int) for item in before)
+    return _Masking(
+        () if all(item == Span() for item in basic) else basic,
+        masks.checked(mask, x, sum(map(_axes_used, before))),
+        axis,
+        axis if _stand_together(key) else 0,
+    )
+
+
 def _scatter(x: Tensor, key: Key, value: Tensor) -> Tensor:
-    mask = key[0]
-    if len(key) == 1 and mask.dtype is dtypes.bool and known_shape(value) == () and mask.ndim:
-        _check_mask(mask, x, 0)
-        if 0 in (known_shape(mask) or ()):
-            return x
-        for _ in range(x.ndim - mask.ndim):
-            mask = with_axis(mask, -1)
-        return select(mask, value, x)
-    positions = _gather(_positions(x), key)
-    return _store(x, positions, _fitted(value, known_shape(positions)))
-
-
-def _check_mask(mask: Tensor, x: Tensor, axis: int) -> None:
-    covered = static(sizes(x))[axis : axis + mask.ndim]
-    shape = known_shape(mask) or ()
-    pairs = zip(shape, covered, strict=False)  # An empty mask fits any size.
-    if len(covered) < len(shape) or any(a != 0 and differ(a, b) for a, b in pairs):
-        raise InvalidIndexError(
-            f"a mask of shape {shape} does not match axis {axis} on of shape {known_shape(x)}"
-        )
-
-
-def true_positions(mask: Tensor) -> list[Tensor]:
-    """Per axis, the indices of the true elements."""
-    if mask._handle.value is not None and mask._handle.device is None:
-        return [wrap(literal(each, dtypes.int64)) for each in np.nonzero(mask._handle.value)]
-    rank = mask.ndim
-    table = op("Where", mask, shape=(None, rank))
-    return ops("Unpack", table, shapes=[(None,)] * rank, num=rank, axis=1)
+    masking = _masking(x, key) if known_shape(value) is not None else None
+    if masking is None:
+        positions = _gather(_positions(x), key)
+        return _store(x, positions, _fitted(value, known_shape(positions)))
+    basic, mask, axis, place = masking
+    part = sliced(x, basic) if basic else x
+    count, *rest = masks.selected_shape(part, mask, axis)
+    value = _fitted(value, (*rest[:place], count, *rest[place:]))
+    value = reshaped(value, [1] * (len(rest) + 1 - value.ndim) + sizes(value))
+    part = masks.with_selected(part, mask, axis, moved(value, place, 0))
+    return _replace(x, basic, part) if basic else part
 
 
 def from_front(indices: Tensor, axis: int, size: Size) -> Tensor:
@@ -240,32 +301,26 @@ def from_front(indices: Tensor, axis: int, size: Size) -> Tensor:
 
 
 def _gather(x: Tensor, key: Key) -> Tensor:
-    # Integers count as arrays here, and the arrays' axes go first unless they stand together.
-    places = [i for i, item in enumerate(key) if isinstance(item, Tensor | int)]
-    together = places[-1] - places[0] == len(places) - 1
-
-    def used(item: Any) -> int:
-        if isinstance(item, Tensor) and item.dtype is dtypes.bool:
-            return item.ndim
-        return item is not None and item is not ...
-
+    if masking := _masking(x, key):
+        x = sliced(x, masking.basic) if masking.basic else x
+        return moved(masks.selected(x, masking.mask, masking.axis), masking.axis, masking.place)
     rank = x.ndim
     dims = sizes(x)
     basic: list[Span | None] = []  # One for each axis of the sliced tensor.
     picks: dict[int, Tensor] = {}
     axis = 0
-    for item in slicing.spell_out(key, sum(map(used, key)), rank):
+    for item in slicing.spell_out(key, sum(map(_axes_used, key)), rank):
         if item is None or isinstance(item, Span):
             basic.append(item)
         elif isinstance(item, Tensor) and item.dtype is dtypes.bool:
-            _check_mask(item, x, axis)
-            for indices in true_positions(item if item.ndim else flattened(item)):
+            mask = masks.checked(item, x, axis) if item.ndim else flattened(item)
+            for indices in masks.true_positions(mask):
                 picks[len(basic)] = indices
                 basic.append(Span() if item.ndim else None)
         else:
             picks[len(basic)] = from_front(index_tensor(item), axis, dims[axis])
             basic.append(Span())
-        axis += used(item)
+        axis += _axes_used(item)
     if any(item != Span() for item in basic):
         x = sliced(x, tuple(basic))
     try:
@@ -279,7 +334,7 @@ def _gather(x: Tensor, key: Key) -> Tensor:
     rest = [axis for axis in range(len(basic)) if axis not in picks]
     result = _gather_leading(transposed(x, [*picks, *rest]), list(picks.values()))
     order, picked = list(range(result.ndim)), result.ndim - len(rest)
-    ahead = min(picks) if together else 0
+    ahead = min(picks) if _stand_together(key) else 0
     return transposed(
         result, order[picked : picked + ahead] + order[:picked] + order[picked + ahead :]
     )
@@ -289,15 +344,29 @@ def _gather_leading(x: Tensor, indices: list[Tensor]) -> Tensor:
     """`x[tuple(indices)]`, for indices that are not negative."""
     dims, count = sizes(x), len(indices)
     while count > _MAX_GATHER_AXES:
-        indices = [indices[0] * dims[1] + indices[1], *indices[2:]]
+        indices = [_flat(indices[:2], dims), *indices[2:]]
         dims, count = [dims[0] * dims[1], *dims[2:]], count - 1
         x = reshaped(x, dims)
     joint = common_sizes("index", indices)
     shape = static(joint)
     if 0 in shape or 0 in static(dims[count:]):  # The kernel refuses some empty inputs.
         return reshaped(slicing.along(flattened(x), 0, 0, 0), [*joint, *dims[count:]])
+    if None in static(dims[count:]):  # It may turn out to be one of those.
+        return gathered(
+            reshaped(x, [math.prod(dims[:count]), *dims[count:]]), _flat(indices, dims), 0
+        )
     table = op("Pack", [expanded(each, joint) for each in indices], shape=(*shape, count), axis=-1)
     return op("GatherNd", x, table, shape=(*shape, *static(dims[count:])))
+
+
+def _flat(indices: list[Tensor], dims: list[Size]) -> Tensor:
+    """One index in place of several, for axes that are merged. Each is checked against its own."""
+    first, *others = (
+        gathered(iota(size), each, 0) for each, size in zip(indices, dims, strict=False)
+    )
+    for each, size in zip(others, dims[1:], strict=False):
+        first = first * size + each
+    return first
 
 
 def _integer_indices(name: str, indices: Any) -> Tensor:

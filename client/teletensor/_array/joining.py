@@ -18,6 +18,7 @@ from teletensor._array.shapes import (
     integers,
     read_axis,
     read_shape,
+    within_limit,
 )
 from teletensor._array.sizes import (
     common_sizes,
@@ -122,6 +123,7 @@ def tile(x: Tensor, repetitions: Sequence[int], /) -> Tensor:
     dims = [1] * (len(times) - x.ndim) + sizes(x)
     times = (1,) * (len(dims) - len(times)) + times
     shape = tuple(size and size * n for size, n in zip(static(dims), times, strict=True))
+    within_limit("tile", "a size of the result", max(filter(None, shape), default=0))
     return tiled(reshaped(x, dims), times, shape) if dims else x
 
 
@@ -140,7 +142,10 @@ def repeat(x: Tensor, repeats: Any, /, axis: int | None = None) -> Tensor:
         raise InvalidArgumentError("repeat: repeats cannot be negative")
     if known is not None and known.size == 1:
         times = int(known.item())
+        within_limit("repeat", "the length of the result", (static([size])[0] or 1) * times)
         return gathered(x, iota(size * times) // max(times, 1), axis)
+    if known is not None:
+        within_limit("repeat", "the length of the result", sum(known.tolist()))
     counts = expanded(cast(counts, dtypes.int64), [size])
     counts = require(counts, counts >= 0, "repeat: repeats cannot be negative")
     total = op("Sum", counts, ints([0]), shape=()) if known is None else int(known.sum())
@@ -180,12 +185,14 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
             f'pad: mode must be "constant", "edge", "reflect", "symmetric" or "wrap", not {mode!r}'
         )
     widths, values = (_pairs(each, x.ndim) for each in (pad_width, constant_values))
-    if widths.dtype.kind not in "iu":
+    if widths.dtype.kind not in "iu" and not all(type(each) is int for each in widths.flat):
         raise InvalidTypeError(f"pad: widths must be integers, not {pad_width!r}")
     if (widths < 0).any():
         raise InvalidArgumentError(f"pad: widths cannot be negative: {pad_width!r}")
+    dims = static(sizes(x))
+    for size, pair in zip(dims, widths.tolist(), strict=True):
+        within_limit("pad", "a size of the result", (size or 0) + sum(pair))
     if mode == "constant" and 0 < x.ndim <= 6 and (values == values[0, 0]).all():
-        dims = static(sizes(x))
         shape = tuple(
             n if n is None else n + int(sum(w)) for n, w in zip(dims, widths, strict=True)
         )

@@ -1,14 +1,11 @@
 """The kernel of each elementwise function, by dtype."""
 
 import operator
-from typing import Any
-
-import numpy as np
 
 from teletensor._array import composed
 from teletensor._array.broadcasting import Binary, Kernel, Kernels, Unary, through, unchanged
+from teletensor._array.comparing import Comparison
 from teletensor._array.ops import cast
-from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 
 INTEGER = "int uint"
@@ -17,22 +14,6 @@ REAL = "int uint float"
 INEXACT = "float complex"
 NUMBER = "int uint float complex"
 HALF = "float16 bfloat16"
-
-
-class _Comparison(Binary):
-    def _general(self, x1: Any, x2: Any) -> Tensor:
-        return super()._general(_widened(x1, x2), _widened(x2, x1))
-
-
-def _widened(value: Any, other: Any) -> Any:
-    """A scalar that compares exactly with an integer tensor, whose dtype it may not fit."""
-    if type(value) is float and isinstance(other, Tensor) and other.dtype._kind in ("int", "uint"):
-        return np.float64(value)
-    if type(value) is int and isinstance(other, Tensor) and other.dtype._kind in ("int", "uint"):
-        limits = np.iinfo(other.dtype.dtype)
-        if not limits.min <= value <= limits.max:
-            return np.array(np.inf if value > 0 else -np.inf, np.float32)
-    return value
 
 
 def _ordering(name: str) -> Kernels:
@@ -59,12 +40,12 @@ NEGATIVE = Unary("negative", {"int float complex": "Neg", "uint": lambda x: 0 - 
 POSITIVE = Unary("positive", {NUMBER: unchanged})
 ABS = Unary("abs", {"int float": "Abs", "uint bool": unchanged, "complex": composed.magnitude})
 
-EQUAL = _Comparison("equal", {f"{NUMBER} bool string": "Equal"})
-NOT_EQUAL = _Comparison("not_equal", {f"{NUMBER} bool string": "NotEqual"})
-LESS = _Comparison("less", _ordering("Less"))
-LESS_EQUAL = _Comparison("less_equal", _ordering("LessEqual"))
-GREATER = _Comparison("greater", _ordering("Greater"))
-GREATER_EQUAL = _Comparison("greater_equal", _ordering("GreaterEqual"))
+EQUAL = Comparison("equal", {f"{NUMBER} bool string": "Equal"})
+NOT_EQUAL = Comparison("not_equal", {f"{NUMBER} bool string": "NotEqual"})
+LESS = Comparison("less", _ordering("Less"))
+LESS_EQUAL = Comparison("less_equal", _ordering("LessEqual"))
+GREATER = Comparison("greater", _ordering("Greater"))
+GREATER_EQUAL = Comparison("greater_equal", _ordering("GreaterEqual"))
 
 BITWISE_AND = Binary("bitwise_and", {INTEGER: "BitwiseAnd", "bool": "LogicalAnd"})
 BITWISE_OR = Binary("bitwise_or", {INTEGER: "BitwiseOr", "bool": "LogicalOr"})

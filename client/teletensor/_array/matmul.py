@@ -3,14 +3,16 @@
 from functools import lru_cache
 from typing import Any
 
-from teletensor._array.ops import beside, cast, ints, known_shape, op
-from teletensor._array.promotion import check_numeric, operands
+from teletensor._array.ops import beside, cast, constant, ints, known_shape, op
+from teletensor._array.promotion import check_numeric, operands, widened
 from teletensor._array.shapes import broadcast, differ
-from teletensor._array.sizes import shape_vector
+from teletensor._array.sizes import broadcast_op, shape_vector
 from teletensor._core.handle import Dims
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError
+
+_LONG_VECTOR = 4096
 
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:
@@ -22,6 +24,10 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
     if left == () or right == ():
         raise InvalidArgumentError(f"matmul: operands need at least one axis: {left} and {right}")
     shape = None if left is None or right is None else _product_shape(left, right)
+    if shape == () and dtype._kind in ("float", "complex") and _is_long(left, right):
+        with beside("matmul", a, b):  # MatMul's error grows with the length, and Sum's does not.
+            products = broadcast_op("Mul", widened(cast(a, dtype)), widened(cast(b, dtype)))
+            return cast(op("Sum", products, constant([0], dtypes.int32), shape=()), dtype)
     if native and a.dtype is b.dtype and left and right and min(len(left), len(right)) >= 2:
         return _multiply(a, b)
     with beside("matmul", a, b):
@@ -40,6 +46,10 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
         if dropped:
             product = op("Squeeze", product, shape=shape, squeeze_dims=tuple(dropped))
         return cast(product, dtype)
+
+
+def _is_long(left: Any, right: Any) -> bool:
+    return left == right and (left[0] or 0) >= _LONG_VECTOR
 
 
 @lru_cache(maxsize=1024)

@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from teletensor._array import elementwise, reductions
+from teletensor._array import corners, reductions
 from teletensor._array.contractions import paired_vectors
 from teletensor._array.conversion import as_tensor
 from teletensor._array.factorisations import svdvals
 from teletensor._array.joining import stack
 from teletensor._array.ops import cast, composite, known_shape, op
-from teletensor._array.promotion import inexact, promoted, real_of, widened
+from teletensor._array.promotion import for_statistics, inexact, promoted, real_of
 from teletensor._array.rearranging import moveaxis
 from teletensor._array.shapes import Axes, differ, integer, integers, read_axes
 from teletensor._array.sizes import moved, reshaped, sizes, with_axis
@@ -69,25 +69,19 @@ def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     )
 
 
-def _largest(x: Tensor, axis: Axes | None, keepdims: bool) -> Tensor:
-    """`max` of numbers that are not negative, which is 0 if there are none."""
-    reduce = reductions.sum if 0 in (known_shape(x) or ()) else reductions.max
-    return reduce(x, axis=axis, keepdims=keepdims)
-
-
 @composite
 def vector_norm(
     x: Tensor, /, *, axis: Axes | None = None, keepdims: bool = False, ord: float = 2
 ) -> Tensor:
     """The `ord`-norm along `axis`, or of all elements. Order 0 counts those that are not zero."""
-    x = inexact("vector_norm", as_tensor(x))
+    x, wanted = for_statistics("vector_norm", as_tensor(x))
     if isinstance(ord, str):
         raise InvalidArgumentError(f"vector_norm: ord must be a number, not {ord!r}")
     if known_shape(x) is not None:
         read_axes("vector_norm", axis, x.ndim)
-    size = abs(widened(x))
+    size = x if ord == 2 and x.dtype._kind == "float" else abs(x)
     if ord == math.inf:
-        result = _largest(size, axis, keepdims)
+        result = reductions.largest_size(size, axis, keepdims)
     elif ord == -math.inf:
         result = reductions.min(size, axis, keepdims=keepdims)
     elif ord == 0:
@@ -95,10 +89,11 @@ def vector_norm(
     elif ord == 1:
         result = reductions.sum(size, axis, keepdims=keepdims)
     elif ord == 2:
-        result = elementwise.sqrt(reductions.sum(size * size, axis, keepdims=keepdims))
+        result = corners.root(reductions.sum(size * size, axis, keepdims=keepdims))
     else:
-        result = reductions.sum(size ** float(ord), axis, keepdims=keepdims) ** (1 / ord)
-    return cast(result, real_of(x.dtype))
+        total = reductions.sum(corners.power(size, ord), axis, keepdims=keepdims)
+        result = corners.power(total, 1 / ord)
+    return cast(result, real_of(wanted))
 
 
 @composite
@@ -111,7 +106,9 @@ def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | str = "fro
         result = reductions.sum(svdvals(x), axis=-1)
     elif not isinstance(ord, str) and abs(ord) in (1, 2, math.inf):
         parts = svdvals(x) if abs(ord) == 2 else reductions.sum(abs(x), -2 if abs(ord) == 1 else -1)
-        result = _largest(parts, -1, False) if ord > 0 else reductions.min(parts, axis=-1)
+        result = (
+            reductions.largest_size(parts, -1, False) if ord > 0 else reductions.min(parts, axis=-1)
+        )
     else:
         raise InvalidArgumentError(f"matrix_norm: {ord!r} is not the order of a matrix norm")
     return with_axis(with_axis(result, -1), -1) if keepdims else result

@@ -7,8 +7,16 @@ from typing import Any
 from teletensor._array import elementwise as xp, reductions, special
 from teletensor._array.broadcasting import Unary
 from teletensor._array.conversion import as_tensor
-from teletensor._array.ops import cast, composite, constant, context_of, known_shape, op, ops
-from teletensor._array.promotion import inexact, promoted, widened
+from teletensor._array.ops import (
+    cast,
+    composite,
+    constant,
+    context_of,
+    known_shape,
+    op,
+    ops,
+)
+from teletensor._array.promotion import for_statistics, inexact, promoted, widened
 from teletensor._array.shapes import (
     Axes,
     count,
@@ -17,6 +25,7 @@ from teletensor._array.shapes import (
     integers,
     read_axes,
     read_axis,
+    within_limit,
 )
 from teletensor._array.sizes import moved, reshaped, sizes
 from teletensor._core.tensor import Tensor
@@ -80,12 +89,12 @@ def layer_norm(
     x: Tensor, /, weight: Any = None, bias: Any = None, *, axis: Axes = -1, eps: float = 1e-5
 ) -> Tensor:
     """`x` with mean 0 and variance 1 along `axis`, times `weight`, plus `bias`."""
-    x = _real("layer_norm", x)
+    x, wanted = for_statistics("layer_norm", as_tensor(x), real=True)
     if known_shape(x) is not None:
         read_axes("layer_norm", axis, x.ndim)
-    centred = widened(x) - reductions.mean(widened(x), axis, keepdims=True)
+    centred = x - reductions.mean(x, axis, keepdims=True)
     variance = reductions.mean(xp.square(centred), axis, keepdims=True) + eps
-    result = cast(centred * op("Rsqrt", variance, shape=known_shape(variance)), x.dtype)
+    result = cast(centred * op("Rsqrt", variance, shape=known_shape(variance)), wanted)
     result = result if weight is None else result * weight
     return result if bias is None else result + bias
 
@@ -142,6 +151,7 @@ def _windows(
         margins = tuple(count(name, "padding", each) for each in integers(name, "padding", padding))
         if len(margins) not in (1, 2):
             raise InvalidArgumentError(f"{name}: padding takes one or two widths, not {padding}")
+        within_limit(name, "padding", max(margins), bits=32)
         top, left = margins = (margins * 2)[:2]
         attrs |= {"padding": "EXPLICIT", "explicit_paddings": (0, 0, top, top, left, left, 0, 0)}
     counts: list[int | None] = []
@@ -208,6 +218,7 @@ def _classes(name: str, x: Tensor) -> Tensor:
 def one_hot(indices: Tensor, /, depth: int, *, dtype: Any = None, axis: int = -1) -> Tensor:
     """A new axis of size `depth`, with a 1 at each index. An index out of range gives zeros."""
     indices, depth = _classes("one_hot", as_tensor(indices)), count("one_hot", "depth", depth)
+    within_limit("one_hot", "depth", depth, bits=32)
     wanted = context_of(indices)._default_float if dtype is None else as_dtype(dtype)
     shape = known_shape(indices)
     if shape is not None or axis != -1:
@@ -238,11 +249,11 @@ def cross_entropy(logits: Tensor, labels: Tensor, /, *, reduction: str = "mean")
             f"do not fit logits of shape {known_shape(logits)}"
         )
     rows = math.prod(dims[:-1])
-    scores = reshaped(logits, [rows, dims[-1]])
+    scores = reshaped(widened(logits), [rows, dims[-1]])
     if soft:
         kernel, targets = (
             "SoftmaxCrossEntropyWithLogits",
-            reshaped(cast(labels, logits.dtype), [rows, dims[-1]]),
+            reshaped(cast(labels, scores.dtype), [rows, dims[-1]]),
         )
     else:
         kernel, targets = (
@@ -252,8 +263,9 @@ def cross_entropy(logits: Tensor, labels: Tensor, /, *, reduction: str = "mean")
     shape = known_shape(scores) or ()
     losses = ops(kernel, scores, targets, shapes=[shape[:1], shape])[0]
     if reduction == "none":
-        return reshaped(losses, dims[:-1])
-    return reductions.mean(losses) if reduction == "mean" else reductions.sum(losses)
+        return cast(reshaped(losses, dims[:-1]), logits.dtype)
+    total = reductions.mean(losses) if reduction == "mean" else reductions.sum(losses)
+    return cast(total, logits.dtype)
 
 
 __all__ = [

@@ -1,17 +1,20 @@
 """Gives Tensor its operators."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from teletensor._array import kernels as table
+from teletensor._array.augmented import note_operator
 from teletensor._array.broadcasting import Unary
 from teletensor._array.matmul import matmul
-from teletensor._array.ops import cast
+from teletensor._array.ops import cast, op
 from teletensor._array.promotion import OPERAND_TYPES
-from teletensor._array.shapes import incompatible
-from teletensor._array.views import before_write, write
+from teletensor._array.shapes import incompatible, is_vague
+from teletensor._array.sizes import shape_vector
+from teletensor._array.writes import Write, perform
 from teletensor._core.convert import fits
-from teletensor._core.tensor import Tensor
+from teletensor._core.tensor import Tensor, is_numpy_scalar, snapshot
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 Operator = Callable[[Tensor, Any], Any]
@@ -44,6 +47,7 @@ _UNARY = {
     "abs": table.ABS,
     "invert": table.BITWISE_INVERT,
 }
+_FAIL_ON_INTEGERS = ("floor_divide", "remainder", "pow")  # By zero, or to a negative power.
 
 
 def _matmul(self: Tensor, other: Any) -> Any:
@@ -56,26 +60,45 @@ def _reflected_matmul(self: Tensor, other: Any) -> Any:
 
 def _in_place(name: str, operator: Operator) -> Operator:
     def update(self: Tensor, other: Any) -> Any:
+        if not isinstance(other, OPERAND_TYPES):
+            return NotImplemented
+        if isinstance(other, Tensor) and type(other) is not Tensor and other is not self:
+            other = snapshot(other)  # A view or a variable is read now, before the write.
+        change = partial(_storable, name, operator, other)
         # NumPy gives a scalar for a sum or an element, and scalars do not change.
-        if type(self) is Tensor and self._handle.shape == () and not hasattr(self, "_is_array"):
-            return operator(self, other)
-        before_write(self)
-        result = operator(self, other)
-        if result is NotImplemented:
-            return result
-        old, new = self._handle, result._handle
-        if new.dtype is not old.dtype:
-            if not fits(new.dtype._kind, old.dtype):
-                raise InvalidTypeError(f"{name}: cannot store {new.dtype} in place in {old.dtype}")
-            new = cast(result, old.dtype)._handle
-        if new.shape != old.shape and incompatible(new.shape, old.shape):
-            raise InvalidArgumentError(
-                f"{name}: cannot store shape {new.shape} in place in shape {old.shape}"
-            )
-        write(self, new)
-        return self
+        if is_numpy_scalar(self):
+            result = operator(self, other)
+        else:
+            risky = (name in _FAIL_ON_INTEGERS and self.dtype._kind != "float") or _is_vague(other)
+            perform(result := self, Write(change, other, None, risky))
+        if hasattr(self, "_statement"):
+            note_operator(self, result, change)
+        return result
 
     return update
+
+
+def _is_vague(operand: Any) -> bool:
+    """Whether only the worker can tell if its shape fits."""
+    return isinstance(operand, Tensor) and is_vague(operand._handle.shape)
+
+
+def _storable(name: str, operator: Operator, other: Any, x: Tensor) -> Tensor:
+    """`operator(x, other)`, with the dtype and shape of `x`."""
+    result: Tensor = operator(x, other)
+    old, new = x._handle, result._handle
+    if new.dtype is not old.dtype:
+        if not fits(new.dtype._kind, old.dtype):
+            raise InvalidTypeError(f"{name}: cannot store {new.dtype} in place in {old.dtype}")
+        result = cast(result, old.dtype)
+    if new.shape != old.shape and incompatible(new.shape, old.shape):
+        raise InvalidArgumentError(
+            f"{name}: cannot store shape {new.shape} in place in shape {old.shape}"
+        )
+    if _is_vague(result) and isinstance(other, Tensor) and other._handle.shape != ():
+        # The operand may have made it larger, and then this fails.
+        result = op("BroadcastTo", result, shape_vector(x), shape=old.shape)
+    return result
 
 
 def _unary(function: Unary) -> Callable[[Tensor], Tensor]:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from teletensor._array import layouts
 from teletensor._core.attr_values import read_attr
 from teletensor._core.device import Backend, Device
 from teletensor._core.dispatch import dispatch, place
@@ -19,7 +20,7 @@ from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType
-from teletensor._wire.errors import CHECK_PREFIX, InvalidArgumentError
+from teletensor._wire.errors import CHECK_PREFIX, InvalidArgumentError, ValueOverflowError
 
 Input = Tensor | list[Tensor]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -71,12 +72,25 @@ def constant(value: Any, dtype: DType) -> Tensor:
 
 @lru_cache(maxsize=4096)
 def _ints(values: Any) -> Constant:
-    return Constant(dtypes.int64, np.array(values, np.int64))
+    try:
+        return Constant(dtypes.int64, np.array(values, np.int64))
+    except OverflowError:
+        raise ValueOverflowError(f"a size does not fit in 64 bits: {values}") from None
 
 
 def ints(values: int | Sequence[int]) -> Tensor:
     """Axes, sizes or indices as an operand."""
     return wrap(_ints(values if isinstance(values, int) else tuple(values)))
+
+
+@lru_cache(maxsize=256)
+def _axis(axis: int) -> Constant:
+    return Constant(dtypes.int32, np.array(axis, np.int32))
+
+
+def axis_operand(axis: int) -> Tensor:
+    """For a gather. A worker must check an int64 axis, which would keep the op from being fused."""
+    return wrap(_axis(axis))
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -109,6 +123,7 @@ def composite(function: Function) -> Function:
     Its results are plain tensors, whatever views or arguments the steps ended on.
     """
     name = function.__name__
+    rule = layouts.RULES.get(name)
 
     @wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -120,9 +135,12 @@ def composite(function: Function) -> Function:
                 tensors += [item for item in each if isinstance(item, Tensor)]
         with beside(name, *tensors):
             result = function(*args, **kwargs)
-            return (
-                _detached(result) if isinstance(result, Tensor) else map_leaves(_detached, result)
-            )
+            if not isinstance(result, Tensor):
+                return map_leaves(_detached, result)
+            result = _detached(result)
+        if rule is not None and any(each._permuted for each in tensors):
+            return layouts.follow(result, rule, *args, **kwargs)
+        return result
 
     return run  # type: ignore[return-value]
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from teletensor._array.conversion import asarray, target_device
 from teletensor._array.shapes import integer
+from teletensor._core.convert import with_numpy_arrays
 from teletensor._core.device import Device
 from teletensor._core.nest import map_leaves
 from teletensor._core.scope import current_scope, scoped
@@ -67,7 +68,7 @@ def _load(
 ) -> None:
     def upload(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor | np.generic) and hasattr(leaf, "__array__"):
-            leaf = np.asarray(leaf)
+            leaf = np.asarray(with_numpy_arrays(leaf))
         numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUTmM"
         return asarray(leaf, device=device) if numeric or isinstance(leaf, Tensor) else leaf
 

@@ -79,6 +79,19 @@ def widened(x: Tensor) -> Tensor:
     return cast(x, dtypes.float32) if x.dtype._kind == "float" and x.dtype.itemsize < 4 else x
 
 
+def for_statistics(name: str, x: Tensor, *, real: bool = False) -> tuple[Tensor, DType]:
+    """`x` in a float that holds it exactly, as far as one can, and the dtype of the result.
+
+    In `float32`, 1700000000 and 1700000010 are the same number.
+    """
+    check_numeric(name, x.dtype, real=real)
+    if x.dtype._kind in ("float", "complex"):
+        return widened(x), x.dtype
+    result = context_of(x)._default_float
+    is_wide = x.dtype.itemsize > 2 or result is dtypes.float64
+    return cast(x, dtypes.float64 if is_wide else dtypes.float32), result
+
+
 def promoted(name: str, *values: Any) -> list[Tensor]:
     """`values` as tensors of one dtype."""
     tensors, dtype = operands(name, *values)
@@ -140,6 +153,11 @@ def operands(name: str, *values: Any) -> tuple[list[Tensor], DType]:
     tensors = {i: convert(value, None) for i, value in enumerate(values) if not is_scalar(value)}
     tensors = tensors or {0: convert(values[0], None)}
     dtype = promote(name, *(tensor.dtype for tensor in tensors.values()))
+    for i, tensor in tensors.items():
+        # A list's floats must not pass through the default float on their way to a wider dtype.
+        is_list = isinstance(values[i], list | tuple)
+        if is_list and tensor.dtype is not dtype and tensor.dtype._kind in ("float", "complex"):
+            tensors[i] = convert(values[i], dtype)
     scalars = {i: value for i, value in enumerate(values) if i not in tensors}
     for value in scalars.values():
         dtype = with_scalar(name, dtype, value, default_float)

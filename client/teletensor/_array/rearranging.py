@@ -8,11 +8,12 @@ import numpy as np
 
 from teletensor._array.conversion import as_tensor
 from teletensor._array.indexing import slice_view
+from teletensor._array.layouts import layout_of
 from teletensor._array.ops import beside, known_shape, op
 from teletensor._array.shapes import Axes, integers, read_axes, read_axis
 from teletensor._array.sizes import shape_vector, transposed, vector, with_axis
 from teletensor._array.slicing import Span
-from teletensor._array.views import Cut, View, layout_of, view
+from teletensor._array.views import Cut, View, view
 from teletensor._core.handle import Dims
 from teletensor._core.tensor import Tensor
 from teletensor._wire.errors import CopyNeededError, InvalidArgumentError
@@ -58,7 +59,11 @@ def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = Non
             copy = True
     elif copy is None and isinstance(x, View):  # With unknown sizes, only reshapes are sure to fit.
         copy = any(cut.write is not _restore_shape for cut in x._cuts())
-    return read(x) if copy else view(x, Cut(read, _restore_shape), lambda _: layout)
+    if copy:
+        # A contiguous slice may share its base's memory, which a copy must let go of.
+        shares = isinstance(x, View) and (layout is None or layout.flags.c_contiguous)
+        return read(x.copy() if shares else x)
+    return view(x, Cut(read, _restore_shape), lambda _: layout)
 
 
 def expand_dims(x: Tensor, /, axis: Axes = 0) -> Tensor:
@@ -102,7 +107,7 @@ def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
     order = read_axes("permute_dims", given, len(given))
     back = [order.index(axis) for axis in range(len(order))]
     cut = Cut(lambda whole: transposed(whole, order), lambda _, part: transposed(part, back))
-    return view(x, cut, lambda array: array.transpose(order))
+    return view(x, cut, lambda array: array.transpose(order), permutes=True)
 
 
 def transpose(x: Tensor, /, axes: Sequence[int] | None = None) -> Tensor:

@@ -5,11 +5,12 @@ import math
 from functools import lru_cache
 from typing import Any
 
-from teletensor._array import elementwise
+from teletensor._array import corners, elementwise
+from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor
 from teletensor._array.joining import concat
 from teletensor._array.ops import cast, composite, constant, ints, known_shape, op, require
-from teletensor._array.promotion import check_numeric, inexact, promoted, real_of, widened
+from teletensor._array.promotion import check_numeric, for_statistics, promoted, real_of, widened
 from teletensor._array.shapes import Axes, count, integers, read_axes, read_axis
 from teletensor._array.sizes import (
     Size,
@@ -97,8 +98,12 @@ def mean(
 ) -> Tensor:
     """The mean along `axis`, or of all elements. That of integers is a float."""
     x = as_tensor(x)
-    x = inexact("mean", x if dtype is None else cast(x, as_dtype(dtype)))
-    return cast(_reduce("mean", "Mean", widened(x), axis, keepdims), x.dtype)
+    x, wanted = for_statistics("mean", x if dtype is None else cast(x, as_dtype(dtype)))
+    return cast(_reduce("mean", "Mean", x, axis, keepdims), wanted)
+
+
+def _squared(x: Tensor) -> Tensor:
+    return elementwise.square(abs(x) if x.dtype._kind == "complex" else x)
 
 
 def _variance(
@@ -106,18 +111,21 @@ def _variance(
 ) -> Tensor:
     if correction and ddof:
         raise InvalidArgumentError(f"{name}: correction and ddof are one argument; give either")
-    x = inexact(name, as_tensor(x))
-    centred = widened(x) - _reduce(name, "Mean", widened(x), axis, keepdims=True)
-    squares = elementwise.square(abs(centred) if x.dtype._kind == "complex" else centred)
+    x, wanted = for_statistics(name, as_tensor(x))
+    centred = x - _reduce(name, "Mean", x, axis, keepdims=True)
+    # The mean was rounded, which adds the square of its error. Without this, equal values would
+    # not always have a variance of 0.
+    excess = _squared(_reduce(name, "Mean", centred, axis, keepdims))
+    excess = select(excess < math.inf, op("StopGradient", excess, shape=known_shape(excess)), 0)
+    result = _reduce(name, "Mean", _squared(centred), axis, keepdims)
+    result = elementwise.maximum(result - excess, 0)
     if correction or ddof:
-        size, total = _reduced_count(name, x, axis), _reduce(name, "Sum", squares, axis, keepdims)
-        size = cast(size, total.dtype) if isinstance(size, Tensor) else size
+        size = _reduced_count(name, x, axis)
+        size = cast(size, result.dtype) if isinstance(size, Tensor) else size
         freedom = size - float(correction or ddof)
         maximum = elementwise.maximum if isinstance(freedom, Tensor) else builtins.max
-        result = total / maximum(freedom, 0)
-    else:
-        result = _reduce(name, "Mean", squares, axis, keepdims)
-    return cast(elementwise.sqrt(result) if name == "std" else result, real_of(x.dtype))
+        result = result * size / maximum(freedom, 0)
+    return cast(corners.root(result) if name == "std" else result, real_of(wanted))
 
 
 @composite
@@ -174,6 +182,11 @@ def min(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Te
     """The smallest element along `axis`, or of all. It is NaN if any is."""
     x = _ordered("min", as_tensor(x), axis)
     return _reduce("min", "All" if x.dtype is dtypes.bool else "Min", x, axis, keepdims)
+
+
+def largest_size(x: Tensor, axis: Axes | None, keepdims: bool) -> Tensor:
+    """`max` of floats that are not negative, which is 0 if there are none."""
+    return elementwise.maximum(_reduce("max", "Max", x, axis, keepdims), 0)
 
 
 def _position(name: str, kernel: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
@@ -244,7 +257,10 @@ def _running(
         raise InvalidArgumentError(f"{name}: needs an axis for shape {known_shape(x)}")
     x = _working(flattened(x) if axis is None else x, wanted)
     axis = read_axis(name, axis or 0, x.ndim)
-    result = op(kernel, x, ints(axis), shape=known_shape(x))
+    if kernel == "Cumprod":
+        result = corners.running_product(x, ints(axis))
+    else:
+        result = op(kernel, x, ints(axis), shape=known_shape(x))
     if include_initial:
         dims = sizes(x)
         dims[axis] = 1

@@ -7,7 +7,12 @@ from itertools import zip_longest
 from typing import Any
 
 from teletensor._core.handle import Shape
-from teletensor._wire.errors import AxisError, InvalidArgumentError, InvalidTypeError
+from teletensor._wire.errors import (
+    AxisError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    ValueOverflowError,
+)
 
 Axes = int | Iterable[int]
 
@@ -23,6 +28,11 @@ def broadcast(name: str, *shapes: Shape) -> Shape:
             raise InvalidArgumentError(f"{name}: shapes do not broadcast: {listed}")
         result.append(sizes.pop() if sizes else None if None in dims else 1)
     return tuple(reversed(result)) if len(known) == len(shapes) else None
+
+
+def is_vague(shape: Shape) -> bool:
+    """Whether the rank or a dimension is unknown."""
+    return shape is None or None in shape
 
 
 def differ(first: int | None, second: int | None) -> bool:
@@ -54,13 +64,22 @@ def count(name: str, what: str, value: Any) -> int:
     number = integer(name, what, value)
     if number < 0:
         raise InvalidArgumentError(f"{name}: {what} cannot be negative, but is {number}")
-    return number
+    return within_limit(name, what, number)
+
+
+def within_limit(name: str, what: str, size: int, bits: int = 64) -> int:
+    """`size`, which a kernel is to take as a signed integer of so many bits."""
+    limit = (1 << bits - 1) - 1
+    if size > limit:
+        raise ValueOverflowError(f"{name}: {what} is {size}, and the limit is {limit}")
+    return size
 
 
 def read_shape(name: str, shape: Any) -> tuple[int, ...]:
     dims = integers(name, "a dimension", shape)
     if any(dim < 0 for dim in dims):
         raise InvalidArgumentError(f"{name}: shape {dims} has a negative dimension")
+    within_limit(name, "a dimension", max(dims, default=0))
     return dims
 
 

@@ -4,8 +4,8 @@ from functools import lru_cache
 from types import EllipsisType
 from typing import Any, NamedTuple
 
-from teletensor._array.ops import ints, known_shape, op
-from teletensor._array.sizes import Size, iota, reshaped, scalar, sizes, vector
+from teletensor._array.ops import axis_operand, ints, known_shape, op
+from teletensor._array.sizes import Size, iota, reshaped, sizes, vector
 from teletensor._core.handle import Shape
 from teletensor._core.tensor import Tensor
 from teletensor._wire.errors import InvalidIndexError, OutOfRangeError
@@ -126,7 +126,7 @@ def gathered(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """The elements at `indices`, none negative, along `axis`, which is not negative either."""
     outer, inner = known_shape(x), known_shape(indices)
     shape = None if outer is None or inner is None else (*outer[:axis], *inner, *outer[axis + 1 :])
-    return op("GatherV2", x, indices, scalar(axis), shape=shape)
+    return op("GatherV2", x, indices, axis_operand(axis), shape=shape)
 
 
 def _axis_by_axis(x: Tensor, key: BasicKey) -> Tensor:

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from teletensor._array import elementwise, reductions
 from teletensor._array.broadcasting import select
+from teletensor._array.comparing import comparable, differ_in_sign
 from teletensor._array.composed import bits, imaginary_part, real_part
 from teletensor._array.conversion import as_tensor
-from teletensor._array.indexing import take, true_positions
+from teletensor._array.indexing import take
 from teletensor._array.joining import concat
-from teletensor._array.ops import cast, composite, constant, known_shape, op, ops
-from teletensor._array.promotion import check_numeric, promoted
+from teletensor._array.masks import true_positions
+from teletensor._array.ops import axis_operand, cast, composite, constant, known_shape, op, ops
+from teletensor._array.promotion import check_numeric
 from teletensor._array.shapes import read_axis
 from teletensor._array.sizes import (
     element_count,
@@ -57,7 +59,7 @@ def _keys(x: Tensor) -> Tensor:
 
 
 def _along_rows(rows: Tensor, order: Tensor) -> Tensor:
-    return op("GatherV2", rows, order, scalar(1), shape=known_shape(rows), batch_dims=1)
+    return op("GatherV2", rows, order, axis_operand(1), shape=known_shape(rows), batch_dims=1)
 
 
 def _order(rows: Tensor, descending: bool) -> Tensor:
@@ -108,12 +110,18 @@ def searchsorted(
     """Where each of `x2` would go in the sorted vector `x1`, or in `x1[sorter]`."""
     if side not in ("left", "right"):
         raise InvalidArgumentError(f'searchsorted: side must be "left" or "right", not {side!r}')
-    table, values = promoted("searchsorted", x1, x2)
-    check_numeric("searchsorted", table.dtype, real=True)
+    (table, values), dtype = comparable("searchsorted", x1, x2)
+    check_numeric("searchsorted", dtype, real=True)
     if table.ndim != 1:
         raise InvalidArgumentError(f"searchsorted: x1 must be a vector, not {known_shape(table)}")
     table = table if sorter is None else take(table, sorter)
-    rows = [with_axis(_keys(each), 0) for each in (table, flattened(values))]
+    if differ_in_sign(table, values):
+        # A value that the table's dtype cannot hold goes before all of it, or after.
+        beyond = 0 if values.dtype._kind == "int" else scalar(sizes(table)[0])
+        wide = dtypes.uint64 if values.dtype._kind == "int" else dtypes.int64
+        places = searchsorted(cast(table, wide), cast(values, wide), side)
+        return select(cast(values, dtypes.int64) < 0, beyond, places)
+    rows = [with_axis(_keys(cast(each, dtype)), 0) for each in (table, flattened(values))]
     kernel = "LowerBound" if side == "left" else "UpperBound"
     return _shaped_like(op(kernel, *rows, shape=None, out_type=dtypes.int64), values)
 
@@ -131,9 +139,9 @@ def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
 @composite
 def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` is among those of `x2`."""
-    values, table = promoted("isin", x1, x2)
+    (values, table), dtype = comparable("isin", x1, x2)
     table = flattened(table)
-    if table.dtype._kind in ("complex", "string"):
+    if dtype._kind in ("complex", "string"):
         found = reductions.any(with_axis(values, -1) == table, axis=-1)
     else:
         table = sort(table)

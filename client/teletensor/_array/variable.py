@@ -6,6 +6,7 @@ from teletensor._array.conversion import asarray
 from teletensor._array.ops import cast, known_shape, ops, signature_of
 from teletensor._array.shapes import check_broadcasts_to
 from teletensor._array.sizes import expanded
+from teletensor._array.writes import writer_of
 from teletensor._core.convert import fits, to_array
 from teletensor._core.device import Device
 from teletensor._core.dispatch import VariableHandle
@@ -118,7 +119,9 @@ class Variable(Tensor):
             check_broadcasts_to(name, shape, self.shape)
             with DeviceScope(self._resource.device):
                 value = expanded(value, self.shape)
-        ops(kernel, self._resource, cast(value, self.dtype), shapes=[], **attrs)
+        value = cast(value, self.dtype)
+        with writer_of(self).lock:  # Or it could come between another thread's read and write.
+            ops(kernel, self._resource, value, shapes=[], **attrs)
         return self
 
     def __deepcopy__(self, memo: object) -> "Variable":

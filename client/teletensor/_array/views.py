@@ -5,21 +5,25 @@ base has been written to.
 """
 
 import sys
+import threading
 import weakref
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, NamedTuple, cast
+from functools import cache
+from typing import NamedTuple
 
-import numpy as np
-
-from teletensor._array.ops import known_shape, op, ops
-from teletensor._array.sizes import filled, sizes
-from teletensor._core.dispatch import VariableHandle
+from teletensor._array.layouts import Strided, layout_of
+from teletensor._core import restorations
+from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Handle, Symbol
-from teletensor._core.scope import DeviceScope, current_scope, scoped
-from teletensor._core.tensor import Tensor, move, wrap
-from teletensor._wire import dtypes
+from teletensor._core.restorations import is_outdated
+from teletensor._core.scope import current_scope, scoped
+from teletensor._core.signature import Signature
+from teletensor._core.tensor import Tensor, as_array, move, wrap
 from teletensor._wire.codec import Array
+from teletensor._wire.dtypes import DType
+
+_NUMBERS = ("bool", "int", "uint", "float", "complex")
+_first_view = threading.Lock()
 
 
 class Cut(NamedTuple):
@@ -34,45 +38,49 @@ class _Path(NamedTuple):
     before: "_Path | None"
 
 
-class View(Tensor):
-    __slots__ = ("_base", "_layout", "_path", "_source", "_value")
+class View(Strided):
+    __slots__ = ("_base", "_held", "_path")
 
     _base: Tensor | None  # None once nothing else can see the base; then this is one itself.
     _path: _Path | None
-    _value: Handle
-    _source: "weakref.ref[Handle]"  # The base's value that `_value` was cut from.
-    _layout: Array | None
+    # Its value, and the base's that it was cut from. They are one field, so that threads that
+    # race to set them cannot pair an old value with a new source.
+    _held: tuple[Handle, "weakref.ref[Handle]"]
 
     @property
     def _handle(self) -> Handle:
-        if self._base is not None and self._source() is not (current := self._base._handle):
-            # A trace that merely reads a real view must not leave a symbol in it.
-            handler = current_scope().handler
-            if handler is not None and handler.tracing and not isinstance(self._value, Symbol):
-                handler = handler if isinstance(current, Symbol) else None
-            with scoped(device=self._value.device, handler=handler):
-                part = wrap(current)
-                for cut in self._cuts():
-                    part = cut.read(part)
-                assert self._value.device is not None
-                self._value = move(part._handle, self._value.device)
-            self._source = weakref.ref(current)
-        return self._value
+        value, source = self._held
+        base = self._base
+        if base is not None:
+            current = base._handle
+            if source() is not current or (restorations.latest and is_outdated(value, current)):
+                return self._cut_again(current)
+        return value
 
     @_handle.setter
     def _handle(self, value: Handle) -> None:
-        if self._base is not None:
-            cuts, home = self._cuts(), self._base.device
-            with DeviceScope(home if home._runs_ops else value.device):
-                part = _written(wrap(self._base._handle), cuts, wrap(value))
-                if shared := is_shared(self._base):
-                    nothing = filled(sizes(part), False, dtypes.bool)
-                    all_of_it = filled(sizes(wrap(value)), True, dtypes.bool)
-                    store_part(self._base, part, _written(nothing, cuts, all_of_it))
-            if not shared:
-                self._base._handle = move(part._handle, home)
-            self._source = weakref.ref(self._base._handle)
-        self._value = value
+        """Call it once the base has the matching value."""
+        self._held = value, weakref.ref(value if self._base is None else self._base._handle)
+
+    def copy(self) -> Tensor:
+        """A tensor with the same value, which lets go of the base and its memory."""
+        handle, base = self._handle, self._base
+        is_whole = base is not None and 0 < handle.known_bytes == base._handle.known_bytes
+        if is_whole or not self.device._runs_ops or handle.dtype._kind not in _NUMBERS:
+            return super().copy()
+        (made,) = dispatch(_snapshot(handle.dtype), (handle,), (handle.shape,), self.device)
+        return as_array(wrap(made))
+
+    def _cut_again(self, current: Handle) -> Handle:
+        old, handler = self._held[0], current_scope().handler
+        # A trace that merely reads a real view must not leave a symbol in it.
+        if handler is not None and handler.tracing and not isinstance(old, Symbol):
+            handler = handler if isinstance(current, Symbol) else None
+        assert old.device is not None
+        with scoped(device=old.device, handler=handler):
+            value = move(read_through(wrap(current), self._cuts())._handle, old.device)
+        self._held = value, weakref.ref(current)
+        return value
 
     def _cuts(self) -> list[Cut]:
         cuts, path = [], self._path
@@ -82,27 +90,27 @@ class View(Tensor):
         return cuts[::-1]
 
 
-def _written(base: Tensor, cuts: list[Cut], part: Tensor) -> Tensor:
-    wholes = [base]
+@cache
+def _snapshot(dtype: DType) -> Signature:
+    """Unlike `Identity`, this op copies. It has no gradient in TensorFlow."""
+    return Signature("Snapshot", {"T": dtype}, 1, (dtype,), gradient=lambda _, gradient: [gradient])
+
+
+def read_through(whole: Tensor, cuts: list[Cut]) -> Tensor:
+    """The part that `cuts` lead to."""
+    for cut in cuts:
+        whole = cut.read(whole)
+    return whole
+
+
+def write_through(whole: Tensor, cuts: list[Cut], part: Tensor) -> Tensor:
+    """`whole`, with `part` in place of what `cuts` lead to."""
+    wholes = [whole]
     for cut in cuts[:-1]:
         wholes.append(cut.read(wholes[-1]))
-    for cut, whole in zip(reversed(cuts), reversed(wholes), strict=True):
-        part = cut.write(whole, part)
+    for cut in reversed(cuts):
+        part = cut.write(wholes.pop(), part)
     return part
-
-
-def is_shared(x: Tensor) -> bool:
-    """Whether it is a variable with parts that other clients may be updating."""
-    handle = x._handle
-    return type(handle) is VariableHandle and handle.resource.variable.shared and handle.shape != ()
-
-
-def store_part(variable: Tensor, updated: Tensor, mask: Tensor) -> None:
-    """Assigning all of `updated` would undo what other clients have done outside `mask`."""
-    where = op("Where", mask, shape=(None, variable.ndim))
-    parts = op("GatherNd", updated, where, shape=(None,))
-    resource = wrap(cast(VariableHandle, variable._handle).resource)
-    ops("ResourceScatterNdUpdate", resource, where, parts, shapes=[], use_locking=True)
 
 
 def _base_references(view: View) -> int:
@@ -118,60 +126,39 @@ def _references_when_alone() -> int:
 _ALONE = _references_when_alone()
 
 
-@lru_cache(maxsize=1024)
-def _contiguous(shape: Any) -> Array | None:
-    if shape is None or None in shape:
-        return None
-    strides = np.cumprod((1, *shape[:0:-1]))[::-1][: len(shape)]
-    try:
-        return np.lib.stride_tricks.as_strided(np.zeros(1, bool), shape, strides.tolist())
-    except ValueError:
-        return None
+def base_of(x: Tensor) -> Tensor:
+    return x._base if isinstance(x, View) and x._base is not None else x
 
 
-def layout_of(x: Tensor) -> Array | None:
-    """An array with the strides that NumPy would give `x`, and no memory. Never read it.
-
-    It tells which reshapes are views in NumPy, and which are copies.
-    """
-    return x._layout if isinstance(x, View) else _contiguous(known_shape(x))
-
-
-def view(x: Tensor, cut: Cut, in_numpy: Callable[[Array], Array]) -> Tensor:
+def view(
+    x: Tensor, cut: Cut, in_numpy: Callable[[Array], Array], *, permutes: bool = False
+) -> Tensor:
     """`cut.read(x)`, as a view. `in_numpy` makes the same cut in an array."""
+    # Taken before the value: if another thread writes in between, the view is only cut again.
+    source = weakref.ref(base_of(x)._handle)
     result = object.__new__(View)
-    result._value = cut.read(x)._handle.current()
+    value = cut.read(x)._handle.current()
     layout = layout_of(x)
     result._layout = None if layout is None else in_numpy(layout)
+    result._permuted = permutes or x._permuted
     if isinstance(x, View) and x._base is not None and _base_references(x) == _ALONE:
-        x._base = x._path = None  # Or `x = x[1:]` in a loop would keep every cut.
+        # Or `x = x[1:]` in a loop would keep every cut.
+        source = weakref.ref(x._handle)
+        x._base = x._path = None
     if isinstance(x, View) and x._base is not None:
         result._base, result._path = x._base, _Path(cut, x._path)
     else:
         result._base, result._path = x, _Path(cut, None)
-    result._source = weakref.ref(result._base._handle)
+    result._held = value, source
     if not hasattr(result._base, "_views"):
-        result._base._views = weakref.WeakValueDictionary()
+        with _first_view:
+            result._base._views = getattr(result._base, "_views", weakref.WeakValueDictionary())
     result._base._views[id(result)] = result
     return result
 
 
-def _base_of(x: Tensor) -> Tensor:
-    return x._base if isinstance(x, View) and x._base is not None else x
-
-
-def before_write(x: Tensor) -> None:
-    base, handler = _base_of(x), current_scope().handler
-    if type(base._handle) is VariableHandle:
-        if isinstance(x, View):  # It is a snapshot, and must not bring old values back.
-            x._source = weakref.ref(x._value)
-    elif handler is not None:
-        handler.check_write(base._handle)
-
-
-def write(x: Tensor, value: Handle) -> None:
-    """Points `x` at `value`, on its own device."""
-    x._handle = move(value, x.device)
-    if current_scope().handler is not None:  # A tape must see the new cuts while it is recording.
-        for each in list(getattr(_base_of(x), "_views", {}).values()):
+def cut_views_again(base: Tensor) -> None:
+    """Brings the views of `base` up to date now, and not when they are next read."""
+    for reference in base._views.valuerefs() if hasattr(base, "_views") else ():
+        if (each := reference()) is not None:
             each._handle  # noqa: B018

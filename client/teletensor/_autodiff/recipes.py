@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from teletensor._autodiff.widening import with_wide_sums
 from teletensor._core.device import Backend, Device
 from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Constant, Handle, Shape, literal
@@ -129,7 +130,7 @@ def recipe_for(context: Backend, key: Key) -> Recipe:
 
 
 def _learn(context: Backend, key: Key, graph: pb.Graph) -> Recipe:
-    recipe = Recipe(context, key, graph)
+    recipe = Recipe(context, key, with_wide_sums(graph))
     with _lock:
         if len(_recipes) >= _MAX_RECIPES:
             del _recipes[next(iter(_recipes))]

@@ -7,13 +7,14 @@ from typing import Any, Self
 
 from teletensor._array.conversion import asarray
 from teletensor._array.creation import ones_like
-from teletensor._array.ops import known_shape, signature_of
+from teletensor._array.ops import known_shape
 from teletensor._array.shapes import check_broadcasts_to
 from teletensor._array.sizes import expanded
 from teletensor._autodiff.records import Record
 from teletensor._autodiff.rules import is_differentiable, is_trainable, registered
+from teletensor._autodiff.widening import Total
 from teletensor._core.device import Device
-from teletensor._core.dispatch import Handler, dispatch
+from teletensor._core.dispatch import Handler
 from teletensor._core.handle import Handle, Shape
 from teletensor._core.nest import aligned, leaves, map_leaves
 from teletensor._core.scope import Block, DeviceScope, current_scope, enter_scope
@@ -128,7 +129,7 @@ class GradientTape(Block):
             if not reached.isdisjoint(record.inputs):
                 records.append(record)
                 reached.update(ref for ref in record.outputs if ref is not None)
-        sums: dict[Any, Handle] = {}
+        sums: dict[Any, Total] = {}
         for tensor, weight in zip(targets, weights, strict=True):
             watched = tensor._handle.ref in self._watched or getattr(tensor, "trainable", False)
             if watched and tensor._handle.ref in reached:
@@ -139,15 +140,16 @@ class GradientTape(Block):
         while records:
             record = records.pop()
             # A gradient is complete by now, and is let go unless it was asked for.
-            incoming = [sums.get(r) if r in wanted else sums.pop(r, None) for r in record.outputs]
-            if any(incoming):
+            totals = [sums.get(r) if r in wanted else sums.pop(r, None) for r in record.outputs]
+            if any(totals):
+                incoming = [None if each is None else each.result() for each in totals]
                 needed = tuple([ref in reached for ref in record.inputs])
                 for ref, part in zip(record.inputs, record.backward(incoming, needed), strict=True):
                     if part is not None:
                         _accumulate(sums, ref, part)
 
         def result(source: Tensor) -> Tensor | None:
-            return wrap(found) if (found := sums.get(self._ref_of(source))) else None
+            return wrap(found.result()) if (found := sums.get(self._ref_of(source))) else None
 
         return map_leaves(result, sources)
 
@@ -174,9 +176,8 @@ def _seed(target: Tensor, weight: Any) -> Handle:
         return seed._handle.current()
 
 
-def _accumulate(sums: dict[Any, Handle], ref: Any, part: Handle) -> None:
-    earlier = sums.get(ref)
-    if earlier is not None:
-        add = signature_of("AddV2", (part.dtype._code,) * 2)
-        part = dispatch(add, (earlier, part), (earlier.shape or part.shape,), earlier.device)[0]
-    sums[ref] = part
+def _accumulate(sums: dict[Any, Total], ref: Any, part: Handle) -> None:
+    if ref in sums:
+        sums[ref].add(part)
+    else:
+        sums[ref] = Total(part)

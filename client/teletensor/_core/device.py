@@ -79,6 +79,17 @@ class Device:
         """A snapshot of `array`, as `dtype`."""
         raise NotImplementedError
 
+    def _guard_write(self, old: Handle, new: Handle, operand: Handle | None, began: int) -> None:
+        """Has `new` fall back to `old` if it fails, unless it is `operand` that has failed.
+
+        The ops that made `new` of the two have ids above `began`.
+        """
+        operands = iter(() if operand is None else self._parts(operand))
+        for device, before, after in zip(
+            self._members(), self._parts(old), self._parts(new), strict=False
+        ):
+            device._guard_write(before, after, next(operands, None), began)
+
     def _plain(self, handle: Handle, device: "Device | None") -> Handle:
         """`handle`, or for a custom device's, an ordinary copy. That is on `device` if given."""
         return handle

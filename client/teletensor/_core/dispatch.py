@@ -35,6 +35,11 @@ class Handler:
         if self.outer is not None:
             self.outer.check_write(handle)
 
+    def note_write(self, old: Handle, new: Handle, part: Handle) -> None:
+        """A tensor went from `old` to `new`, through a view or itself, whose value is `part`."""
+        if self.outer is not None:
+            self.outer.note_write(old, new, part)
+
 
 class VariableHandle(Handle):
     """A variable where a value is expected. Each op that takes it reads it afresh."""

@@ -34,7 +34,14 @@ current_scope = _scope.get
 
 
 def enter_scope(**changes: Any) -> None:
-    """For the `__enter__` of a `Block`, as its last step."""
+    """For the `__enter__` of a `Block`, as its last step.
+
+    Spell the keywords out: Ctrl-C can be raised as a call with `**` returns.
+    """
+    _enter(changes)
+
+
+def _enter(changes: dict[str, Any]) -> None:
     outer = _scope.get()
     inner = Scope(outer.context, outer.device, outer.executor, outer.handler)
     inner.outer = outer
@@ -77,7 +84,7 @@ class scoped(Block, ContextDecorator):
         self._changes = changes
 
     def __enter__(self) -> None:
-        enter_scope(**self._changes)
+        _enter(self._changes)
 
 
 class _Contexts:

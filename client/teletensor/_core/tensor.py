@@ -34,11 +34,14 @@ class Tensor(TensorApi):
     Operations on it are queued and return at once. `.numpy()` waits for its value.
     """
 
-    __slots__ = ("__weakref__", "_handle", "_is_array", "_views")
+    __slots__ = ("__weakref__", "_handle", "_is_array", "_statement", "_views", "_writer")
 
     _handle: Handle
     _is_array: bool  # Set if it was made as an array. Other 0-d tensors act as NumPy's scalars.
     _views: "WeakValueDictionary[int, Tensor]"  # Set once it has had one.
+    _writer: Any  # Set once it has been written to.
+    _statement: Any  # Set on a part of a shared variable; see `_array/augmented.py`.
+    _permuted = False  # Whether NumPy might not hold it in row-major order.
     _kind = "Tensor"
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -230,6 +233,11 @@ def snapshot(tensor: Tensor) -> Tensor:
 def as_array(tensor: Tensor) -> Tensor:
     tensor._is_array = True
     return tensor
+
+
+def is_numpy_scalar(x: Tensor) -> bool:
+    """Whether NumPy would have a scalar in its place, such as a sum, and not a 0-d array."""
+    return type(x) is Tensor and x._handle.shape == () and not hasattr(x, "_is_array")
 
 
 @cache

@@ -40,6 +40,7 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.codec import Array
 from teletensor._wire.credentials import TLS, Credentials
 from teletensor._wire.errors import (
+    DeadlineExceededError,
     Error,
     FailedPreconditionError,
     InvalidArgumentError,
@@ -50,8 +51,10 @@ from teletensor._wire.errors import (
 from teletensor._wire.protocol import MAX_MESSAGE_BYTES
 from teletensor._wire.summary import format_bytes
 
-# How long `close` lets queued ops run, so that their errors are not lost.
-_DRAIN_SECONDS = 2.0
+# How long `close` lets queued ops run, so that their errors are not lost. It is short, so that an
+# endless loop is stopped within a second.
+_LAST_OPS_SECONDS = 0.5
+_COPY_SECONDS = 2.0  # How long it waits for a copy that an update needs, once that can begin.
 
 
 @dataclass(frozen=True)
@@ -143,7 +146,10 @@ class Context:
         return scoped(context=self)
 
     def sync(self) -> None:
-        """Waits for every op queued so far, and raises, once, the first error nobody has seen."""
+        """Waits for every op queued so far, and raises, once, the first error nobody has seen.
+
+        That error says how many more there were, and they are not raised again.
+        """
         self._check_open()
         workers = [each for each in self._workers if each not in self._known_lost] or self._workers
         copies_ended = self._copies.ended
@@ -253,7 +259,8 @@ class Context:
         """Frees the context's tensors, and stops any workers that it started.
 
         It waits for queued ops that have no output, such as writing a file, unless they are
-        blocked. Other ops get two seconds. An error that nobody has seen becomes a warning.
+        blocked or in a loop. Others get half a second.
+        An error that nobody has seen becomes a warning.
         """
         self._close(patient=True)
 
@@ -286,10 +293,28 @@ class Context:
         complete = not fences
         with contextlib.suppress(Error):
             if patient:
-                complete = not any(answer.blocked for answer in self._waits.ask(fences))
-            self._waits.ask([Question(each.link, pb.WAIT, 0) for each in live], _DRAIN_SECONDS)
+                complete = self._finish_effects(live, fences)
+            self._waits.ask([Question(each.link, pb.WAIT, 0) for each in live], _LAST_OPS_SECONDS)
             complete = True
         return complete
+
+    def _finish_effects(self, workers: list[Worker], fences: list[Question]) -> bool:
+        """Returns False if they are blocked on something that no worker is working toward."""
+        # The SETTLE says that we are closing, so that a loop does not hold up the FINISH.
+        everything = [Question(w.link, ask, 0) for w in workers for ask in (pb.SETTLE, pb.FINISH)]
+        while any(answer.blocked for answer in self._waits.ask(fences)):
+            if not any(each.link.awaited for each in workers):
+                return False
+            # One may be waiting for a result that another is still computing.
+            copies = self._copies.ended
+            self._waits.ask(everything)
+            with contextlib.suppress(DeadlineExceededError):
+                waits = [question._replace(opcode=pb.WAIT) for question in fences]
+                self._waits.ask(waits, _COPY_SECONDS)
+                return True
+            if self._copies.ended == copies:
+                return False
+        return True
 
     def __enter__(self) -> Self:
         self._check_open()

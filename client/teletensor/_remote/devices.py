@@ -11,11 +11,13 @@ import numpy as np
 from teletensor._core.callers import PACKAGE_FOLDER, warn
 from teletensor._core.device import Device
 from teletensor._core.handle import SMALL_BYTES, Constant, Handle, Shape, Symbol
+from teletensor._core.restorations import is_outdated
+from teletensor._core.scope import current_scope
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import copy_signature
 from teletensor._remote.encoder import Instruction
 from teletensor._remote.executor import Executor
-from teletensor._remote.handles import RemoteHandle
+from teletensor._remote.handles import ImportedHandle, RemoteHandle
 from teletensor._remote.ids import new_id, new_ids
 from teletensor._remote.lane import Lane
 from teletensor._remote.waits import Question
@@ -29,7 +31,7 @@ from teletensor._wire.errors import (
     InvalidArgumentError,
     ResourceExhaustedError,
 )
-from teletensor._wire.protocol import CHUNK_BYTES
+from teletensor._wire.protocol import CHUNK_BYTES, UNDOES_WRITES
 
 if TYPE_CHECKING:
     from teletensor._remote.context import Context
@@ -160,6 +162,21 @@ class RemoteDevice(Device):
             if lane.cancels != cancels:
                 raise CancelledError("the executor was cancelled while this op was queued")
 
+    def _guard_write(self, old: Handle, new: Handle, operand: Handle | None, began: int) -> None:
+        if not (isinstance(old, RemoteHandle) and isinstance(new, RemoteHandle)):
+            return
+        # An empty write may give back what it was given.
+        if new.ref < began or self._link.opened.version < UNDOES_WRITES:
+            return
+        side = 0
+        if isinstance(operand, RemoteHandle):
+            # This worker cannot look at another's handle, so any earlier error counts as its.
+            side = operand.ref if operand.device._link is self._link else new.ref
+        lane = (current_scope().executor or self._context._executor)._lane(self._worker)
+        self._post(Instruction(pb.REPLACE, (lane.id, new.ref, old.ref, side, began)))
+        lane.effects += 1
+        new.written = True
+
     def _reach(self, handle: Handle, signature: Signature, executor: Executor | None) -> Handle:
         """`handle`, or a copy of it that this worker can use."""
         if isinstance(handle, Symbol):
@@ -171,7 +188,7 @@ class RemoteDevice(Device):
         if type(handle) is Constant or (remote and cast(RemoteDevice, source)._link is self._link):
             return handle
         mirror: Handle | None = (handle.mirrors or {}).get(self._worker)
-        if mirror and not (getattr(mirror, "failed", False) or self._context._is_lost(mirror)):
+        if mirror and not self._is_spoilt(mirror, handle):
             return mirror
         if remote and not signature.copies:
             self._allow_implicit_copy(handle, signature.op)
@@ -184,6 +201,19 @@ class RemoteDevice(Device):
         if not signature.copies:  # Or deleting the copy would not free it.
             handle.mirrors = (handle.mirrors or {}) | {self._worker: mirror}
         return mirror
+
+    def _is_spoilt(self, mirror: Handle, source: Handle) -> bool:
+        """Whether a copy that was made earlier may hold an error that a new one would not."""
+        if isinstance(mirror, ImportedHandle):
+            spoilt = mirror.failed or is_outdated(mirror, source)
+        else:
+            # A small upload is not acknowledged, so any later lack of memory may have been its own.
+            spoilt = (
+                isinstance(mirror, RemoteHandle)
+                and mirror.known_bytes <= CHUNK_BYTES
+                and mirror.ref < self._worker.waits.failures.last_shortage
+            )
+        return spoilt or self._context._is_lost(mirror)
 
     def _allow_implicit_copy(self, handle: Handle, op: str) -> None:
         if handle.dtype is dtypes.resource:

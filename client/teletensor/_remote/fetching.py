@@ -115,7 +115,7 @@ def summary(waits: Waits, handle: Handle) -> str:
             return "<traced>" if handle.value is None else summarize(handle.value)
         value = waits.ask([_question(pb.SUMMARIZE, handle)], _REPR_SECONDS)[0].value
         if value.HasField("error"):
-            return _shown(waits.failures.see(value.error))
+            return _shown(waits.failures.show(value.error))
         handle.shape = tuple(value.shape)
         return value.summary
     except DeadlineExceededError:

@@ -13,10 +13,11 @@ if TYPE_CHECKING:
 class RemoteHandle(Handle):
     # The finalizer is a slot that holds `link.post(id)`, so freeing runs no Python code. Ctrl-C
     # landing in a Python `__del__` would be swallowed, and the free lost with it.
-    __slots__ = ("__del__",)
+    __slots__ = ("__del__", "written")
 
     device: "RemoteDevice"
     ref: int
+    written: bool  # Set if a write made it, which the worker may yet undo.
 
     def __init__(self, device: "RemoteDevice", id: int, dtype: DType, shape: Shape) -> None:
         self.device = device

@@ -100,7 +100,9 @@ class Loss:
             self._answer(pb.Answer(request=first))
         elif opcode == pb.EXPORT and rest[0] not in self.survivors:
             self.below = max(self.below, first + 1)
-        elif opcode in (pb.CANCEL, pb.CLEAR, pb.PROFILE, pb.REDIRECT):
+        elif opcode == pb.REPLACE:
+            return rest[0] in self.survivors
+        elif opcode in (pb.CANCEL, pb.CLEAR, pb.PROFILE, pb.REDIRECT, pb.RESTORE):
             return self.wanted
         else:
             if opcode in (pb.EXPORT, pb.IMPORT):

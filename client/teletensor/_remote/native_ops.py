@@ -1,6 +1,7 @@
 """Ops that are the worker's own: a JSON request in, and a JSON answer and a bundle out."""
 
 import json
+import time
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -15,6 +16,9 @@ from teletensor._remote.context import Context
 from teletensor._remote.executor import Executor
 from teletensor._remote.fetching import Fetch
 from teletensor._wire import dtypes
+from teletensor._wire.errors import DeadlineExceededError
+
+_SETTLE_SECONDS = 0.01  # Between one look at a blocked worker and the next.
 
 
 @lru_cache(maxsize=256)
@@ -69,6 +73,19 @@ def pick(device: Device, bundle: Handle, number: int, dtype: dtypes.DType, shape
     ]
 
 
-def settle(context: Context) -> None:
-    """Waits for this thread's updates, so that whoever is told of something also sees those."""
-    context._waits.values([], context._current_lanes())
+def settle(context: Context, timeout: float | None = None) -> float | None:
+    """Waits for this thread's updates, so that whoever is told of something also sees those.
+
+    Returns what is left of `timeout`.
+    """
+    lanes, started = context._current_lanes(), time.monotonic()
+    owed = [(lane, lane.effects) for lane in lanes]
+    while True:
+        # A worker answers early while it is blocked, as when it waits for another worker.
+        context._waits.values([], lanes)
+        left = None if timeout is None else max(started + timeout - time.monotonic(), 0)
+        if all(lane.settled >= effects for lane, effects in owed):
+            return left
+        if left == 0:
+            raise DeadlineExceededError(f"the updates queued before it took over {timeout:g} s")
+        time.sleep(_SETTLE_SECONDS)

@@ -42,6 +42,7 @@ class KeyValueStore:
 
     def delete(self, key: str) -> None:
         """Removes `key`, if it is set."""
+        settle(self._context)
         call(self._context._devices[0], "Delete", name=check_name("kv.delete", key))
 
 
@@ -103,6 +104,7 @@ class Sharing:
         return unwrap(description, bundle, home)
 
     def unpublish(self, name: str) -> None:
+        settle(self._context)
         answers = call_all(self._homes(), "Unpublish", name=check_name("unpublish", name))
         if not any(found for found, _ in answers):
             raise NotFoundError(f"nothing is published as {name!r}")
@@ -113,7 +115,7 @@ class Sharing:
     def barrier(self, name: str, parties: int, timeout: float | None) -> None:
         check_count("parties", parties, least=1)
         name, timeout = check_name("barrier", name), check_seconds("timeout", timeout)
-        settle(self._context)
+        timeout = settle(self._context, timeout)
         call(self._context._devices[0], "Barrier", name=name, parties=int(parties), timeout=timeout)
 
 

@@ -46,7 +46,7 @@ class Queue:
         """Waits until `item` is computed and has a place. A closed queue refuses it."""
         timeout = check_seconds("timeout", timeout)
         description, handles = wrap_up("put", item, self._home)
-        settle(self._home._context)
+        timeout = settle(self._home._context, timeout)
         call(self._home, "Put", handles, description=description, timeout=timeout, **self._which)
 
     def get(self, timeout: float | None = None) -> Any:
@@ -64,6 +64,7 @@ class Queue:
 
     def close(self) -> None:
         """Ends it for all clients. What it holds can still be got."""
+        settle(self._home._context)
         call(self._home, "Close", **self._which)
 
     def size(self) -> int:

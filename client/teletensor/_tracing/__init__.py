@@ -1,1 +1,3 @@
 """Traced functions and graphs."""
+
+from teletensor._tracing import atomic as atomic  # It installs itself.

@@ -15,6 +15,7 @@ from teletensor._core.tensor import move
 from teletensor._tracing.program import Program, free_handles
 from teletensor._tracing.trace import Node
 from teletensor._wire.attrs import AttrValue, FunctionAttr
+from teletensor._wire.dtypes import DType
 from teletensor._wire.graphs import CALL
 
 
@@ -87,12 +88,17 @@ class Compiled:
         )
         graph = part.message()
         graph.compile = self._jit_compile
-        # Without its source: the link holds the signature, and must not hold what was captured.
-        attrs: dict[str, AttrValue] = {
-            "Tin": inputs,
-            "Tout": outputs,
-            "f": FunctionAttr(graph.SerializeToString()),
-        }
-        signature = Signature(CALL, attrs, len(inputs), outputs, effect=part.has_effect)
+        signature = call_signature(
+            graph.SerializeToString(), inputs, outputs, effect=part.has_effect
+        )
         weakref.finalize(self, device._context._drop, signature).atexit = False
         return signature
+
+
+def call_signature(
+    graph: bytes, inputs: tuple[DType, ...], outputs: tuple[DType, ...], *, effect: bool
+) -> Signature:
+    """The op that calls a serialized graph."""
+    # Without its source: the link holds the signature, and must not hold what was captured.
+    attrs: dict[str, AttrValue] = {"Tin": inputs, "Tout": outputs, "f": FunctionAttr(graph)}
+    return Signature(CALL, attrs, len(inputs), outputs, effect=effect)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from teletensor._array.creation import zeros_like
-from teletensor._array.ops import constant, known_shape, op, ops
+from teletensor._array.ops import cast, constant, known_shape, op, ops
+from teletensor._array.promotion import widened
 from teletensor._array.variable import value_of
 from teletensor._autodiff.rules import ForwardOp, is_differentiable, with_gradient
 from teletensor._autodiff.tape import GradientTape
@@ -116,7 +117,7 @@ def of_loop(
             values = [value for _, value in popped]
             found = _pull_back(step, [*values, *captures], dict(zip(carried, sums, strict=False)))
             totals = [
-                new if i < count else old + new
+                new if i < count else old + widened(new)
                 for i, old, new in zip(positions, sums, found, strict=True)
             ]
             return turns - 1, [stack for stack, _ in popped], totals
@@ -131,7 +132,10 @@ def of_loop(
             (0, empty, start),
         )
         sums = [zeros_like(inputs[i]) if (each := given[i]) is None else each for i in positions]
+        # A capture's gradient is a sum over the turns, for which 16 bits are too few.
+        sums = [x if i < count else widened(x) for i, x in zip(positions, sums, strict=True)]
         found = loop(lambda turns, *_: turns > 0, unwind, (turns, stacks, sums))[2]
+        found = [cast(x, inputs[i].dtype) for i, x in zip(positions, found, strict=True)]
         # The stacks hide the inputs from an outer tape, which must not take that for a zero.
         hidden = [inputs[i] for i in positions]
         return _spread(len(inputs), positions, with_gradient(found, hidden, _no_second_derivative))

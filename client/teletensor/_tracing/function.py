@@ -20,6 +20,7 @@ from teletensor._core.nest import map_leaves
 from teletensor._core.scope import current_scope, default_context, scoped
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._tracing.compiled import Compiled
+from teletensor._tracing.lost_writes import warn_of_lost_writes
 from teletensor._tracing.program import Program, free_handles
 from teletensor._tracing.trace import Trace, current_trace
 from teletensor._wire.errors import InvalidTypeError
@@ -170,6 +171,7 @@ class Function:
         args, kwargs = map_leaves(symbolic, inputs)
         with scoped(handler=trace, context=context):
             structure = map_leaves(place, target(*args, **kwargs))
+        warn_of_lost_writes(getattr(self, "__name__", repr(target)), trace, results)
         program = Program(arguments, trace.nodes, results)
         compiled = Compiled(program, jit_compile=self._jit_compile)
         captured = free_handles(trace.nodes, results, arguments)

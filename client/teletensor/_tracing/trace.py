@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from teletensor._core.callers import program_frame
 from teletensor._core.device import Device
@@ -15,7 +16,7 @@ from teletensor._wire import graphs, worker_pb2 as pb
 from teletensor._wire.attrs import FunctionAttr, decode_shape
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import AlreadyExistsError, InvalidArgumentError, wire_text
-from teletensor._wire.protocol import is_native
+from teletensor._wire.protocol import CHUNK_BYTES, is_native
 
 
 @dataclass(eq=False, slots=True)
@@ -28,12 +29,20 @@ class Node:
     site: pb.Site
 
 
+class ArgumentWrite(NamedTuple):
+    values: tuple[Handle, Handle]  # The argument's new value, and that of the view written to.
+    file: str
+    line: int
+
+
 class Trace(Handler):
     def __init__(self, parent: "Trace | None" = None, *, strict: bool = False) -> None:
         """With `strict`, a raw op whose shapes do not fit raises here and not when it runs."""
         super().__init__(None)
         self.tracing = True
         self.nodes: list[Node] = []
+        self.argument_writes: list[ArgumentWrite] = []
+        self._argument_values: set[Handle] = set()  # As they came, and after each write.
         self.token = object()
         # A branch or a loop's body may use the tensors of the traces around it.
         self.visible: set[object] = {self.token} | (parent.visible if parent else set())
@@ -43,7 +52,9 @@ class Trace(Handler):
         self._counts: Counter[str] = Counter()
 
     def argument(self, device: Device, dtype: DType, shape: Shape) -> Symbol:
-        return Symbol(self.token, f"{self._fresh('argument')}:0", device, dtype, shape)
+        symbol = Symbol(self.token, f"{self._fresh('argument')}:0", device, dtype, shape)
+        self._argument_values.add(symbol)
+        return symbol
 
     def run(
         self,
@@ -76,6 +87,13 @@ class Trace(Handler):
                 "traced code cannot write to a tensor from outside it: use a tt.Variable, a loop "
                 "variable, or a .copy()"
             )
+
+    def note_write(self, old: Handle, new: Handle, part: Handle) -> None:
+        if old in self._argument_values:
+            self._argument_values.add(new)
+            frame = program_frame(1)
+            write = ArgumentWrite((new, part), frame.f_code.co_filename, frame.f_lineno)
+            self.argument_writes.append(write)
 
     def add(
         self,
@@ -123,7 +141,9 @@ class Trace(Handler):
                 "argument, or return it from there"
             )
         if handle.device is None and type(handle) is not Constant and handle.value is not None:
-            return device._put(current_scope().executor, handle.value, handle.dtype)  # A snapshot.
+            # A snapshot. A small upload is refused only later, so it stays here to be sent again.
+            home = device._context.host_device if handle.known_bytes <= CHUNK_BYTES else device
+            return home._put(current_scope().executor, handle.value, handle.dtype)
         return handle
 
     def _fresh(self, base: str) -> str:

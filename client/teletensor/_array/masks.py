@@ -1,0 +1,174 @@
+"""Reading and writing through a boolean mask.
+
+TensorFlow turns a mask into indices, which take eight bytes for each axis of each true element.
+So the masked axes are merged into one, and where the indices would still outweigh the data, that
+axis is taken in pieces. Then a mask needs about twice the memory of the tensor that it indexes.
+"""
+
+import math
+
+import numpy as np
+
+from teletensor._array.broadcasting import select
+from teletensor._array.ops import cast, constant, ints, known_shape, op, ops, require
+from teletensor._array.shapes import differ
+from teletensor._array.sizes import (
+    Size,
+    element_count,
+    expanded,
+    flattened,
+    moved,
+    reshaped,
+    scalar,
+    shape_vector,
+    sizes,
+    static,
+    vector,
+    with_axis,
+)
+from teletensor._array.slicing import gathered
+from teletensor._core.handle import Symbol, literal
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidIndexError
+
+_WIDE_BYTES = 16  # If one element of the mask selects this much, its index matters little.
+_SHORTEST_PIECE = 1 << 18
+_MOST_PIECES = 256
+_PIECES_OF_UNKNOWN = 8
+
+
+def checked(mask: Tensor, x: Tensor, axis: int) -> Tensor:
+    """`mask`, which must match the axes of `x` from `axis` on. An empty one fits any size."""
+    covered, shape = sizes(x)[axis : axis + mask.ndim], known_shape(mask) or ()
+    pairs = zip(shape, static(covered), strict=False)
+    problem = f"a mask of shape {shape} does not match axis {axis} on of shape {known_shape(x)}"
+    if len(covered) < len(shape) or any(a != 0 and differ(a, b) for a, b in pairs):
+        raise InvalidIndexError(problem)
+    if 0 in shape or None not in (*shape, *static(covered)):
+        return mask
+    actual = shape_vector(mask)
+    return require(mask, (actual == vector(covered)) | (actual == 0), problem, InvalidIndexError)
+
+
+def _written_out(mask: Tensor) -> np.ndarray | None:
+    """Its values, if the program gave them as a list or an array."""
+    return mask._handle.value if mask._handle.device is None else None
+
+
+def true_positions(mask: Tensor) -> list[Tensor]:
+    """Per axis, the indices of the true elements."""
+    if (values := _written_out(mask)) is not None:
+        return [wrap(literal(each, dtypes.int64)) for each in np.nonzero(values)]
+    table = op("Where", mask, shape=(None, mask.ndim))
+    if mask.ndim == 1:
+        return [flattened(table)]
+    return [gathered(table, ints(axis), 1) for axis in range(mask.ndim)]
+
+
+def _indices(mask: Tensor) -> Tensor:
+    return true_positions(mask)[0]
+
+
+def _flat(mask: Tensor) -> Tensor:
+    values = _written_out(mask)
+    return flattened(mask) if values is None else wrap(literal(values.ravel(), dtypes.bool))
+
+
+def _merged(x: Tensor, mask: Tensor, axis: int) -> Tensor:
+    """`x` with one axis in place of those that `mask` covers."""
+    if mask.ndim == 1:
+        return x
+    dims, end = sizes(x), axis + mask.ndim
+    return reshaped(x, [*dims[:axis], math.prod(dims[axis:end]), *dims[end:]])
+
+
+def _piece_lengths(x: Tensor, axis: int) -> list[Size]:
+    shape = known_shape(x) or ()
+    length = shape[axis]
+    width = x.dtype.itemsize * math.prod(n or 1 for n in (*shape[:axis], *shape[axis + 1 :]))
+    # A trace may go to XLA, which cannot split at a place that it does not know.
+    if width >= _WIDE_BYTES or (length is None and isinstance(x._handle, Symbol)):
+        return []
+    if length is None:
+        total = sizes(x)[axis]
+        piece, count = total // _PIECES_OF_UNKNOWN, _PIECES_OF_UNKNOWN - 1
+    else:
+        # A piece that starts at a multiple of 64 elements can share the memory of the whole.
+        piece = max(_SHORTEST_PIECE, -(-length // _MOST_PIECES // 64) * 64)
+        total, count = length, max(length - 1, 0) // piece
+    return [*[piece] * count, total - piece * count] if count else []
+
+
+def _split(x: Tensor, lengths: list[Size], axis: int) -> list[Tensor]:
+    """The pieces, last first, so that each can be popped and freed as soon as it is used."""
+    shape = known_shape(x) or ()
+    shapes = [(*shape[:axis], length, *shape[axis + 1 :]) for length in static(lengths)]
+    along = constant(axis, dtypes.int32)
+    return ops("SplitV", x, vector(lengths), along, shapes=shapes, num_split=len(lengths))[::-1]
+
+
+def _joined(pieces: list[Tensor], axis: int, length: int | None) -> Tensor:
+    shape = known_shape(pieces[0]) or ()
+    shape = (*shape[:axis], length, *shape[axis + 1 :])
+    return op("ConcatV2", pieces, constant(axis, dtypes.int32), shape=shape)
+
+
+def _true_count(mask: Tensor) -> int | None:
+    values = _written_out(mask)
+    return None if values is None else int(np.count_nonzero(values))
+
+
+def selected(x: Tensor, mask: Tensor, axis: int) -> Tensor:
+    """What a `checked` mask selects, with one axis in place of those that it covers."""
+    x, mask = _merged(x, mask, axis), _flat(mask)
+    lengths = _piece_lengths(x, axis)
+    if not lengths:
+        return gathered(x, _indices(mask), axis)
+    parts, masks = _split(x, lengths, axis), _split(mask, lengths, 0)
+    pieces = [gathered(parts.pop(), _indices(masks.pop()), axis) for _ in lengths]
+    return _joined(pieces, axis, _true_count(mask))
+
+
+def selected_shape(x: Tensor, mask: Tensor, axis: int) -> tuple[int | None, ...]:
+    """The shape of `selected`, with the mask's axis first."""
+    shape = known_shape(x) or ()
+    return (_true_count(mask), *shape[:axis], *shape[axis + mask.ndim :])
+
+
+def with_selected(x: Tensor, mask: Tensor, axis: int, value: Tensor) -> Tensor:
+    """`x` with `value` where a `checked` mask is true. `value` has the axes of `selected_shape`."""
+    dims = sizes(x)
+    if (known_shape(value) or ())[0] == 1:  # It is the same everywhere, so it needs no indices.
+        value, after = moved(value, 0, axis), len(dims) - axis - mask.ndim
+        own = sizes(value)
+        value = reshaped(value, [*own[:axis], *[1] * mask.ndim, *own[axis + 1 :]])
+        result = select(reshaped(mask, [*sizes(mask), *[1] * after]), value, x)
+        return reshaped(result, dims)  # An error, if `value` has made it larger.
+    rows = moved(_merged(x, mask, axis), axis, 0)
+    rows = _with_rows(rows, _flat(mask), value)
+    return reshaped(moved(rows, 0, axis), dims)
+
+
+def _with_rows(rows: Tensor, mask: Tensor, values: Tensor) -> Tensor:
+    rest, lengths = sizes(rows)[1:], _piece_lengths(rows, 0)
+
+    def update(part: Tensor, positions: Tensor, new: Tensor) -> Tensor:
+        new = expanded(new, [element_count(positions), *rest])
+        if 0 in static([*sizes(part), *sizes(new)]):  # The kernel refuses some empty inputs.
+            return part
+        indices = with_axis(positions, 1)
+        return op("TensorScatterUpdate", part, indices, new, shape=known_shape(part))
+
+    if not lengths:
+        return update(rows, _indices(mask), values)
+    masks = _split(mask, lengths, 0)
+    counts = [op("Sum", cast(each, dtypes.int64), ints([0]), shape=()) for each in masks[::-1]]
+    total = op("AddN", counts, shape=())
+    given = scalar(sizes(values)[0])
+    problem = "assignment: the number of values differs from that of the mask's true elements"
+    values = require(values, (given == total) | (given == 1), problem)
+    news = _split(expanded(values, [total, *sizes(values)[1:]]), counts, 0)
+    parts = _split(rows, lengths, 0)
+    pieces = [update(parts.pop(), _indices(masks.pop()), news.pop()) for _ in lengths]
+    return _joined(pieces, 0, (known_shape(rows) or ())[0])

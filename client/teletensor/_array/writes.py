@@ -1,0 +1,143 @@
+"""Writing to a tensor: `x[key] = value` and the in-place operators both end here.
+
+A write computes a new value of the whole base from its old one, and points the base at that.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+from teletensor._array.ops import op, ops
+from teletensor._array.sizes import filled, sizes
+from teletensor._array.views import Cut, View, base_of, cut_views_again, read_through, write_through
+from teletensor._core.device import Device
+from teletensor._core.dispatch import VariableHandle
+from teletensor._core.handle import SMALL_BYTES, Handle
+from teletensor._core.scope import DeviceScope, current_scope
+from teletensor._core.tensor import Tensor, move, wrap
+from teletensor._remote.ids import new_id
+from teletensor._wire import dtypes
+
+Change = Callable[[Tensor], Tensor]  # From a tensor's old value to its new one.
+
+
+class Writer:
+    """What the writes to one base have in common."""
+
+    __slots__ = ("guarded", "lock")
+
+    # Queues some steps as a single op on a device. The package `_tracing` sets it.
+    as_one_op: Callable[[Device, Callable[[], object]], None]
+
+    def __init__(self) -> None:
+        # Two threads that start from the same old value would each undo the other's write.
+        self.lock = threading.RLock()
+        self.guarded = False  # A write to it may have failed, so the worker must know of the next.
+
+
+_first_write = threading.Lock()
+
+
+def writer_of(base: Tensor) -> Writer:
+    if not hasattr(base, "_writer"):
+        with _first_write:
+            base._writer = getattr(base, "_writer", None) or Writer()
+    return cast(Writer, base._writer)
+
+
+def is_shared(x: Tensor) -> bool:
+    """Whether it is a variable that other clients may be updating."""
+    handle = x._handle
+    return type(handle) is VariableHandle and handle.resource.variable.shared
+
+
+class Write(NamedTuple):
+    change: Change
+    operand: Any  # The right-hand side. If it has failed, so does the tensor.
+    # For a write to a part, sets that part of a tensor of False. Without it, the whole is changed,
+    # and the new value depends on the old.
+    marks: Change | None = None
+    risky: bool = False  # Whether data can make it fail, as an index on the worker can.
+
+    def guard(self, old: Handle, new: Handle, began: int) -> None:
+        """Tells the worker how to undo it, should it fail."""
+        operand = self.operand._handle if isinstance(self.operand, Tensor) else None
+        cast(Device, new.device)._guard_write(old, new, operand, began)
+
+
+def perform(x: Tensor, write: Write) -> None:
+    """Gives `x` the value `write.change(x)`. Its base, and that one's other views, follow."""
+    base = base_of(x)
+    writer = writer_of(base)
+    with writer.lock:
+        if type(base._handle) is VariableHandle:
+            _write_variable(x, base, write)
+        else:
+            _write_tensor(x, base, write, writer)
+
+
+def _cuts_to(x: Tensor, base: Tensor) -> list[Cut]:
+    return [] if x is base else cast(View, x)._cuts()
+
+
+def _write_tensor(x: Tensor, base: Tensor, write: Write, writer: Writer) -> None:
+    old, handler, began = base._handle, current_scope().handler, new_id()
+    if handler is not None:
+        handler.check_write(old)
+    new = part = move(write.change(x)._handle, x.device)
+    if x is not base:
+        home = base.device
+        with DeviceScope(home if home._runs_ops else part.device):
+            new = move(write_through(wrap(old), _cuts_to(x, base), wrap(part))._handle, home)
+    # Memory is never refused for a small tensor, and telling the worker costs as much as an op.
+    if writer.guarded or write.risky or not 0 < old.known_bytes <= SMALL_BYTES:
+        writer.guarded = True
+        write.guard(old, new, began)
+    base._handle = new
+    if x is not base:
+        x._handle = part
+    if handler is not None:
+        handler.note_write(old, new, part)
+        cut_views_again(base)  # A tape must see the new cuts while it is recording.
+
+
+def _write_variable(x: Tensor, variable: Tensor, write: Write) -> None:
+    cuts, scope = _cuts_to(x, variable), current_scope()
+    is_packed = cast(VariableHandle, variable._handle).choose is not None
+    is_traced = scope.handler is not None and scope.handler.tracing  # That is one op already.
+    update = partial(_update, variable, cuts, write)
+    with DeviceScope(scope.device if is_packed else variable.device):
+        if is_shared(variable) and write.marks is None and not (is_packed or is_traced):
+            # No other client's update may come between its read and its write.
+            Writer.as_one_op(variable.device, update)
+            part = read_through(wrap(variable._handle), cuts) if cuts else variable
+        else:
+            began, (old, part) = new_id(), update()
+            if cuts:  # A failed assignment leaves the variable as it was, and so must the view be.
+                write.guard(old._handle, part._handle, began)
+        if cuts:
+            x._handle = move(part._handle, x.device)
+
+
+def _update(variable: Tensor, cuts: list[Cut], write: Write) -> tuple[Tensor, Tensor]:
+    """Changes the part of a variable that `cuts` lead to. Returns that part before and after."""
+    whole = wrap(variable._handle) if cuts else variable
+    old = read_through(whole, cuts)  # A view is a snapshot, and must not bring old values back.
+    new, marks = write.change(old), write.marks
+    updated = write_through(whole, cuts, new)
+    if is_shared(variable) and (cuts or marks) and variable.ndim:
+        nothing = filled(sizes(variable), False, dtypes.bool)
+        part = filled(sizes(old), marks is None, dtypes.bool)
+        _store_part(variable, updated, write_through(nothing, cuts, marks(part) if marks else part))
+    else:
+        variable._handle = updated._handle
+    return old, new
+
+
+def _store_part(variable: Tensor, updated: Tensor, mask: Tensor) -> None:
+    """Assigning all of `updated` would undo what other clients have done outside `mask`."""
+    where = op("Where", mask, shape=(None, variable.ndim))
+    parts = op("GatherNd", updated, where, shape=(None,))
+    resource: Handle = cast(VariableHandle, variable._handle).resource
+    ops("ResourceScatterNdUpdate", wrap(resource), where, parts, shapes=[], use_locking=True)
