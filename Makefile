@@ -2,7 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Newer generators emit code that protobuf 6.31.1, the oldest that TensorFlow allows, refuses.
 GENERATOR := grpcio-tools==1.74.0
-COMMA := ,
 # What the generator makes, and where each is committed.
 GENERATED := v1/worker_pb2:client/teletensor/_wire stock/stock_pb2:server/teletensor_server/frontends/stock
 
@@ -32,9 +31,9 @@ cluster-down:
 
 # For building the images where there is no network. Run it on the same Python and platform.
 wheels: | $(BIN)/python
+	TENSORFLOW='$(TENSORFLOW)' $(BIN)/python docker/requirements.py server >.venv/wheels.txt
 	$(BIN)/python -m pip download --quiet --dest docker/wheels --only-binary :all: hatchling \
-		$$($(BIN)/python docker/requirements.py server-no-tensorflow) \
-		'$(or $(TENSORFLOW),tensorflow-cpu>=2.22$(COMMA)<2.23)'
+		-r .venv/wheels.txt
 
 kubernetes:
 	kubectl apply -k docker/kubernetes

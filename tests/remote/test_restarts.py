@@ -90,6 +90,8 @@ def test_a_frozen_worker_draws_a_warning_then_an_error_and_loses_nothing(fragile
         pid = status(fragile.address)["pid"]
         os.kill(pid, signal.SIGSTOP)
         try:
+            # Its other threads run on until the first has been scheduled to take the signal.
+            eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
             with (
                 pytest.warns(RuntimeWarning, match="not answering"),
                 pytest.raises(tt.errors.WorkerUnreachableError, match=fragile.address),

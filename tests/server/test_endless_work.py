@@ -86,6 +86,22 @@ def test_a_loop_ends_with_its_context(cluster, usage, how, jit):
     assert status(cluster[0])["contexts"] == 0
 
 
+@both_ways
+def test_close_stops_a_loop_that_updates_a_variable(cluster, usage, jit):
+    with tt.connect(cluster[:1]) as ctx:
+        turns = tt.Variable(0)
+
+        def step(i):
+            turns.assign_add(1)
+            return i % 5 + 1
+
+        tt.function(lambda i: tt.while_loop(lambda i: i > 0, step, i), jit_compile=jit)(turns + 1)
+        usage.await_work()
+        with pytest.warns(RuntimeWarning, match="closed before"):
+            ctx.close()
+    usage.await_rest()
+
+
 def test_a_graph_and_a_gradient_are_stopped(ctx, usage):
     with tt.Graph() as graph:
         turns = graph.placeholder(tt.int64, ())

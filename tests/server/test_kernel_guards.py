@@ -49,6 +49,7 @@ REFUSED = [
     ("RandomPoissonV2", "rate: vast", "rate is too large for the dtype"),
     ("LookupTableExportV2", "Tkeys: string", "the table maps int64 to float32, not string"),
     ("StatelessRandomBinomial", "counts: NaN", "counts must not be NaN"),
+    ("GatherV2", "int64 all: least", "axis must be at least"),
     ("ResourceScatterUpdate", "updates: long on axis 1", "updates must be a scalar, or have"),
     ("ResourceApplyAdam", "float64 all: zero", "variable is float32, but the update is float64"),
     ("ResourceAccumulatorApplyGradient", "int32 all: zero", "the accumulator is float32"),

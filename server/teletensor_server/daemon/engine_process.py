@@ -88,6 +88,7 @@ def _confine(brief: Brief, *, first: bool) -> None:
     rights[brief.scratch] = landlock.WRITE | landlock.LINKS
     for folder in settings.open_folders:
         rights[folder] = landlock.READ if settings.read_only else landlock.WRITE
+    rights |= {mount.archive: landlock.READ for mount in settings.mount if mount.archive}
     if any(mount.folder is None for mount in settings.mount):
         mimetypes.init()  # An upload guesses its type, from files that will be out of reach.
         rights |= dict.fromkeys(_cloud_settings(), landlock.READ)
@@ -188,7 +189,7 @@ class _Serving:
 
     def _give_memory_back(self) -> None:
         """A little after a context or a model ends, when threads have let go of what they held."""
-        endings = self._worker.activity.events["ended"] + self._worker.engine.models_freed
+        endings = self._worker.activity.events["ended"] + self._worker.engine.cleanups_due
         if self._trimmed_for == endings:
             self._trim_at = time.monotonic() + _TRIM_SECONDS
         elif time.monotonic() >= self._trim_at:

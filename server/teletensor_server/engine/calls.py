@@ -98,7 +98,7 @@ class Call:
         finally:
             del _looping[canceller]
             # A loop may have gathered many small blocks, which the C library keeps until asked.
-            self._engine.models_freed += canceller.is_cancelled
+            self._engine.cleanups_due += canceller.is_cancelled
 
     def _run(
         self, device: str, inputs: list[EagerTensor], canceller: Cancellation

@@ -55,7 +55,7 @@ class Engine:
         self.fuses = not settings.no_fusion
         self.uses_onednn = private.uses_onednn()
         self.own_functions: WeakSet[object] = WeakSet()  # What holds each that is no client's.
-        self.models_freed = 0  # Each leaves cycles for the garbage collector.
+        self.cleanups_due = 0  # Freed models and stopped calls. Each leaves garbage behind.
         self.device_names = [
             f"{device.device_type}:{device.name.rpartition(':')[2]}"
             for device in tf.config.list_logical_devices()

@@ -87,7 +87,7 @@ class SavedModel:
         except Exception as error:
             if isinstance(error, MemoryError) or explain(error).code == tf.errors.PERMISSION_DENIED:
                 raise
-            self._engine.models_freed += 1
+            self._engine.cleanups_due += 1
             raise load_errors.of_model(error, self._folder, self._shown) from None
 
     def variables(self) -> list[Any]:
@@ -107,7 +107,7 @@ class SavedModel:
             for op in (op for graph in graphs for op in graph.get_operations()):
                 if "Table" in op.type and "shared_name" in op.node_def.attr:
                     self._resources.expect(self._engine.host, op.node_def)
-            self._engine.models_freed += 1
+            self._engine.cleanups_due += 1
         self._resources.destroy()
 
 

@@ -433,6 +433,8 @@ _DATASETS: _Rows = {
 }
 
 _OTHERS: _Rows = {
+    # The array functions give their axes as int32, and so pay nothing for this.
+    "GatherV2": [only_if("Taxis", _INT64, at_least("axis", -(2**31)))],
     "Enter|(Stateless)?While": [within("parallel_iterations", 1, 1 << 20)],
     "MatrixDiagV.": [results_fit("k", "num_rows", "num_cols")],
 }
