@@ -105,10 +105,27 @@ def test_equal_values_have_no_deviation_and_no_gradient(dtype, count):
     assert not value and not gradient.any()
 
 
+@pytest.mark.parametrize("shape", [(4_200_003,), (3, 1_400_001), (1, 2100, 2001), (70_001, 61)])
+def test_sums_that_widen_a_large_tensor_in_pieces(shape):
+    array = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    x = tt.asarray(array)
+    for axis in None, 0, -1:
+        for name in "sum", "count_nonzero", "mean":
+            expected = getattr(np, name)(array, axis=axis, keepdims=axis == 0)
+            found = getattr(tt, name)(x, axis=axis, keepdims=axis == 0)
+            np.testing.assert_array_equal(found.numpy(), expected.astype(found.dtype), strict=True)
+
+
 def test_long_dot_products():
     x = tt.full(4_000_000, 0.1)
-    for product in x @ x, tt.dot(x, x), tt.vecdot(x, x), tt.linalg.vector_norm(x) ** 2:
+    m, odd = x.reshape(2000, 2000), tt.full(5_000_003, 0.1)
+    assert float(odd @ odd) == pytest.approx(5_000_003 * float(np.float32(0.1)) ** 2, rel=1e-6)
+    products = [x @ x, tt.dot(x, x), tt.vecdot(x, x), tt.linalg.vector_norm(x) ** 2, x[x > 0] @ x]
+    products += [tt.tensordot(m, m), tt.einsum("ij,ji", m, m), tt.einsum("ij->", m * m)]
+    for product in products:
         assert float(product) == pytest.approx(4e6 * float(np.float32(0.1)) ** 2, rel=1e-6)
+    with pytest.raises(ValueError, match="lengths differ"):
+        (x[:1][x[:1] > 0] @ x).numpy()
     halves = tt.asarray([300, -300, 1], dtype=tt.float16)
     assert float(tt.vecdot(halves, abs(halves))) == 1
 
@@ -145,6 +162,7 @@ def test_numbers_and_arrays_keep_their_values_in_a_comparison():
     x = tt.asarray([2**53 + 1, 2**24 + 1, -1])
     assert (x == np.array(2**53, np.uint64)).tolist() == [False] * 3
     assert (x < np.uint64(2**63)).tolist() == [True] * 3
+    assert tt.isin(tt.asarray([2**63, 2**63 + 1], tt.uint64), [2**63 + 1]).tolist() == [False, True]
     assert (tt.asarray([0], tt.uint64) > np.int64(-1)).tolist() == [True]
     assert not tt.isin(x, float(2**24)).any() and not tt.isin(x, 2**70).any()
     assert int(tt.searchsorted(x[1:2], float(2**24), side="right")) == 0

@@ -34,6 +34,22 @@ def augmented(x):
     x[beyond()] += 1
 
 
+def through_a_view_with_a_bad_index(x):
+    x.reshape(5, 1)[beyond()[0]][0] = 1
+
+
+def to_a_row_that_is_not_there(x):
+    x.reshape(5, 1)[beyond()[0]] += 1
+
+
+def by_an_operator_on_a_copy(x):
+    x[x > 1] += tt.arange(2)
+
+
+def by_an_operator_on_an_element(x):
+    x[1] //= 0
+
+
 def by_zero(x):
     x //= tt.arange(5)
 
@@ -53,6 +69,10 @@ WRITES = [
     by_scalar_index,
     by_an_index_that_has_failed,
     augmented,
+    through_a_view_with_a_bad_index,
+    to_a_row_that_is_not_there,
+    by_an_operator_on_a_copy,
+    by_an_operator_on_an_element,
     by_zero,
     of_the_wrong_size,
     with_a_larger_operand,
@@ -80,6 +100,30 @@ def test_the_next_wait_raises_and_then_the_old_value_is_back(ctx, write, wait):
     x[0] = 7
     assert int(x.sum()) == 17
     ctx.sync()
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_a_read_from_another_executor_raises_once(ctx, keep):
+    x, executor = tt.arange(5), tt.Executor()
+    with executor:
+        by_index(x)
+    if not keep:
+        del executor
+    with pytest.raises(IndexError):
+        x.numpy()
+    assert int(x.sum()) == 10
+    ctx.sync()
+
+
+def test_a_later_write_counts_or_is_said_to_be_skipped(ctx):
+    x = tt.arange(5)
+    by_index(x)
+    x[:] = tt.function(lambda x: x * 2)(x)
+    with tt.device(ctx.devices[1]):
+        x += 1
+    with pytest.raises(IndexError, match="(?s)1 more op failed.*skipped too"):
+        ctx.sync()
+    assert x.tolist() == [0, 2, 4, 6, 8]
 
 
 def test_printing_shows_the_error_and_leaves_it_to_be_raised(ctx):
@@ -138,7 +182,7 @@ def test_the_writes_around_a_failed_one_count(ctx, seed):
     x, owed = tt.asarray(array), 0
     for step in range(40):
         action, row = (
-            rng.choice(["set", "add", "view", "copy", "bad", "bad", "wait"]),
+            rng.choice(["set", "add", "view", "copy", "pick", "bad", "bad", "wait"]),
             rng.randrange(4),
         )
         for each in x, array:
@@ -148,6 +192,8 @@ def test_the_writes_around_a_failed_one_count(ctx, seed):
                 each += 1
             elif action == "view":
                 each.T[1:, row] *= 2
+            elif action == "pick":
+                each[[row, 0], 1] += step
             elif action == "copy":
                 each[row] = each[0] + 1
         if action == "bad":

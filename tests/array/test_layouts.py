@@ -35,6 +35,13 @@ def test_a_reshape_is_a_view_where_numpys_is(case):
         np.testing.assert_allclose(run(tt, order).numpy(), run(np, order), atol=1e-9)
 
 
+def test_results_of_unknown_size():
+    m = tt.ones((2, 3))
+    flat, columns = m[m > 0], m[:, m[0] > 0]
+    flat.T.ravel()[0] = columns.reshape(-1)[0] = 9
+    assert (float(flat.max()), float(columns.max())) == (9, 1)
+
+
 def test_a_0d_array_index_gives_a_copy_and_a_scalar_a_view():
     indices = tt.asarray([1])
     for index, is_view in (

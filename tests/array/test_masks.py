@@ -46,9 +46,14 @@ def test_gradients_pass_through_the_pieces(wrap):
     np.testing.assert_array_equal(wrap(tt.grad(loss))(tt.asarray(array)).numpy(), expected)
 
 
-def test_xla_takes_the_pieces():
-    total = tt.function(lambda x: x[x > 99].astype(tt.int64).sum(), jit_compile=True)
-    assert int(total(CUBE)) == CUBE[CUBE > 99].sum()
+def test_a_mask_of_a_masked_tensor():
+    @tt.function
+    def total(x):
+        y = x[x > 99]
+        return y[y < 200].sum()
+
+    expected = CUBE[(CUBE > 99) & (CUBE < 200)].sum()
+    assert int(total(CUBE)) == int(tt.function(total, jit_compile=True)(CUBE)) == expected
 
 
 @pytest.mark.parametrize("size", [10, 600_000])

@@ -27,7 +27,9 @@ def of_bytes(size):
     return tt.ones(size, tt.uint8)
 
 
-@pytest.mark.parametrize("statement", ["x[0] = 2", "x += 1", "x[:9] *= 2", "x[x > 0] = 3"])
+@pytest.mark.parametrize(
+    "statement", ["x[0] = 2", "x += 1", "x[:9] *= 2", "x[x > 0] = 3", "x[x > 0] *= 2"]
+)
 def test_a_write_that_is_refused_leaves_the_old_value(ctx, statement):
     x = of_bytes(40 * MIB)
     exec(statement, {"x": x})
@@ -66,6 +68,9 @@ def test_a_host_tensor_whose_upload_was_refused_is_sent_again(ctx, size, capture
 def test_a_mask_needs_twice_its_input(ctx):
     cube = of_bytes((200, 320, 320))  # Just under a third of the limit.
     assert cube[cube > 0].shape == (cube.size,)
+    assert tt.fetch([(cube > 0).sum(), tt.count_nonzero(cube), cube.mean()]) == [cube.size] * 2 + [
+        1
+    ]
 
 
 def test_nonzero_is_refused_for_what_it_would_need_and_not_what_it_might(ctx):

@@ -24,6 +24,8 @@ def scale_a_view(v):
 
 def add_to_an_element(v):
     v[1, 1] += 0.0
+    v[1][2] *= 1.0
+    v[1:][0] += 0.0
 
 
 def scale_rows(v):

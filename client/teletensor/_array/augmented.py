@@ -1,8 +1,11 @@
-"""`v[key] += x` on a variable that other clients update too, as one atomic step.
+"""`x[key] += y` as one statement.
 
-Python runs that statement as three calls: a read, an in-place operator, and a store. Storing what
-was read would undo the updates that came in between. So each call leaves a note on its result, and
-a store that finds its own statement's note repeats the operator on the variable's latest value.
+Python runs it as three calls: a read, an in-place operator, and a store. Each leaves a note on its
+result, so that the store can tell that it ends such a statement. That matters in two ways:
+
+- The right-hand side is `y`. If the read or the operator fails, the write is undone like any other.
+- On a shared variable, storing what was read would undo the updates that came in between. So the
+  operator is repeated on the latest value, in one atomic step.
 """
 
 from collections.abc import Callable
@@ -14,10 +17,11 @@ from teletensor._core.tensor import Tensor
 
 
 class Statement(NamedTuple):
-    variable: Tensor
-    key: Any
+    target: int  # The id of `x`, which the statement keeps alive. A note must not do that.
+    key: int  # Likewise.
     line: tuple[CodeType, int]
     operate: Callable[[Tensor], Tensor] | None = None
+    operand: Any = None
 
 
 def _line() -> tuple[CodeType, int]:
@@ -25,22 +29,25 @@ def _line() -> tuple[CodeType, int]:
     return frame.f_code, frame.f_lineno
 
 
-def note_read(part: Tensor, variable: Tensor, key: Any) -> None:
-    part._statement = Statement(variable, key, _line())
+def note_read(part: Tensor, x: Tensor, key: Any) -> None:
+    part._statement = Statement(id(x), id(key), _line())
 
 
-def note_operator(part: Tensor, result: Tensor, operate: Callable[[Tensor], Tensor]) -> None:
+def note_operator(
+    part: Tensor, result: Tensor, operate: Callable[[Tensor], Tensor], operand: Any
+) -> None:
     """Call it for a `part` that has a note."""
-    statement: Statement = part._statement
-    del part._statement
-    if statement.operate is None and statement.line == _line():
-        result._statement = statement._replace(operate=operate)
+    statement: Statement | None = part._statement
+    part._statement = None
+    if statement is not None and statement.operate is None and statement.line == _line():
+        result._statement = statement._replace(operate=operate, operand=operand)
 
 
-def operator_before(variable: Tensor, key: Any, value: Any) -> Callable[[Tensor], Tensor] | None:
-    """What made `value` of `variable[key]`, if storing it ends an augmented assignment."""
+def statement_ended_by(x: Tensor, key: Any, value: Any) -> Statement | None:
+    """The statement that made `value` of `x[key]`, if `x[key] = value` is its last step."""
     statement: Statement | None = getattr(value, "_statement", None)
-    if statement is None or statement.variable is not variable or statement.key is not key:
+    if statement is None or statement.operate is None:
         return None
-    del value._statement
-    return statement.operate if statement.line == _line() else None
+    value._statement = None
+    is_same = (statement.target, statement.key, statement.line) == (id(x), id(key), _line())
+    return statement if is_same else None

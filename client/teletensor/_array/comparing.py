@@ -11,6 +11,7 @@ from teletensor._array.broadcasting import Binary, select
 from teletensor._array.layouts import keeping_order
 from teletensor._array.ops import beside
 from teletensor._array.promotion import operands
+from teletensor._core.convert import leaf_types, to_array
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType
@@ -45,7 +46,10 @@ def _exact(value: Any, other: Any) -> Any:
         return value
     if type(value) is float:
         return np.float64(value)
-    if type(value) is int or isinstance(value, np.integer):
+    if isinstance(value, list | tuple) and leaf_types(value) == {int}:
+        if np.max(np.array(value, object)) >= 2**63:  # Lists are otherwise taken as `int64`.
+            return to_array(value, dtypes.uint64, dtypes.float32)[0]
+    elif type(value) is int or isinstance(value, np.integer):
         limits = np.iinfo(other.dtype.dtype)
         if not limits.min <= int(value) <= limits.max:
             return np.array(np.inf if value > 0 else -np.inf, np.float32)

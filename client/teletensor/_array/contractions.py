@@ -13,8 +13,8 @@ from teletensor._array import elementwise, reductions
 from teletensor._array.matmul import matmul
 from teletensor._array.ops import cast, composite, known_shape, op
 from teletensor._array.promotion import check_numeric, promoted, widened
-from teletensor._array.shapes import count, differ, read_axes, read_axis
-from teletensor._array.sizes import moved, reshaped, sizes, static, transposed
+from teletensor._array.shapes import count, differ, is_vague, read_axes, read_axis
+from teletensor._array.sizes import flattened, moved, reshaped, sizes, static, transposed
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError
@@ -40,6 +40,8 @@ def tensordot(x1: Tensor, x2: Tensor, /, axes: int | Sequence[Any] = 2) -> Tenso
         )
     rows = [axis for axis in range(a.ndim) if axis not in left]
     columns = [axis for axis in range(b.ndim) if axis not in right]
+    if not (rows or columns):  # As two vectors, whose product is summed more accurately.
+        return matmul(flattened(transposed(a, left)), flattened(transposed(b, right)))
     outer = [first[axis] for axis in rows], [second[axis] for axis in columns]
     a = reshaped(transposed(a, [*rows, *left]), [math.prod(outer[0]), math.prod(inner)])
     b = reshaped(transposed(b, [*right, *columns]), [math.prod(inner), math.prod(outer[1])])
@@ -97,12 +99,27 @@ def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
         needed = output + "".join(term for term, _ in pending)
         labels = dict.fromkeys("".join(term for term, _ in chosen))
         result = "".join(label for label in labels if label in needed) if pending else output
-        equation = ",".join(term for term, _ in chosen) + "->" + result
-        shape = tuple(extents[label] for label in result)
-        pending.append(
-            (result, op("Einsum", [x for _, x in chosen], shape=shape, equation=equation))
-        )
+        pending.append((result, _contracted(chosen, result, extents)))
     return cast(pending[0][1], dtype)
+
+
+def _contracted(
+    operands: list[tuple[str, Tensor]], result: str, extents: dict[str, int | None]
+) -> Tensor:
+    """One step. What is only a sum, or a product of two vectors, is more accurate as that."""
+    terms, tensors = [term for term, _ in operands], [x for _, x in operands]
+    labels = terms[0]
+    if all(sorted(term) == sorted(set(labels)) for term in terms) and len(result) < len(labels):
+        if len(terms) == 1:
+            axes = [axis for axis, label in enumerate(labels) if label not in result]
+            kept = [label for label in labels if label in result]
+            return transposed(reductions.sum(tensors[0], axes), list(map(kept.index, result)))
+        if not result and not any(is_vague(known_shape(x)) for x in tensors):
+            return tensordot(
+                tensors[0], tensors[1], (range(len(labels)), list(map(terms[1].index, labels)))
+            )
+    shape = tuple(extents[label] for label in result)
+    return op("Einsum", tensors, shape=shape, equation=f"{','.join(terms)}->{result}")
 
 
 def _parse(subscripts: str, tensors: list[Tensor]) -> tuple[list[str], str]:

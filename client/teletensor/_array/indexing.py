@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from teletensor._array import layouts, masks, slicing
-from teletensor._array.augmented import note_read, operator_before
+from teletensor._array.augmented import note_read, statement_ended_by
 from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor, asarray
 from teletensor._array.ops import (
@@ -37,7 +37,7 @@ from teletensor._array.sizes import (
     with_axis,
 )
 from teletensor._array.slicing import BasicKey, Span, gathered, sliced
-from teletensor._array.views import Cut, base_of, view
+from teletensor._array.views import Cut, View, base_of, view
 from teletensor._array.writes import Write, is_shared, perform
 from teletensor._core.convert import leaf_types, to_array
 from teletensor._core.handle import Shape, literal
@@ -104,7 +104,9 @@ def get_item(x: Tensor, key: Any) -> Tensor:
             part = slice_view(x, items)
     else:
         part = slice_view(x, items)
-    if x._kind == "Variable" and is_shared(x):
+    # An operator can fail on a copy, or on an integer. Through a view it is a write by itself.
+    may_fail = type(part) is not View and (arrays or part.dtype._kind != "float")
+    if may_fail or is_shared(base_of(x)):
         note_read(part, x, key)
     return part
 
@@ -141,7 +143,11 @@ def _picked_view(x: Tensor, key: Key) -> Tensor:
     outline = tuple(0 if isinstance(item, Tensor) else item for item in key)
     if slicing.result_shape(known_shape(x), outline) == () and ... not in outline:
         return _gather(x, key)
-    cut = Cut(lambda whole: _gather(whole, key), lambda whole, part: _scatter(whole, key, part))
+    cut = Cut(
+        lambda whole: _gather(whole, key),
+        lambda whole, part: _scatter(whole, key, part),
+        risky=True,
+    )
     return view(x, cut, lambda array: array[_in_numpy(outline)])
 
 
@@ -158,22 +164,22 @@ def slice_view(x: Tensor, key: BasicKey) -> Tensor:
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
     items, arrays = _read_key(key)
-    operate = operator_before(x, key, value) if x._kind == "Variable" else None
+    statement = statement_ended_by(x, key, value)
     x = x._here("index", value)
     store = _scatter if arrays else _replace
     with beside("index", x):
-        if operate is not None:
-            if base_of(value) is not x:  # Through a view, the operator has reached `x` already.
+        if statement is not None and (operate := statement.operate) and is_shared(base_of(x)):
+            if base_of(value) is not base_of(x):  # Through a view, the operator has done it all.
                 read = _gather if arrays else sliced
                 perform(x, Write(lambda old: store(old, items, operate(read(old, items))), None))
             return
         value = _as_value(x, value)
         write = Write(
             lambda old: store(old, items, asarray(value, x.dtype)),
-            value,
+            value if statement is None else statement.operand,
             marks=lambda nothing: store(nothing, items, constant(True, dtypes.bool)),
             # The worker alone can check an index that it holds, or a size that only it knows.
-            risky=bool(arrays) or is_vague(known_shape(value)),
+            risky=bool(arrays or statement) or is_vague(known_shape(value)),
         )
         perform(x, write)
 

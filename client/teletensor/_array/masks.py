@@ -10,7 +10,8 @@ import math
 import numpy as np
 
 from teletensor._array.broadcasting import select
-from teletensor._array.ops import cast, constant, ints, known_shape, op, ops, require
+from teletensor._array.ops import cast, ints, known_shape, op, require
+from teletensor._array.pieces import goes_to_xla, joined, lengths_of, split
 from teletensor._array.shapes import differ
 from teletensor._array.sizes import (
     Size,
@@ -27,7 +28,7 @@ from teletensor._array.sizes import (
     with_axis,
 )
 from teletensor._array.slicing import gathered
-from teletensor._core.handle import Symbol, literal
+from teletensor._core.handle import literal
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidIndexError
@@ -87,8 +88,7 @@ def _piece_lengths(x: Tensor, axis: int) -> list[Size]:
     shape = known_shape(x) or ()
     length = shape[axis]
     width = x.dtype.itemsize * math.prod(n or 1 for n in (*shape[:axis], *shape[axis + 1 :]))
-    # A trace may go to XLA, which cannot split at a place that it does not know.
-    if width >= _WIDE_BYTES or (length is None and isinstance(x._handle, Symbol)):
+    if width >= _WIDE_BYTES or goes_to_xla():
         return []
     if length is None:
         total = sizes(x)[axis]
@@ -97,21 +97,7 @@ def _piece_lengths(x: Tensor, axis: int) -> list[Size]:
         # A piece that starts at a multiple of 64 elements can share the memory of the whole.
         piece = max(_SHORTEST_PIECE, -(-length // _MOST_PIECES // 64) * 64)
         total, count = length, max(length - 1, 0) // piece
-    return [*[piece] * count, total - piece * count] if count else []
-
-
-def _split(x: Tensor, lengths: list[Size], axis: int) -> list[Tensor]:
-    """The pieces, last first, so that each can be popped and freed as soon as it is used."""
-    shape = known_shape(x) or ()
-    shapes = [(*shape[:axis], length, *shape[axis + 1 :]) for length in static(lengths)]
-    along = constant(axis, dtypes.int32)
-    return ops("SplitV", x, vector(lengths), along, shapes=shapes, num_split=len(lengths))[::-1]
-
-
-def _joined(pieces: list[Tensor], axis: int, length: int | None) -> Tensor:
-    shape = known_shape(pieces[0]) or ()
-    shape = (*shape[:axis], length, *shape[axis + 1 :])
-    return op("ConcatV2", pieces, constant(axis, dtypes.int32), shape=shape)
+    return lengths_of(total, piece, count)
 
 
 def _true_count(mask: Tensor) -> int | None:
@@ -125,9 +111,9 @@ def selected(x: Tensor, mask: Tensor, axis: int) -> Tensor:
     lengths = _piece_lengths(x, axis)
     if not lengths:
         return gathered(x, _indices(mask), axis)
-    parts, masks = _split(x, lengths, axis), _split(mask, lengths, 0)
+    parts, masks = split(x, lengths, axis), split(mask, lengths, 0)
     pieces = [gathered(parts.pop(), _indices(masks.pop()), axis) for _ in lengths]
-    return _joined(pieces, axis, _true_count(mask))
+    return joined(pieces, axis, _true_count(mask))
 
 
 def selected_shape(x: Tensor, mask: Tensor, axis: int) -> tuple[int | None, ...]:
@@ -162,13 +148,13 @@ def _with_rows(rows: Tensor, mask: Tensor, values: Tensor) -> Tensor:
 
     if not lengths:
         return update(rows, _indices(mask), values)
-    masks = _split(mask, lengths, 0)
+    masks = split(mask, lengths, 0)
     counts = [op("Sum", cast(each, dtypes.int64), ints([0]), shape=()) for each in masks[::-1]]
     total = op("AddN", counts, shape=())
     given = scalar(sizes(values)[0])
     problem = "assignment: the number of values differs from that of the mask's true elements"
     values = require(values, (given == total) | (given == 1), problem)
-    news = _split(expanded(values, [total, *sizes(values)[1:]]), counts, 0)
-    parts = _split(rows, lengths, 0)
+    news = split(expanded(values, [total, *sizes(values)[1:]]), counts, 0)
+    parts = split(rows, lengths, 0)
     pieces = [update(parts.pop(), _indices(masks.pop()), news.pop()) for _ in lengths]
-    return _joined(pieces, 0, (known_shape(rows) or ())[0])
+    return joined(pieces, 0, (known_shape(rows) or ())[0])

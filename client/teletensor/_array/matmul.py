@@ -1,15 +1,17 @@
 """Matrix products, with NumPy's rules for vectors and stacks."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-from teletensor._array.ops import beside, cast, constant, ints, known_shape, op
+from teletensor._array.ops import beside, cast, constant, ints, known_shape, op, require
+from teletensor._array.pieces import summed
 from teletensor._array.promotion import check_numeric, operands, widened
 from teletensor._array.shapes import broadcast, differ
 from teletensor._array.sizes import broadcast_op, shape_vector
 from teletensor._core.handle import Dims
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
+from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import InvalidArgumentError
 
 _LONG_VECTOR = 4096
@@ -24,10 +26,11 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
     if left == () or right == ():
         raise InvalidArgumentError(f"matmul: operands need at least one axis: {left} and {right}")
     shape = None if left is None or right is None else _product_shape(left, right)
-    if shape == () and dtype._kind in ("float", "complex") and _is_long(left, right):
+    if shape == () and dtype._kind in ("float", "complex") and _are_long(left, right):
         with beside("matmul", a, b):  # MatMul's error grows with the length, and Sum's does not.
-            products = broadcast_op("Mul", widened(cast(a, dtype)), widened(cast(b, dtype)))
-            return cast(op("Sum", products, constant([0], dtypes.int32), shape=()), dtype)
+            sum_of = partial(_sum_of_products, dtype)
+            whole = None in (*(left or ()), *(right or ()))
+            return cast(sum_of(a, b) if whole else summed(sum_of, a, b, over_rows=True), dtype)
     if native and a.dtype is b.dtype and left and right and min(len(left), len(right)) >= 2:
         return _multiply(a, b)
     with beside("matmul", a, b):
@@ -48,8 +51,16 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
         return cast(product, dtype)
 
 
-def _is_long(left: Any, right: Any) -> bool:
-    return left == right and (left[0] or 0) >= _LONG_VECTOR
+def _are_long(left: Any, right: Any) -> bool:
+    return all(length is None or length >= _LONG_VECTOR for (length,) in (left, right))
+
+
+def _sum_of_products(dtype: DType, a: Tensor, b: Tensor) -> Tensor:
+    if None in (known_shape(a) or ()) + (known_shape(b) or ()):  # Or a length of 1 would broadcast.
+        same = shape_vector(a) == shape_vector(b)
+        a = require(a, same, "matmul: the vectors' lengths differ")
+    products = broadcast_op("Mul", widened(cast(a, dtype)), widened(cast(b, dtype)))
+    return op("Sum", products, constant([0], dtypes.int32), shape=())
 
 
 @lru_cache(maxsize=1024)

@@ -25,7 +25,6 @@ from teletensor._array.shapes import (
     integers,
     read_axes,
     read_axis,
-    within_limit,
 )
 from teletensor._array.sizes import moved, reshaped, sizes
 from teletensor._core.tensor import Tensor
@@ -148,10 +147,11 @@ def _windows(
                 f'{name}: padding is "same", "valid" or a width, not {padding!r}'
             )
     else:
-        margins = tuple(count(name, "padding", each) for each in integers(name, "padding", padding))
+        margins = tuple(
+            count(name, "padding", each, bits=32) for each in integers(name, "padding", padding)
+        )
         if len(margins) not in (1, 2):
             raise InvalidArgumentError(f"{name}: padding takes one or two widths, not {padding}")
-        within_limit(name, "padding", max(margins), bits=32)
         top, left = margins = (margins * 2)[:2]
         attrs |= {"padding": "EXPLICIT", "explicit_paddings": (0, 0, top, top, left, left, 0, 0)}
     counts: list[int | None] = []
@@ -217,8 +217,10 @@ def _classes(name: str, x: Tensor) -> Tensor:
 @composite
 def one_hot(indices: Tensor, /, depth: int, *, dtype: Any = None, axis: int = -1) -> Tensor:
     """A new axis of size `depth`, with a 1 at each index. An index out of range gives zeros."""
-    indices, depth = _classes("one_hot", as_tensor(indices)), count("one_hot", "depth", depth)
-    within_limit("one_hot", "depth", depth, bits=32)
+    indices, depth = (
+        _classes("one_hot", as_tensor(indices)),
+        count("one_hot", "depth", depth, bits=32),
+    )
     wanted = context_of(indices)._default_float if dtype is None else as_dtype(dtype)
     shape = known_shape(indices)
     if shape is not None or axis != -1:

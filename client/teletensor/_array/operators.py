@@ -72,7 +72,7 @@ def _in_place(name: str, operator: Operator) -> Operator:
             risky = (name in _FAIL_ON_INTEGERS and self.dtype._kind != "float") or _is_vague(other)
             perform(result := self, Write(change, other, None, risky))
         if hasattr(self, "_statement"):
-            note_operator(self, result, change)
+            note_operator(self, result, change, other)
         return result
 
     return update

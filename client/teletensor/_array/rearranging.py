@@ -57,8 +57,9 @@ def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = Non
             if copy is False:
                 raise CopyNeededError(f"reshape: this view needs a copy to become {dims}") from None
             copy = True
-    elif copy is None and isinstance(x, View):  # With unknown sizes, only reshapes are sure to fit.
-        copy = any(cut.write is not _restore_shape for cut in x._cuts())
+    elif copy is None:  # With unknown sizes, only reshapes are sure to fit.
+        cuts = x._cuts() if isinstance(x, View) else []
+        copy = x._permuted or any(cut.write is not _restore_shape for cut in cuts)
     if copy:
         # A contiguous slice may share its base's memory, which a copy must let go of.
         shares = isinstance(x, View) and (layout is None or layout.flags.c_contiguous)
@@ -107,6 +108,8 @@ def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
     order = read_axes("permute_dims", given, len(given))
     back = [order.index(axis) for axis in range(len(order))]
     cut = Cut(lambda whole: transposed(whole, order), lambda _, part: transposed(part, back))
+    if list(order) == sorted(order):  # So that it is known to be a reshape, even of unknown sizes.
+        return view(x, Cut(cut.read, _restore_shape), lambda array: array)
     return view(x, cut, lambda array: array.transpose(order), permutes=True)
 
 

@@ -2,16 +2,26 @@
 
 import builtins
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from teletensor._array import corners, elementwise
+from teletensor._array import corners, elementwise, pieces
 from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor
 from teletensor._array.joining import concat
-from teletensor._array.ops import cast, composite, constant, ints, known_shape, op, require
+from teletensor._array.ops import (
+    cast,
+    composite,
+    constant,
+    context_of,
+    ints,
+    known_shape,
+    op,
+    require,
+)
 from teletensor._array.promotion import check_numeric, for_statistics, promoted, real_of, widened
-from teletensor._array.shapes import Axes, count, integers, read_axes, read_axis
+from teletensor._array.shapes import Axes, count, integers, is_vague, read_axes, read_axis
 from teletensor._array.sizes import (
     Size,
     element_count,
@@ -72,6 +82,16 @@ def _working(x: Tensor, dtype: DType) -> Tensor:
     return cast(cast(x, dtype), dtypes.int64) if dtype is dtypes.bool else widened(cast(x, dtype))
 
 
+def _sum_of(
+    name: str, terms: Callable[[Tensor], Tensor], x: Tensor, axis: Axes | None, keepdims: bool
+) -> Tensor:
+    """The sum of `terms(x)`, which are in a wider dtype."""
+    over_rows = known_shape(x) is None or 0 in read_axes(name, axis, x.ndim)
+    return pieces.summed(
+        lambda part: _reduce(name, "Sum", terms(part), axis, keepdims), x, over_rows=over_rows
+    )
+
+
 @composite
 def sum(
     x: Tensor, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
@@ -79,7 +99,9 @@ def sum(
     """The sum along `axis`, or of all elements. Narrow integers sum in 64 bits."""
     x = as_tensor(x)
     wanted = _accumulator("sum", x, dtype)
-    return cast(_reduce("sum", "Sum", _working(x, wanted), axis, keepdims), wanted)
+    if wanted is x.dtype and wanted.itemsize >= 4:  # It needs no temporary.
+        return _reduce("sum", "Sum", x, axis, keepdims)
+    return cast(_sum_of("sum", lambda part: _working(part, wanted), x, axis, keepdims), wanted)
 
 
 @composite
@@ -98,7 +120,11 @@ def mean(
 ) -> Tensor:
     """The mean along `axis`, or of all elements. That of integers is a float."""
     x = as_tensor(x)
-    x, wanted = for_statistics("mean", x if dtype is None else cast(x, as_dtype(dtype)))
+    x = x if dtype is None else cast(x, as_dtype(dtype))
+    if x.dtype._kind in ("bool", "int", "uint") and not is_vague(known_shape(x)):
+        total = _sum_of("mean", lambda part: cast(part, dtypes.float64), x, axis, keepdims)
+        return cast(total / _reduced_count("mean", x, axis), context_of(x)._default_float)
+    x, wanted = for_statistics("mean", x)
     return cast(_reduce("mean", "Mean", x, axis, keepdims), wanted)
 
 
@@ -244,8 +270,11 @@ def any(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Te
 @composite
 def count_nonzero(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
     """How many elements are not zero, along `axis` or overall."""
-    flags = cast(_truth("count_nonzero", x), dtypes.int64)
-    return _reduce("count_nonzero", "Sum", flags, axis, keepdims)
+
+    def flags(part: Tensor) -> Tensor:
+        return cast(_truth("count_nonzero", part), dtypes.int64)
+
+    return _sum_of("count_nonzero", flags, as_tensor(x), axis, keepdims)
 
 
 def _running(

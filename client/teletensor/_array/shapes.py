@@ -60,11 +60,11 @@ def integers(name: str, what: str, value: Any) -> tuple[int, ...]:
     return tuple(integer(name, what, each) for each in (value if many else (value,)))
 
 
-def count(name: str, what: str, value: Any) -> int:
+def count(name: str, what: str, value: Any, bits: int = 64) -> int:
     number = integer(name, what, value)
     if number < 0:
         raise InvalidArgumentError(f"{name}: {what} cannot be negative, but is {number}")
-    return within_limit(name, what, number)
+    return within_limit(name, what, number, bits)
 
 
 def within_limit(name: str, what: str, size: int, bits: int = 64) -> int:

@@ -29,6 +29,7 @@ _first_view = threading.Lock()
 class Cut(NamedTuple):
     read: Callable[[Tensor], Tensor]
     write: Callable[[Tensor, Tensor], Tensor]  # The whole, with its part replaced.
+    risky: bool = False  # It has an index that only the worker can check.
 
 
 class _Path(NamedTuple):

@@ -86,16 +86,18 @@ def _write_tensor(x: Tensor, base: Tensor, write: Write, writer: Writer) -> None
     if handler is not None:
         handler.check_write(old)
     new = part = move(write.change(x)._handle, x.device)
-    if x is not base:
+    cuts = _cuts_to(x, base)
+    if cuts:
         home = base.device
         with DeviceScope(home if home._runs_ops else part.device):
-            new = move(write_through(wrap(old), _cuts_to(x, base), wrap(part))._handle, home)
+            new = move(write_through(wrap(old), cuts, wrap(part))._handle, home)
     # Memory is never refused for a small tensor, and telling the worker costs as much as an op.
-    if writer.guarded or write.risky or not 0 < old.known_bytes <= SMALL_BYTES:
+    is_risky = write.risky or (cuts and any(cut.risky for cut in cuts))
+    if writer.guarded or is_risky or not 0 < old.known_bytes <= SMALL_BYTES:
         writer.guarded = True
         write.guard(old, new, began)
     base._handle = new
-    if x is not base:
+    if cuts:
         x._handle = part
     if handler is not None:
         handler.note_write(old, new, part)

@@ -17,6 +17,7 @@ class Handler:
     def __init__(self, outer: "Handler | None") -> None:
         self.outer = outer
         self.tracing: bool = outer is not None and outer.tracing  # Ops are noted, and not run.
+        self.for_xla: bool = outer is not None and outer.for_xla  # XLA is to compile them.
 
     def run(
         self,

@@ -40,7 +40,7 @@ class Tensor(TensorApi):
     _is_array: bool  # Set if it was made as an array. Other 0-d tensors act as NumPy's scalars.
     _views: "WeakValueDictionary[int, Tensor]"  # Set once it has had one.
     _writer: Any  # Set once it has been written to.
-    _statement: Any  # Set on a part of a shared variable; see `_array/augmented.py`.
+    _statement: Any  # Set on what may become `x[key] += y`; see `_array/augmented.py`.
     _permuted = False  # Whether NumPy might not hold it in row-major order.
     _kind = "Tensor"
 

@@ -70,6 +70,7 @@ class Stats:
 class _Listener:
     def __init__(self, waits: Waits, copies: Copies) -> None:
         self.op_failed = waits.failures.record
+        self.write_undone = waits.failures.record_undone
         self.import_reported = copies.reported
         self.any_lost = False
         self._copies = copies

@@ -33,6 +33,12 @@ class Failures:
         self._undone: dict[int, tuple[Link, pb.Failure]] = {}
         self.last_shortage = 0  # The next id, as of the latest op that failed for memory.
 
+    def record_undone(self, link: Link, failure: pb.Failure) -> None:
+        """Call it before `record`. The write's executor may be gone, but its tensor is not."""
+        kept = pb.Failure(op=failure.op, error=failure.error)
+        with self._lock:
+            self._undone.setdefault(kept.error.origin, (link, kept))
+
     def record(self, lane: Lane | None, failure: pb.Failure) -> None:
         kept = pb.Failure()
         kept.CopyFrom(failure)  # The original would keep its whole reply in memory.
@@ -41,11 +47,8 @@ class Failures:
             self.last_shortage = new_id()
         with self._lock:
             if lane is not None:
-                if failure.undone:
-                    self._undone.setdefault(origin, (lane.worker.link, kept))
-                    if failure.op < lane.cleared_at:
-                        self._restore(origin)
                 if failure.op < lane.cleared_at:
+                    self._restore(origin)
                     return
                 if failure.no_output and len(lane.failed_effects) < _MAX_KEPT:
                     lane.failed_effects.append(kept)
@@ -105,8 +108,10 @@ class Failures:
         return sorted(failed, key=_op_id)
 
     def _told(self, failure: pb.Failure) -> bool:
-        """Updates that were lost with their worker are no news once that loss has been raised."""
+        """A loss of updates, or a write that was undone, is no news once it has been raised."""
         origin = failure.error.origin
+        if failure.undone:
+            return origin not in self._undone
         return _is_loss(failure) and failure.op <= origin and origin in self._seen
 
     def raise_first(self, lanes: list[Lane], *, of_any_executor: bool = False) -> None:
@@ -133,7 +138,7 @@ class Failures:
             origins = {each.error.origin for each in failed}
             for lane in lanes:
                 effects, lane.failed_effects = lane.failed_effects, []
-                for each in effects:
+                for each in [each for each in effects if not self._told(each)]:
                     goes_with_it = each.error.origin in origins or not (lost or _is_loss(each))
                     (failed if goes_with_it else lane.failed_effects).append(each)
                     if goes_with_it:

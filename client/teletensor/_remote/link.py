@@ -34,6 +34,8 @@ class Listener(Protocol):
 
     def op_failed(self, lane: "Lane | None", failure: pb.Failure) -> None: ...
 
+    def write_undone(self, link: "Link", failure: pb.Failure) -> None: ...
+
     def import_reported(self, report: pb.ImportReport) -> None: ...
 
     def context_lost(self, link: "Link") -> None: ...
@@ -307,6 +309,8 @@ class Link:
         if not fresh:
             return True
         for failure in reply.failures:
+            if failure.undone:
+                self.listener.write_undone(self, failure)
             self.listener.op_failed(self.lanes.get(failure.executor), failure)
         for progress in reply.progress:
             if lane := self.lanes.get(progress.executor):

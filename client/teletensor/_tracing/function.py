@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from teletensor._array.conversion import asarray
+from teletensor._array.pieces import goes_to_xla
 from teletensor._array.variable import Variable
 from teletensor._core.callers import warn
 from teletensor._core.device import Device
@@ -125,7 +126,7 @@ class Function:
         handles: list[Handle] = []
         described = _describe((args, kwargs), handles)
         context = handles[0].device._context if handles and handles[0].device else default_context()
-        key = (described, current_scope().device, context)
+        key = (described, current_scope().device, goes_to_xla(), context)
         traced = traces.get(key)
         if traced is not None and not traced.usable:
             traces.pop(key, None)
@@ -150,7 +151,7 @@ class Function:
         handles: list[Any],
     ) -> _Traced:
         self._warn_if_frequent()
-        context, trace = key[-1], Trace(current_trace())
+        context, trace = key[-1], Trace(current_trace(), for_xla=self._jit_compile)
         arguments = [trace.argument(each.device, each.dtype, each.shape) for each in handles]
         remaining = iter(arguments)
 

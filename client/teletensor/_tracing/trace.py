@@ -36,10 +36,13 @@ class ArgumentWrite(NamedTuple):
 
 
 class Trace(Handler):
-    def __init__(self, parent: "Trace | None" = None, *, strict: bool = False) -> None:
+    def __init__(
+        self, parent: "Trace | None" = None, *, strict: bool = False, for_xla: bool = False
+    ) -> None:
         """With `strict`, a raw op whose shapes do not fit raises here and not when it runs."""
         super().__init__(None)
         self.tracing = True
+        self.for_xla = for_xla or (parent is not None and parent.for_xla)
         self.nodes: list[Node] = []
         self.argument_writes: list[ArgumentWrite] = []
         self._argument_values: set[Handle] = set()  # As they came, and after each write.

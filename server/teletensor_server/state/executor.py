@@ -9,6 +9,7 @@ from typing import Protocol
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import CancelledError, encode_error
+from teletensor._wire.graphs import CALL
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine, describe_briefly, explain
 from teletensor_server.engine.kernels import Kernel
@@ -338,7 +339,7 @@ class Executor:
                             timer.flush()
                         start = time.time_ns()
                     results = self._run_in_turn(op) if kernel.uses else self._run(op)
-                elif kernel.plain or kernel.node is not None:  # It has no effect.
+                elif _has_no_effect(kernel):
                     self._run_on_fallbacks(op, error)
         except Exception as raised:
             error = self._blame(explain(raised), op)
@@ -449,6 +450,11 @@ class Executor:
         if len(inputs) > _MAX_INPUTS_SHOWN:
             error.inputs.append(f"and {len(inputs) - _MAX_INPUTS_SHOWN} more")
         return self._locate(error, op)
+
+
+def _has_no_effect(kernel: Kernel) -> bool:
+    is_pure_call = kernel.op == CALL and not (kernel.effect or kernel.blocking)
+    return kernel.plain or kernel.node is not None or is_pure_call
 
 
 def _is_quick(op: Op) -> bool:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.errors import AbortedError, encode_error
 from teletensor_server.state.slots import Slot
 
 _concluding = threading.RLock()
@@ -68,12 +69,21 @@ def _outcome(
     if old.error is not None and old.error.origin == error.origin:
         # It failed through an earlier write, and was tried again on that one's fallback.
         if retried is None:
-            return before, error
+            return before, _skipped(error, write)
         if retried.error is None:
             return retried, None
         error, operand = retried.error, operand and (operand.fallback or operand)
         return (retried, None) if _is_to_blame(operand, error, write) else (before, error)
     return (None, None) if _is_to_blame(operand, error, write) else (before, error)
+
+
+def _skipped(cause: pb.Error, write: Write) -> pb.Error:
+    """The error of a write that cannot be tried again, as when part of it ran on another worker."""
+    message = "a later write to the same tensor was skipped too, as it needed this one's result"
+    error = encode_error(AbortedError(message))
+    error.origin = write.handle
+    error.site.CopyFrom(cause.site)
+    return error
 
 
 def _is_to_blame(operand: Slot | None, error: pb.Error, write: Write) -> bool:

@@ -1,0 +1,58 @@
+"""Taking a large tensor in pieces, so that no temporary need be as large as it is."""
+
+from collections.abc import Callable
+
+from teletensor._array.ops import constant, known_shape, op, ops
+from teletensor._array.sizes import Size, static, vector
+from teletensor._core.scope import current_scope
+from teletensor._core.tensor import Tensor
+from teletensor._wire import dtypes
+
+_LARGE_ELEMENTS = 1 << 22
+_PIECES_OF_A_SUM = 16
+
+
+def goes_to_xla() -> bool:
+    """XLA plans memory by itself, and takes far longer to compile many pieces than one."""
+    handler = current_scope().handler
+    return handler is not None and handler.for_xla
+
+
+def lengths_of(total: Size, piece: Size, count: int) -> list[Size]:
+    """`count` pieces of one length and then the rest, or none if that would be the whole."""
+    return [*[piece] * count, total - piece * count] if count else []
+
+
+def split(x: Tensor, lengths: list[Size], axis: int) -> list[Tensor]:
+    """The pieces, last first, so that each can be popped and freed as soon as it is used."""
+    shape = known_shape(x) or ()
+    shapes = [(*shape[:axis], length, *shape[axis + 1 :]) for length in static(lengths)]
+    along = constant(axis, dtypes.int32)
+    return ops("SplitV", x, vector(lengths), along, shapes=shapes, num_split=len(lengths))[::-1]
+
+
+def joined(pieces: list[Tensor], axis: int, length: int | None) -> Tensor:
+    shape = known_shape(pieces[0]) or ()
+    shape = (*shape[:axis], length, *shape[axis + 1 :])
+    return op("ConcatV2", pieces, constant(axis, dtypes.int32), shape=shape)
+
+
+def summed(sum_of: Callable[..., Tensor], *inputs: Tensor, over_rows: bool) -> Tensor:
+    """`sum_of(*inputs)`, for a sum that first makes a temporary as large as they are, or larger.
+
+    `over_rows` says that the first axis is among those that it sums.
+    """
+    x = inputs[0]._handle
+    if x.known_bytes < _LARGE_ELEMENTS * x.dtype.itemsize or not x.shape or goes_to_xla():
+        return sum_of(*inputs)
+    rows = x.shape[0] or 0
+    piece = -(-rows // _PIECES_OF_A_SUM)
+    piece += -piece % 64 if piece > 64 else 0  # Then each can share the memory of the whole.
+    lengths = lengths_of(rows, piece, (rows - 1) // piece)
+    if not lengths:
+        return sum_of(*inputs)
+    parts = [split(each, lengths, 0) for each in inputs]
+    sums = [sum_of(*(each.pop() for each in parts)) for _ in lengths]
+    if not over_rows:
+        return joined(sums, 0, rows)
+    return op("AddN", sums, shape=known_shape(sums[0]))
