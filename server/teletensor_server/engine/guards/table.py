@@ -124,14 +124,15 @@ _NETWORKS: _Rows = {
             "shape_of_out_backprop",
         ),
         *same_shape("orig_output", "out_backprop"),
+        # It takes their values, as the lengths that TensorFlow infers for them are one short.
         must(
             "each pooling sequence must have one number more than out_backprop has rows or columns",
             lambda backprop, rows, columns: (
-                (rows, columns) == ((backprop[1] + 1,), (backprop[2] + 1,))
+                (rows.shape, columns.shape) == ((backprop[1] + 1,), (backprop[2] + 1,))
             ),
             "shape_of_out_backprop",
-            "shape_of_row_pooling_sequence",
-            "shape_of_col_pooling_sequence",
+            "row_pooling_sequence",
+            "col_pooling_sequence",
         ),
     ],
     "LSTMBlockCell(Grad)?": rank(2, "x", "cs_prev", "h_prev", "w"),
@@ -184,6 +185,17 @@ _NETWORKS: _Rows = {
     ],
 }
 
+
+def _detections_bytes(
+    max_total_size: Any, max_output_size_per_class: Any, pad_per_class: bool, shape_of_scores: Any
+) -> int:
+    batch, _, classes = shape_of_scores
+    count = largest(max_total_size)
+    if pad_per_class:
+        count = min(count, largest(max_output_size_per_class) * classes)
+    return 64 * count * max(int(batch), 1)
+
+
 _SIGNALS_AND_IMAGES: _Rows = {
     # A length of 0 is refused only for an input that has elements: no kernel runs for any other.
     "I?RFFT(.D)?": [
@@ -212,15 +224,7 @@ _SIGNALS_AND_IMAGES: _Rows = {
     ".*Resize(Area|Bi.*)|ScaleAndTranslate": [each_takes("size", 64)],
     "CropAndResizeGrad.*": [finite("boxes")],
     "DecodeAndCropJpeg": [at_most("crop_window", 1 << 16)],  # No JPEG is larger.
-    "CombinedNonMaxSuppression": [
-        *rank(4, "boxes"),
-        *rank(3, "scores"),
-        takes(
-            lambda max_total_size, shape_of_boxes: (
-                64 * largest(max_total_size) * max(shape_of_boxes[0], 1)
-            )
-        ),
-    ],
+    "CombinedNonMaxSuppression": [*rank(4, "boxes"), *rank(3, "scores"), takes(_detections_bytes)],
 }
 
 
@@ -237,13 +241,19 @@ def _range_bytes(starts: Any, limits: Any, deltas: Any) -> float:
 
 def _padded_bytes(shape: Any, partitions: Any, kinds: Any) -> int:
     """A size that `shape` leaves open is that of the longest row, which the values bound."""
-    rows = largest(partitions[0]) if kinds[0] == b"FIRST_DIM_SIZE" else 0
+    levels = zip(partitions, kinds, strict=True)
+    rows = max((largest(each) for each, kind in levels if kind != b"VALUE_ROWIDS"), default=0)
     return max(4 * product([size for size in numbers(shape) if size >= 0]), 8 * rows)
 
 
 def _splits_fit(partitions: Any, kinds: Any, values: Any) -> bool:
-    """Each level's splits rise from 0, to at most the count of the rows or values below them."""
-    below = [each.size for each in partitions[1:]] + [values[0]]
+    """Each level's splits rise from 0, to at most the count of the rows or values below them.
+
+    Row ids leave out the empty rows, so they do not tell that count.
+    """
+    lower = zip(partitions[1:], kinds[1:], strict=True)
+    below = [math.inf if kind == b"VALUE_ROWIDS" else each.size for each, kind in lower]
+    below.append(values[0])
     return all(
         not each.size or (each[0] == 0 and np.all(np.diff(each) >= 0) and each[-1] <= count)
         for each, kind, count in zip(partitions, kinds, below, strict=True)
@@ -297,9 +307,7 @@ _SPARSE_AND_RAGGED: _Rows = {
     "RaggedGather": [
         must(
             "OUTPUT_RAGGED_RANK must be the rank of indices, less 1, plus the number of splits",
-            lambda output, indices, splits: (
-                len(indices) > 0 and output == len(indices) - 1 + len(splits)
-            ),
+            lambda output, indices, splits: output == len(indices) - 1 + len(splits),
             "OUTPUT_RAGGED_RANK",
             "shape_of_indices",
             "shape_of_params_nested_splits",
@@ -335,7 +343,7 @@ _RANDOM: _Rows = {
         not_nan("rate|lam"),
         must("{0} is too large for the dtype of the results", _rates_fit, "rate|lam", "dtype"),
     ],
-    ".*RandomBinomial": [not_nan("counts"), not_nan("probs")],
+    ".*RandomBinomial": [not_nan("counts")],
     "StatefulRandomBinomial": [
         only_if("S", _INT64, must("{0} must be int32", lambda shape_of_shape: 0 in shape_of_shape))
     ],
@@ -398,7 +406,8 @@ _DATASETS: _Rows = {
         *same_length("dense_keys", "dense_shapes"),
     ],
     ".*ThreadPoolHandle": [at_most("num_threads", _MAX_THREADS)],
-    ".*InterleaveDataset.*": [
+    "InterleaveDataset": [each_takes("cycle_length", 2 * _TENSOR_BYTES)],
+    ".*ParallelInterleaveDataset.*": [
         at_most("cycle_length", _MAX_THREADS),
         at_most("prefetch_input_elements", _MAX_THREADS),
     ],
@@ -435,7 +444,10 @@ _DATASETS: _Rows = {
 _OTHERS: _Rows = {
     # The array functions give their axes as int32, and so pay nothing for this.
     "GatherV2": [only_if("Taxis", _INT64, at_least("axis", -(2**31)))],
-    "Enter|(Stateless)?While": [within("parallel_iterations", 1, 1 << 20)],
+    "Enter|(Stateless)?While": [
+        within("parallel_iterations", 1, 1 << 30),
+        each_takes("parallel_iterations", 8),
+    ],
     "MatrixDiagV.": [results_fit("k", "num_rows", "num_cols")],
 }
 
