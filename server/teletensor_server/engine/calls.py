@@ -71,10 +71,13 @@ class Call:
         ops = {node.op for function in functions.values() for node in function.node_def}
         self._reads_datasets = any(map(views.GIVES_ELEMENTS.fullmatch, ops))
         self._has_loop = not ops.isdisjoint(_MAY_NEVER_END)
+        self._shapes, marked = shapes or {}, xla_marks.compiled_functions(functions)
         changed = xla_marks.unmark_unwatched(functions)
         loops = xla_loops.has_compiled_loop(functions)
         if loops and not xla_loops.can_be_stopped(functions):
             changed |= xla_marks.unmark(functions.values())
+        if changed:
+            engine.screen.kernel_guards.uncompiled(functions, marked, self._shapes)
         # Kept only if it uses XLA: then each of its versions is made when it is first needed.
         self._functions = functions if xla_marks.compiled_functions(functions) else None
         if self._functions is not None:
@@ -156,7 +159,9 @@ class Call:
             functions = {name: _copy_of(each) for name, each in self._functions.items()}
             root = self._root
             if kind == "plain":
+                marked = xla_marks.compiled_functions(functions)
                 xla_marks.unmark(functions.values())
+                self._engine.screen.kernel_guards.uncompiled(functions, marked, self._shapes)
             _copy_before_storing(functions)
             copies_results = not xla_marks.is_marked(functions[root])
             if kind == "stoppable":

@@ -25,6 +25,10 @@ class Edges:
         self._nodes = {node.name: node for node in nodes}
         self._definitions, self._traced = definitions, traced
 
+    def node(self, edge: str) -> Any:
+        """None for an argument."""
+        return self._nodes.get(node_of(edge))
+
     def source(self, edge: str) -> str:
         """The edge that it is a mere copy of, or else itself."""
         for _ in self._nodes:  # A malformed graph could go round for ever.

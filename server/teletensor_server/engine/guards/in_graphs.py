@@ -55,6 +55,15 @@ class GraphGuards:
             else:
                 self._protect(function.node_def, edges, in_function=True, name_op=not traced)
 
+    def uncompiled(
+        self, functions: Mapping[str, Any], were_compiled: set[str], traced: Mapping[str, Shape]
+    ) -> None:
+        """Guards those of `were_compiled` that are now to run without XLA."""
+        for name in were_compiled - xla_marks.compiled_functions(functions):
+            nodes, shapes = functions[name].node_def, traced or _argument_shapes(functions[name])
+            edges = Edges(nodes, self._guards.definitions, shapes)
+            self._protect(nodes, edges, in_function=True, name_op=not traced)
+
     def nodes(self, nodes: Any) -> None:
         """Guards the nodes of a GraphDef that is to run."""
         edges = Edges(nodes, self._guards.definitions, {})
@@ -85,7 +94,7 @@ class GraphGuards:
                 continue
             singles = [check for check in left if check.condition.kind is Kind.SINGLE]
             others = (check for check in left if check.condition.kind is not Kind.SINGLE)
-            if all(_has_sane_sizes(check, inputs, values, edges) for check in others):
+            if all(has_sane_sizes(check, inputs, values, edges) for check in others):
                 adder.make_scalars(n for check in singles for n in check.measures)
             else:
                 adder.call_back(self._token, name_op=name_op)
@@ -94,12 +103,12 @@ class GraphGuards:
         """It gets the inputs' shapes and then the values that it reads, and returns the shapes."""
         serialized, label = texts[0], texts[1].decode()
         guard = self._guards.parse(serialized)
-        shapes, values = given[: len(guard.types)], given[len(guard.types) :]
+        shapes = list(given[: len(guard.types)])
+        values = dict(zip(guard.reads, map(np.asarray, given[len(shapes) :]), strict=True))
+        for n, value in values.items():  # A folded Shape is what was inferred, and may be wrong.
+            shapes[n] = np.array(value.shape, np.int64)
         try:
-            guard.check(
-                {n: tuple(shapes[n].tolist()) for n in guard.measures},
-                dict(zip(guard.reads, map(np.asarray, values), strict=True)),
-            )
+            guard.check({n: tuple(shapes[n].tolist()) for n in guard.measures}, values)
         except Error as error:
             raise Refusal(f"{type(error).__name__}: {label}{error}") from None
         return [each.copy() for each in shapes]
@@ -139,7 +148,7 @@ def _undecided(guard: Guard, shapes: Shapes, values: Values, kinds: Container[Ki
     return left
 
 
-def _has_sane_sizes(check: Check, inputs: list[str], values: Values, edges: Edges) -> bool:
+def has_sane_sizes(check: Check, inputs: list[str], values: Values, edges: Edges) -> bool:
     """Whether it only bounds sizes, and those are modest constants or come from real tensors."""
     constants = {n: values[n] for n in check.reads if n in values}
     return (
