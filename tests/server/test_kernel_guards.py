@@ -159,6 +159,114 @@ def test_a_compiled_function_has_its_arguments_checked(ctx):
         count(np.int32(2**31 - 1)).numpy()
 
 
+def stacked(count):
+    elements = {"element_shape": np.int32([]), "element_dtype": tt.float32}
+    made = ops.TensorListReserve(num_elements=count, **elements)
+    return ops.TensorListStack(input_handle=made, **elements)
+
+
+COMPUTED_SIZES = {
+    "list": lambda n: stacked(n * 2 + 1),
+    "by way of a vector": lambda n: stacked(tt.stack([n, n + 1]).sum().astype(tt.int32)),
+    "branch": lambda n: tt.cond(n > 0, lambda: stacked(n * 2 + 1).sum(), lambda: tt.zeros(())),
+    "fill": lambda n: ops.Fill(dims=(n * 2 + 1)[None], value=0.0),
+}
+
+
+@pytest.mark.parametrize("name", COMPUTED_SIZES)
+def test_a_size_that_a_compiled_function_computes_is_checked(ctx, name):
+    function = tt.function(COMPUTED_SIZES[name], jit_compile=True)
+    assert not function(np.int32(3)).numpy().any()
+    with pytest.raises(ResourceExhaustedError, match=MEMORY):
+        function(np.int32(2**30 - 1)).numpy()
+
+
+def test_a_size_from_a_variable_is_checked_in_a_compiled_function(ctx):
+    size = tt.Variable(np.int32(2**30 - 1))
+    with pytest.raises(ResourceExhaustedError, match=MEMORY):
+        tt.function(lambda: stacked(size * 2 + 1), jit_compile=True)().numpy()
+
+
+def test_tensorflows_compiled_functions_are_checked_wherever_they_are_called(ctx, tf):
+    @tf.function(jit_compile=True)
+    def total(count):
+        return tf.reduce_sum(tf.TensorArray(tf.float32, count, element_shape=()).stack())
+
+    def in_a_dataset(n):  # There it runs without XLA.
+        return tf.data.Dataset.from_tensors(n * 2 + 1).map(total).get_single_element()
+
+    @tf.function(jit_compile=True)
+    def in_a_loop(n):
+        return tf.while_loop(lambda x: x < 0, lambda x: [x + 1 + total(n * 2 + 1)], [-1.0])[0]
+
+    for function in map(tt.from_tf, (lambda n: total(n * 2 + 1), in_a_dataset, in_a_loop)):
+        assert float(function(np.int32(3))) == 0
+        with pytest.raises(ResourceExhaustedError, match=MEMORY):
+            function(np.int32(2**30 - 1)).numpy()
+
+
+def pooling_gradient(tf, pool, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        pooled = pool(tf.reshape(x, (1, 6, 6, 2)), [1, 1.5, 1.5, 1], seed=1)[0]
+    return tape.gradient(pooled, x)
+
+
+def ragged(tf, values, *splits):
+    return tf.RaggedTensor.from_nested_row_splits(values, splits)
+
+
+def detections(tf, x):
+    boxes, scores = tf.reshape(x, (1, 18, 1, 4)), tf.reshape(x[:18], (1, 18, 1))
+    return tf.image.combined_non_max_suppression(boxes, scores, 3, 2**31 - 1, pad_per_class=True)[0]
+
+
+def interleaved(tf, x):
+    rows = tf.data.Dataset.from_tensor_slices(x)
+    return rows.interleave(tf.data.Dataset.from_tensors, 20_000).batch(72).get_single_element()
+
+
+VALID = {
+    "a ragged row": lambda tf, x: tf.gather(ragged(tf, x, [0, 10, 72]), 1),
+    "a nested ragged row": lambda tf, x: tf.gather(ragged(tf, x, [0, 1, 2], [0, 9, 72]), 1).values,
+    "splits of row ids": lambda tf, x: ragged(
+        tf, tf.RaggedTensor.from_value_rowids(x[:2], [0, 4]), [0, 2, 5]
+    ).to_tensor(),
+    "fractional max pool": lambda tf, x: pooling_gradient(tf, tf.nn.fractional_max_pool, x),
+    "fractional avg pool": lambda tf, x: pooling_gradient(tf, tf.nn.fractional_avg_pool, x),
+    "a NaN probability": lambda tf, x: tf.random.stateless_binomial(
+        [2], [1, 2], x[5:7], [np.nan, 0.5], tf.float32
+    ),
+    "detections with no total limit": detections,
+    "a long cycle": interleaved,
+    "many parallel iterations": lambda tf, x: tf.map_fn(tf.square, x, parallel_iterations=2**21),
+}
+
+
+@pytest.mark.parametrize("name", VALID)
+def test_what_tensorflow_accepts_is_not_refused(ctx, tf, name):
+    x = np.arange(72, dtype=np.float32)
+    function = tf.function(lambda x: VALID[name](tf, x), autograph=False)
+    np.testing.assert_allclose(tt.from_tf(function)(x).numpy(), function(x))
+
+
+@pytest.mark.parametrize("size", [2**31, 2**23])
+def test_an_identity_matrix_is_refused_before_its_rows_are_numbered(ctx, size):
+    with pytest.raises(ResourceExhaustedError, match=r"^Fill: .* already holds 0 B"):
+        tt.eye(size).numpy()
+    assert tt.eye(size, 0).numpy().shape == (size, 0)
+
+
+def test_a_large_identity_matrix_that_fits_is_made(ctx):
+    def make():
+        return tt.eye(6000, 7000, k=2)  # It is more than half of the worker's memory.
+
+    for each in (make, tt.function(make), tt.function(make, jit_compile=True)):
+        matrix = each()
+        assert (matrix.shape, float(matrix.sum()), float(matrix[5, 7])) == ((6000, 7000), 6000, 1)
+        del matrix
+
+
 def test_a_repeated_run_of_ops_does_not_slip_past_the_guard(ctx):
     x, good, bad = tt.ones(4), tt.asarray(np.int32([4])), tt.asarray(np.int32([0]))
     for length in [good] * 300 + [bad]:

@@ -9,11 +9,12 @@ import numpy as np
 from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor, asarray, target_device
 from teletensor._array.layouts import keeping_order
-from teletensor._array.ops import cast, composite, constant, known_shape, op
+from teletensor._array.ops import cast, composite, constant, ints, known_shape, op, ops
 from teletensor._array.promotion import complex_of, is_scalar
 from teletensor._array.shapes import check_broadcasts_to, count, integer, read_shape
 from teletensor._array.sizes import (
     expanded,
+    filled,
     flattened,
     iota,
     reshaped,
@@ -34,6 +35,8 @@ from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 Dimensions = int | Sequence[int]
 Where = Device | str | None
+
+_LARGE_ELEMENTS = 1 << 24
 
 
 def create(device: Where, make: Callable[[DType], Tensor]) -> Tensor:
@@ -216,9 +219,22 @@ def eye(
     offset = max(-rows, min(integer("eye", "k", k), columns))
 
     def make(default_float: DType) -> Tensor:
-        return cast(with_axis(iota(rows) + offset, 1) == iota(columns), _or(dtype, default_float))
+        wanted, shape = _or(dtype, default_float), (rows, columns)
+        if not rows * columns:
+            return filled(shape, _blank(wanted), wanted)
+        down, across = _iotas_if_it_fits(shape, wanted)
+        return cast(with_axis(down + offset, 1) == across, wanted)
 
     return create(device, make)
+
+
+def _iotas_if_it_fits(shape: tuple[int, int], dtype: DType) -> list[Tensor]:
+    """The positions along each axis. They fail, and are not made, if such a matrix would."""
+    if math.prod(shape) < _LARGE_ELEMENTS:
+        return list(map(iota, shape))
+    dims = op("Shape", filled(shape, _blank(dtype), dtype), shape=(2,), out_type=dtypes.int64)
+    limits = zip(ops("Unpack", dims, shapes=[(), ()], num=2), shape, strict=True)
+    return [op("Range", ints(0), limit, ints(1), shape=(size,)) for limit, size in limits]
 
 
 def _triangle(name: str, x: Tensor, k: int, *, lower: bool) -> Tensor:
