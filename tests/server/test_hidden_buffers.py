@@ -59,12 +59,43 @@ def queued():
     return queue
 
 
+def in_a_tensor_array():
+    handle, flow = ops.TensorArrayV3(size=1, dtype=tt.float32)
+    return handle, ops.TensorArrayWriteV3(handle=handle, index=0, value=big()[:1], flow_in=flow)
+
+
 def dataset_element():
     shapes = {"output_shapes": [(16,)]}
     slices = ops.TensorSliceDataset(components=[big()], **shapes)
     kinds = {"output_types": [tt.float32], **shapes}
     first = ops.TakeDataset(input_dataset=slices, count=np.int64(1), **kinds)
     return ops.DatasetToSingleElement(dataset=first, **kinds)[0]
+
+
+def unset_list():
+    return ops.TensorListReserve(element_shape=-1, num_elements=1, element_dtype=tt.float32)
+
+
+# Each makes a variant that holds `x`.
+WRAPPERS = {
+    "optional": lambda x: ops.OptionalFromValue(components=[x]),
+    "pushed": lambda x: ops.TensorListPushBack(input_handle=unset_list(), tensor=x),
+    "set item": lambda x: ops.TensorListSetItem(input_handle=unset_list(), index=0, item=x),
+    "map": lambda x: ops.TensorMapInsert(input_handle=ops.EmptyTensorMap(), key=0, value=x),
+    "one element": lambda x: ops.TensorDataset(components=[x], output_shapes=[(1, 16)]),
+    "elements": lambda x: ops.TensorSliceDataset(components=[x], output_shapes=[(16,)]),
+    "ragged": lambda x: ops.RaggedTensorToVariant(
+        rt_nested_splits=[np.int64([0, 1])], rt_dense_values=x, batched_input=False
+    ),
+}
+
+
+def wrapped():
+    for name, wrap in WRAPPERS.items():
+        yield name, lambda wrap=wrap: wrap(big()[:1])
+        yield f"{name} in a function", traced(lambda x, wrap=wrap: wrap((x * 2)[:1]))
+    yield "optional of an argument", lambda: tt.function(WRAPPERS["optional"])(big()[:1])
+    yield "optional of a slice of one", traced(lambda x: WRAPPERS["optional"](x[:1]))
 
 
 def looped(x):
@@ -85,8 +116,10 @@ LET_GO = {
     "variable from an argument": lambda: assigned_in_a_function(big()[:1], lambda x: x),
     "slice of a variable": read_in_a_function,
     "queue": queued,
+    "tensor array": in_a_tensor_array,
     "dataset": dataset_element,
     "strings": lambda: rows(ops.Fill(dims=[BASE // 24 // 8, 8], value="x"), 1),
+    **dict(wrapped()),
 }
 CHARGED = {
     "slice": lambda: rows(big(), 1),
@@ -105,6 +138,16 @@ CHARGED = {
     "stack": lambda: tt.stack([big()[0]]),
     "select": lambda: ops.Select(condition=False, x=tt.zeros((1, 16)), y=big()[:1]),
     "several": lambda: ops.IdentityN(input=[tt.ones(2), big()[:1]])[1],
+    "merge": lambda: ops.Merge(inputs=[big()[:1]])[0],
+    "sparse in order": lambda: ops.SparseReorder(
+        input_indices=np.arange(16)[:, None], input_values=big()[0], input_shape=[16]
+    )[1],
+    "sparse with no empty row": lambda: ops.SparseFillEmptyRows(
+        indices=np.arange(16)[:, None], values=big()[0], dense_shape=[16], default_value=0.0
+    )[1],
+    "ragged with no empty row": lambda: ops.RaggedFillEmptyRows(
+        value_rowids=np.arange(16), values=big()[0], nrows=16, default_value=0.0
+    )[1],
     "traced slice of an argument": traced(lambda x: x[:1]),
     "traced argument": lambda: tt.function(lambda x: x.sum(axis=0))(big()[:1]),
 }

@@ -63,6 +63,7 @@ class Kernel:
     # The same for any other resource. It lasts until its context ends.
     resource_name: bytes | None = None
     takes_resource = False
+    gives_variant = False  # Such as a list or a dataset, which may keep its inputs' buffers.
     uses: Sequence[
         int
     ] = ()  # What it does to each input that is a variable, for its runner to set.
@@ -139,6 +140,7 @@ class _OpKernel(Kernel):
         self._makes_named = self._needs_fresh_name = False
         self.blocking = bool(_BLOCKING.search(self.op))
         self.takes_resource = dtypes.resource._code in input_types
+        self.gives_variant = dtypes.variant._code in output_types
         self._function: Traced | None = None
         self._sizer: Sizer | None = None
         self._checks: EagerChecks | None = None  # Of its inputs. A function makes its own.
@@ -197,6 +199,7 @@ class _OpKernel(Kernel):
             and self._for_large is None
             and self._checks is None
             and not (self._cancelable or self._copies_results or signature.effect)
+            and not self.gives_variant
             and self.op not in OVERWRITE_FIRST_INPUT
             and dtypes.resource._code not in input_types + output_types
             and dtypes.string._code not in output_types  # Their size takes an op to find.

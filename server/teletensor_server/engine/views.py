@@ -38,6 +38,8 @@ HAND_BACK = {
     *("MirrorPad", "MirrorPadGrad", "Pad", "PadV2", "RandomShuffle", "StatelessShuffle"),
     *("BatchToSpace", "BatchToSpaceND", "SpaceToBatch", "SpaceToBatchND", "CheckNumerics"),
     *("CheckNumericsV2", "GuaranteeConst", "IdentityN", "PlaceholderWithDefault", "Switch"),
+    *("Merge", "Enter", "Exit", "NextIteration", "ConjugateTranspose", "QuantizedReshape"),
+    *("SparseReorder", "SparseReshape", "SparseFillEmptyRows", "RaggedFillEmptyRows"),
 }
 # A dataset's element may be a slice of a tensor that the dataset holds.
 GIVES_ELEMENTS = re.compile(
@@ -48,8 +50,24 @@ ALLOCATES = re.compile(
     "(Batch)?MatMul(V.)?|Conv[23]D.*|(Resource)?Gather.*|Arg(Max|Min)|Shape|ShapeN|Size|Rank|Fill|"
     "Range|OneHot|(Not)?Equal|(Less|Greater)(Equal)?|DeepCopy|ReadVariableOp"
 )
-# They keep the buffers of the inputs after their first. The attr gives those inputs' dtypes.
-STORES = {"AssignVariableOp": "dtype", "QueueEnqueueV2": "Tcomponents", "StackPushV2": "T"}
+# They keep inputs' buffers in a resource: the first one's position, and the attr of their dtypes.
+STORES = {
+    "AssignVariableOp": (1, "dtype"),
+    "QueueEnqueueV2": (1, "Tcomponents"),
+    "StackPushV2": (1, "T"),
+    "TensorArrayWriteV3": (2, "T"),
+}
+# These keep them in the variant that they give.
+_WRAPS = {
+    "OptionalFromValue": (0, "Toutput_types"),
+    "TensorDataset": (0, "Toutput_types"),
+    "TensorSliceDataset": (0, "Toutput_types"),
+    "ListDataset": (0, "Tinput_types"),
+    "TensorListPushBack": (1, "element_dtype"),
+    "TensorListSetItem": (2, "element_dtype"),
+    "TensorMapInsert": (2, "value_dtype"),
+    "RaggedTensorToVariant": (-1, "Tvalues"),
+}
 
 # What is known of a value is a set of bits: these two, and then one for each argument.
 _LOOSE, _SLICED, _FIRST_ARGUMENT = 1, 2, 4
@@ -78,24 +96,41 @@ def backing_of_results(functions: Mapping[str, Any], name: str) -> list[Backing]
 
 def copy_before_storing(functions: Mapping[str, Any], function: Any) -> bool:
     """Makes `function` store a copy of what may be a slice. Returns whether that changed it."""
-    stores = [node for node in function.node_def if node.op in STORES]
+    stores = [node for node in function.node_def if node.op in STORES or node.op in _WRAPS]
+    if any(node.op in _WRAPS for node in stores) and not _variant_may_outlive(functions):
+        stores = [node for node in stores if node.op in STORES]  # A loop's lists are spared a copy.
     if not stores:
         return False
     known, builder, changed = _trace(functions, function), Builder("teletensor_copy"), False
     nodes = {node.name: node for node in function.node_def}
     for node in stores:
-        attr = node.attr[STORES[node.op]]
-        pairs = zip(data_inputs(node)[1:], attr.list.type or [attr.type], strict=False)
-        for position, (edge, code) in enumerate(pairs, 1):
-            # The caller may have given a slice.
-            suspect = known[node_of(edge)] & _SLICED or _is_argument(
-                nodes, edge, ALIASES | HAND_BACK
+        for position, edge, code in _kept_inputs(node):
+            # The caller may have given a slice. A call that gives a variant has copied it already.
+            suspect = known[node_of(edge)] & _SLICED or (
+                node.op in STORES and _is_argument(nodes, edge, ALIASES | HAND_BACK)
             )
             if suspect and _has_copying_kernel(code):
                 made = builder.add(function, "DeepCopy", [edge])
                 made.attr["T"].type = code
                 node.input[position], changed = f"{made.name}:y:0", True
     return changed
+
+
+def _kept_inputs(node: Any) -> list[tuple[int, str, int]]:
+    """The position, edge and dtype of each input whose buffer the node keeps."""
+    first, name = STORES.get(node.op) or _WRAPS[node.op]
+    inputs, attr = list(enumerate(data_inputs(node)))[first:], node.attr[name]
+    pairs = zip(inputs, attr.list.type or [attr.type], strict=False)
+    return [(position, edge, code) for (position, edge), code in pairs]
+
+
+def _variant_may_outlive(functions: Mapping[str, Any]) -> bool:
+    """Whether a call of the outermost function gives a variant, or stores one."""
+    nodes = [node for function in functions.values() for node in function.node_def]
+    outermost = functions.keys() - called_by(functions, nodes)
+    types = [arg.type for name in outermost for arg in functions[name].signature.output_arg]
+    types += (code for node in nodes if node.op in STORES for *_, code in _kept_inputs(node))
+    return dtypes.variant._code in types
 
 
 def detached(engine: Engine, result: EagerTensor, backing: Backing) -> EagerTensor:

@@ -54,6 +54,11 @@ class Meter:
         if kernel.op in views.STORES:
             inputs = [inputs[0], *map(self._compact, inputs[1:])]
             values = [slot.value for slot in inputs]
+        elif (
+            kernel.gives_variant
+        ):  # Most of a large array, say a training set, is not worth a copy.
+            inputs = [self._compact(slot, unless_within=2) for slot in inputs]
+            values = [slot.value for slot in inputs]
         reserved = None
         if role == "add":
             reserved = self.account.take(sum(map(self._engine.size_of, values[1:])))
@@ -106,9 +111,14 @@ class Meter:
                 return slot.charge
         return self.admit(size) if size > SMALL_BYTES else None
 
-    def _compact(self, slot: Slot) -> Slot:
-        """For what is to be stored. A slice is copied, so that its source can go."""
-        if slot.charge is None or slot.charge.size <= (size := self._engine.size_of(slot.value)):
+    def _compact(self, slot: Slot, unless_within: int = 1) -> Slot:
+        """For what is to be stored. A slice is copied, so that its source can go.
+
+        It is left as it is if its source is at most `unless_within` times as large.
+        """
+        if slot.charge is None:
+            return slot
+        if slot.charge.size <= unless_within * (size := self._engine.size_of(slot.value)):
             return slot
         charge = self.admit(size)
         self.fill(compact := Slot(), views.copy(self._engine, slot.value), charge)
