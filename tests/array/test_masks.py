@@ -46,14 +46,21 @@ def test_gradients_pass_through_the_pieces(wrap):
     np.testing.assert_array_equal(wrap(tt.grad(loss))(tt.asarray(array)).numpy(), expected)
 
 
-def test_a_mask_of_a_masked_tensor():
-    @tt.function
-    def total(x):
-        y = x[x > 99]
-        return y[y < 200].sum()
+AFTER_A_MASK = {
+    "another mask": lambda xp, y: y[y < 200],
+    "the last": lambda xp, y: y[-1],
+    "roll": lambda xp, y: xp.roll(y, 3),
+    "flip": lambda xp, y: y[::-1],
+}
 
-    expected = CUBE[(CUBE > 99) & (CUBE < 200)].sum()
-    assert int(total(CUBE)) == int(tt.function(total, jit_compile=True)(CUBE)) == expected
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("case", AFTER_A_MASK)
+def test_ops_on_a_masked_tensor_see_its_true_size(case, jit_compile):
+    then = AFTER_A_MASK[case]
+    traced = tt.function(lambda x: then(tt, x[x > 99]), jit_compile=jit_compile)
+    for x in (CUBE, CUBE[0, :300]):
+        np.testing.assert_array_equal(traced(x).numpy(), then(np, x[x > 99]), strict=True)
 
 
 @pytest.mark.parametrize("size", [10, 600_000])

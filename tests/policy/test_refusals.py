@@ -73,12 +73,13 @@ def test_a_mask_needs_twice_its_input(ctx):
     ]
 
 
-def test_nonzero_is_refused_for_what_it_would_need_and_not_what_it_might(ctx):
+@pytest.mark.parametrize("nonzero", [tt.nonzero, tt.function(tt.nonzero)], ids=["eager", "traced"])
+def test_nonzero_is_refused_for_what_it_would_need_and_not_what_it_might(ctx, nonzero):
     cube = of_bytes((200, 320, 320))
-    with pytest.raises(ResourceExhaustedError, match="Where: it needs 468.8 MiB"):
-        tt.nonzero(cube)[0].numpy()
+    with pytest.raises(ResourceExhaustedError, match="it needs 468.8 MiB"):
+        nonzero(cube)[0].numpy()
     cube[1:] = 0
-    assert [len(each) for each in tt.nonzero(cube)] == [320 * 320] * 3
+    assert [len(each) for each in nonzero(cube)] == [320 * 320] * 3
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 
 from teletensor._array.broadcasting import select
 from teletensor._array.ops import cast, ints, known_shape, op, require
-from teletensor._array.pieces import goes_to_xla, joined, lengths_of, split
+from teletensor._array.pieces import joined, lengths_of, split
 from teletensor._array.shapes import differ
 from teletensor._array.sizes import (
     Size,
@@ -88,7 +88,7 @@ def _piece_lengths(x: Tensor, axis: int) -> list[Size]:
     shape = known_shape(x) or ()
     length = shape[axis]
     width = x.dtype.itemsize * math.prod(n or 1 for n in (*shape[:axis], *shape[axis + 1 :]))
-    if width >= _WIDE_BYTES or goes_to_xla():
+    if width >= _WIDE_BYTES:
         return []
     if length is None:
         total = sizes(x)[axis]

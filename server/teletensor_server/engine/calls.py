@@ -74,7 +74,8 @@ class Call:
         self._shapes, marked = shapes or {}, xla_marks.compiled_functions(functions)
         changed = xla_marks.unmark_unwatched(functions)
         loops = xla_loops.has_compiled_loop(functions)
-        if loops and not xla_loops.can_be_stopped(functions):
+        unstoppable = loops and not xla_loops.can_be_stopped(functions)
+        if unstoppable or xla_marks.has_size_from_values(functions):
             changed |= xla_marks.unmark(functions.values())
         if changed:
             engine.screen.kernel_guards.uncompiled(functions, marked, self._shapes)

@@ -13,6 +13,9 @@ LOOPS = {"While": 0, "StatelessWhile": 0}
 CONTROL = CALLS | LOOPS | dict.fromkeys(("If", "StatelessIf", "Case", "StatelessCase"), 1)
 # They ask for TensorFlow to choose what to compile, which would be out of the worker's sight.
 _CLUSTERING = ("_XlaCompile", "_xla_compile_id")
+# XLA pads their results to the largest size possible, and many of its ops then take the padding for
+# data: `x[mask][-1]`, a roll of it and a second mask all give wrong values, with no error.
+_SIZED_BY_VALUES = {"Where", "Unique", "UniqueV2", "DynamicPartition"}
 
 
 def is_marked(node_or_function: Any) -> bool:
@@ -34,6 +37,12 @@ def compiled_functions(functions: Mapping[str, Any]) -> set[str]:
         if name in marked or is_marked(node)
     ]
     return marked | called_by(functions, entering)
+
+
+def has_size_from_values(functions: Mapping[str, Any]) -> bool:
+    """Whether XLA would be given an op whose result's size depends on its input's values."""
+    compiled = (functions[name] for name in compiled_functions(functions))
+    return any(node.op in _SIZED_BY_VALUES for each in compiled for node in each.node_def)
 
 
 def unmark(functions: Iterable[Any]) -> bool:

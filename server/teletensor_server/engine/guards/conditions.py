@@ -35,6 +35,8 @@ class Condition:
     rule: str = ""  # What must be so. `{0}` is the name of the first fact, and so on.
     # It only keeps sizes within reason, so sizes measured from real tensors need no check.
     of_sizes: bool = False
+    # It takes a few bytes for each element that it reads, so a small input needs no check.
+    per_element: bool = False
     only_if: tuple[str, Any] | None = None  # An attr, and the value for which this applies.
 
 
@@ -49,6 +51,10 @@ def must(rule: str, test: Callable[..., Any], *facts: str) -> Condition:
 
 def takes(size: Callable[..., Any], *facts: str) -> Condition:
     return Condition(Kind.COST, facts or _parameters(size), size, of_sizes=True)
+
+
+def takes_per_element(size: Callable[..., Any]) -> Condition:
+    return replace(takes(size), per_element=True)
 
 
 def shapes_agree(*told: str) -> Condition:

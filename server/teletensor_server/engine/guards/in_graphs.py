@@ -4,6 +4,7 @@ A node whose conditions are met by what is known beforehand (attrs, constants an
 left as it is. Any other is checked each time that it runs.
 """
 
+import math
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,7 @@ from teletensor_server.engine.guards.guard import Check, Guard, Shapes, Values, 
 from teletensor_server.engine.nodes import data_inputs
 
 _MODEST_GROWTH = 1 << 17  # Constant sizes that grow a result by less are not worth a callback.
+_MODEST_ELEMENTS = 1 << 21
 
 
 class Refusal(Exception):
@@ -150,6 +152,9 @@ def _undecided(guard: Guard, shapes: Shapes, values: Values, kinds: Container[Ki
 
 def has_sane_sizes(check: Check, inputs: list[str], values: Values, edges: Edges) -> bool:
     """Whether it only bounds sizes, and those are modest constants or come from real tensors."""
+    if check.condition.per_element:
+        shapes = edges.shapes(inputs, check.reads).values()
+        return len(shapes) == len(check.reads) and sum(map(math.prod, shapes)) <= _MODEST_ELEMENTS
     constants = {n: values[n] for n in check.reads if n in values}
     return (
         check.condition.of_sizes

@@ -37,6 +37,7 @@ from teletensor_server.engine.guards.conditions import (
     single,
     sizes_in_a_list,
     takes,
+    takes_per_element,
     within,
 )
 
@@ -477,6 +478,7 @@ _IN_GRAPHS: _Rows = {
         )
     ],
     "Range": [takes(_range_bytes, "start", "limit", "delta")],
+    "Where": [takes_per_element(lambda input: 8 * input.ndim * np.count_nonzero(input))],
     "SplitV": [sizes_in_a_list("size_splits")],  # Only its shape function aborts.
 }
 
