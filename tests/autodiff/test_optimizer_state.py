@@ -94,6 +94,7 @@ def test_a_step_loses_no_addition_made_meanwhile(ctx):
         ctx.sync()
         steps += 1
     thread.join()
+    ctx.unpublish(name)
     assert float(w) == steps + 100
 
 

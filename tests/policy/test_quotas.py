@@ -184,7 +184,8 @@ def test_resources_of_functions_are_distinct_and_end_with_their_context(address)
 
     worker = psutil.Process(status(address, "a")["pid"])
     with tt.connect(address, token="a"):
-        assert [tt.fetch(stash(floats(20))) for _ in range(8)][-1] == (8, 0)
+        # The C library may keep any block of up to 32 MiB for reuse.
+        assert [tt.fetch(stash(floats(33))) for _ in range(5)][-1] == (5, 0)
         full = worker.memory_info().rss
     eventually(lambda: worker.memory_info().rss < full - 140 * MIB)
 

@@ -292,15 +292,21 @@ def test_a_batch_of_any_size_may_stand_for_all_elements(ctx):
     assert ops.DatasetToSingleElement(dataset=batch, **element)[0].tolist() == [0, 1, 2]
 
 
-def test_every_condition_applies_to_some_op(ctx, tf):
+def test_every_condition_applies_to_some_op():
     """A misspelt name would make one do nothing."""
+    from tensorflow.python.framework import op_def_registry
+
     from teletensor_server.engine.guards import table
 
     used, listed = set(), set()
     for name in allowed_ops():
-        op = ctx._catalog[name]
-        inputs = [arg.name for arg in op.inputs]
-        facts = {*op.attrs, *inputs, *(f"shape_of_{each}" for each in inputs)}
+        op = op_def_registry.get(name)
+        inputs = [arg.name for arg in op.input_arg]
+        facts = {
+            *(attr.name for attr in op.attr),
+            *inputs,
+            *(f"shape_of_{each}" for each in inputs),
+        }
         for each in table.conditions_in_graphs(name):
             listed.add(each)
             found = [facts & set(fact.split("|")) for fact in each.facts]

@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.25
 # With all work done, a client may still be about to fetch its result.
 _QUIET_SECONDS = 0.5
-_TRIM_SECONDS = 1.0
+_TRIM_DELAYS = (1.0, 8.0)  # Seconds. On a busy machine the first may be too soon.
 _SET_PARENT_DEATH_SIGNAL = 1
 _CLOUD_VARIABLES = (
     *("AWS_CA_BUNDLE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"),
@@ -140,8 +140,8 @@ class _Serving:
         self._channel = channel
         self._worker = Worker(brief.settings, engine, life)
         self._stop_cause: str | None = None
-        self._trimmed_for = 0  # The number of contexts and models that had ended.
-        self._trim_at = 0.0
+        self._endings = 0  # Of contexts and models, when they were last counted.
+        self._trims_at: list[float] = []
         self._server = Server(self._worker, brief.access, brief.address)
         self._stock = None
         if brief.stock is not None:
@@ -190,10 +190,13 @@ class _Serving:
     def _give_memory_back(self) -> None:
         """A little after a context or a model ends, when threads have let go of what they held."""
         endings = self._worker.activity.events["ended"] + self._worker.engine.cleanups_due
-        if self._trimmed_for == endings:
-            self._trim_at = time.monotonic() + _TRIM_SECONDS
-        elif time.monotonic() >= self._trim_at:
-            self._trimmed_for = endings
+        now = time.monotonic()
+        if endings != self._endings:
+            self._endings = endings
+            soon, later = (now + delay for delay in _TRIM_DELAYS)
+            self._trims_at = [min([soon, *self._trims_at]), later]
+        if self._trims_at and now >= self._trims_at[0]:
+            del self._trims_at[0]
             gc.collect()
             with contextlib.suppress(AttributeError):  # glibc keeps freed memory until it is asked.
                 ctypes.CDLL(None).malloc_trim(0)

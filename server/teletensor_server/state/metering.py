@@ -54,9 +54,8 @@ class Meter:
         if kernel.op in views.STORES:
             inputs = [inputs[0], *map(self._compact, inputs[1:])]
             values = [slot.value for slot in inputs]
-        elif (
-            kernel.gives_variant
-        ):  # Most of a large array, say a training set, is not worth a copy.
+        elif kernel.gives_variant:
+            # Most of a large array, say a training set, is not worth a copy.
             inputs = [self._compact(slot, unless_within=2) for slot in inputs]
             values = [slot.value for slot in inputs]
         reserved = None
