@@ -224,3 +224,14 @@ def test_the_narrow_floats_that_tensorflow_has(folder, remote):
     assert {name: (x["dtype"], x["shape"], x["data"]) for name, x in written} == stored
     odd = np.zeros(3, ml_dtypes.float4_e2m1fn)
     assert "in pairs" in refusal(tt.save, folder / "odd.safetensors", odd, remote=remote)
+
+
+def test_an_index_is_called_corrupt_only_if_it_is_a_checkpoints(ctx, tmp_path):
+    (tmp_path / "search.index").write_bytes(b"IxF2" + bytes(range(200)))
+    with pytest.raises(tt.errors.Error, match="not a TensorFlow checkpoint's index") as caught:
+        tt.load(tmp_path / "search.index")
+    assert "corrupt" not in str(caught.value)
+    tt.save(tmp_path / "run", {"x": 1})
+    (index := tmp_path / "run.index").write_bytes(index.read_bytes()[:-9])
+    with pytest.raises(tt.errors.Error, match="corrupt"):
+        tt.load(tmp_path / "run")

@@ -108,6 +108,8 @@ def uris(served, web, ssh):
         "cacheddisk": f"simplecache::file://{served}",
         "archive": f"zip://::{served}/all.zip",
         "webarchive": f"zip://::simplecache::{web.url}/plain/all.zip",
+        "wholearchive": f"zip://::{web.url}/plain/all.zip",
+        "blocks": f"blockcache::{web.url}/ranges",
     }
 
 
@@ -140,7 +142,10 @@ def at(ctx, uris, remote):
     return path
 
 
-@pytest.mark.parametrize("place", ["plain", "bare", "ranges", "cachedweb", "archive", "webarchive"])
+@pytest.mark.parametrize(
+    "place",
+    ["plain", "bare", "ranges", "cachedweb", "blocks", "archive", "webarchive", "wholearchive"],
+)
 def test_loading(at, remote, place):
     for name in FORMATS:
         loaded = tt.load(at(place, name), remote=remote)
@@ -186,6 +191,14 @@ def test_sftp_sessions_are_not_shared_or_left_open(at, remote, ssh):
     assert tt.CheckpointReader(at("ssh", "m.npz"), remote).shapes["small"] == (3,)
     gc.collect()
     eventually(lambda: not any(session.is_active() for session in ssh[1]))
+
+
+@pytest.mark.parametrize("server", ["ranges", "plain"])
+def test_a_lasting_block_cache(ctx, web, server, tmp_path, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "blockcache", {"cache_storage": str(tmp_path)})
+    for _ in range(2):
+        loaded = tt.load(f"blockcache::{web.url}/{server}/m.safetensors")
+        np.testing.assert_array_equal(loaded["big"].numpy(), ARRAYS["big"])
 
 
 def test_failures_give_their_cause(ctx, web, ssh):

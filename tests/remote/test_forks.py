@@ -72,3 +72,26 @@ def test_children_run_quietly_and_the_parent_carries_on(cluster, first, shared_m
         env["GRPC_ENABLE_FORK_SUPPORT"] = setting
     result = run_python(PROGRAM, cluster[0], str(shared_memory), first, env=env)
     assert (result.stderr, result.stdout) == ("", f"{setting or 'unset'}\n")
+
+
+FORKS_THROUGH_A_TRANSFER = """
+import os, sys, threading, grpc, numpy as np, teletensor as tt
+grpc.insecure_channel(sys.argv[1]).close()
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # Too late: gRPC has its handlers.
+ctx, data, fetched = tt.connect(sys.argv[1]), np.arange(4 << 20, dtype=np.float32), []
+fetcher = threading.Thread(target=lambda: fetched.append((tt.asarray(data) + 1).numpy()))
+fetcher.start()
+for _ in range(60):
+    if (pid := os.fork()) == 0:
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+fetcher.join()
+print((fetched[0] == data + 1).all())
+"""
+
+
+def test_a_transfer_outlasts_more_forks_than_it_has_attempts(cluster):
+    env = {k: v for k, v in os.environ.items() if not k.startswith("GRPC_")}
+    env["PYTHONWARNINGS"] = "ignore::DeprecationWarning"
+    result = run_python(FORKS_THROUGH_A_TRANSFER, cluster[0], env=env)
+    assert (result.stderr, result.stdout) == ("", "True\n")

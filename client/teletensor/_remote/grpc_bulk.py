@@ -18,10 +18,13 @@ from teletensor._wire import chunks, codec, dtypes, worker_pb2 as pb
 from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import Error, ResourceExhaustedError, decode_error, error_class
+from teletensor._wire.grpc_forks import fork_mark
 from teletensor._wire.grpc_stub import LINK_FAULTS, Stub, failure_reason
 from teletensor._wire.shortcut import WORTHWHILE_BYTES
 
 _ATTEMPTS = 12  # In a row, with no byte gained.
+# A fork ends the running attempt. It also ends the link's stream, which may interrupt the next.
+_ATTEMPTS_A_FORK_ENDS = 2
 
 
 class _ContextGone(Exception):
@@ -256,7 +259,7 @@ class Bulk:
         """`prepare` is called before each attempt and all the while, and may raise to give up."""
         links = {self._link, other or self._link}
         patience = self._waits.patience(quiet=other is not None)
-        furthest = failures = 0
+        furthest = failures = excused = 0
 
         def poll(moved: int) -> None:
             prepare()
@@ -271,7 +274,7 @@ class Bulk:
             while any(link.down for link in links):
                 time.sleep(POLL_SECONDS / 5)
                 poll(furthest)
-            attempt = _Attempt(work)
+            attempt, mark = _Attempt(work), fork_mark()
             try:
                 attempt.run(poll)
                 return
@@ -288,7 +291,12 @@ class Bulk:
                 for link in links:
                     link.check()
                 raise
-            failures += 1
             if attempt.start is not None and attempt.start > furthest:
-                furthest, failures = attempt.start, 1
+                furthest, failures = attempt.start, 0
+            if fork_mark() != mark:
+                excused = _ATTEMPTS_A_FORK_ENDS
+            if excused:
+                excused -= 1
+            else:
+                failures += 1
         raise unreachable(self._link, f"a transfer failed {_ATTEMPTS} times ({reason})")

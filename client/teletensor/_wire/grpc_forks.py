@@ -6,8 +6,9 @@ children abort. The core reads a variable once, to decide whether to install the
 it does so as the first channel or server is made, and before that, as it is imported. So:
 
 - If it has yet to decide, our first channel is made with the handlers turned off.
-- If it has them, our channels are closed for the moment of each fork. Links and transfers resume,
-  as after any broken connection.
+- If it may have them, our channels are closed for the moment of each fork. Links and transfers
+  resume, as after any broken connection. Once it has decided, the variable no longer tells which
+  way: the program may have set it since.
 """
 
 import contextlib
@@ -32,6 +33,7 @@ _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 # and a fork in the middle of that can leave the parent deadlocked.
 _idle_channel: grpc.Channel | None = None
 _held_for_fork = contextlib.ExitStack()
+_fork_mark = 0
 
 
 class Channel:
@@ -74,19 +76,25 @@ def check_not_forked() -> None:
         )
 
 
+def fork_mark() -> int:
+    """A number that changes as our channels are closed for a fork, and again when it is over."""
+    return _fork_mark
+
+
 def _start_grpc(dial: Callable[[], grpc.Channel]) -> grpc.Channel:
     """Makes our first channel, and arranges for forks."""
     global _first_pid, _idle_channel
     _first_pid = os.getpid()
-    chosen = os.environ.get(_VARIABLE)
-    if chosen is None and not _has_decided():
+    chosen, decided = os.environ.get(_VARIABLE), _has_decided()
+    if chosen is None and not decided:
         os.environ[_VARIABLE] = "0"
         try:
             return dial()
         finally:
             del os.environ[_VARIABLE]  # Programs that this one starts make their own choice.
     channel = dial()
-    if (chosen or "").lower() not in _OFF and hasattr(os, "register_at_fork"):
+    may_have_handlers = decided or (chosen or "").lower() not in _OFF
+    if may_have_handlers and hasattr(os, "register_at_fork"):
         _idle_channel = dial()
         # Hooks run in reverse before a fork, so this is ahead of any that `dial` has added.
         os.register_at_fork(
@@ -103,11 +111,15 @@ def _has_decided() -> bool:
 
 def _before_fork() -> None:
     """Closes every channel, and keeps them closed."""
+    global _fork_mark
     _held_for_fork.enter_context(_lock)
+    _fork_mark += 1
     for channel in list(_channels):
         _held_for_fork.enter_context(channel._lock)
         channel._hang_up()
 
 
 def _after_fork() -> None:
+    global _fork_mark
+    _fork_mark += 1
     _held_for_fork.pop_all().close()  # Emptied first, as another thread may be waiting to fork.

@@ -38,8 +38,10 @@ class ShortcutCall:
         try:
             pipe = _connect(offer)
         except OSError:
+            # If this side has hung up, as it does for a fork, the shortcut is not at fault.
+            if not (self._call.done() and self._call.code() == grpc.StatusCode.CANCELLED):
+                self._give_up()
             self._call.cancel()
-            self._give_up()
             raise BrokenShortcut from None
 
         self._call.add_done_callback(partial(_shut_if_failed, pipe.shutter()))

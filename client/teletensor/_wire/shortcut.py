@@ -99,6 +99,9 @@ class Pipe:
             memory = mmap.mmap(ring, _RING_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE)
             self._ring = np.frombuffer(memory, np.uint8).reshape(_SLOTS, CHUNK_BYTES)
 
+    def __del__(self) -> None:
+        self._socket.close()  # The finalizer does nothing once the interpreter has begun to exit.
+
     def send_all(self, chunks: Iterator[Chunk]) -> None:
         """It stops if the other end has gone."""
         try:

@@ -23,6 +23,9 @@ _OLD_SHARD = r"-\d{5}-of-\d{5}"
 _PART = re.compile(rf"(\.index|\.meta|{_SHARD}|-[\d?]{{5}}-of-[\d?]{{5}})$")
 _LATEST = re.compile(rb'^(?:\xef\xbb\xbf)?\s*model_checkpoint_path:\s*"(.*)"', re.M)
 _MAX_GUESSED_SHARDS = 16
+# An index's first entry has no key, and starts with the number of shards. In an old one, a few
+# bytes of Snappy's come before it.
+_INDEX_START = re.compile(rb".{0,6}\0\0[\x04-\x10]\x08[^\0].?(\x10\x01)?\x1a", re.S)
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 
 
@@ -68,7 +71,7 @@ def find_checkpoint(location: Location) -> CheckpointFiles:
             check_file(each, any_format=True)
         except FileNotFoundError:  # A save has just removed its bridge.
             del data[name]
-    _check_table(first, is_index=INDEX in listing)
+    _check_table(first, is_index=INDEX in listing, has_data=bool(data))
     return CheckpointFiles(folder / prefix, listing, data, version)
 
 
@@ -88,7 +91,7 @@ def _names_near(location: Location) -> list[str]:
     return [f"{prefix}.index"]
 
 
-def _check_table(file: Location, *, is_index: bool) -> None:
+def _check_table(file: Location, *, is_index: bool, has_data: bool) -> None:
     """An index, and a checkpoint in the old format, end with a number that says so."""
     with file.reporting(), file.open() as opened:
         opened.seek(0, os.SEEK_END)  # Not `file.size()`: a save may have replaced it by now.
@@ -101,8 +104,10 @@ def _check_table(file: Location, *, is_index: bool) -> None:
             "its variables"
         )
     if is_index:
-        check_file(file)
-        raise damaged(file, "it does not end as a checkpoint's index does")
+        start = check_file(file)
+        if has_data or _INDEX_START.match(start):  # Other programs have .index files too.
+            raise damaged(file, "it does not end as a checkpoint's index does")
+        raise wrong_kind(file, "a TensorFlow checkpoint's index")
     raise wrong_kind(file, "a whole TensorFlow checkpoint, nor .safetensors, .npy or .npz")
 
 

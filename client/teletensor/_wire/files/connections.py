@@ -12,8 +12,13 @@ from typing import Any
 
 from teletensor._wire.errors import InvalidArgumentError, MissingExtraError
 
-CACHES = ("simplecache", "filecache", "blockcache", "cached")
+FILE_CACHES = ("simplecache", "filecache")
+BLOCK_CACHES = ("blockcache", "cached")
+CACHES = (*FILE_CACHES, *BLOCK_CACHES)
 SFTP = ("sftp", "ssh")
+
+# fsspec's block cache fails on the files of these.
+_NO_BLOCKS = {"file", "local", "memory", "zip", "tar", *SFTP, *CACHES}
 
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]+)://")
 
@@ -35,6 +40,22 @@ def schemes_of(uri: str) -> list[str]:
     return [*schemes, match[1] if (match := _SCHEME.match(last)) else "file"]
 
 
+def without_idle_caches(uri: str) -> str:
+    """Leaves out each block cache that would not outlast its connection, or cannot work."""
+    links, schemes = uri.split("::"), schemes_of(uri)
+    for index in reversed(range(len(links) - 1)):
+        scheme, behind = schemes[index : index + 2]
+        if scheme in BLOCK_CACHES and (behind in _NO_BLOCKS or not _is_lasting(scheme)):
+            del links[index], schemes[index]
+    return "::".join(links)
+
+
+def _is_lasting(cache: str) -> bool:
+    import fsspec
+
+    return "cache_storage" in fsspec.config.conf.get(cache, {})
+
+
 def plugin_for(scheme: str, shown: str) -> Any:
     """The class of a scheme's file system."""
     import fsspec
@@ -53,14 +74,17 @@ class Connection:
     One that lasted longer would serve old listings and cached files, and stay broken once its
     server had hung up. Nor can threads share an SFTP or FTP session.
 
+    With `download`, the file that the chain ends in is read from a temporary copy.
+
     Attributes:
         system: The fsspec file system.
+        direct: The same, less a block cache, which could describe a file only from a listing.
         path: The URI's path in it.
         keeps_files: Whether it has a cache that fsspec's settings give a lasting folder.
         turn: To hold while it is used, as several threads may have one reader.
     """
 
-    def __init__(self, uri: str, shown: str) -> None:
+    def __init__(self, uri: str, shown: str, *, download: bool = False) -> None:
         import fsspec
 
         self.schemes = schemes_of(uri)
@@ -72,11 +96,17 @@ class Connection:
             options[scheme] = (
                 {"use_listings_cache": False} if shared else {"skip_instance_cache": True}
             )
-            if "cache_storage" in fsspec.config.conf.get(scheme, {}):
+            if _is_lasting(scheme):
                 self.keeps_files = True
             elif scheme in CACHES:
                 options[scheme]["cache_storage"] = str(self.scratch / scheme)
+        if download:
+            outer, _, last = uri.rpartition("::")
+            uri = f"{outer}::simplecache::{last}"
+            storage = str(self.scratch / "download")
+            options["simplecache"] = {"skip_instance_cache": True, "cache_storage": storage}
         self.system, path = fsspec.core.url_to_fs(uri, **options)
+        self.direct = self.system.fs if self.schemes[0] in BLOCK_CACHES else self.system
         self.path = str(path).rstrip("/")
         self.turn: AbstractContextManager[Any] = (
             nullcontext() if plugin_for(self.schemes[0], shown).async_impl else threading.RLock()

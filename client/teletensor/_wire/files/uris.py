@@ -19,7 +19,15 @@ from teletensor._wire.errors import (
     PermissionDeniedError,
     UnavailableError,
 )
-from teletensor._wire.files.connections import CACHES, SFTP, Connection
+from teletensor._wire.files.connections import (
+    BLOCK_CACHES,
+    CACHES,
+    FILE_CACHES,
+    SFTP,
+    Connection,
+    schemes_of,
+    without_idle_caches,
+)
 from teletensor._wire.files.locations import PIECE_BYTES, STAGING, Kind, Location, reporting
 from teletensor._wire.files.sftp_files import PipelinedFile
 
@@ -34,10 +42,31 @@ def uri_location(uri: str, shown: str, *, read_only: bool = False) -> Location:
     """Connects to the file system of `uri`. Messages call it `shown`, less any password."""
     shown = re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", shown)
     with _reporting(shown):
-        connection = Connection(uri, shown)
-    is_web = set(connection.schemes).difference(CACHES) <= _WEB
-    kind = _WebLocation if is_web else _UriLocation
+        connection = _connect(without_idle_caches(uri), shown)
+    kind = _WebLocation if _is_web(connection.schemes) else _UriLocation
     return kind(connection, connection.path, shown, read_only)
+
+
+def _is_web(schemes: list[str]) -> bool:
+    """Whether a chain's files are a web server's own, and not those of an archive there."""
+    return set(schemes).difference(CACHES) <= _WEB
+
+
+def _connect(uri: str, shown: str) -> Connection:
+    """An archive on a web server that gives no ranges is downloaded, as it is read by seeking."""
+    schemes = schemes_of(uri)
+    if schemes[-1] not in _WEB or _is_web(schemes) or schemes[-2] in FILE_CACHES:
+        return Connection(uri, shown)
+    *outer, url = uri.split("::")
+    web = Connection(url, shown)
+    archive = _WebLocation(web, web.path, shown, read_only=True)
+    if archive.kind() is None:
+        raise archive.missing()
+    if archive.has_ranges():
+        return Connection(uri, shown)
+    if schemes[-2] in BLOCK_CACHES:
+        outer.pop()
+    return Connection("::".join([*outer, url]), shown, download=True)
 
 
 @contextmanager
@@ -68,7 +97,7 @@ class _UriLocation(Location):
 
     def _info(self) -> dict[str, Any]:
         self._system.invalidate_cache()  # Some answer from a listing that they have kept.
-        about: dict[str, Any] = self._system.info(self.path)
+        about: dict[str, Any] = self._connection.direct.info(self.path)
         return about
 
     def kind(self) -> Kind:
@@ -170,20 +199,21 @@ class _WebLocation(_UriLocation):
 
     def open(self) -> BinaryIO:
         """From a local copy if the server gives no ranges, as every format needs to seek."""
-        if self._connection.schemes[0] in CACHES:
+        if self._connection.schemes[0] in FILE_CACHES:
             return super().open()
         with self.reporting():
             identity = repr((self.path, self.version())).encode()
             copy = self._connection.scratch / hashlib.sha256(identity).hexdigest()
             if not copy.exists():
-                if self._has_ranges():
+                if self.has_ranges():
                     return super().open()
-                self._system.get_file(self.path, partial := f"{copy}-{secrets.token_hex(8)}")
+                partial = f"{copy}-{secrets.token_hex(8)}"
+                self._connection.direct.get_file(self.path, partial)
                 os.replace(partial, copy)
             return copy.open("rb")
 
-    def _has_ranges(self) -> bool:
-        with self._system.open(self.path, "rb", cache_type="none") as file:
+    def has_ranges(self) -> bool:
+        with self._connection.direct.open(self.path, "rb", cache_type="none") as file:
             try:
                 file.seek(1)
                 file.read(1)
