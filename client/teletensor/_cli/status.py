@@ -37,6 +37,7 @@ def worker_status(address: Address, credentials: Credentials, timeout: float) ->
         "live_bytes": reply.live_bytes,
         "functions": reply.functions,
         "fused_ops": reply.fused_ops,
+        "failed_fusions": reply.failed_fusions,
         "devices": list(reply.devices),
         "version": reply.release,
         "tensorflow": reply.tensorflow,

@@ -51,7 +51,7 @@ REPLACE: Opcode
 RESTORE: Opcode
 
 class OpenRequest(_message.Message):
-    __slots__ = ("min_version", "max_version", "key", "lease_seconds", "address_space", "address", "known_catalogs", "peer_ca", "release", "client")
+    __slots__ = ("min_version", "max_version", "key", "lease_seconds", "address_space", "address", "known_catalogs", "peer_ca", "release", "client", "compile")
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     MAX_VERSION_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,7 @@ class OpenRequest(_message.Message):
     PEER_CA_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
+    COMPILE_FIELD_NUMBER: _ClassVar[int]
     min_version: int
     max_version: int
     key: bytes
@@ -72,7 +73,8 @@ class OpenRequest(_message.Message):
     peer_ca: bytes
     release: str
     client: str
-    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., key: _Optional[bytes] = ..., lease_seconds: _Optional[float] = ..., address_space: _Optional[str] = ..., address: _Optional[str] = ..., known_catalogs: _Optional[_Iterable[str]] = ..., peer_ca: _Optional[bytes] = ..., release: _Optional[str] = ..., client: _Optional[str] = ...) -> None: ...
+    compile: bool
+    def __init__(self, min_version: _Optional[int] = ..., max_version: _Optional[int] = ..., key: _Optional[bytes] = ..., lease_seconds: _Optional[float] = ..., address_space: _Optional[str] = ..., address: _Optional[str] = ..., known_catalogs: _Optional[_Iterable[str]] = ..., peer_ca: _Optional[bytes] = ..., release: _Optional[str] = ..., client: _Optional[str] = ..., compile: bool = ...) -> None: ...
 
 class OpenReply(_message.Message):
     __slots__ = ("version", "incarnation", "context", "lease_seconds", "devices", "advertised_address", "credit", "catalog_hash", "catalog", "error", "give_way_seconds", "memory_limit", "machine", "listen")
@@ -123,7 +125,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("pid", "contexts", "live_tensors", "live_bytes", "devices", "release", "tensorflow", "uptime_seconds", "functions", "context_list", "max_memory", "restarts", "fused_ops")
+    __slots__ = ("pid", "contexts", "live_tensors", "live_bytes", "devices", "release", "tensorflow", "uptime_seconds", "functions", "context_list", "max_memory", "restarts", "fused_ops", "failed_fusions")
     PID_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     LIVE_TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +139,7 @@ class StatusReply(_message.Message):
     MAX_MEMORY_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
     FUSED_OPS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FUSIONS_FIELD_NUMBER: _ClassVar[int]
     pid: int
     contexts: int
     live_tensors: int
@@ -150,7 +153,8 @@ class StatusReply(_message.Message):
     max_memory: int
     restarts: int
     fused_ops: int
-    def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., functions: _Optional[int] = ..., context_list: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., max_memory: _Optional[int] = ..., restarts: _Optional[int] = ..., fused_ops: _Optional[int] = ...) -> None: ...
+    failed_fusions: int
+    def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., functions: _Optional[int] = ..., context_list: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., max_memory: _Optional[int] = ..., restarts: _Optional[int] = ..., fused_ops: _Optional[int] = ..., failed_fusions: _Optional[int] = ...) -> None: ...
 
 class ContextStatus(_message.Message):
     __slots__ = ("context", "user", "client", "live_tensors", "live_bytes", "connected", "silent_seconds")
@@ -283,20 +287,22 @@ class Attach(_message.Message):
     def __init__(self, context: _Optional[_Union[ContextKey, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class Signature(_message.Message):
-    __slots__ = ("id", "op", "attrs", "inputs", "outputs", "effect")
+    __slots__ = ("id", "op", "attrs", "inputs", "outputs", "effect", "immediates")
     ID_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
     ATTRS_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     EFFECT_FIELD_NUMBER: _ClassVar[int]
+    IMMEDIATES_FIELD_NUMBER: _ClassVar[int]
     id: int
     op: str
     attrs: _containers.RepeatedCompositeFieldContainer[Attr]
     inputs: int
     outputs: int
     effect: bool
-    def __init__(self, id: _Optional[int] = ..., op: _Optional[str] = ..., attrs: _Optional[_Iterable[_Union[Attr, _Mapping]]] = ..., inputs: _Optional[int] = ..., outputs: _Optional[int] = ..., effect: bool = ...) -> None: ...
+    immediates: int
+    def __init__(self, id: _Optional[int] = ..., op: _Optional[str] = ..., attrs: _Optional[_Iterable[_Union[Attr, _Mapping]]] = ..., inputs: _Optional[int] = ..., outputs: _Optional[int] = ..., effect: bool = ..., immediates: _Optional[int] = ...) -> None: ...
 
 class Attr(_message.Message):
     __slots__ = ("name", "strings", "ints", "floats", "bools", "types", "shapes", "tensors", "funcs")
@@ -381,14 +387,16 @@ class Reply(_message.Message):
 class Timings(_message.Message):
     __slots__ = ("executor", "origins", "words")
     class Origin(_message.Message):
-        __slots__ = ("op", "device", "site")
+        __slots__ = ("op", "device", "site", "how")
         OP_FIELD_NUMBER: _ClassVar[int]
         DEVICE_FIELD_NUMBER: _ClassVar[int]
         SITE_FIELD_NUMBER: _ClassVar[int]
+        HOW_FIELD_NUMBER: _ClassVar[int]
         op: str
         device: str
         site: Site
-        def __init__(self, op: _Optional[str] = ..., device: _Optional[str] = ..., site: _Optional[_Union[Site, _Mapping]] = ...) -> None: ...
+        how: str
+        def __init__(self, op: _Optional[str] = ..., device: _Optional[str] = ..., site: _Optional[_Union[Site, _Mapping]] = ..., how: _Optional[str] = ...) -> None: ...
     EXECUTOR_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     WORDS_FIELD_NUMBER: _ClassVar[int]

@@ -1,10 +1,12 @@
 """TensorFlow's devices, and values going in and out of them."""
 
+import os
 import re
 from weakref import WeakSet
 
 import numpy as np
 import tensorflow as tf
+from threadpoolctl import threadpool_limits
 
 from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.dtypes import DType
@@ -19,6 +21,7 @@ from teletensor_server.engine import private
 from teletensor_server.engine.catalog import Catalog
 from teletensor_server.engine.guards.finder import Guards
 from teletensor_server.engine.guards.in_graphs import GraphGuards
+from teletensor_server.engine.host.blocks import Cores
 from teletensor_server.engine.passes import Passes
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.engine.screening import Screen, refusal_in
@@ -53,7 +56,7 @@ class Engine:
         self.passes = Passes(settings.pass_)
         self.places = Places(policy.root, settings.mount, settings.read_only)
         self.fuses = not settings.no_fusion
-        self.uses_onednn = private.uses_onednn()
+        self.cores = Cores(settings.threads or _core_count())
         self.own_functions: WeakSet[object] = WeakSet()  # What holds each that is no client's.
         self.cleanups_due = 0  # Freed models and stopped calls. Each leaves garbage behind.
         self.device_names = [
@@ -61,7 +64,7 @@ class Engine:
             for device in tf.config.list_logical_devices()
         ]
         self.devices = [_LOCAL + name for name in self.device_names]
-        self.host = _LOCAL + "CPU:0"
+        self.host = private.HOST
         self.has_gpu = any(not name.startswith("CPU") for name in self.device_names)
         self.xla_cache = XlaCache(self._drop_xla_programs)
         self._check()
@@ -151,14 +154,15 @@ def _configure(settings: Settings) -> None:
     if settings.threads is not None:
         tf.config.threading.set_intra_op_parallelism_threads(settings.threads)
         tf.config.threading.set_inter_op_parallelism_threads(settings.threads)
+        threadpool_limits(settings.threads, "blas")
+
+
+def _core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def describe(tensor: EagerTensor) -> tuple[DType, tuple[int, ...]]:
     return dtypes.from_code(private.dtype_code(tensor)), private.shape_of(tensor)
-
-
-def describe_briefly(tensor: EagerTensor) -> str:
-    return f"{tensor.dtype.name} {private.shape_of(tensor)}"
 
 
 def explain(error: Exception) -> pb.Error:

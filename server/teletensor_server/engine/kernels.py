@@ -15,6 +15,8 @@ from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.functions import OVERWRITE_FIRST_INPUT, find_op, node_def, read_attrs
 from teletensor_server.engine.guards.eager import EagerChecks, has_checks
 from teletensor_server.engine.guards.handles import note_made
+from teletensor_server.engine.host.kernel import HostKernel
+from teletensor_server.engine.host.table import ANY, host_kernel
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.engine.resources import Resources
 from teletensor_server.engine.sizing import Sizer, function_bytes
@@ -26,17 +28,6 @@ _BLOCKING = re.compile(
     r"Queue(En|De)queue|BarrierTakeMany|MutexLock|TakeGradient|ReaderRead|GetNext|^Collective"
     r"|^Recv$|^(Ordered)?(Map)?(Stage|Unstage|Peek|StagePeek)(NoKey)?$"
 )
-# Range's size may hang on floats, and in a function the rest mean something else.
-_NEVER_FUSED = OVERWRITE_FIRST_INPUT | {"Range", "Enter", "Exit", "Merge", "Switch", "LoopCond"}
-_NEVER_FUSED |= {"NextIteration", "Placeholder", "PlaceholderV2", "DeviceIndex", "ParallelConcat"}
-# With oneDNN these get other kernels in a graph than in eager mode, which may round otherwise.
-_REPLACED_IN_GRAPHS = re.compile(
-    ".*(Conv|Pool|BatchNorm|Quantize|LRN).*|Softmax|Einsum|BatchMatMul.*|Dequantize|SparseMatrix.*"
-)
-# The graph's kernel is up to three times as fast, which pays for calling a function. Softmax's is
-# too, but it gives zeros beside a NaN.
-_FASTER_IN_GRAPHS = {"Transpose"}
-_LARGE_ELEMENTS = 1 << 16
 # No value makes these loop for long.
 _QUICK = re.compile(
     "Add(V2)?|Sub|Mul|(Real|Floor)(Div|Mod)|Pow|M(ax|in)imum|(Not)?Equal|(Less|Greater)(Equal)?|"
@@ -51,12 +42,13 @@ _READS_DATASET = re.compile("GetNext|^DatasetToSingleElement|^InitializeTableFro
 class Kernel:
     """An op with its attrs in the form that TensorFlow takes."""
 
-    # Whether `execute` with these fields is all that `run` would do.
-    plain = False
-    execute: summation.Execute  # `Runtime.execute`, or what stands in for it.
-    is_sum = False  # If it is long, it runs as several ops.
+    plain = False  # It has one output, and no effect, resource or wait. So it needs no `Detail`.
+    host: HostKernel | None = None  # What runs in its place on a CPU, unless that declines.
+    in_tensorflow = True  # There is a `run` for when it does.
+    immediates = 0  # Integers that follow its inputs in an instruction.
     quick = False  # It is plain, and takes microseconds if its inputs are small.
     blocking = False
+    repeatable = False  # Running it again changes nothing.
     # For an op that makes a variable: its shared name, which is empty if it has none.
     variable_name: bytes | None = None
     variable_bytes = 0
@@ -64,22 +56,17 @@ class Kernel:
     resource_name: bytes | None = None
     takes_resource = False
     gives_variant = False  # Such as a list or a dataset, which may keep its inputs' buffers.
-    uses: Sequence[
-        int
-    ] = ()  # What it does to each input that is a variable, for its runner to set.
+    # What it does to each input that is a variable, for its runner to set.
+    uses: Sequence[int] = ()
     # The input whose memory the results may share.
     source: int | None = None
     is_view: bool = False  # They usually do, and not just when the op has nothing to do.
+    # It gives one array of numbers, which nothing else has unless it is in an input's memory.
+    allocates = False
     backing: Sequence[Backing] = ()  # For a function: whose buffers its results may be in.
     # For a plain op: the bytes of an element of its result, and what to multiply the product of
     # its inputs' counts by for a bound on that result.
     itemsize = scale = 0
-    # For an op that may be fused with others: itself as a node, and the inputs whose values, and
-    # not only their shapes, can make its results large.
-    node: pb.Node | None = None
-    input_types: Sequence[int] = ()
-    sizing_inputs: Sequence[int] = ()
-    predictable = False  # It is known that no other input's values decide their sizes.
 
     def __init__(self, op: str, inputs: int, outputs: int) -> None:
         self.op = op
@@ -102,10 +89,6 @@ class Kernel:
 
     def known_bytes(self, inputs: list[EagerTensor]) -> int:
         """What it is sure to take."""
-        return 0
-
-    def foretold_bytes(self, inputs: list[EagerTensor], constant: Sequence[bool]) -> int:
-        """What the inputs' shapes, and the values of those that are constant, tell of that."""
         return 0
 
 
@@ -135,7 +118,7 @@ class _OpKernel(Kernel):
             )
 
         self._engine = engine
-        self.execute = engine.runtime.execute
+        self._execute: summation.Execute = engine.runtime.execute
         self._resources = resources
         self._makes_named = self._needs_fresh_name = False
         self.blocking = bool(_BLOCKING.search(self.op))
@@ -145,7 +128,6 @@ class _OpKernel(Kernel):
         self._sizer: Sizer | None = None
         self._checks: EagerChecks | None = None  # Of its inputs. A function makes its own.
         self._function_bytes = 0
-        self._for_large: Traced | None = None  # A function to call for a large first input.
 
         def alone() -> pb.Graph:
             nodes = [placeholder_node(dtypes.from_code(code), None) for code in input_types]
@@ -176,13 +158,7 @@ class _OpKernel(Kernel):
                 self.source = int(self.op == "Split")
             if output_types and summation.is_sum(self.op, output_types[0]):
                 dtype, keep_dims = attrs["T"], attrs.get("keep_dims", False)
-                self.is_sum, self.execute = (
-                    True,
-                    summation.accurately(self.execute, dtype, keep_dims),
-                )
-            if engine.uses_onednn and self.op in _FASTER_IN_GRAPHS:
-                self._for_large = Traced(engine, resources, alone(), lone_op=True)
-                engine.own_functions.add(self)
+                self._execute = summation.accurately(self._execute, dtype, keep_dims)
         if self._function is not None:
             self.blocking = any(map(_BLOCKING.search, self._function.ops))
             self.backing = self._function.call.backing
@@ -196,7 +172,6 @@ class _OpKernel(Kernel):
         self.plain = (
             self.outputs == 1
             and self._function is None
-            and self._for_large is None
             and self._checks is None
             and not (self._cancelable or self._copies_results or signature.effect)
             and not self.gives_variant
@@ -206,33 +181,21 @@ class _OpKernel(Kernel):
         )
         numeric = not {dtypes.string._code, dtypes.variant._code} & {*input_types, *output_types}
         self.quick = self.plain and numeric and bool(_QUICK.fullmatch(self.op))
-        repeatable = self.op == "ReadVariableOp" or not (
-            definition.is_stateful or self.takes_resource
+        if self._sizer is not None and self._checks is None and not signature.effect:
+            types = input_types, output_types
+            self.host = host_kernel(engine, self.op, attrs, self.attrs, types)
+        self.repeatable = self._function is None and (
+            self.op == "ReadVariableOp"
+            or not (definition.is_stateful or self.takes_resource or signature.effect)
         )
-        types = [*input_types[self.takes_resource :], *output_types]
-        if (
-            self._sizer is not None
-            and self._checks is None
-            and repeatable
-            and output_types
-            and not (self.blocking or signature.effect or self.op in _NEVER_FUSED)
-            and not (engine.uses_onednn and _REPLACED_IN_GRAPHS.fullmatch(self.op))
-            and all(dtypes.from_code(code)._kind not in ("opaque", "string") for code in types)
-        ):
-            outputs = [pb.TensorType(dtype=code) for code in output_types]
-            self.node = pb.Node(op=self.op, attrs=signature.attrs, outputs=outputs)
-            self.input_types, self.predictable = input_types, self.takes_resource
-            if self.is_view or self.is_sum or not self._sizer.bounded:
-                self.sizing_inputs = [
-                    number
-                    for number, code in enumerate(input_types)
-                    if not (self.is_view and number == self.source)
-                    and dtypes.from_code(code)._kind == "int"
-                ]
+        self.allocates = (
+            self.outputs == 1
+            and self._function is None
+            and all(dtypes.from_code(code).name in ANY for code in (*input_types, *output_types))
+        )
 
     def origin_of(self, error: Exception) -> tuple[str, pb.Site] | None:
-        function = self._function or self._for_large
-        return function.origin_of(error) if function else None
+        return self._function.origin_of(error) if self._function else None
 
     def guess_bytes(self, inputs: list[EagerTensor]) -> int:
         guess = self._sizer.guess(inputs) if self._sizer else self._function_bytes
@@ -241,9 +204,6 @@ class _OpKernel(Kernel):
     def known_bytes(self, inputs: list[EagerTensor]) -> int:
         checked = self._checks.bytes_needed(inputs) if self._checks else 0
         return max(checked, self._sizer.infer(inputs) if self._sizer else self._function_bytes)
-
-    def foretold_bytes(self, inputs: list[EagerTensor], constant: Sequence[bool]) -> int:
-        return self._sizer.foretell(inputs, constant) if self._sizer else 0
 
     def _scope_name(self, attrs: dict[str, Any], makes_resource: bool) -> None:
         name = attrs.pop("shared_name", b"")
@@ -276,8 +236,6 @@ class _OpKernel(Kernel):
         if self.op in OVERWRITE_FIRST_INPUT:
             element = ("T", private.dtype_code(inputs[0]))
             inputs = runtime.execute(device, "DeepCopy", inputs[:1], element, 1) + inputs[1:]
-        if self._for_large is not None and private.count_of(inputs[0]) >= _LARGE_ELEMENTS:
-            function = self._for_large
         if function is not None:
             return function.call.run(device, inputs, canceller)
         if self._cancelable:
@@ -285,7 +243,7 @@ class _OpKernel(Kernel):
                 device, self.op, inputs, attrs, self.outputs, canceller
             )
         else:
-            results = self.execute(device, self.op, inputs, attrs, self.outputs)
+            results = self._execute(device, self.op, inputs, attrs, self.outputs)
         if self._reads_dataset:  # One that is cancelled may only seem to end.
             canceller.check()
         if self._copies_results:

@@ -18,6 +18,7 @@ from teletensor._wire.errors import CancelledError
 
 EagerTensor = Any
 
+HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 ANONYMOUS_NAME: bytes = context.anonymous_name().encode()
 # (array, device). It adopts an aligned array's memory, and holds the array until it is done.
 make_tensor: Any = ops.EagerTensor
@@ -31,6 +32,7 @@ _XLA_RESOURCES = {
     ),
     "device_compilation_profiler": "N10tensorflow25DeviceCompilationProfilerE",
 }
+_ANY_ARRAY = np.zeros(1)
 STOP = 3  # What the flags of compiled loops hold once they are cancelled. It is an index of them.
 
 
@@ -127,6 +129,11 @@ def hash64(text: str) -> int:
         state = (state ^ word) * factor & _MASK
     state = (state ^ state >> 47) * factor & _MASK
     return state ^ state >> 47
+
+
+def release_arrays() -> None:
+    """TensorFlow lets go of an array that it adopted only as it next makes a tensor from one."""
+    make_tensor(_ANY_ARRAY, HOST)
 
 
 def uses_onednn() -> bool:

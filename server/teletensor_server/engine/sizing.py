@@ -98,11 +98,6 @@ class Sizer:
             self._inferred[key] = self._ask(values, key)
         return self._inferred.get(key, 0)
 
-    def foretell(self, values: _Values, constant: Sequence[bool]) -> int:
-        """As `infer`, but it may look only at the values of constants."""
-        known = zip(map(_known, values), constant, strict=True)
-        return self._ask(values, [(*each[:2], each[2] if told else None) for each, told in known])
-
     def _ask(self, values: _Values, key: Any) -> int:
         inputs = [
             graphs.placeholder_node(dtype, shape)

@@ -16,7 +16,10 @@ def write_slot(engine: Engine, slot: Slot, offset: int = 0) -> Iterator[chunks.C
         try:
             if not slot.done:
                 raise FailedPreconditionError("the value is not computed yet")
-            array, dtype = engine.dump(slot.value)
+            if slot.array is None:
+                array, dtype = engine.dump(slot.value)
+            else:
+                array, dtype = slot.lend(), slot.describe()[0]
         except Exception as raised:
             error = explain(raised)
     if error is not None:
@@ -38,11 +41,13 @@ class Arrival(chunks.Assembly):
         super().__init__(value)
 
     def _allocate(self, size: int) -> codec.Bytes:
-        return self._context.spares.take(size, self._context.meter.account.limit)
+        return self._context.meter.spares.take(size, self._context.meter.account.limit)
 
     def deliver(self, slot: Slot, device: str) -> None:
         if self.value.HasField("error"):
             slot.fail(self.value.error)
         else:
             tensor = self._context.engine.load(self.value, self.data, device)
-            self._context.meter.fill(slot, tensor, self._charge)
+            meter = self._context.meter
+            fill = meter.fill_own if self.value.bulk_size else meter.fill
+            fill(slot, tensor, self._charge)

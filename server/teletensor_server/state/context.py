@@ -28,12 +28,13 @@ from teletensor_server.engine.resources import Resources
 from teletensor_server.state.activity import Activity, Rate, Runner
 from teletensor_server.state.executor import Executor, Listener
 from teletensor_server.state.journal import Journal
-from teletensor_server.state.metering import Meter
+from teletensor_server.state.metering import Meter, size_of
 from teletensor_server.state.ops import Detail, Place
 from teletensor_server.state.quotas import Account, Contents, Pool
 from teletensor_server.state.shared import Shared
 from teletensor_server.state.slots import CancelToken, Slot, VariableOrder
 from teletensor_server.state.spares import Spares
+from teletensor_server.state.window import Arrivals
 
 _log = logging.getLogger(__name__)
 
@@ -57,8 +58,7 @@ class Identity:
 
 
 class Context:
-    shared: Shared  # The worker sets these two.
-    spares: Spares
+    shared: Shared  # The worker sets this.
     listener: Listener  # The front end sets this before it queues any work.
 
     def __init__(
@@ -68,6 +68,7 @@ class Context:
         activity: Activity,
         identity: Identity,
         account: Account,
+        spares: Spares,
         lease: float,
     ) -> None:
         self.engine = engine
@@ -84,17 +85,17 @@ class Context:
         self.last_heard = time.monotonic()
         self.resources = Resources(engine, identity.number)
         self.places = [
-            Place(local, f"{identity.address_space}/device:{name}", identity.address)
+            Place(local, f"{identity.address_space}/device:{name}", identity.address, "CPU" in name)
             for local, name in zip(engine.devices, engine.device_names, strict=True)
         ]
         # Held while the tables below change, and never while an op runs.
         self.lock = threading.RLock()
-        self.meter = Meter(engine, account, partial(_pass_through, self.lock))
+        self.arrivals = Arrivals(partial(_pass_through, self.lock))
+        self.meter = Meter(engine, account, spares, self.arrivals.settle)
         self.disk = Pool("this context's folder", "its memory limit", account.limit)
         self.slots: dict[int, Slot] = {}  # Constants have negative keys.
         self.constants: list[int] = []
         self.executors: dict[int, Executor] = {}
-        self.holding: set[Executor] = set()
         # An op may wait for an import whose handle has been freed.
         self.imports: WeakValueDictionary[int, Slot] = WeakValueDictionary()
         self.ended: pb.Error | None = None
@@ -144,11 +145,6 @@ class Context:
                 _log.exception("an executor failed")
                 why = f"an executor failed on the worker: {error!r}"
                 self.end(encode_error(WorkerLostError(why, self.identity.address)))
-
-    def awaiting(self, slot: Slot) -> set[Executor]:
-        """Marks `slot` as wanted, so that no op is kept back from it. Returns whom to wake."""
-        slot.when_done(lambda _: None)
-        return self.holding.copy()
 
     def note_error(self, error: pb.Error) -> None:
         self.activity.op_failed(self.identity.number, self.identity.user, error)
@@ -209,6 +205,8 @@ class Context:
         for id in self._secrets.keys() & ids if self._secrets else ():
             self._exports.pop(self._secrets.pop(id), None)
         freed = list(map(self.slots.pop, ids, repeat(None)))
+        for slot in filter(None, freed):
+            slot.holds -= 1
         for id in () if all(freed) else compress(ids, map(not_, freed)):
             if id in self.executors:
                 self.executors[id].retire(partial(self._forget_executor, id))
@@ -220,6 +218,7 @@ class Context:
             self.executors.pop(id, None)
 
     def export(self, handle: int, slot: Slot, secret: bytes) -> None:
+        slot.holds += 1
         self.slots[handle] = self._exports[secret] = slot
         self._secrets[handle] = secret
         for arrival in [each for each, wanted in self._awaited.items() if wanted == secret]:
@@ -288,10 +287,12 @@ class Context:
 
 def usage(engine: Engine, slots: Iterable[Slot]) -> tuple[int, int]:
     """The number and the bytes of the tensors in `slots`, with what their resources hold."""
-    done = {id(slot.value): slot for slot in slots if hasattr(slot, "value")}.values()
+    done = {
+        id(slot.tensor if slot.array is None else slot.array): slot for slot in slots if slot.ok
+    }.values()
     held = {slot.contents for slot in done if slot.contents is not None}
     inside = sum(each.charge.size if each.charge else each.declared for each in held)
-    return len(done), sum(engine.size_of(slot.value) for slot in done) + inside
+    return len(done), sum(size_of(engine, slot) for slot in done) + inside
 
 
 def _pass_through(lock: threading.RLock) -> None:

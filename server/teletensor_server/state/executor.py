@@ -3,38 +3,37 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
+
+import numpy as np
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import CancelledError, encode_error
 from teletensor._wire.graphs import CALL
 from teletensor_server.engine import private
-from teletensor_server.engine.engine import Engine, describe_briefly, explain
+from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.engine.kernels import Kernel
-from teletensor_server.engine.private import EagerTensor
 from teletensor_server.policy.limits import CREDIT
-from teletensor_server.state import fusion
 from teletensor_server.state.activity import Activity
 from teletensor_server.state.journal import IDLE
-from teletensor_server.state.metering import Meter
-from teletensor_server.state.native_ops import NativeKernel
-from teletensor_server.state.ops import Detail, Marker, Op, outputs_of
-from teletensor_server.state.quotas import SMALL_BYTES
-from teletensor_server.state.slots import CancelToken, Slot
+from teletensor_server.state.metering import Meter, size_of
+from teletensor_server.state.ops import Detail, Marker, Op, outputs_of, release
+from teletensor_server.state.planner import Planner
+from teletensor_server.state.slots import CancelToken, Numbers, Slot
 from teletensor_server.state.timings import Timer
 from teletensor_server.state.variable_locks import Use, locks
+from teletensor_server.state.window import Arrivals, Window
 from teletensor_server.state.writes import Writes, all_concluded, fallback_inputs
 
 _IDLE_SECONDS = 5.0  # Then the thread ends; new work starts another.
 _BLOCKED_SECONDS = 0.25  # A shorter wait is taken for ordinary work.
 _REPORT_EVERY = CREDIT // 8
 _MAX_INPUTS_SHOWN = 8
-# What the link's reader may run itself: fewer ops than are ever fused, on few elements.
-_QUICK_OPS = fusion.SHORTEST - 1
+# What the link's reader may run itself: a few ops, on few elements.
+_QUICK_OPS = 8
 _QUICK_ELEMENTS = 1024
-_NOTHING = Slot()
 
 
 class Listener(Protocol):
@@ -52,7 +51,7 @@ class Owner(Protocol):
     meter: Meter
     activity: Activity
     listener: Listener
-    holding: set["Executor"]  # They keep back ops that nobody has asked for.
+    arrivals: Arrivals
 
     def running(
         self, executor: "Executor"
@@ -61,8 +60,6 @@ class Owner(Protocol):
 
     def note_error(self, error: pb.Error) -> None: ...
 
-    def awaiting(self, slot: Slot) -> set["Executor"]: ...
-
 
 class Executor:
     """The link's reader calls the public methods, and none of them waits for anything."""
@@ -70,10 +67,8 @@ class Executor:
     def __init__(self, id: int, owner: Owner) -> None:
         self.id = id
         self._owner = owner
-        self._meter = owner.meter
         self._timer: Timer | None = None
         self._timed = False  # As of the last op queued.
-        self._direct = True  # It is neither halted nor timed.
         self.ops_counted = 0
         self._credits = 0  # The part of `_ran` that is not ops.
         self.stop_on_error = False
@@ -92,7 +87,8 @@ class Executor:
         self._notes: tuple[memoryview, memoryview] | None = None  # Its thread's journal row.
         self._retired = False
         self._taking = threading.Lock()  # A cancel must not take ops from the middle of a run.
-        self._fuser = fusion.Fuser(owner.engine, owner.meter, self.queue, self._taking, self._hold)
+        window = Window(self.queue, self._taking, owner.arrivals)
+        self._planner = Planner(owner.meter, window, owner.activity.events)
         self._report_at = _REPORT_EVERY
 
     @property
@@ -141,9 +137,10 @@ class Executor:
         if len(self.queue) > _QUICK_OPS or not self._turn.acquire(blocking=False):
             return False
         try:
-            if self._notes is None or self._fuser.singly:
+            if self._notes is None:
                 return False
-            self._drain(self._take_quick, (), *self._notes)
+            with np.errstate(all="ignore"):
+                self._drain(self._take_quick, *self._notes)
         finally:
             self._turn.release()
         return not self.queue
@@ -151,7 +148,7 @@ class Executor:
     def _take_quick(self) -> Op | Marker:
         with self._taking:
             step = self.queue[0]
-            if not (isinstance(step, Marker) or (self._direct and _is_quick(step))):
+            if not (isinstance(step, Marker) or _is_quick(step)):
                 raise IndexError
             return self.queue.popleft()
 
@@ -161,13 +158,13 @@ class Executor:
 
     def clear(self) -> None:
         def resume() -> None:
-            self._halt, self._direct = None, self._timer is None
+            self._halt = None
 
         self.then(resume)
 
     def halt(self, error: pb.Error) -> None:
         def stop() -> None:
-            self._halt, self._direct = error, False
+            self._halt = error
 
         self.then(stop)
 
@@ -176,7 +173,7 @@ class Executor:
 
         def switch() -> None:
             self._timer = Timer(self.id, self._listener.timed) if timed else None
-            self._direct = not timed and self._halt is None
+            self._planner.timed = timed
 
         if timed != self._timed:
             self._timed = timed
@@ -205,50 +202,35 @@ class Executor:
                     markers.append(step)
                 else:
                     self._finish(step, self._locate(encode_error(CancelledError(reason)), step))
+                    release(step[2])
                     self._dropped += 1
             self.queue.extend(reversed(markers))
             token.cancel()
+        self._owner.arrivals.wake()
         self._listener.credit_returned(self)
         self.wake()
 
     def _serve(self) -> None:
-        with self._owner.running(self) as notes:
+        with self._owner.running(self) as notes, np.errstate(all="ignore"):
             while True:
                 with self._turn:
                     self._notes = notes
-                    self._drain(self.queue.popleft, self._fuser.runs, *notes)
+                    self._drain(self.queue.popleft, *notes)
                 if self._retired or not self._work.acquire(timeout=_IDLE_SECONDS):
                     with self._turn, self._lock:
                         if not self.queue:
                             self._running, self._notes = False, None
                             return
 
-    def _hold(self, seconds: float) -> bool:
-        self._owner.holding.add(self)
-        try:
-            return self._work.acquire(timeout=seconds)
-        finally:
-            self._owner.holding.discard(self)
-
     def _drain(
-        self,
-        take: Callable[[], Op | Marker],
-        runs: Container[Kernel],
-        op_note: memoryview,
-        site_note: memoryview,
+        self, take: Callable[[], Op | Marker], op_note: memoryview, site_note: memoryview
     ) -> None:
-        """Runs what `take` gives, until it raises IndexError. `runs` begin the fused ones."""
-        count_of, fuser = private.count_of, self._fuser
-        charge_for, account = self._meter.charge_for, self._meter.account
-        at_boundary = True  # A run of ops may begin here.
+        """Runs what `take` gives, until it raises IndexError."""
+        planner = self._planner
         while True:
             if self._ran >= self._report_at:
-                self._report_at, at_boundary = self._ran + _REPORT_EVERY, True
+                self._report_at = self._ran + _REPORT_EVERY
                 self._listener.credit_returned(self)
-            if at_boundary:
-                at_boundary = False
-                if self._ran >= fuser.due and self._direct and not fuser.singly:
-                    fuser.look(self._ran)
             try:
                 step = take()
             except IndexError:
@@ -257,51 +239,14 @@ class Executor:
             if isinstance(step, Marker):
                 op_note[:] = IDLE
                 self._pass(step)
-                if fuser.singly:
-                    fuser.measure(step)
                 continue
-            kernel, place, inputs, output, _, site, _ = step
-            site_note[:] = site.label
-            if kernel in runs and self._direct and not fuser.singly:
-                op_note[:] = fusion.LABEL
-                del output  # The fuser counts the references to it.
-                if count := fuser.run(step):
-                    self._ran += count
-                    self._owner.activity.events["fused"] += count
-                    at_boundary = True
-                    continue
-                output = step[3]
-            op_note[:] = kernel.label
-            done = False
-            if kernel.plain and self._direct:
-                try:
-                    values, bound = [], kernel.scale
-                    for slot in inputs:
-                        values.append(slot.value)
-                        bound *= slot.count
-                    if bound < account.quick or kernel.guess_bytes(values) < account.quick:
-                        done = True
-                        (value,) = kernel.execute(place.local, kernel.op, values, kernel.attrs, 1)
-                        count = count_of(value)
-                        size = count * kernel.itemsize
-                        if size > SMALL_BYTES or kernel.source is not None:
-                            output.charge = charge_for(kernel, inputs, value, size)
-                        if count:
-                            output.count = count
-                        output.value = value
-                        if output.watchers:
-                            output.notify()
-                except Exception as error:
-                    if done:  # Otherwise an input is pending or has failed.
-                        self._fail(step, self._blame(explain(error), step))
-                del values
-                slot = value = _NOTHING  # They would keep memory in use during the next op.
-            if not done:
-                self._run_carefully(step, op_note)
-                at_boundary = kernel.node is None
+            site_note[:] = step[5].label
+            self._run(step, op_note)
+            release(step[2])
             self._ran += 1
-            if fuser.singly:
-                fuser.measure(step)
+            if planner.companions:
+                self._ran += len(planner.companions)
+                planner.companions.clear()
 
     def _pass(self, marker: Marker) -> None:
         self._credits += marker.credit
@@ -310,74 +255,103 @@ class Executor:
             self._send_timings()
             marker.action()
 
-    def _run_carefully(self, op: Op, op_note: memoryview) -> None:
-        kernel, place, inputs, target, id, site, token = op
+    def _run(self, op: Op, op_note: memoryview) -> None:
+        """Gives the op's outputs their values, or an error."""
+        kernel, _, inputs, target, _, _, token = op
+        is_ready = kernel.plain and self._halt is None and not token.cancelled
+        for slot in inputs:
+            if not slot.ok:
+                is_ready = False
+        timer, start, blocked_at, how = self._timer, 0, 0, ""
+        try:
+            if not is_ready:
+                blocked_at = self._wait_for_inputs(op, op_note)
+                if self._pass_on_error(op):
+                    return
+                self._waiting_since = time.monotonic() if kernel.blocking else None
+            op_note[:] = kernel.label
+            if timer is not None:
+                if kernel.blocking:
+                    timer.flush()
+                start, self._planner.held_nanoseconds = time.time_ns(), 0
+            how = self._run_in_turn(op) if kernel.uses else self._planner.run(op)
+        except Exception as raised:
+            self._waiting_since = None
+            if start:
+                self._time(op, start, blocked_at, "")
+            self._fail_with(op, raised)
+        else:
+            if start:
+                self._time(op, start, blocked_at, how)
+            if not kernel.plain:
+                self._waiting_since = None
+                target.finished.succeed(None)
+
+    def _wait_for_inputs(self, op: Op, op_note: memoryview) -> int:
+        """Returns the time at which it began to wait, or 0 if it did not have to."""
+        _, _, inputs, target, _, _, token = op
+        blocked_at = 0
+        for slot in (*inputs, *target.after) if isinstance(target, Detail) else inputs:
+            if not slot.done and self._halt is None:
+                op_note[:] = IDLE
+                self._send_timings()
+                blocked_at = blocked_at or time.time_ns()
+                self._waiting_since = time.monotonic()
+                self._owner.arrivals.urge()
+                slot.wait(token)
+                self._waiting_since = None
+        return blocked_at
+
+    def _pass_on_error(self, op: Op) -> bool:
+        """Fails an op that must not run. Returns whether it did."""
+        kernel, _, inputs, _, _, _, token = op
         if self._halt is not None:
             self._fail(op, self._halt)
-            return
-        results = error = None
-        timer = self._timer
-        blocked_at = start = 0
-        try:
-            for slot in (*inputs, *target.after) if isinstance(target, Detail) else inputs:
-                if not slot.done:
-                    op_note[:] = IDLE
-                    self._send_timings()
-                    blocked_at = blocked_at or time.time_ns()
-                    self._waiting_since = time.monotonic()
-                    for holder in self._owner.awaiting(slot):
-                        holder.wake()
-                    slot.wait(token)
-                    self._waiting_since = None
-            if not token.cancelled:
-                error = next((slot.error for slot in inputs if slot.error is not None), None)
-                if error is None:
-                    self._waiting_since = time.monotonic() if kernel.blocking else None
-                    op_note[:] = kernel.label
-                    if timer is not None:
-                        if kernel.blocking:
-                            timer.flush()
-                        start = time.time_ns()
-                    results = self._run_in_turn(op) if kernel.uses else self._run(op)
-                elif _has_no_effect(kernel):
-                    self._run_on_fallbacks(op, error)
-        except Exception as raised:
-            error = self._blame(explain(raised), op)
-            if origin := kernel.origin_of(raised):
-                error.op = origin[0]
-                error.site.CopyFrom(origin[1])
-                del error.inputs[:]  # They are the function's.
-            raised.__traceback__ = None  # A refused kernel keeps its error, and so its inputs.
-        self._waiting_since = None
-        if timer is not None and start:
-            length, waited = time.time_ns() - start, blocked_at and start - blocked_at
-            size = sum(map(self._owner.engine.size_of, results or ()))
-            origin_of_op = (kernel.op, place.name, site)
-            timer.add(id, origin_of_op, start, length, waited, size, int(results is None))
-            if not self.queue or any(slot.watchers for slot in outputs_of(target)):
-                timer.flush()  # So that an op whose result is fetched is not lost with the engine.
-
-        if results is not None:
-            for slot, value in zip(outputs_of(target), results, strict=True):
-                slot.succeed(value)
-            if isinstance(target, Detail):
-                target.finished.succeed(None)
-        elif token.cancelled or error is None:
+            return True
+        if token.cancelled:
             self._finish(op, self._locate(encode_error(CancelledError("cancelled")), op))
-        elif error.origin or error.op:
+            return True
+        error = next((slot.error for slot in inputs if slot.error is not None), None)
+        if error is None:
+            return False
+        if _has_no_effect(kernel):
+            self._run_on_fallbacks(op, error)
+        if not (error.origin or error.op):  # No op made that input, so this is the first to fail.
+            error = self._blame(pb.Error.FromString(error.SerializeToString()), op)
+        self._fail(op, error)
+        return True
+
+    def _fail_with(self, op: Op, raised: Exception) -> None:
+        kernel, _, _, _, _, _, token = op
+        error = self._blame(explain(raised), op)
+        if origin := kernel.origin_of(raised):
+            error.op = origin[0]
+            error.site.CopyFrom(origin[1])
+            del error.inputs[:]  # They are the function's.
+        raised.__traceback__ = None  # A refused kernel keeps its error, and so its inputs.
+        if token.cancelled:
+            self._finish(op, self._locate(encode_error(CancelledError("cancelled")), op))
+        else:
             self._fail(op, error)
-        else:  # An input that no op made, such as a bad upload: this op is the first to fail.
-            copy = pb.Error()
-            copy.CopyFrom(error)
-            self._fail(op, self._blame(copy, op))
 
-    def _run(self, op: Op) -> list[EagerTensor]:
-        kernel, place, inputs, target, _, _, token = op
-        if isinstance(kernel, NativeKernel):
-            return kernel.perform(place.local, inputs, outputs_of(target), token)
-        return self._meter.run(kernel, place.local, inputs, outputs_of(target), token.kernels)
+    def _time(self, op: Op, start: int, blocked_at: int, how: str) -> None:
+        """Records the op and those that ran with it. `how` is empty if it failed."""
+        timer, planner = self._timer, self._planner
+        assert timer is not None
+        end, waited = time.time_ns(), blocked_at and start - blocked_at
+        start += planner.held_nanoseconds
+        rest = end - start - sum(each.nanoseconds for each in planner.companions)
+        for ran, way, length in [(op, how, max(rest, 0)), *planner.companions]:
+            kernel, place, _, target, id, site, _ = ran
+            size = sum(size_of(self._owner.engine, slot) for slot in outputs_of(target))
+            origin = (kernel.op, place.name, site, way)
+            timer.add(id, origin, start, length, waited, size, int(not way))
+            start, waited = start + length, 0
+        # So that an op whose result is fetched is not lost with the engine.
+        if not self.queue or op[4] <= self._owner.arrivals.awaited_op:
+            timer.flush()
 
-    def _run_in_turn(self, op: Op) -> list[EagerTensor]:
+    def _run_in_turn(self, op: Op) -> str:
         """Takes its turn with other clients at the shared variables that it updates."""
         kernel, _, inputs, _, _, _, token = op
         updated = [
@@ -386,11 +360,11 @@ class Executor:
             if slot.contents is not None and slot.contents.keeper is not None and use & Use.UPDATE
         ]
         if not updated:
-            return self._run(op)
+            return self._planner.run(op)
         since, self._waiting_since = self._waiting_since, time.monotonic()
         with locks.holding(updated, token):
             self._waiting_since = since
-            return self._run(op)
+            return self._planner.run(op)
 
     def _run_on_fallbacks(self, op: Op, error: pb.Error) -> None:
         """If `error` is that of a write that was undone, gives the outputs their fallbacks."""
@@ -398,11 +372,12 @@ class Executor:
         if (given := fallback_inputs(inputs, error)) is None:
             return
         outputs = [Slot() for _ in outputs_of(target)]
-        retry = (kernel, place, given, Detail(outputs, (), Slot()), id, site, token)
+        results = outputs[0] if kernel.plain else Detail(outputs, (), Slot())
+        retry = (kernel, place, given, results, id, site, token)
         problem = next((slot.error for slot in given if slot.error is not None), None)
         try:
-            for slot, value in zip(outputs, () if problem else self._run(retry), strict=False):
-                slot.succeed(value)
+            if problem is None:
+                self._planner.run(retry, alone=True)
         except Exception as raised:
             problem = self._blame(explain(raised), retry)
         for slot, fallback in zip(outputs_of(target), outputs, strict=True):
@@ -415,7 +390,7 @@ class Executor:
         # An input that was cancelled has no origin, and is no fault.
         halts = self.stop_on_error and self._halt is None and error.origin != 0
         if halts:
-            self._halt, self._direct = pb.Error(), False
+            self._halt = pb.Error()
             self._halt.CopyFrom(error)
             self._halt.message += " (this stopped its executor, and the ops queued behind it)"
         if error.origin == id:
@@ -445,26 +420,34 @@ class Executor:
     def _blame(self, error: pb.Error, op: Op) -> pb.Error:
         """Marks `error` as starting at `op`."""
         _, _, inputs, _, error.origin, _, _ = op
-        for slot in inputs[:_MAX_INPUTS_SHOWN]:
-            error.inputs.append(describe_briefly(slot.value) if hasattr(slot, "value") else "?")
+        inputs = [slot for slot in inputs if not isinstance(slot, Numbers)]
+        error.inputs.extend(map(_describe_briefly, inputs[:_MAX_INPUTS_SHOWN]))
         if len(inputs) > _MAX_INPUTS_SHOWN:
             error.inputs.append(f"and {len(inputs) - _MAX_INPUTS_SHOWN} more")
         return self._locate(error, op)
 
 
+def _describe_briefly(slot: Slot) -> str:
+    if slot.array is not None:
+        return f"{slot.array.dtype.name} {slot.array.shape}"
+    tensor = slot.tensor
+    return "?" if tensor is None else f"{tensor.dtype.name} {private.shape_of(tensor)}"
+
+
 def _has_no_effect(kernel: Kernel) -> bool:
     is_pure_call = kernel.op == CALL and not (kernel.effect or kernel.blocking)
-    return kernel.plain or kernel.node is not None or is_pure_call
+    return kernel.plain or kernel.repeatable or is_pure_call
 
 
 def _is_quick(op: Op) -> bool:
     kernel, inputs, bound = op[0], op[2], 1
-    if not kernel.quick:
+    if not (kernel.quick and all(slot.ok for slot in inputs)):
         return False
+    if kernel.op == "StridedSlice" and kernel.host is not None:  # Its source's size is no matter.
+        return True
     for slot in inputs:
-        if slot.count > _QUICK_ELEMENTS or not hasattr(slot, "value"):
+        if slot.count > _QUICK_ELEMENTS:
             return False
         bound *= slot.count
-    if bound > _QUICK_ELEMENTS:  # Small inputs may broadcast to a large result.
-        bound = kernel.guess_bytes([slot.value for slot in inputs]) // kernel.itemsize
-    return bound <= 4 * _QUICK_ELEMENTS
+    # Small inputs may broadcast to a large result.
+    return bound <= 4 * _QUICK_ELEMENTS or len({slot.describe()[1] for slot in inputs[:2]}) == 1

@@ -67,7 +67,7 @@ def read_piece(context: Context, request: Request) -> int:
 
 def _slot_for(context: Context, value: EagerTensor) -> Slot:
     charge = context.meter.admit(context.engine.size_of(value))
-    context.meter.fill(slot := Slot(), value, charge)
+    context.meter.fill_own(slot := Slot(), value, charge)
     return slot
 
 

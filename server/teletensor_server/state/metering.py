@@ -1,5 +1,6 @@
-"""Runs an op, and charges its context for the memory that it leaves in use."""
+"""Gives ops' results to their slots, and charges the context for the memory that they keep."""
 
+import math
 import re
 import sys
 import threading
@@ -7,19 +8,32 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
+
+from teletensor._wire import codec, dtypes
 from teletensor_server.engine import private, views
 from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.host.kernel import Array, Shape, aligned, inverse, is_dense, order_of
+from teletensor_server.engine.host.table import ANY, run_in_tensorflow
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.private import EagerTensor
+from teletensor_server.state.buffers import TRACKED_BYTES, Buffer
+from teletensor_server.state.ops import Place
 from teletensor_server.state.quotas import SMALL_BYTES, Account, Charge, Contents
 from teletensor_server.state.slots import Slot
+from teletensor_server.state.spares import Spares
+
+_POOLED_BYTES = 4 << 20  # The C library reuses smaller blocks by itself.
 
 
 class Meter:
     """`settle` waits until the frees that came with the running op have taken effect."""
 
-    def __init__(self, engine: Engine, account: Account, settle: Callable[[], None]) -> None:
-        self._engine = engine
+    def __init__(
+        self, engine: Engine, account: Account, spares: Spares, settle: Callable[[], None]
+    ) -> None:
+        self.engine = engine
+        self.spares = spares
         self.account = account
         self._settle = settle
         self._lock = threading.Lock()  # Executors share queues and tables.
@@ -36,6 +50,81 @@ class Meter:
         slot.count, slot.charge = private.count_of(value) or Slot.count, charge
         slot.succeed(value)
 
+    def fill_own(self, slot: Slot, value: EagerTensor, charge: Charge | None) -> None:
+        """The same for a tensor in memory that nothing else has, which may then be written over."""
+        if (
+            charge is not None
+            and charge.size > TRACKED_BYTES
+            and "CPU" in value.backing_device
+            and dtypes.from_code(private.dtype_code(value)).name in ANY
+        ):
+            _own(slot, private.view(value), charge)
+        else:
+            self.fill(slot, value, charge)
+
+    def keep(self, slot: Slot, array: Array) -> None:
+        """Gives `slot` a host kernel's result, which is in memory of its own."""
+        size = array.nbytes
+        _own(
+            slot, array, self.admit(size) if size > SMALL_BYTES or not self.account.quick else None
+        )
+
+    def keep_all(self, slots: Sequence[Slot], arrays: Sequence[Array]) -> None:
+        """Either all of them get their values, or none does."""
+        charges = [self.admit(each.nbytes) for each in arrays]
+        for slot, array, charge in zip(slots, arrays, charges, strict=True):
+            _own(slot, array, charge)
+
+    def allocate(self, shape: Shape, dtype: np.dtype[Any], order: Shape) -> Slot:
+        """A slot for others to `share`, whose array has any values and its axes in `order`."""
+        size, in_memory = math.prod(shape) * dtype.itemsize, tuple(shape[axis] for axis in order)
+        charge = self.admit(size)
+        if size >= _POOLED_BYTES:
+            array = self.spares.take(size, self.account.limit).view(dtype).reshape(in_memory)
+        else:
+            array = aligned(in_memory, dtype)
+        _own(slot := Slot(), array.transpose(inverse(order)), charge)
+        slot.holds = 0
+        return slot
+
+    def contiguous(self, slot: Slot) -> Slot:
+        """A copy of its array in row-major order, and aligned as TensorFlow needs."""
+        array = slot.as_array()
+        if array.flags.c_contiguous or not is_dense(array) or array.nbytes <= TRACKED_BYTES:
+            made = self.allocate(array.shape, array.dtype, tuple(range(array.ndim)))
+            self.engine.cores.copy(made.array, array)
+            return made
+        # TensorFlow transposes tile by tile, which NumPy does not.
+        charge, order = self.admit(array.nbytes), order_of(array)
+        attrs = ("T", dtypes.as_dtype(array.dtype)._code, "Tperm", dtypes.int64._code)
+        operands = array.transpose(order), np.array(inverse(order), np.int64)
+        _own(made := Slot(), run_in_tensorflow(self.engine, "Transpose", attrs, *operands), charge)
+        made.holds = 0
+        return made
+
+    def run_and_keep(
+        self,
+        kernel: Kernel,
+        place: Place,
+        inputs: Sequence[Slot],
+        outputs: Sequence[Slot],
+        canceller: Any,
+    ) -> None:
+        """Runs TensorFlow's kernel, and gives `outputs` their values."""
+        for slot in inputs:
+            if slot.tensor is None and _needs_copy(slot.array):
+                inputs = [
+                    self.contiguous(x) if x.tensor is None and _needs_copy(x.array) else x
+                    for x in inputs
+                ]
+                break
+        results = self.run(kernel, place.local, inputs, outputs, canceller)
+        for slot, value in zip(outputs, results, strict=True):
+            if kernel.allocates and slot.charge and _is_fresh(value, slot.charge, inputs, place):
+                _own(slot, private.view(value), slot.charge)
+            else:
+                slot.succeed(value)
+
     def run(
         self,
         kernel: Kernel,
@@ -44,13 +133,14 @@ class Meter:
         outputs: Sequence[Slot],
         canceller: Any,
     ) -> list[EagerTensor]:
+        """Sets the outputs' counts and charges, and returns their values."""
         values = [slot.value for slot in inputs]
         role = _role(kernel.op) if kernel.takes_resource else None
         contents = inputs[0].contents if role else None
         if role is None and kernel.takes_resource and not kernel.op.startswith("ResourceGather"):
             for slot in inputs:
                 if slot.variable is not None and slot.contents is not None:
-                    self._own(slot.contents)
+                    self._unshare(slot.contents)
         if kernel.op in views.STORES:
             inputs = [inputs[0], *map(self._compact, inputs[1:])]
             values = [slot.value for slot in inputs]
@@ -60,25 +150,29 @@ class Meter:
             values = [slot.value for slot in inputs]
         reserved = None
         if role == "add":
-            reserved = self.account.take(sum(map(self._engine.size_of, values[1:])))
+            reserved = self.account.take(sum(map(self.engine.size_of, values[1:])))
         elif outputs and role is None:
-            reserved = self._reserve(kernel, values)
+            bound = kernel.scale or self.account.quick
+            for slot in inputs:
+                bound *= slot.count
+            reserved = self._reserve(kernel, values) if bound >= self.account.quick else None
         results = kernel.run(device, values, canceller)
         del reserved
 
         if contents is not None:
             self._update(role, contents, kernel, device, inputs, results)
         for number, (slot, value) in enumerate(zip(outputs, results, strict=True)):
-            slot.count = private.count_of(value) or Slot.count
+            slot.count = (count := private.count_of(value)) or Slot.count
             if role == "read" and contents is not None:
                 slot.charge = contents.charge
             elif role == "remove":  # Refusing it would lose the item.
-                slot.charge = self.account.take(self._engine.size_of(value), force=True)
+                slot.charge = self.account.take(self.engine.size_of(value), force=True)
             elif kernel.backing:
-                backing, size = kernel.backing[number], self._engine.size_of(value)
+                backing, size = kernel.backing[number], self.engine.size_of(value)
                 slot.charge = self.charge_for_result(backing, inputs, value, size)
             else:
-                slot.charge = self.charge_for(kernel, inputs, value, self._engine.size_of(value))
+                size = count * kernel.itemsize if kernel.plain else self.engine.size_of(value)
+                slot.charge = self.charge_for(kernel, inputs, value, size)
         return results
 
     def charge_for(
@@ -117,10 +211,10 @@ class Meter:
         """
         if slot.charge is None:
             return slot
-        if slot.charge.size <= unless_within * (size := self._engine.size_of(slot.value)):
+        if slot.charge.size <= unless_within * (size := self.engine.size_of(slot.value)):
             return slot
         charge = self.admit(size)
-        self.fill(compact := Slot(), views.copy(self._engine, slot.value), charge)
+        self.fill(compact := Slot(), views.copy(self.engine, slot.value), charge)
         return compact
 
     def _reserve(self, kernel: Kernel, values: list[EagerTensor]) -> Charge | None:
@@ -131,7 +225,7 @@ class Meter:
             size = kernel.known_bytes(values) if size > SMALL_BYTES else 0
         return self.admit(size)
 
-    def _own(self, variable: Contents) -> None:
+    def _unshare(self, variable: Contents) -> None:
         """TensorFlow copies a variable's memory before an update, if a tensor still shares it."""
         if variable.charge is None:
             if variable.declared > SMALL_BYTES:
@@ -154,16 +248,46 @@ class Meter:
             contents.charge = None
         elif role in ("add", "remove"):
             moved = results if role == "remove" else [slot.value for slot in inputs[1:]]
-            change = sum(map(self._engine.size_of, moved)) * (-1 if role == "remove" else 1)
+            change = sum(map(self.engine.size_of, moved)) * (-1 if role == "remove" else 1)
             entries = 0
             if change and kernel.op.startswith("LookupTable"):  # An entry may replace another.
-                entries = self._engine.table_size(device, inputs[0].value)
+                entries = self.engine.table_size(device, inputs[0].value)
             with self._lock:
                 size = change + (contents.charge.size if contents.charge else 0)
                 if entries:
                     size = min(size, entries * change // inputs[1].count)
                 contents.charge = None
                 contents.charge = self.account.take(size, force=True)
+
+
+def _own(slot: Slot, array: Array, charge: Charge | None) -> None:
+    """Gives `slot` an array in memory that nothing else has."""
+    slot.array, slot.count = array, array.size or Slot.count
+    if charge is not None:
+        slot.charge = charge
+        if charge.size > TRACKED_BYTES:
+            slot.buffer = Buffer(charge.size)
+            slot.buffer.join(slot)
+    slot.ok = True
+    if slot.watchers:
+        slot.notify()
+
+
+def _needs_copy(array: Array) -> bool:
+    """Whether TensorFlow would make a large copy of it, which nothing would count."""
+    if array.nbytes <= TRACKED_BYTES:
+        return False
+    return not array.flags.c_contiguous or bool(array.ctypes.data % codec.ALIGNMENT)
+
+
+def _is_fresh(value: EagerTensor, charge: Charge, inputs: Sequence[Slot], place: Place) -> bool:
+    """Whether a large result is in none of its inputs' memory."""
+    if charge.size <= TRACKED_BYTES or not place.is_cpu:
+        return False
+    array = private.view(value)
+    return array.nbytes == charge.size and not any(
+        np.may_share_memory(array, slot.as_array()) for slot in inputs
+    )
 
 
 def _shares_buffer(value: EagerTensor, source: Slot) -> bool:
@@ -195,3 +319,10 @@ _ROLES = {
 @cache
 def _role(op: str) -> str | None:
     return next((role for role, ops in _ROLES.items() if re.fullmatch(ops, op)), None)
+
+
+def size_of(engine: Engine, slot: Slot) -> int:
+    """The bytes of its elements, or 0 if it has none."""
+    if slot.array is not None:
+        return int(slot.array.nbytes)
+    return 0 if slot.tensor is None else engine.size_of(slot.tensor)

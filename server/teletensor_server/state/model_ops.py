@@ -13,7 +13,6 @@ from teletensor._wire.files.model_files import find_model, is_model
 from teletensor_server.engine import foreign, meta_graphs, private, saved_models
 from teletensor_server.engine.calls import Call, call_of_registered
 from teletensor_server.engine.model_functions import Describer, Function
-from teletensor_server.engine.private import EagerTensor
 from teletensor_server.state.context import Context
 from teletensor_server.state.file_ops import bytes_in, open_upload
 from teletensor_server.state.folders import Folder
@@ -115,7 +114,7 @@ class CallKernel(NativeKernel):
 
     def perform(
         self, device: str, inputs: Sequence[Slot], outputs: Sequence[Slot], token: CancelToken
-    ) -> list[EagerTensor]:
+    ) -> None:
         function = thing_in(inputs[0], Function)
         values = [slot.value for slot in inputs[1 : 1 + len(function.inputs)]]
         if (len(values), len(outputs)) != (len(function.inputs), function.outputs):
@@ -130,4 +129,5 @@ class CallKernel(NativeKernel):
             slot.charge = self._meter.charge_for_result(
                 backing._replace(arguments=given), inputs[1:], value, size
             )
-        return results
+        for slot, value in zip(outputs, results, strict=True):
+            slot.succeed(value)

@@ -11,7 +11,6 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import CancelledError, Error, InvalidArgumentError
 from teletensor_server.engine import private
 from teletensor_server.engine.kernels import Kernel
-from teletensor_server.engine.private import EagerTensor
 from teletensor_server.state.slots import CancelToken, Slot
 
 _Thing = TypeVar("_Thing")
@@ -22,7 +21,8 @@ class NativeKernel(Kernel):
 
     def perform(
         self, device: str, inputs: Sequence[Slot], outputs: Sequence[Slot], token: CancelToken
-    ) -> list[EagerTensor]:
+    ) -> None:
+        """Gives `outputs` their values."""
         raise NotImplementedError
 
 
@@ -59,7 +59,7 @@ class RequestKernel(NativeKernel):
 
     def perform(
         self, device: str, inputs: Sequence[Slot], outputs: Sequence[Slot], token: CancelToken
-    ) -> list[EagerTensor]:
+    ) -> None:
         try:
             request = Request(device, inputs[1:], token, json.loads(private.view(inputs[0].value)))
             answer = self._serve(request)
@@ -69,7 +69,8 @@ class RequestKernel(NativeKernel):
             raise InvalidArgumentError(f"a bad request: {error!r}") from None
         outputs[1].bundle, outputs[1].thing = request.bundle, request.thing
         values = json.dumps(answer).encode(), np.array(True)
-        return [private.make_tensor(each, self._host) for each in values]
+        for slot, value in zip(outputs, values, strict=True):
+            slot.succeed(private.make_tensor(value, self._host))
 
 
 class Pick(NativeKernel):
@@ -82,11 +83,10 @@ class Pick(NativeKernel):
 
     def perform(
         self, device: str, inputs: Sequence[Slot], outputs: Sequence[Slot], token: CancelToken
-    ) -> list[EagerTensor]:
+    ) -> None:
         bundle, number = inputs[0].bundle, int(private.view(inputs[1].value))
         if not 0 <= number < len(bundle):
             raise InvalidArgumentError(f"the bundle has no tensor {number}")
         source, output = bundle[number], outputs[0]
-        output.count, output.charge, output.contents = source.count, source.charge, source.contents
-        output.thing = source.thing
-        return [source.value]
+        output.contents, output.thing = source.contents, source.thing
+        output.take_value(source)

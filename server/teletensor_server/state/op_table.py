@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.errors import NotFoundError
+from teletensor._wire.errors import Error, NotFoundError
 from teletensor._wire.protocol import is_native
 from teletensor_server.engine.kernels import Kernel, RefusedKernel, prepare
 from teletensor_server.state import file_ops, model_ops, shared_ops
+from teletensor_server.state.array_ops import ArrayKernel
 from teletensor_server.state.context import Context
 from teletensor_server.state.native_ops import Pick, Request, RequestKernel
 
@@ -34,6 +35,11 @@ def kernel_for(context: Context, signature: pb.Signature) -> Kernel:
     op, arity = signature.op, (signature.inputs, signature.outputs)
     if not is_native(op):
         return prepare(context.engine, context.resources, signature)
+    if op.startswith("Array."):
+        try:
+            return ArrayKernel(context.engine, signature)
+        except Error as error:
+            return RefusedKernel(op, *arity, error)
     if op in ("Bundle.Tensor", "Bundle.Variable") and arity == (2, 1):
         return Pick(signature)
     if op == "Model.Call" and signature.inputs:

@@ -15,6 +15,7 @@ class Place(NamedTuple):
     local: str
     name: str
     address: str
+    is_cpu: bool
 
 
 @dataclass(slots=True)
@@ -37,6 +38,12 @@ class Marker:
 # Kernel, place, inputs, outputs, id, site, token. A plain op's outputs are one Slot.
 # It is a bare tuple because one is made for every op.
 Op = tuple[Kernel, Place, list[Slot], Any, int, CallSite, CancelToken]
+
+
+def release(inputs: Sequence[Slot]) -> None:
+    """Call it once an op will no longer read them."""
+    for slot in inputs:
+        slot.holds -= 1
 
 
 def outputs_of(target: Slot | Detail) -> Sequence[Slot]:

@@ -122,6 +122,7 @@ class Shared:
             )
         charge = self.account.take(size + SMALL_BYTES * (1 + len(call.slots)))
         for slot in call.slots:
+            slot.holds += 1  # For good: what has been shared is never written over.
             self.account.adopt(slot.charge)
             if slot.contents is not None:
                 slot.contents.keeper = self.account

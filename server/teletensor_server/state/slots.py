@@ -5,9 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from teletensor._wire import worker_pb2 as pb
+import numpy as np
+
+from teletensor._wire import dtypes, worker_pb2 as pb
+from teletensor._wire.dtypes import DType
+from teletensor_server.engine import private
 from teletensor_server.engine.calls import seconds_looping
+from teletensor_server.engine.engine import describe
+from teletensor_server.engine.host.kernel import Array
 from teletensor_server.engine.private import Cancellation, EagerTensor
+from teletensor_server.state.buffers import TRACKED_BYTES, Buffer
 from teletensor_server.state.quotas import Charge, Contents
 
 _watchers_lock = threading.Lock()
@@ -26,10 +33,19 @@ class Slot:
     """Pending at first, then a value or an error for good.
 
     An instruction holds its inputs' slots, so a free that follows it cannot take them away.
-    One is made for every op, so there is no `__init__` and `value` is unset until there is one.
+    One is made for every op, so there is no `__init__`.
+
+    The value is TensorFlow's `tensor`, or NumPy's `array`, or both in the same memory. Each is made
+    from the other when it is needed.
     """
 
-    value: EagerTensor
+    ok = False  # It has its value.
+    tensor: EagerTensor = None
+    array: Array = None
+    buffer: Buffer | None = None  # Set if `array` is in memory that the planner may write over.
+    # What may yet read it: its handle, each queued op, and any fetch, export or unfinished write.
+    # No call comes between the read and the write of a `+=`, so threads need no lock for it.
+    holds = 1
     error: pb.Error | None = None
     watchers: list[Callable[["Slot"], None]] | None = None
     source: Source | None = None
@@ -48,11 +64,65 @@ class Slot:
 
     @property
     def done(self) -> bool:
-        return self.error is not None or hasattr(self, "value")
+        return self.ok or self.error is not None
+
+    @property
+    def value(self) -> EagerTensor:
+        """As a tensor. That is a copy if the array is not contiguous and aligned."""
+        if self.tensor is not None:
+            return self.tensor
+        array = self.lend()
+        tensor = private.make_tensor(array, private.HOST)
+        # A tensor that was kept would be a loan that never ends, or a copy that nothing counts.
+        if self.buffer is None and array.nbytes <= TRACKED_BYTES and array.flags.c_contiguous:
+            self.tensor, self.array = tensor, private.view(tensor)
+        return tensor
+
+    @value.setter
+    def value(self, tensor: EagerTensor) -> None:
+        self.tensor, self.ok = tensor, True
+
+    def as_array(self) -> Array:
+        """For a host kernel, which must keep nothing of it. The dtype must be one of numbers."""
+        if self.array is not None:
+            return self.array
+        array = private.view(self.tensor)
+        if "CPU" in self.tensor.backing_device:  # Otherwise it is a copy.
+            self.array = array
+        return array
+
+    def lend(self) -> Array:
+        """Its `array`, for a reader that may take a while."""
+        if self.array is None:
+            raise LookupError("the tensor has no value")
+        return np.asarray(self.array) if self.buffer is None else self.buffer.lend(self.array)
+
+    def describe(self) -> tuple[DType, tuple[int, ...]]:
+        if self.array is None:
+            return describe(self.tensor)
+        return dtypes.as_dtype(self.array.dtype), self.array.shape
 
     def succeed(self, value: EagerTensor) -> None:
-        self.value = value
+        self.tensor, self.ok = value, True
         self.notify()
+
+    def share(self, source: "Slot", array: Array) -> None:
+        """Succeeds with an array that is in the memory of `source`."""
+        self.array, self.charge, self.count = array, source.charge, array.size or Slot.count
+        if (buffer := source.buffer) is not None:
+            self.buffer = buffer
+            buffer.join(self)
+        self.ok = True
+        if self.watchers:
+            self.notify()
+
+    def take_value(self, source: "Slot") -> None:
+        """Succeeds with the very value that `source` has."""
+        self.count, self.charge, self.tensor = source.count, source.charge, source.tensor
+        if source.array is None:
+            self.succeed(source.tensor)
+        else:
+            self.share(source, source.array)
 
     def fail(self, error: pb.Error) -> None:
         self.charge = None
@@ -86,6 +156,13 @@ class Slot:
             source.fill(self, token)
         elif not self.done:
             token.wait_for(self)
+
+
+class Numbers(Slot):
+    """The integers that came in an op's instruction, as its last input."""
+
+    ok = True
+    count = 1
 
 
 class VariableOrder:

@@ -7,15 +7,17 @@ from teletensor_server.state.journal import CallSite
 
 _MAX_WORDS = 7 * 512
 
+Origin = tuple[str, str, CallSite, str]  # The op, its device, its line, and how it ran.
+
 
 class Timer:
     def __init__(self, executor: int, send: Callable[[pb.Timings], None]) -> None:
         self._executor = executor
         self._send = send
-        self._origins: dict[tuple[str, str, CallSite], int] = {}
+        self._origins: dict[Origin, int] = {}
         self._words: list[int] = []
 
-    def add(self, id: int, origin: tuple[str, str, CallSite], *figures: int) -> None:
+    def add(self, id: int, origin: Origin, *figures: int) -> None:
         self._words += (id, self._origins.setdefault(origin, len(self._origins)), *figures)
         if len(self._words) >= _MAX_WORDS:
             self.flush()
@@ -23,7 +25,7 @@ class Timer:
     def flush(self) -> None:
         if self._words:
             timings = pb.Timings(executor=self._executor, words=self._words)
-            for op, device, site in self._origins:
-                timings.origins.add(op=op, device=device, site=site.message)
+            for op, device, site, how in self._origins:
+                timings.origins.add(op=op, device=device, site=site.message, how=how)
             self._origins, self._words = {}, []
             self._send(timings)

@@ -107,13 +107,14 @@ class Worker:
             self.activity,
             identity,
             account,
+            self._spares,
             lease if fixed else longest,
         )
         context.gives_way = not fixed
         if name not in self._shared:
             pools = Pool("what is shared", "", 0), account.user, self.memory
             self._shared[name] = Shared(Account(*pools, partial(self._make_room, b"")))
-        context.shared, context.spares = self._shared[name], self._spares
+        context.shared = self._shared[name]
         self.activity.events["opened"] += 1
         _log.info("%s opened by %s", identity, identity.client or "a client", extra=identity.fields)
         return context
@@ -254,6 +255,7 @@ class Worker:
             tensorflow=self.engine.version,
             functions=max(self.engine.runtime.function_count() - len(self.engine.own_functions), 0),
             fused_ops=self.activity.events["fused"],
+            failed_fusions=self.activity.events["fusion failed"],
             uptime_seconds=self.uptime,
             context_list=[each for each in contexts if caller.may_see(each.user)],
             max_memory=self.max_memory,

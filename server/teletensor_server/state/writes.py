@@ -34,8 +34,9 @@ class Writes:
         self._report = report
 
     def begin(self, new: Slot, old: Slot, operand: Slot | None, handle: int, began: int) -> None:
-        if hasattr(new, "value"):
+        if new.ok or new.write is not None:
             return
+        old.holds += 1  # Until the write has succeeded.
         new.write, new.restorable = Write(old, operand, handle, began, self), True
         self.unfinished.add(new)
         new.when_done(conclude)
@@ -45,6 +46,8 @@ class Writes:
             new.fallback, problem = _outcome(new.error, new.fallback, write)
             if problem is not None:
                 self._report(write.handle, problem)
+        else:
+            write.old.holds -= 1
         new.restorable = new.fallback is not None
         self.unfinished.discard(new)
 
@@ -130,8 +133,7 @@ def _restored(slot: Slot, origin: int) -> Slot:
         if source.error is not None:
             result.fail(source.error)
         else:
-            result.count, result.charge = source.count, source.charge
-            result.succeed(source.value)
+            result.take_value(source)
 
     slot.when_done(fill)
     return result

@@ -59,7 +59,9 @@ class _WorkerCollector(Collector):
         yield _counters("op_errors", "Ops that failed by their own fault.", "code", codes)
         routes = {route: activity.bytes[route] for route in ROUTES}
         yield _counters("transfer_bytes", "Bytes of batches, replies and chunks.", "route", routes)
-        yield _counter("fused_ops", "Ops that ran in a fused function.", activity.events["fused"])
+        yield _counter("fused_ops", "Ops that ran in a fused run.", activity.events["fused"])
+        failed = activity.events["fusion failed"]
+        yield _counter("failed_fusions", "Fused runs whose ops had to run one by one.", failed)
         yield _counter("contexts_opened", "Contexts opened.", activity.events["opened"])
         yield _counter("refused_tokens", "Calls with a wrong token.", self._access.refusals)
         yield _counter("engine_restarts", "Engines that have died.", worker.life.restarts)

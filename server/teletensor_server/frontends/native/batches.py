@@ -5,7 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError, error_class
@@ -26,13 +25,14 @@ from teletensor_server.policy.limits import (
     MIN_SECRET_BYTES,
 )
 from teletensor_server.state import writes
+from teletensor_server.state.array_ops import ArrayKernel
 from teletensor_server.state.context import Context
 from teletensor_server.state.executor import Executor
 from teletensor_server.state.journal import CallSite, op_label
 from teletensor_server.state.native_ops import RequestKernel
 from teletensor_server.state.op_table import kernel_for
 from teletensor_server.state.ops import Marker, Place
-from teletensor_server.state.slots import Slot
+from teletensor_server.state.slots import Numbers, Slot
 from teletensor_server.state.variable_locks import uses_of
 
 _NO_SITE = CallSite(pb.Site())
@@ -51,7 +51,6 @@ class BatchReader:
         self._outbox = outbox
         self._peers = peers
         self._kernels: dict[int, Kernel] = {}
-        self._fusable: WeakValueDictionary[bytes, Kernel] = WeakValueDictionary()
         self._sites: dict[int, CallSite] = {}
         self._constants = context.constants
         self._defined_bytes = 0
@@ -106,6 +105,9 @@ class BatchReader:
                 self._kernels.pop(id, None)
             self._context.meter.account.count_handles(len(self._context.slots))
             self._check_limits()
+            if self._asked:
+                self._context.arrivals.urge()
+            self._context.arrivals.note_batch()
         finally:
             self._batch = _NO_BATCH
         touched, self._touched = self._touched, set()
@@ -151,20 +153,15 @@ class BatchReader:
             context.slots[-constant.id], slot.constant = slot, constant.value.data
 
     def _kernel(self, signature: pb.Signature) -> Kernel:
-        """Fused runs are known by their kernels, so one that is defined again is the same one."""
-        if max(signature.inputs, signature.outputs) > MAX_ARITY:
+        if max(signature.inputs, signature.outputs, signature.immediates) > MAX_ARITY:
             raise InvalidArgumentError(f"an op may have at most {MAX_ARITY} inputs or outputs")
-        unnumbered = pb.Signature()
-        unnumbered.CopyFrom(signature)
-        unnumbered.ClearField("id")
-        kernel = self._fusable.get(key := unnumbered.SerializeToString())
-        if kernel is None:
-            kernel = kernel_for(self._context, signature)
-            kernel.label = op_label("traced function" if kernel.op == CALL else kernel.op)
-            if not (kernel.plain or isinstance(kernel, RequestKernel | RefusedKernel)):
-                kernel.uses = uses_of(signature)
-            if kernel.node is not None:
-                self._fusable[key] = kernel
+        kernel = kernel_for(self._context, signature)
+        if signature.immediates and not isinstance(kernel, ArrayKernel | RefusedKernel):
+            raise InvalidArgumentError(f"{signature.op} takes no integers in its instruction")
+        kernel.immediates = signature.immediates
+        kernel.label = op_label("traced function" if kernel.op == CALL else kernel.op)
+        if not (kernel.plain or isinstance(kernel, RequestKernel | RefusedKernel)):
+            kernel.uses = uses_of(signature)
         return kernel
 
     def _ops(self, code: list[int], position: int) -> int:
@@ -180,7 +177,7 @@ class BatchReader:
                 raise InvalidArgumentError(f"unknown signature {word}") from None
             start, count = position + 3, kernel.inputs
             position = start + count
-            if position > size:
+            if position + kernel.immediates > size:
                 raise InvalidArgumentError(f"the batch ends inside a {kernel.op} op")
             id = code[start - 1]
             try:
@@ -190,6 +187,11 @@ class BatchReader:
                     inputs = [*map(find, code[start:position])]
             except KeyError:
                 inputs = [context.slot(handle) for handle in code[start:position]]
+            for slot in inputs:
+                slot.holds += 1
+            if kernel.immediates:
+                inputs.append(numbers := Numbers())
+                numbers.array = code[position : (position := position + kernel.immediates)]
             outputs: object
             if kernel.plain:
                 outputs = slots[id] = Slot()
@@ -197,6 +199,7 @@ class BatchReader:
                 outputs = context.detail(executor, kernel, place, inputs, id)
             site = sites.get(code[start - 2], _NO_SITE)
             append((kernel, place, inputs, outputs, id, site, token))
+        context.arrivals.last_op = id
         return position
 
     def _instruction(self, code: list[int], position: int) -> int:
@@ -255,8 +258,8 @@ class BatchReader:
         return ticket
 
     def _export(self, handle: int, source: int, index: int) -> None:
-        self._context.export(handle, slot := self._context.slot(source), self._ticket(index).secret)
-        self._touched |= self._context.awaiting(slot)
+        self._context.export(handle, self._context.slot(source), self._ticket(index).secret)
+        self._context.arrivals.urge()
 
     def _import(self, handle: int, index: int) -> None:
         report = partial(self._outbox.import_report, handle)
@@ -298,6 +301,7 @@ class BatchReader:
 
     def _ask(self, opcode: int, request: int, handle: int) -> None:
         slot = self._context.slot(handle)
+        slot.holds += 1
         if slot.done:
             self._outbox.answer_with(request, opcode, slot)
             return
@@ -306,7 +310,6 @@ class BatchReader:
             self._unanswered.discard(mark)
             self._outbox.answer_with(request, opcode, done)
 
-        self._touched |= self._context.holding
         self._asked = True
         self._unanswered.add(mark := object())
         slot.when_done(answer)
@@ -330,6 +333,7 @@ class BatchReader:
 
     def _settle(self, request: int, id: int) -> None:
         ends = {each: end for each in self._executors(id) if (end := each.end_of_effects())}
+        self._context.arrivals.urge()
         self._outbox.closing |= not id  # Only a close settles them all.
         self._outbox.settle(request, ends)
 
@@ -338,6 +342,7 @@ class BatchReader:
         for executor, end in ends.items():
             executor.queue.append(Marker(partial(end.succeed, None)))
         self._touched.update(ends)
+        self._context.arrivals.urge()
         self._outbox.settle(request, ends)
 
     def _profile(self, timed: int) -> None:

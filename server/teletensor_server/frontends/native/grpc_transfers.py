@@ -82,7 +82,7 @@ class Transfers:
                 elif arrived.error is not None:
                     target.fail(arrived.error)
                 else:
-                    context.meter.fill(target, arrived.value, arrived.charge)
+                    target.take_value(arrived)
         finally:
             context.uploads.pop(key, None)
         return pb.UploadReply(complete=True)

@@ -9,8 +9,9 @@ from queue import Empty, SimpleQueue
 from teletensor._wire import codec, dtypes, worker_pb2 as pb
 from teletensor._wire.dtypes import DType
 from teletensor._wire.protocol import CHUNK_BYTES, MESSAGE_TARGET_BYTES
+from teletensor._wire.summary import summarize
 from teletensor_server.engine import private
-from teletensor_server.engine.engine import Engine, describe, explain
+from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.state.executor import Executor
 from teletensor_server.state.slots import Slot
 
@@ -91,10 +92,12 @@ class Outbox:
         self._put(add)
 
     def answer_with(self, request: int, opcode: int, slot: Slot) -> None:
+        """It gives up one hold on `slot` once it has read the value."""
+
         def add(reply: pb.Reply) -> int:
-            return _SMALL_ITEM_BYTES + self._fill(
-                reply.answers.add(request=request).value, opcode, slot
-            )
+            size = self._fill(reply.answers.add(request=request).value, opcode, slot)
+            slot.holds -= 1
+            return _SMALL_ITEM_BYTES + size
 
         self._put(add, quick=opcode == pb.DESCRIBE or (opcode == pb.FETCH and _is_small(slot)))
 
@@ -154,11 +157,15 @@ class Outbox:
         error = slot.error
         if error is None:
             try:
-                dtype, shape = describe(slot.value)
+                dtype, shape = slot.describe()
                 value.dtype = dtype._code
                 value.shape.extend(shape)
                 if opcode == pb.SUMMARIZE:
-                    value.summary = self._engine.summarize(slot.value)
+                    value.summary = (
+                        self._engine.summarize(slot.value)
+                        if slot.array is None
+                        else summarize(slot.lend())
+                    )
                     return len(value.summary)
                 return self._attach_data(value, slot, dtype, shape) if opcode == pb.FETCH else 0
             except Exception as raised:
@@ -172,7 +179,7 @@ class Outbox:
         # A large tensor is not read here: on a GPU that would be a copy, and Download makes one.
         size = codec.least_size(dtype, shape)
         if size <= CHUNK_BYTES:
-            array = self._engine.elements(slot.value, dtype)
+            array = self._engine.elements(slot.value, dtype) if slot.array is None else slot.array
             size = codec.wire_size(array, dtype)
             if size <= CHUNK_BYTES:
                 value.data = codec.encode(array, dtype)
@@ -184,4 +191,6 @@ class Outbox:
 def _is_small(slot: Slot) -> bool:
     if slot.error is not None:
         return True
-    return slot.count <= _SMALL_ELEMENTS and private.dtype_code(slot.value) != dtypes.string._code
+    return slot.count <= _SMALL_ELEMENTS and (
+        slot.array is not None or private.dtype_code(slot.value) != dtypes.string._code
+    )

@@ -1,0 +1,1 @@
+"""NumPy kernels, for where they beat TensorFlow's on a CPU."""

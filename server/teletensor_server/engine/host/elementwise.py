@@ -1,0 +1,55 @@
+"""The elementwise functions that no single ufunc gives. Like a ufunc, each takes `out`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from teletensor_server.engine.host.kernel import Array, decline_unless
+
+
+def with_out(function: Callable[..., Array]) -> Callable[..., Array]:
+    """For a function that always makes a new array."""
+
+    def run(*arrays: Array, out: Array | None = None) -> Array:
+        if out is None:
+            return function(*arrays)
+        out[...] = function(*arrays)
+        return out
+
+    return run
+
+
+def converter(dtype: np.dtype[Any], part: str = "") -> Callable[..., Array]:
+    """A copy in `dtype`, of the array or of its "real" or "imag" part."""
+
+    def convert(array: Array, out: Array | None = None) -> Array:
+        array = getattr(array, part) if part else array
+        if out is None:
+            return array.astype(dtype)
+        np.copyto(out, array, "unsafe")
+        return out
+
+    return convert
+
+
+def power(base: Array, exponent: Array, out: Array | None = None) -> Array:
+    if not exponent.ndim and exponent == 2:  # As NumPy's `**` does.
+        return np.square(base, out=out)
+    return np.power(base, exponent, out=out)
+
+
+def relu(array: Array, out: Array | None = None) -> Array:
+    return np.maximum(array, 0, out=out)
+
+
+def reciprocal_root(array: Array, out: Array | None = None) -> Array:
+    return np.reciprocal(np.sqrt(array, out=out), out=out)
+
+
+def has_no_zero(divisor: Array) -> None:
+    decline_unless(divisor.all())
+
+
+def has_no_negative(exponent: Array) -> None:
+    decline_unless(exponent.min(initial=0) >= 0)

@@ -1,0 +1,310 @@
+"""Plans and runs the op at the front of a queue, with any behind it that are better run with it.
+
+One op alone is the shortest plan. Whatever the plan, each op gives the same bits: what the window
+holds and what is alive decide only which memory is used, and which values never exist in full.
+"""
+
+import math
+import time
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from teletensor._wire.errors import CancelledError
+from teletensor_server.engine.host.blocks import BLOCK_ELEMENTS
+from teletensor_server.engine.host.chains import Program
+from teletensor_server.engine.host.kernel import (
+    Array,
+    HostKernel,
+    Kind,
+    NeedsContiguous,
+    is_dense,
+    order_of,
+)
+from teletensor_server.state import chain as chains
+from teletensor_server.state.buffers import TRACKED_BYTES, overlap
+from teletensor_server.state.chain import Chain, Placement, joint_shape, may_overwrite
+from teletensor_server.state.metering import Meter
+from teletensor_server.state.native_ops import NativeKernel
+from teletensor_server.state.ops import Op, outputs_of, release
+from teletensor_server.state.slots import Slot
+from teletensor_server.state.window import Window
+
+# How an op ran, for a profile. Otherwise it is the name of its kernel's library.
+VIEW, FUSED, IN_PLACE, COPY, TENSORFLOW = "view", "fused", "in place", "copy", "TensorFlow"
+
+# A slice up to this size is copied, so that it neither keeps its source nor holds up writes to it.
+_COPIED_SLICE_BYTES = 16 << 10
+_WORTH_A_WAIT = 1 << 20  # Bytes of new memory that later news might save.
+_MAP, _VIEW, _REDUCE, _WRITE = Kind.MAP, Kind.VIEW, Kind.REDUCE, Kind.WRITE
+
+
+class Companion(NamedTuple):
+    """An op from the window that ran with the first."""
+
+    op: Op
+    how: str
+    nanoseconds: int
+
+
+class Planner:
+    """`events` counts the ops that were fused, and the fused runs that failed."""
+
+    def __init__(self, meter: Meter, window: Window, events: Counter[str]) -> None:
+        self._meter, self._window, self._events = meter, window, events
+        self.companions: list[Companion] = []  # For the caller to count and clear.
+        self.timed = False
+        self.held_nanoseconds = 0  # Spent waiting for more ops, for the caller to clear.
+
+    def run(self, op: Op, alone: bool = False) -> str:
+        """Gives values to the outputs of an op whose inputs have theirs, and says how it ran."""
+        kernel, place, inputs, target, _, _, token = op
+        host = kernel.host
+        if host is not None and place.is_cpu:
+            try:
+                return self._on_host(op, host, alone)
+            except (MemoryError, CancelledError):
+                raise
+            except Exception:
+                if not kernel.in_tensorflow:
+                    raise
+        outputs = outputs_of(target)
+        if isinstance(kernel, NativeKernel):
+            kernel.perform(place.local, inputs, outputs, token)
+        else:
+            self._meter.run_and_keep(kernel, place, inputs, outputs, token.kernels)
+        return TENSORFLOW
+
+    def _on_host(self, op: Op, host: HostKernel, alone: bool) -> str:
+        _, _, inputs, target, _, _, _ = op
+        arrays, bound, kind, meter = [], 1, host.kind, self._meter
+        for slot in inputs:
+            arrays.append(slot.as_array() if slot.array is None else slot.array)
+            bound *= slot.count
+        if kind is _VIEW:
+            return self._view(host, inputs[0], arrays, target)
+        if kind is _WRITE:
+            return self._write(op, host, arrays, alone)
+        if kind is _MAP or kind is _REDUCE:
+            if bound > BLOCK_ELEMENTS and _count(kind, arrays) > BLOCK_ELEMENTS:
+                chain = Chain()
+                if link := chain.link_for(op):
+                    chain.add(link)
+                    return self._run_chain(chain, alone)
+            if host.check is not None:
+                host.check(arrays[-1])
+        elif host.size is not None and (size := host.size(*arrays)) >= meter.account.quick:
+            meter.admit(size)
+        result = host.run(*arrays)
+        if type(target) is Slot:
+            meter.keep(target, result)
+        else:
+            meter.keep_all(target.outputs, result if type(result) is tuple else (result,))
+        return host.library
+
+    def _view(self, host: HostKernel, source: Slot, arrays: list[Array], output: Slot) -> str:
+        try:
+            result = host.run(*arrays)
+        except NeedsContiguous:
+            source = self._meter.contiguous(source)
+            output.share(source, host.run(source.array, *arrays[1:]))
+            return COPY
+        if result.nbytes <= _COPIED_SLICE_BYTES < arrays[0].nbytes or not result.ndim:
+            self._meter.keep(output, result.copy() if result.ndim else result[()])
+            return COPY
+        output.share(source, result)
+        return VIEW
+
+    def _write(self, op: Op, host: HostKernel, arrays: list[Array], alone: bool) -> str:
+        _, _, (base, *others), output, _, _, _ = op
+        array, meter = arrays[0], self._meter
+        key, value = host.run(*arrays)
+        if array.nbytes <= TRACKED_BYTES:
+            array = np.array(array, order="C")
+            array[key] = value
+            meter.keep(output, array)
+            return COPY
+        region, cores = array[key] if host.exact else array, meter.engine.cores
+        is_whole = host.exact and region.size == array.size
+        # The result has the same strides, whether it is a copy or not.
+        dense = is_dense(array)
+        if dense and base.buffer is not None and self._may_write(op, region, alone):
+            # NumPy copies a value that overlaps its target, and nothing would count that.
+            overlapping = [x.array for x in others if x.buffer is base.buffer]
+            reserved = [meter.admit(each.nbytes) for each in overlapping if overlap(each, region)]
+            if host.exact or not reserved:
+                cores.store(array, key, value, is_basic=host.exact)
+                output.share(base, array)
+                return IN_PLACE
+        order = order_of(array) if dense else tuple(range(array.ndim))
+        made = meter.allocate(array.shape, array.dtype, order)
+        if not is_whole:
+            cores.copy(made.array, array)
+        cores.store(made.array, key, value, is_basic=host.exact)
+        output.share(made, made.array)
+        return COPY
+
+    def _may_write(self, op: Op, region: Array, alone: bool) -> bool:
+        base, output, window = op[2][0], op[3], self._window
+        if alone:
+            return False
+        window.open()
+        while True:
+            uses: dict[Slot, int] = {base: 1}
+            write = output.write or self._write_behind(output, base.array)
+            if write is not None:
+                uses[write.old] = uses.get(write.old, 0) + 1
+            for slot in op[2][1:]:
+                uses[slot] = uses.get(slot, 0) + 1
+            if may_overwrite(base, region, uses):
+                return True
+            if not self._wait(op, base.array.nbytes):
+                return False
+
+    def _write_behind(self, output: Slot, array: Array) -> Any:
+        """A write through a transpose or a reshape ends with ops that undo it, and cannot fail."""
+        position, reshapes = 0, array.flags.c_contiguous
+        while (following := self._window.peek(position)) is not None:
+            kernel, _, inputs, result, *_ = following
+            reshapes &= kernel.op != "Transpose"
+            is_sure = kernel.op == "Transpose" or (kernel.op == "Reshape" and reshapes)
+            if not (is_sure and kernel.host and inputs[0] is output):
+                break
+            if result.write is not None:
+                return result.write
+            position, output = position + 1, result
+        return None
+
+    def _wait(self, last: Op, size: int) -> bool:
+        """Waits a moment for news that could save `size` bytes. Returns whether any came."""
+        fits = size <= self._meter.account.room
+        if fits and size < _WORTH_A_WAIT:
+            return False
+        start = time.perf_counter_ns()
+        came = self._window.wait(last, fits=fits)
+        self.held_nanoseconds += time.perf_counter_ns() - start
+        return came
+
+    def _run_chain(self, chain: Chain, alone: bool) -> str:
+        window, first = self._window, chain.links[0]
+        grows = self._meter.engine.fuses and not alone
+        window.open()
+        while True:
+            if grows:
+                self._extend(chain)
+            placement = chain.place(window.peek() if grows else None, reuses=not alone)
+            size = sum(map(chain.result_bytes, placement.fresh))
+            if alone or not size or not self._wait(chain.links[-1].op, size):
+                break
+        if placement.store is not None and not window.take(placement.store.op):
+            placement = chain.place(None, reuses=True)
+        others = [link.op for link in chain.links[1:]]
+        others += [placement.store.op] if placement.store else []
+        try:
+            program, memory = self._build(chain, placement)
+        except Exception:
+            if not others:
+                raise
+            # One by one they may fit, and otherwise the error goes to the op that is to blame.
+            self._events["fusion failed"] += 1
+            window.put_back(others)
+            chain = Chain()
+            if link := chain.link_for(first.op):
+                chain.add(link)
+            placement, others = chain.place(None, reuses=True), []
+            program, memory = self._build(chain, placement)
+        token, start = first.op[6], time.perf_counter_ns()
+        try:
+            program.run(lambda: token.cancelled and bool(others), timed=self.timed)
+        except Exception as error:
+            window.put_back(others)
+            if isinstance(error, CancelledError):
+                raise
+            self._events["fusion failed"] += 1
+            # An input may have been written over, so no other kernel must be tried on it.
+            raise MemoryError(f"a block of it could not be computed: {error!r}") from None
+        self._deliver(chain, placement, memory)
+        if not others:
+            return IN_PLACE if placement.reusing else first.step.kernel.library
+        self._note_fused(chain, placement, time.perf_counter_ns() - start)
+        return FUSED
+
+    def _extend(self, chain: Chain) -> None:
+        """Adds the ops that can join, and runs ahead of the chain the views and scalars they need."""
+        window, place = self._window, chain.links[0].op[1]
+        while len(chain.links) < chains.MAX_OPS and (op := window.peek()) is not None:
+            kernel, where, inputs, *_ = op
+            if where is not place or kernel.host is None or not kernel.plain:
+                return
+            try:
+                link = chain.link_for(op)
+            except Exception:  # It will have its error in its own turn.
+                return
+            if not ((link or _is_brief(kernel.host, inputs)) and window.take(op)):
+                return
+            if link is not None:
+                chain.add(link)
+                continue
+            start = time.perf_counter_ns()
+            try:
+                how = self._on_host(op, kernel.host, alone=True)
+            except Exception:
+                window.put_back([op])
+                return
+            release(inputs)
+            self.companions.append(Companion(op, how, time.perf_counter_ns() - start))
+
+    def _build(self, chain: Chain, placement: Placement) -> tuple[Program, dict[Slot, Slot]]:
+        """Does all that can fail. It also gives the slot in whose memory each result is to be."""
+        memory = {link.output: donor for link, donor in placement.reusing}
+        for _, step, output in placement.fresh:
+            shape = tuple(1 if axis in step.axes else n for axis, n in enumerate(chain.shape))
+            order = tuple(range(len(shape))) if step.axes else chain.order
+            memory[output] = self._meter.allocate(shape, step.kernel.dtype, order)
+        for _, step, output in chain.links:
+            step.out = memory[output].array if output in memory else None
+        if placement.store is not None:
+            placement.store.value.step.out = placement.store.region
+        steps = [link.step for link in chain.links]
+        return Program(self._meter.engine.cores, steps, chain.shape, chain.order), memory
+
+    @staticmethod
+    def _deliver(chain: Chain, placement: Placement, memory: dict[Slot, Slot]) -> None:
+        for _, step, output in chain.links:
+            if (owner := memory.get(output)) is None:
+                output.succeed(None)  # Nothing will read it.
+            elif step.axes:
+                shape = step.kernel.run.result_shape(chain.shape, step.axes)  # type: ignore[attr-defined]
+                output.share(owner, owner.array.reshape(shape))
+            else:
+                output.share(owner, owner.array)
+        if placement.store is not None:
+            _, _, (base, *_), output, *_ = placement.store.op
+            output.share(base, base.array)
+
+    def _note_fused(self, chain: Chain, placement: Placement, nanoseconds: int) -> None:
+        """The run's time is split as the steps' own times were, on all cores together."""
+        total = sum(link.step.nanoseconds for link in chain.links) or 1
+        ran = [(op, nanoseconds * step.nanoseconds // total) for op, step, _ in chain.links[1:]]
+        ran += [(placement.store.op, 0)] if placement.store else []
+        for op, share in ran:
+            release(op[2])
+            self.companions.append(Companion(op, FUSED, share))
+        self._events["fused"] += 1 + len(ran)
+
+
+def _count(kind: Kind, arrays: list[Array]) -> int:
+    """The elements that a map gives, or that a reduction reads."""
+    if kind is _REDUCE or len(arrays) == 1:
+        return int(arrays[0].size)
+    return math.prod(joint_shape([each.shape for each in arrays]))
+
+
+def _is_brief(host: HostKernel, inputs: list[Slot]) -> bool:
+    """Whether it can run now, and takes next to no time or memory."""
+    if not all(slot.ok for slot in inputs):
+        return False
+    if host.kind is _VIEW:
+        return True
+    return host.kind is _MAP and math.prod(slot.count for slot in inputs) <= BLOCK_ELEMENTS

@@ -1,0 +1,102 @@
+"""The ops that are queued behind the one about to run, as a planner sees them."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from teletensor_server.state.ops import Marker, Op
+
+# A client sends its batches on a timer, so the rest of a statement, and the frees that end it, may
+# be a moment behind. These are the seconds of silence after which they are no longer expected.
+_PATIENCE = 0.008
+_PATIENCE_IF_REFUSED, _PATIENCE_IF_REFUSED_AND_AWAITED = 1.0, 0.05
+_STATEMENT_OPS = 32
+
+
+class Arrivals:
+    """What one context's link has brought. `settle` waits for a batch that is being read."""
+
+    def __init__(self, settle: Callable[[], None]) -> None:
+        self.settle = settle
+        self.batches = 0
+        self.last_at = 0.0
+        self.last_op = 0
+        self.awaited_op = 0  # Someone waits for an op up to this one.
+        self.waiting: set[threading.Event] = set()
+
+    def note_batch(self) -> None:
+        self.batches += 1
+        self.last_at = time.monotonic()
+        self.wake()
+
+    def urge(self) -> None:
+        """Someone waits, so no op that is queued now may be held back."""
+        self.awaited_op = self.last_op
+        self.wake()
+
+    def wake(self) -> None:
+        for news in self.waiting.copy() if self.waiting else ():
+            news.set()
+
+
+class Window:
+    """For the thread that runs an executor's ops. A cancel empties `queue`, under `taking`."""
+
+    def __init__(
+        self, queue: deque[Op | Marker], taking: threading.Lock, arrivals: Arrivals
+    ) -> None:
+        self._queue, self._taking, self._arrivals = queue, taking, arrivals
+        self._news = threading.Event()
+        self._batches_seen = 0
+        self._first_wait: float | None = None
+
+    def open(self) -> None:
+        """Call it before each plan that may `wait`."""
+        self._batches_seen, self._first_wait = self._arrivals.batches, None
+
+    def peek(self, position: int = 0) -> Op | None:
+        """None at the end, and at a marker, which no op may pass."""
+        try:
+            step = self._queue[position]
+        except IndexError:
+            return None
+        return None if isinstance(step, Marker) else step
+
+    def take(self, op: Op) -> bool:
+        """Takes the next op, unless it has been cancelled since it was seen."""
+        with self._taking:
+            if self.peek() is not op:
+                return False
+            self._queue.popleft()
+            return True
+
+    def put_back(self, ops: Sequence[Op]) -> None:
+        with self._taking:
+            self._queue.extendleft(reversed(ops))
+
+    def wait(self, op: Op, *, fits: bool) -> bool:
+        """For a plan that ends at `op` and takes new memory. Returns whether to plan again."""
+        arrivals, (*_, op_id, _, token) = self._arrivals, op
+        is_first, self._first_wait = self._first_wait is None, self._first_wait or time.monotonic()
+        is_long_past = fits and len(self._queue) > _STATEMENT_OPS
+        arrivals.settle()
+        arrivals.waiting.add(self._news)
+        try:
+            while not token.cancelled:
+                self._news.clear()
+                if op_id <= arrivals.awaited_op or is_long_past:
+                    patience = 0 if fits else _PATIENCE_IF_REFUSED_AND_AWAITED
+                else:
+                    patience = _PATIENCE if fits else _PATIENCE_IF_REFUSED
+                now = time.monotonic()
+                if arrivals.batches != self._batches_seen:
+                    self._batches_seen = arrivals.batches
+                    is_late = now - self._first_wait > max(4 * patience, 2 * _PATIENCE)
+                    return is_first or not (is_long_past or is_late)
+                if (left := arrivals.last_at + patience - now) <= 0:
+                    break
+                self._news.wait(left)
+            return False
+        finally:
+            arrivals.waiting.discard(self._news)
