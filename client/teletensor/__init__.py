@@ -22,9 +22,12 @@ from teletensor._array import methods as _methods, operators as _operators
 from teletensor._array.buffers import *
 from teletensor._array.contractions import *
 from teletensor._array.conversion import asarray as asarray
+from teletensor._array.covariance import *
 from teletensor._array.creation import *
 from teletensor._array.data_types import *
 from teletensor._array.elementwise import *
+from teletensor._array.grids import *
+from teletensor._array.histograms import *
 from teletensor._array.indexing import *
 from teletensor._array.joining import *
 from teletensor._array.matmul import matmul as matmul

@@ -24,10 +24,11 @@ INPUTS = {
 }
 
 UNARY = """acos asin asinh atan atanh cos cosh exp expm1 log log1p log2 log10 reciprocal sin sinh
-sqrt square tan tanh abs negative positive sign round conj real imag"""
+sqrt square tan tanh abs negative positive sign round conj real imag arccos arcsin arcsinh arctan
+arctanh"""
 BINARY = """add subtract multiply divide floor_divide remainder pow atan2 copysign hypot logaddexp
 maximum minimum nextafter equal not_equal less less_equal greater greater_equal logical_and
-logical_or logical_xor"""
+logical_or logical_xor arctan2 power"""
 REDUCTIONS = "sum prod mean std var max min argmax argmin all any count_nonzero"
 
 CASES = [
@@ -105,6 +106,14 @@ xp.fft.irfft(z, n=7), xp.fft.hfft(z, n=4, norm="ortho"), xp.fft.ihfft(x, n=3)
 xp.fft.fftn(t, s=(3, 2), axes=(0, 2)), xp.fft.ifftn(z, s=(4, 3), axes=(0, 1))
 xp.fft.rfftn(x, s=(3, 4), axes=(1, 0)), xp.fft.irfftn(z, s=(4, 5), axes=(0, 1))
 xp.fft.fftfreq(5, d=2).astype(xp.float32), xp.fft.rfftfreq(4).astype(xp.float32)
+xp.arccosh(x + 1), xp.outer(x, v), xp.outer(k, z[0, 0]), xp.outer(empty, v), xp.outer(b, b)
+xp.add.outer(v, x), xp.less.outer(k, u), xp.power.outer(x, 2), np.subtract.outer(v, k)
+xp.multiply.outer(t, x), xp.maximum.outer([1, 2], v), xp.hypot.outer(x[0, 0], empty)
+xp.hstack((x, i)), xp.hstack([v, 2, k]), xp.hstack([t, t[:, :1]]), xp.hstack([b[0, 0]])
+xp.vstack((v, x, empty)), xp.vstack([t, t]), xp.vstack([k[0], k[1]], dtype=xp.float32)
+xp.column_stack((k, x)), xp.column_stack([v, v]), xp.column_stack([v[0], 2])
+xp.histogram(y), xp.histogram(i, 4, weights=y), xp.histogram(odd, 3, (-3, 2), density=True)
+xp.histogram(y, [-1, 0.1, 3], weights=z), xp.histogram(empty)
 np.exp(x), np.float64(2) * t, np.ones(3) + x, np.maximum(x, y), np.add.reduce(x), np.ones(4) @ x
 """.strip().splitlines(),
 ]
@@ -113,6 +122,11 @@ np.exp(x), np.float64(2) * t, np.ones(3) + x, np.maximum(x, y), np.add.reduce(x)
 SIZED_CASES = [
     "xp.unstack(x, axis=1), list(x), x.squeeze(), xp.linalg.matrix_power(a, 0)",
     "xp.fft.fftshift(x), xp.fft.ifftshift(x, axes=1), xp.fft.fftn(z), xp.fft.irfftn(z)",
+    "xp.cov(x), xp.cov(v), xp.cov(x, y, rowvar=False), xp.cov(z, bias=True), xp.cov(v, x, ddof=2)",
+    "xp.cov(y, fweights=u[0]), xp.cov(z, aweights=x[0])",
+    "xp.cov(y.T, None, False, True, 1, u[0], x[0])",
+    "xp.cov(i, dtype=xp.float64), xp.cov(empty), xp.hstack(x)",
+    "xp.corrcoef(y), xp.corrcoef(z, rowvar=False), xp.corrcoef(v, x[0]), xp.corrcoef(v)",
 ]
 
 # The sizes of these results depend on the data, so `.shape` waits.

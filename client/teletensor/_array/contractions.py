@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from teletensor._array import elementwise, reductions
+from teletensor._array.destinations import into
 from teletensor._array.matmul import matmul
 from teletensor._array.ops import cast, composite, known_shape, op
 from teletensor._array.promotion import check_numeric, promoted, widened
 from teletensor._array.shapes import count, differ, is_vague, read_axes, read_axis
-from teletensor._array.sizes import flattened, moved, reshaped, sizes, static, transposed
+from teletensor._array.sizes import flattened, moved, reshaped, sizes, static, transposed, with_axis
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError
@@ -46,6 +47,13 @@ def tensordot(x1: Tensor, x2: Tensor, /, axes: int | Sequence[Any] = 2) -> Tenso
     a = reshaped(transposed(a, [*rows, *left]), [math.prod(outer[0]), math.prod(inner)])
     b = reshaped(transposed(b, [*right, *columns]), [math.prod(inner), math.prod(outer[1])])
     return reshaped(matmul(a, b), [*outer[0], *outer[1]])
+
+
+@composite
+def outer(a: Any, b: Any, /, *, out: Any = None) -> Tensor:
+    """The matrix of products of each element of `a` with each of `b`. Both are flattened first."""
+    first, second = map(flattened, promoted("outer", a, b))
+    return into("outer", out, with_axis(first, 1) * second)
 
 
 def paired_vectors(name: str, x1: Tensor, x2: Tensor, axis: int) -> list[Tensor]:
@@ -190,4 +198,4 @@ def _contraction_order(terms: list[str], output: str, extents: dict[str, int | N
     return path if all(len(step) <= 2 for step in path) else [(0, 1)] * (len(terms) - 1)
 
 
-__all__ = ["dot", "einsum", "tensordot", "vecdot"]
+__all__ = ["dot", "einsum", "outer", "tensordot", "vecdot"]

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from types import GenericAlias
 from typing import Any
 
 import numpy as np
 
 from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor, asarray, target_device
-from teletensor._array.layouts import keeping_order
+from teletensor._array.layouts import keeping_order, ordered_as
 from teletensor._array.ops import cast, composite, constant, ints, known_shape, op, ops
 from teletensor._array.promotion import complex_of, is_scalar
 from teletensor._array.shapes import check_broadcasts_to, count, integer, read_shape
@@ -106,6 +107,32 @@ def ones(shape: Dimensions, dtype: Any = None, *, device: Where = None) -> Tenso
 def empty(shape: Dimensions, dtype: Any = None, *, device: Where = None) -> Tensor:
     """A tensor whose values are not to be relied on."""
     return _full("empty", shape, None, dtype, device)
+
+
+class _AnyTensor(type):
+    """The metaclass of `ndarray`. It makes that class stand for Tensor, which cannot be called."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Tensor)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return subclass is cls or issubclass(subclass, Tensor)
+
+
+class ndarray(metaclass=_AnyTensor):
+    """NumPy's name for the array type. Every tensor is an instance, and a call is `empty`."""
+
+    __class_getitem__: Any = classmethod(GenericAlias)  # For annotations such as `ndarray[...]`.
+
+    def __new__(  # type: ignore[misc]
+        cls, shape: Dimensions, dtype: Any = None, *, order: str | None = None, device: Where = None
+    ) -> Tensor:
+        if order not in (None, "C", "F"):
+            raise InvalidArgumentError(f'ndarray: order must be "C" or "F", not {order!r}')
+        result = _full("ndarray", shape, None, dtype, device)
+        if order == "F":
+            return ordered_as(result, np.empty([min(size, 2) for size in result.shape], order="F"))
+        return result
 
 
 def full_like(x: Tensor, /, fill_value: Any, dtype: Any = None, *, device: Where = None) -> Tensor:
@@ -283,6 +310,7 @@ __all__ = [
     "full_like",
     "linspace",
     "meshgrid",
+    "ndarray",
     "ones",
     "ones_like",
     "tril",

@@ -1,95 +1,121 @@
-"""The elementwise functions. Operands broadcast, and may be tensors, arrays or scalars."""
+"""The elementwise functions. Operands broadcast, and may be tensors, arrays or scalars.
 
-from typing import Any, overload
+With `out`, a function writes its result to that tensor, and returns it.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol, overload
 
 import numpy as np
 
 from teletensor._array import kernels
 from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor
+from teletensor._array.destinations import into
 from teletensor._array.masks import true_positions
 from teletensor._array.ops import cast, composite, known_shape
-from teletensor._array.promotion import check_numeric, is_scalar, promoted
+from teletensor._array.promotion import check_numeric, is_scalar, operands, promoted
 from teletensor._array.shapes import broadcast, integer
+from teletensor._array.sizes import reshaped, sizes
 from teletensor._core.convert import fits
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.errors import ValueOverflowError
 
 
-def abs(x: Any, /) -> Tensor:
+class _BinaryFunction(Protocol):
+    def __call__(self, x1: Any, x2: Any, /, out: Any = None) -> Tensor: ...
+    def outer(self, x1: Any, x2: Any, /, *, out: Any = None) -> Tensor: ...
+
+
+def _with_outer(function: Callable[[Any, Any, Any], Tensor]) -> _BinaryFunction:
+    """Gives a function of two operands the method `outer` of NumPy's ufuncs."""
+
+    def outer(x1: Any, x2: Any, /, *, out: Any = None) -> Tensor:
+        """The function of each element of `x1` with each of `x2`. It has the axes of both."""
+        if not (is_scalar(x1) or is_scalar(x2)):
+            (x1, x2), _ = operands(function.__name__, x1, x2)
+            x1 = reshaped(x1, sizes(x1) + [1] * x2.ndim)
+        return function(x1, x2, out)
+
+    extended: Any = function
+    extended.outer = composite(outer)
+    return extended  # type: ignore[no-any-return]
+
+
+def abs(x: Any, /, out: Any = None) -> Tensor:
     """The absolute value, or a complex number's magnitude."""
-    return kernels.ABS.apply(x)
+    return into("abs", out, kernels.ABS.apply(x))
 
 
-def acos(x: Any, /) -> Tensor:
+def acos(x: Any, /, out: Any = None) -> Tensor:
     """The inverse cosine."""
-    return kernels.ACOS.apply(x)
+    return into("acos", out, kernels.ACOS.apply(x))
 
 
-def acosh(x: Any, /) -> Tensor:
+def acosh(x: Any, /, out: Any = None) -> Tensor:
     """The inverse hyperbolic cosine."""
-    return kernels.ACOSH.apply(x)
+    return into("acosh", out, kernels.ACOSH.apply(x))
 
 
-def asin(x: Any, /) -> Tensor:
+def asin(x: Any, /, out: Any = None) -> Tensor:
     """The inverse sine."""
-    return kernels.ASIN.apply(x)
+    return into("asin", out, kernels.ASIN.apply(x))
 
 
-def asinh(x: Any, /) -> Tensor:
+def asinh(x: Any, /, out: Any = None) -> Tensor:
     """The inverse hyperbolic sine."""
-    return kernels.ASINH.apply(x)
+    return into("asinh", out, kernels.ASINH.apply(x))
 
 
-def atan(x: Any, /) -> Tensor:
+def atan(x: Any, /, out: Any = None) -> Tensor:
     """The inverse tangent."""
-    return kernels.ATAN.apply(x)
+    return into("atan", out, kernels.ATAN.apply(x))
 
 
-def atanh(x: Any, /) -> Tensor:
+def atanh(x: Any, /, out: Any = None) -> Tensor:
     """The inverse hyperbolic tangent."""
-    return kernels.ATANH.apply(x)
+    return into("atanh", out, kernels.ATANH.apply(x))
 
 
-def bitwise_invert(x: Any, /) -> Tensor:
+def bitwise_invert(x: Any, /, out: Any = None) -> Tensor:
     """Each bit flipped: `~x`."""
-    return kernels.BITWISE_INVERT.apply(x)
+    return into("bitwise_invert", out, kernels.BITWISE_INVERT.apply(x))
 
 
-def ceil(x: Any, /) -> Tensor:
+def ceil(x: Any, /, out: Any = None) -> Tensor:
     """The least whole number that is not below `x`."""
-    return kernels.CEIL.apply(x)
+    return into("ceil", out, kernels.CEIL.apply(x))
 
 
-def conj(x: Any, /) -> Tensor:
+def conj(x: Any, /, out: Any = None) -> Tensor:
     """The complex conjugate."""
-    return kernels.CONJ.apply(x)
+    return into("conj", out, kernels.CONJ.apply(x))
 
 
-def cos(x: Any, /) -> Tensor:
+def cos(x: Any, /, out: Any = None) -> Tensor:
     """The cosine."""
-    return kernels.COS.apply(x)
+    return into("cos", out, kernels.COS.apply(x))
 
 
-def cosh(x: Any, /) -> Tensor:
+def cosh(x: Any, /, out: Any = None) -> Tensor:
     """The hyperbolic cosine."""
-    return kernels.COSH.apply(x)
+    return into("cosh", out, kernels.COSH.apply(x))
 
 
-def exp(x: Any, /) -> Tensor:
+def exp(x: Any, /, out: Any = None) -> Tensor:
     """e to the power `x`."""
-    return kernels.EXP.apply(x)
+    return into("exp", out, kernels.EXP.apply(x))
 
 
-def expm1(x: Any, /) -> Tensor:
+def expm1(x: Any, /, out: Any = None) -> Tensor:
     """`exp(x) - 1`, accurate near 0."""
-    return kernels.EXPM1.apply(x)
+    return into("expm1", out, kernels.EXPM1.apply(x))
 
 
-def floor(x: Any, /) -> Tensor:
+def floor(x: Any, /, out: Any = None) -> Tensor:
     """The greatest whole number that is not above `x`."""
-    return kernels.FLOOR.apply(x)
+    return into("floor", out, kernels.FLOOR.apply(x))
 
 
 def imag(x: Any, /) -> Tensor:
@@ -97,54 +123,54 @@ def imag(x: Any, /) -> Tensor:
     return kernels.IMAGINARY_PART.apply(x)
 
 
-def isfinite(x: Any, /) -> Tensor:
+def isfinite(x: Any, /, out: Any = None) -> Tensor:
     """Whether `x` is neither infinite nor NaN."""
-    return kernels.ISFINITE.apply(x)
+    return into("isfinite", out, kernels.ISFINITE.apply(x))
 
 
-def isinf(x: Any, /) -> Tensor:
+def isinf(x: Any, /, out: Any = None) -> Tensor:
     """Whether `x` is infinite."""
-    return kernels.ISINF.apply(x)
+    return into("isinf", out, kernels.ISINF.apply(x))
 
 
-def isnan(x: Any, /) -> Tensor:
+def isnan(x: Any, /, out: Any = None) -> Tensor:
     """Whether `x` is NaN."""
-    return kernels.ISNAN.apply(x)
+    return into("isnan", out, kernels.ISNAN.apply(x))
 
 
-def log(x: Any, /) -> Tensor:
+def log(x: Any, /, out: Any = None) -> Tensor:
     """The natural logarithm."""
-    return kernels.LOG.apply(x)
+    return into("log", out, kernels.LOG.apply(x))
 
 
-def log1p(x: Any, /) -> Tensor:
+def log1p(x: Any, /, out: Any = None) -> Tensor:
     """`log(1 + x)`, accurate near 0."""
-    return kernels.LOG1P.apply(x)
+    return into("log1p", out, kernels.LOG1P.apply(x))
 
 
-def log2(x: Any, /) -> Tensor:
+def log2(x: Any, /, out: Any = None) -> Tensor:
     """The logarithm to base 2."""
-    return kernels.LOG2.apply(x)
+    return into("log2", out, kernels.LOG2.apply(x))
 
 
-def log10(x: Any, /) -> Tensor:
+def log10(x: Any, /, out: Any = None) -> Tensor:
     """The logarithm to base 10."""
-    return kernels.LOG10.apply(x)
+    return into("log10", out, kernels.LOG10.apply(x))
 
 
-def logical_not(x: Any, /) -> Tensor:
+def logical_not(x: Any, /, out: Any = None) -> Tensor:
     """Whether `x` is false."""
-    return kernels.LOGICAL_NOT.apply(x)
+    return into("logical_not", out, kernels.LOGICAL_NOT.apply(x))
 
 
-def negative(x: Any, /) -> Tensor:
+def negative(x: Any, /, out: Any = None) -> Tensor:
     """`-x`."""
-    return kernels.NEGATIVE.apply(x)
+    return into("negative", out, kernels.NEGATIVE.apply(x))
 
 
-def positive(x: Any, /) -> Tensor:
+def positive(x: Any, /, out: Any = None) -> Tensor:
     """`+x`."""
-    return kernels.POSITIVE.apply(x)
+    return into("positive", out, kernels.POSITIVE.apply(x))
 
 
 def real(x: Any, /) -> Tensor:
@@ -152,199 +178,231 @@ def real(x: Any, /) -> Tensor:
     return kernels.REAL_PART.apply(x)
 
 
-def reciprocal(x: Any, /) -> Tensor:
+def reciprocal(x: Any, /, out: Any = None) -> Tensor:
     """`1 / x`."""
-    return kernels.RECIPROCAL.apply(x)
+    return into("reciprocal", out, kernels.RECIPROCAL.apply(x))
 
 
-def sign(x: Any, /) -> Tensor:
+def sign(x: Any, /, out: Any = None) -> Tensor:
     """-1, 0 or 1, or for a complex number `x / abs(x)`."""
-    return kernels.SIGN.apply(x)
+    return into("sign", out, kernels.SIGN.apply(x))
 
 
-def signbit(x: Any, /) -> Tensor:
+def signbit(x: Any, /, out: Any = None) -> Tensor:
     """Whether the sign bit is set, as it is in -0.0."""
-    return kernels.SIGNBIT.apply(x)
+    return into("signbit", out, kernels.SIGNBIT.apply(x))
 
 
-def sin(x: Any, /) -> Tensor:
+def sin(x: Any, /, out: Any = None) -> Tensor:
     """The sine."""
-    return kernels.SIN.apply(x)
+    return into("sin", out, kernels.SIN.apply(x))
 
 
-def sinh(x: Any, /) -> Tensor:
+def sinh(x: Any, /, out: Any = None) -> Tensor:
     """The hyperbolic sine."""
-    return kernels.SINH.apply(x)
+    return into("sinh", out, kernels.SINH.apply(x))
 
 
-def sqrt(x: Any, /) -> Tensor:
+def sqrt(x: Any, /, out: Any = None) -> Tensor:
     """The square root."""
-    return kernels.SQRT.apply(x)
+    return into("sqrt", out, kernels.SQRT.apply(x))
 
 
-def square(x: Any, /) -> Tensor:
+def square(x: Any, /, out: Any = None) -> Tensor:
     """`x * x`."""
-    return kernels.SQUARE.apply(x)
+    return into("square", out, kernels.SQUARE.apply(x))
 
 
-def tan(x: Any, /) -> Tensor:
+def tan(x: Any, /, out: Any = None) -> Tensor:
     """The tangent."""
-    return kernels.TAN.apply(x)
+    return into("tan", out, kernels.TAN.apply(x))
 
 
-def tanh(x: Any, /) -> Tensor:
+def tanh(x: Any, /, out: Any = None) -> Tensor:
     """The hyperbolic tangent."""
-    return kernels.TANH.apply(x)
+    return into("tanh", out, kernels.TANH.apply(x))
 
 
-def trunc(x: Any, /) -> Tensor:
+def trunc(x: Any, /, out: Any = None) -> Tensor:
     """`x` rounded towards zero."""
-    return kernels.TRUNC.apply(x)
+    return into("trunc", out, kernels.TRUNC.apply(x))
 
 
-def add(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def add(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 + x2`."""
-    return kernels.ADD.apply(x1, x2)
+    return into("add", out, kernels.ADD.apply(x1, x2))
 
 
-def atan2(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def atan2(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """The angle of the point with y = `x1` and x = `x2`, from -pi to pi."""
-    return kernels.ATAN2.apply(x1, x2)
+    return into("atan2", out, kernels.ATAN2.apply(x1, x2))
 
 
-def bitwise_and(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def bitwise_and(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 & x2`."""
-    return kernels.BITWISE_AND.apply(x1, x2)
+    return into("bitwise_and", out, kernels.BITWISE_AND.apply(x1, x2))
 
 
-def bitwise_left_shift(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def bitwise_left_shift(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 << x2`."""
-    return kernels.LEFT_SHIFT.apply(x1, x2)
+    return into("bitwise_left_shift", out, kernels.LEFT_SHIFT.apply(x1, x2))
 
 
-def bitwise_or(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def bitwise_or(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 | x2`."""
-    return kernels.BITWISE_OR.apply(x1, x2)
+    return into("bitwise_or", out, kernels.BITWISE_OR.apply(x1, x2))
 
 
-def bitwise_right_shift(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def bitwise_right_shift(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 >> x2`."""
-    return kernels.RIGHT_SHIFT.apply(x1, x2)
+    return into("bitwise_right_shift", out, kernels.RIGHT_SHIFT.apply(x1, x2))
 
 
-def bitwise_xor(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def bitwise_xor(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 ^ x2`."""
-    return kernels.BITWISE_XOR.apply(x1, x2)
+    return into("bitwise_xor", out, kernels.BITWISE_XOR.apply(x1, x2))
 
 
-def copysign(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def copysign(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """The magnitude of `x1` with the sign of `x2`."""
-    return kernels.COPYSIGN.apply(x1, x2)
+    return into("copysign", out, kernels.COPYSIGN.apply(x1, x2))
 
 
-def divide(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def divide(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 / x2`."""
-    return kernels.DIVIDE.apply(x1, x2)
+    return into("divide", out, kernels.DIVIDE.apply(x1, x2))
 
 
-def equal(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def equal(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 == x2`."""
-    return kernels.EQUAL.apply(x1, x2)
+    return into("equal", out, kernels.EQUAL.apply(x1, x2))
 
 
-def floor_divide(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def floor_divide(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 // x2`."""
-    return kernels.FLOOR_DIVIDE.apply(x1, x2)
+    return into("floor_divide", out, kernels.FLOOR_DIVIDE.apply(x1, x2))
 
 
-def greater(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def greater(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 > x2`."""
-    return kernels.GREATER.apply(x1, x2)
+    return into("greater", out, kernels.GREATER.apply(x1, x2))
 
 
-def greater_equal(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def greater_equal(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 >= x2`."""
-    return kernels.GREATER_EQUAL.apply(x1, x2)
+    return into("greater_equal", out, kernels.GREATER_EQUAL.apply(x1, x2))
 
 
-def hypot(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def hypot(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`sqrt(x1**2 + x2**2)`, without overflow on the way."""
-    return kernels.HYPOT.apply(x1, x2)
+    return into("hypot", out, kernels.HYPOT.apply(x1, x2))
 
 
-def less(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def less(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 < x2`."""
-    return kernels.LESS.apply(x1, x2)
+    return into("less", out, kernels.LESS.apply(x1, x2))
 
 
-def less_equal(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def less_equal(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 <= x2`."""
-    return kernels.LESS_EQUAL.apply(x1, x2)
+    return into("less_equal", out, kernels.LESS_EQUAL.apply(x1, x2))
 
 
-def logaddexp(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def logaddexp(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`log(exp(x1) + exp(x2))`, without overflow on the way."""
-    return kernels.LOGADDEXP.apply(x1, x2)
+    return into("logaddexp", out, kernels.LOGADDEXP.apply(x1, x2))
 
 
-def logical_and(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def logical_and(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """Whether both are true."""
-    return kernels.LOGICAL_AND.apply(x1, x2)
+    return into("logical_and", out, kernels.LOGICAL_AND.apply(x1, x2))
 
 
-def logical_or(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def logical_or(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """Whether either is true."""
-    return kernels.LOGICAL_OR.apply(x1, x2)
+    return into("logical_or", out, kernels.LOGICAL_OR.apply(x1, x2))
 
 
-def logical_xor(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def logical_xor(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """Whether exactly one is true."""
-    return kernels.LOGICAL_XOR.apply(x1, x2)
+    return into("logical_xor", out, kernels.LOGICAL_XOR.apply(x1, x2))
 
 
-def maximum(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def maximum(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """The larger of the two, or NaN if either is."""
-    return kernels.MAXIMUM.apply(x1, x2)
+    return into("maximum", out, kernels.MAXIMUM.apply(x1, x2))
 
 
-def minimum(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def minimum(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """The smaller of the two, or NaN if either is."""
-    return kernels.MINIMUM.apply(x1, x2)
+    return into("minimum", out, kernels.MINIMUM.apply(x1, x2))
 
 
-def multiply(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def multiply(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 * x2`."""
-    return kernels.MULTIPLY.apply(x1, x2)
+    return into("multiply", out, kernels.MULTIPLY.apply(x1, x2))
 
 
-def nextafter(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def nextafter(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """The next float after `x1` in the direction of `x2`."""
-    return kernels.NEXTAFTER.apply(x1, x2)
+    return into("nextafter", out, kernels.NEXTAFTER.apply(x1, x2))
 
 
-def not_equal(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def not_equal(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 != x2`."""
-    return kernels.NOT_EQUAL.apply(x1, x2)
+    return into("not_equal", out, kernels.NOT_EQUAL.apply(x1, x2))
 
 
-def pow(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def pow(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 ** x2`."""
-    return kernels.POW.apply(x1, x2)
+    return into("pow", out, kernels.POW.apply(x1, x2))
 
 
-def remainder(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def remainder(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 % x2`, which has the sign of `x2`."""
-    return kernels.REMAINDER.apply(x1, x2)
+    return into("remainder", out, kernels.REMAINDER.apply(x1, x2))
 
 
-def subtract(x1: Any, x2: Any, /) -> Tensor:
+@_with_outer
+def subtract(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
     """`x1 - x2`."""
-    return kernels.SUBTRACT.apply(x1, x2)
+    return into("subtract", out, kernels.SUBTRACT.apply(x1, x2))
 
 
 @composite
-def round(x: Any, /, decimals: int = 0) -> Tensor:
+def round(x: Any, /, decimals: int = 0, *, out: Any = None) -> Tensor:
     """The nearest number with so many decimals. A half goes to the even one."""
+    return into("round", out, _rounded(x, decimals))
+
+
+def _rounded(x: Any, decimals: int) -> Tensor:
     if not -308 <= (decimals := integer("round", "decimals", decimals)) <= 308:
         raise ValueOverflowError(f"round: no float holds 10**{decimals}, for so many decimals")
     x, scale = as_tensor(x), 10.0**decimals
@@ -358,7 +416,7 @@ def round(x: Any, /, decimals: int = 0) -> Tensor:
 
 
 @composite
-def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+def clip(x: Any, /, min: Any = None, max: Any = None, *, out: Any = None) -> Tensor:
     """`x` kept between the bounds. A bound of None is no bound."""
     x = result = as_tensor(x)
     check_numeric("clip", x.dtype, real=True)
@@ -371,7 +429,8 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
             bound = bound if is_scalar(bound) else as_tensor(bound)
             broadcast("clip", known_shape(result), () if is_scalar(bound) else known_shape(bound))
             result = limit(result, bound)
-    return cast(result, x.dtype) if fits(result.dtype._kind, x.dtype) else result
+    result = cast(result, x.dtype) if fits(result.dtype._kind, x.dtype) else result
+    return into("clip", out, result)
 
 
 @overload
@@ -388,11 +447,28 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
     return select(*inputs)
 
 
+# NumPy's names for the standard's functions.
+arccos = acos
+arccosh = acosh
+arcsin = asin
+arcsinh = asinh
+arctan = atan
+arctan2 = atan2
+arctanh = atanh
+power = pow
+
 __all__ = [
     "abs",
     "acos",
     "acosh",
     "add",
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
+    "arctan2",
+    "arctanh",
     "asin",
     "asinh",
     "atan",
@@ -442,6 +518,7 @@ __all__ = [
     "not_equal",
     "positive",
     "pow",
+    "power",
     "real",
     "reciprocal",
     "remainder",

@@ -35,9 +35,11 @@ from teletensor._array.sizes import (
     with_axis,
 )
 from teletensor._array.slicing import gathered
+from teletensor._core.convert import fits
 from teletensor._core.handle import Dims
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
+from teletensor._wire.dtypes import as_dtype
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 
@@ -92,6 +94,45 @@ def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
         axis = read_axis("stack", axis, len(shape) + 1)
         shape = (*shape[:axis], len(tensors), *shape[axis:])
     return op("Pack", tensors, shape=shape, axis=integer("stack", "axis", axis))
+
+
+def _padded_members(name: str, arrays: Any, rank: int, dtype: Any) -> list[Tensor]:
+    """The members in one dtype, with leading axes of size 1 on any that has fewer than `rank`."""
+    members = [
+        reshaped(each, [1] * (rank - each.ndim) + sizes(each)) if each.ndim < rank else each
+        for each in _members(name, arrays)
+    ]
+    if dtype is None:
+        return members
+    if not fits(members[0].dtype._kind, wanted := as_dtype(dtype)):
+        raise InvalidTypeError(f"{name}: cannot join {members[0].dtype} tensors as {wanted}")
+    return [cast(each, wanted) for each in members]
+
+
+def _joined(name: str, tensors: list[Tensor], axis: int) -> Tensor:
+    _shared_shape(name, tensors, axis)  # So that an error names the function that was called.
+    return concat(tensors, axis)
+
+
+@composite
+def hstack(tup: Sequence[Any], *, dtype: Any = None) -> Tensor:
+    """The tensors joined along their second axis. Vectors and scalars are joined end to end."""
+    tensors = _padded_members("hstack", tup, 1, dtype)
+    return _joined("hstack", tensors, 0 if tensors[0].ndim == 1 else 1)
+
+
+@composite
+def vstack(tup: Sequence[Any], *, dtype: Any = None) -> Tensor:
+    """The tensors joined along their first axis. A vector counts as a row."""
+    return _joined("vstack", _padded_members("vstack", tup, 2, dtype), 0)
+
+
+@composite
+def column_stack(tup: Sequence[Any]) -> Tensor:
+    """The tensors joined along their second axis. A vector counts as a column."""
+    tensors = _padded_members("column_stack", tup, 1, None)
+    columns = [with_axis(each, 1) if each.ndim == 1 else each for each in tensors]
+    return _joined("column_stack", columns, 1)
 
 
 def broadcast_shapes(*shapes: Sequence[int | None]) -> tuple[int | None, ...]:
@@ -238,11 +279,14 @@ __all__ = [
     "broadcast_arrays",
     "broadcast_shapes",
     "broadcast_to",
+    "column_stack",
     "concat",
     "concatenate",
+    "hstack",
     "pad",
     "repeat",
     "roll",
     "stack",
     "tile",
+    "vstack",
 ]

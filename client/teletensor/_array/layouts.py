@@ -134,6 +134,7 @@ RULES: dict[str, Callable[..., Array]] = {
     **_rules(elementwise, "fft ifft fftn ifftn rfft irfft rfftn irfftn fftshift ifftshift"),
     **_rules(_reduction, "sum prod mean var std max min all any count_nonzero vector_norm"),
     **{name: getattr(np, name) for name in ("roll", "stack", "tril", "triu", "vecdot")},
+    **{name: getattr(np, name) for name in ("hstack", "vstack", "column_stack")},
     "concat": np.concatenate,
     "norm": np.linalg.norm,
     "round": _rounding,

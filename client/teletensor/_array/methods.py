@@ -19,6 +19,7 @@ from teletensor._array import (
     ufuncs,
 )
 from teletensor._array.ops import known_shape
+from teletensor._array.shape_assignment import set_shape
 from teletensor._core.tensor import Tensor
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
@@ -105,6 +106,7 @@ def install() -> None:
         "__divmod__": lambda self, other: (self // other, self % other),
         "__rdivmod__": lambda self, other: (other // self, other % self),
         "__round__": lambda self, digits=None: round(self.item(), digits),
+        "shape": vars(Tensor)["shape"].setter(set_shape),
         "reshape": _reshape,
         "transpose": _transpose,
         "flatten": _flatten,

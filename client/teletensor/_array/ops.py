@@ -120,7 +120,7 @@ def beside(name: str, *tensors: Tensor) -> AbstractContextManager[None]:
 def composite(function: Function) -> Function:
     """For a public function of several steps: runs them `beside` its tensor arguments.
 
-    Its results are plain tensors, whatever views or arguments the steps ended on.
+    Its results are plain tensors, whatever views or arguments the steps ended on, but for `out`.
     """
     name = function.__name__
     rule = layouts.RULES.get(name)
@@ -135,6 +135,8 @@ def composite(function: Function) -> Function:
                 tensors += [item for item in each if isinstance(item, Tensor)]
         with beside(name, *tensors):
             result = function(*args, **kwargs)
+            if kwargs and result is kwargs.get("out"):
+                return result
             if not isinstance(result, Tensor):
                 return map_leaves(_detached, result)
             result = _detached(result)

@@ -18,10 +18,8 @@ _RENAMED = {
     "invert": "bitwise_invert",
     "left_shift": "bitwise_left_shift",
     "right_shift": "bitwise_right_shift",
-    "power": "pow",
     "rint": "round",
-    "arctan2": "atan2",
-} | {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
+}
 
 _CALLS: dict[str, Callable[..., Any]] = {
     **{name: getattr(special, name) for name in special.__all__},  # SciPy's are ufuncs too.
@@ -50,6 +48,8 @@ def apply_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options
         inputs = tuple(astype(each, dtype) for each in inputs)
     if method == "__call__" and name in _CALLS and not options:
         result = _CALLS[name](*inputs)
+    elif method == "outer" and hasattr(_CALLS.get(name), "outer") and not options:
+        result = getattr(_CALLS[name], method)(*inputs)
     elif method == "reduce" and name in _REDUCTIONS and options.keys() <= {"axis", "keepdims"}:
         result = _REDUCTIONS[name](*inputs, **{"axis": 0} | options)
     else:

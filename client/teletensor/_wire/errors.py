@@ -167,6 +167,10 @@ class CopyNeededError(InvalidArgumentError, BufferError):
     """Memory that cannot be shared."""
 
 
+class FixedShapeError(InvalidArgumentError, AttributeError):
+    """A tensor cannot take the shape that was assigned to it."""
+
+
 class UnknownDeviceError(InvalidArgumentError, NotFoundError):
     """A name that matches no device."""
 
