@@ -25,6 +25,7 @@ from teletensor._array.conversion import asarray as asarray
 from teletensor._array.covariance import *
 from teletensor._array.creation import *
 from teletensor._array.data_types import *
+from teletensor._array.dynamic_slices import *
 from teletensor._array.elementwise import *
 from teletensor._array.grids import *
 from teletensor._array.histograms import *
@@ -67,6 +68,7 @@ from teletensor._sharing.queues import Queue as Queue
 from teletensor._tracing.control import cond as cond, while_loop as while_loop
 from teletensor._tracing.function import function as function
 from teletensor._tracing.graph import Graph as Graph
+from teletensor._tracing.loops import fori_loop as fori_loop, scan as scan
 from teletensor._wire.credentials import TLS as TLS
 from teletensor._wire.dtypes import (
     DType as DType,

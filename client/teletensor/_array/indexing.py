@@ -1,15 +1,17 @@
 """`x[key]` and `x[key] = value`, by NumPy's rules."""
 
+import itertools
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from teletensor._array import layouts, masks, slicing
+from teletensor._array import dynamic_slices, layouts, masks, scatters, slicing
 from teletensor._array.augmented import note_read, statement_ended_by
-from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor, asarray
+from teletensor._array.dynamic_slices import Part
 from teletensor._array.ops import (
     beside,
     cast,
@@ -19,13 +21,14 @@ from teletensor._array.ops import (
     known_shape,
     op,
 )
+from teletensor._array.pieces import goes_to_xla
+from teletensor._array.positions import Window, checked_indices, counted_from_front, position
 from teletensor._array.shapes import broadcast, check_broadcasts_to, is_vague, read_axis
 from teletensor._array.sizes import (
     Size,
     common_sizes,
     element_count,
     expanded,
-    filled,
     flattened,
     iota,
     moved,
@@ -34,19 +37,18 @@ from teletensor._array.sizes import (
     sizes,
     static,
     transposed,
-    with_axis,
 )
 from teletensor._array.slicing import BasicKey, Span, gathered, sliced
+from teletensor._array.updates import InPlace
 from teletensor._array.views import Cut, View, base_of, view
-from teletensor._array.writes import Write, is_shared, perform
+from teletensor._array.writes import Write, is_shared, perform, stop_sharing
 from teletensor._core.convert import leaf_types, to_array
 from teletensor._core.handle import Shape, literal
-from teletensor._core.scope import current_scope
 from teletensor._core.tensor import Tensor, as_array, is_numpy_scalar, snapshot, wrap
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidIndexError, InvalidTypeError
 
-Key = tuple[Any, ...]  # A BasicKey that may also hold integer and boolean tensors.
+Key = tuple[Any, ...]  # A BasicKey that may also hold windows, and integer and boolean tensors.
 
 _MAX_GATHER_AXES = 7  # Of GatherNd.
 
@@ -57,11 +59,13 @@ def _read_item(item: Any) -> Any:
     if isinstance(item, slice):
         try:
             start, stop, step = (
-                None if each is None else operator.index(each)
+                each if each is None or isinstance(each, Tensor) else operator.index(each)
                 for each in (item.start, item.stop, item.step)
             )
         except TypeError:
             raise InvalidTypeError(f"a slice's bounds must be integers or None: {item}") from None
+        if isinstance(start, Tensor) or isinstance(stop, Tensor) or isinstance(step, Tensor):
+            return _read_window(start, stop, step)
         if step == 0:
             raise InvalidArgumentError("a slice's step cannot be zero")
         return Span(start, stop, step or 1)
@@ -72,6 +76,14 @@ def _read_item(item: Any) -> Any:
     raise InvalidIndexError(
         f"an index is an integer, a slice, None, ... or an array, not {item!r:.60}"
     )
+
+
+def _read_window(*given: Any) -> Any:
+    start, stop, step = (position(each) if isinstance(each, Tensor) else each for each in given)
+    if not isinstance(step, Tensor) and step == 0:
+        raise InvalidArgumentError("a slice's step cannot be zero")
+    window = Window(start, stop, 1 if step is None else step)
+    return window if window.tensors() else Span(start, stop, window.step)
 
 
 def index_tensor(item: Any) -> Tensor:
@@ -91,7 +103,11 @@ def _read_key(key: Any) -> tuple[Key, list[Tensor]]:
     items = tuple(map(_read_item, key if isinstance(key, tuple) else (key,)))
     if sum(item is ... for item in items) > 1:
         raise InvalidIndexError("an index can have only one ellipsis")
-    return items, [item for item in items if isinstance(item, Tensor)]
+    arrays = [item for item in items if isinstance(item, Tensor)]
+    for item in items:
+        if type(item) is Window:
+            arrays += item.tensors()
+    return items, arrays
 
 
 def get_item(x: Tensor, key: Any) -> Tensor:
@@ -126,7 +142,7 @@ def _copied(x: Tensor, key: Key) -> Tensor:
         return result
 
     def stand_in(item: Any) -> Any:
-        if isinstance(item, Span):
+        if isinstance(item, Span | Window):
             return slice(None)
         if isinstance(item, Tensor) and item.dtype is dtypes.bool:
             return [np.zeros(2, np.intp)] * item.ndim or True
@@ -140,14 +156,20 @@ def _copied(x: Tensor, key: Key) -> Tensor:
 def _picked_view(x: Tensor, key: Key) -> Tensor:
     """Indexing with integer scalars on the worker, which is basic indexing in NumPy."""
     key = tuple(snapshot(item) if isinstance(item, Tensor) else item for item in key)
-    outline = tuple(0 if isinstance(item, Tensor) else item for item in key)
+    outline = tuple(
+        0 if isinstance(item, Tensor) else Span() if isinstance(item, Window) else item
+        for item in key
+    )
     if slicing.result_shape(known_shape(x), outline) == () and ... not in outline:
         return _gather(x, key)
     cut = Cut(
         lambda whole: _gather(whole, key),
         lambda whole, part: _scatter(whole, key, part),
         risky=True,
+        contiguous=dynamic_slices.is_contiguous(key),
     )
+    if _has_window(key):  # Its size is unknown, and so is its layout.
+        return view(x, cut, lambda _: None)
     return view(x, cut, lambda array: array[_in_numpy(outline)])
 
 
@@ -191,6 +213,8 @@ def _as_value(x: Tensor, value: Any) -> Tensor:
     value = as_tensor(value)
     if value.dtype._kind == "complex" and x.dtype._kind not in ("complex", "bool"):
         raise InvalidTypeError(f"cannot store {value.dtype} in a {x.dtype} tensor")
+    if type(value) is View and base_of(value) is base_of(x):
+        stop_sharing(value)
     return snapshot(value)
 
 
@@ -212,7 +236,7 @@ def _replace(x: Tensor, key: BasicKey, value: Tensor) -> Tensor:
         return x
     if not slicing.fits_kernel(x, key) or known_shape(x) == ():
         return _store(x, sliced(_positions(x), key), value)
-    return slicing.with_slice(x, key, value)
+    return Part(x, key).replaced(value) if goes_to_xla() else slicing.with_slice(x, key, value)
 
 
 def _positions(x: Tensor) -> Tensor:
@@ -223,22 +247,7 @@ def _store(x: Tensor, positions: Tensor, value: Tensor) -> Tensor:
     """`x` with `value` at these flat positions. Of a repeated position's values, the last stays."""
     if 0 in (known_shape(positions) or ()):
         return x
-    updates = flattened(expanded(value, sizes(positions)))
-    flat = flattened(x)
-    indices = with_axis(flattened(positions), 1)
-    if current_scope().handler is not None and x.dtype._kind in ("float", "complex"):
-        # The kernel's gradient would also reach the values that were overwritten.
-        order = iota(element_count(updates))
-        writers = op(
-            "TensorScatterUpdate",
-            filled(sizes(flat), 0, dtypes.int64),
-            indices,
-            order,
-            shape=known_shape(flat),
-        )
-        stays = gathered(writers, flattened(positions), 0) == order
-        updates = select(stays, updates, op("StopGradient", updates, shape=known_shape(updates)))
-    flat = op("TensorScatterUpdate", flat, indices, updates, shape=known_shape(flat))
+    flat = scatters.with_rows(flattened(x), [positions], value)
     return op("Reshape", flat, shape_vector(x), shape=known_shape(x))
 
 
@@ -280,7 +289,64 @@ def _masking(x: Tensor, key: Key) -> _Masking | None:
     )
 
 
+def _has_tensor(key: Key) -> bool:
+    return any(isinstance(item, Tensor) for item in key)
+
+
+def _has_window(key: Key) -> bool:
+    return any(isinstance(item, Window) for item in key)
+
+
+def _with_known_bounds(key: Key) -> Key:
+    """For a tensor with more axes than the kernels take. This waits."""
+
+    def span(window: Window) -> Any:
+        bounds = (window.start, window.stop, window.step)
+        return _read_item(slice(*(None if each is None else int(each) for each in bounds)))
+
+    return tuple(span(item) if isinstance(item, Window) else item for item in key)
+
+
+def _leading_arrays(x: Tensor, key: Key) -> list[Any] | None:
+    """The integers and integer arrays of a key that has those first, and takes the rest whole."""
+    items = slicing.spell_out(key, sum(map(_axes_used, key)), x.ndim)
+    picks = list(itertools.takewhile(lambda item: isinstance(item, Tensor | int), items))
+    is_plain = all(isinstance(item, int) or item.dtype is not dtypes.bool for item in picks)
+    is_rest_whole = all(isinstance(item, Span) and item == Span() for item in items[len(picks) :])
+    return picks if is_plain and is_rest_whole and len(picks) <= _MAX_GATHER_AXES else None
+
+
+def _scatter_rows(x: Tensor, picks: list[Any], value: Tensor) -> Tensor:
+    dims = sizes(x)
+    indices = [
+        from_front(index_tensor(item), axis, dims[axis], checked=type(x) is InPlace)
+        for axis, item in enumerate(picks)
+    ]
+    joint = _joint_shape(indices)
+    target = None if joint is None else (*joint, *static(dims[len(picks) :]))
+    return scatters.with_rows(x, indices, _fitted(value, target))
+
+
+def _joint_shape(indices: Iterable[Tensor]) -> Shape:
+    try:
+        return broadcast("index", *map(known_shape, indices))
+    except InvalidArgumentError as error:
+        raise InvalidIndexError(str(error)) from None
+
+
 def _scatter(x: Tensor, key: Key, value: Tensor) -> Tensor:
+    if dynamic_slices.is_basic(x, key):
+        target = Part(x, key)
+        return target.replaced(_fitted(value, target.shape))
+    if _has_window(key):
+        if not slicing.fits_kernel(x, key):
+            key = _with_known_bounds(key)
+            return (_scatter if _has_tensor(key) else _replace)(x, key, value)
+        windows, rest = dynamic_slices.windows_apart(key, x.ndim, _axes_used)
+        return _scatter(x, windows, _scatter(_gather(x, windows), rest, value))
+    # The kernel refuses a tensor that is empty, as one of unknown size may turn out to be.
+    if x._handle.known_bytes and (picks := _leading_arrays(x, key)):
+        return _scatter_rows(x, picks, value)
     masking = _masking(x, key) if known_shape(value) is not None else None
     if masking is None:
         positions = _gather(_positions(x), key)
@@ -294,8 +360,8 @@ def _scatter(x: Tensor, key: Key, value: Tensor) -> Tensor:
     return _replace(x, basic, part) if basic else part
 
 
-def from_front(indices: Tensor, axis: int, size: Size) -> Tensor:
-    """Indices with the negative ones counted from the front."""
+def from_front(indices: Tensor, axis: int, size: Size, *, checked: bool = False) -> Tensor:
+    """Indices with the negative ones counted from the front. `checked` leaves none to a kernel."""
     value = indices._handle.value
     if value is not None and not isinstance(size, Tensor):
         for extreme in (value.min(), value.max()) if value.size else ():
@@ -303,10 +369,20 @@ def from_front(indices: Tensor, axis: int, size: Size) -> Tensor:
         value = value.astype(np.int64)
         return wrap(literal(np.where(value < 0, value + size, value), dtypes.int64))
     indices = cast(indices, dtypes.int64)
-    return select(indices < 0, indices + size, indices)
+    if checked or goes_to_xla():
+        return checked_indices(indices, axis, size)
+    return counted_from_front(indices, size)
 
 
 def _gather(x: Tensor, key: Key) -> Tensor:
+    if dynamic_slices.is_basic(x, key):
+        return Part(x, key).read()
+    if _has_window(key):
+        if not slicing.fits_kernel(x, key):
+            key = _with_known_bounds(key)
+            return (_gather if _has_tensor(key) else sliced)(x, key)
+        windows, others = dynamic_slices.windows_apart(key, x.ndim, _axes_used)
+        x, key = _gather(x, windows), others
     if masking := _masking(x, key):
         x = sliced(x, masking.basic) if masking.basic else x
         return moved(masks.selected(x, masking.mask, masking.axis), masking.axis, masking.place)
@@ -329,10 +405,7 @@ def _gather(x: Tensor, key: Key) -> Tensor:
         axis += _axes_used(item)
     if any(item != Span() for item in basic):
         x = sliced(x, tuple(basic))
-    try:
-        broadcast("index", *map(known_shape, picks.values()))
-    except InvalidArgumentError as error:
-        raise InvalidIndexError(str(error)) from None
+    _joint_shape(picks.values())
     if len(picks) == 1:
         ((axis, indices),) = picks.items()
         return gathered(x, indices, axis)

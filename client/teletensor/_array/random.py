@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from teletensor._array import elementwise
+from teletensor._array import compiled_random, elementwise
 from teletensor._array.conversion import as_tensor, target_device
 from teletensor._array.creation import Dimensions, Where, create
 from teletensor._array.indexing import take
 from teletensor._array.ops import cast, constant, known_shape, op, require
+from teletensor._array.pieces import goes_to_xla
 from teletensor._array.promotion import is_scalar
 from teletensor._array.shapes import (
     broadcast,
@@ -30,8 +31,6 @@ from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType, as_dtype
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
-
-_PHILOX = 1
 
 
 class Generator:
@@ -66,11 +65,13 @@ class Generator:
         twin._state = copy.deepcopy(self._state)
         return twin
 
-    def _draw(self, kernel: str, dims: list[Size], *inputs: Tensor, **attrs: Any) -> Tensor:
-        step = constant(_PHILOX, dtypes.int32), constant(1, dtypes.uint64)
+    def _draw(self, kernel: str, dims: list[Size], dtype: DType) -> Tensor:
+        step = constant(compiled_random.PHILOX, dtypes.int32), constant(1, dtypes.uint64)
         state = op("RngReadAndSkip", self._state._resource, *step, shape=(3,))
         seed = sliced(state, (Span(step=2),))
-        return op(kernel, vector(dims), seed, *inputs, shape=static(dims), **attrs)
+        if goes_to_xla():
+            return compiled_random.KERNELS[kernel](dims, seed, dtype)
+        return op(kernel, vector(dims), seed, shape=static(dims), dtype=dtype)
 
     def _create(self, device: Where, make: Callable[[DType], Tensor]) -> Tensor:
         wanted = device or current_scope().device or self._device

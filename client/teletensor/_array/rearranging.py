@@ -57,9 +57,9 @@ def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = Non
             if copy is False:
                 raise CopyNeededError(f"reshape: this view needs a copy to become {dims}") from None
             copy = True
-    elif copy is None:  # With unknown sizes, only reshapes are sure to fit.
+    elif copy is None:  # With unknown sizes, only some views are sure to fit.
         cuts = x._cuts() if isinstance(x, View) else []
-        copy = x._permuted or any(cut.write is not _restore_shape for cut in cuts)
+        copy = x._permuted or not all(cut.write is _restore_shape or cut.contiguous for cut in cuts)
     if copy:
         # A contiguous slice may share its base's memory, which a copy must let go of.
         shares = isinstance(x, View) and (layout is None or layout.flags.c_contiguous)

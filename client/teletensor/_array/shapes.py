@@ -47,6 +47,13 @@ def incompatible(first: Shape, second: Shape) -> bool:
     return len(first) != len(second) or any(map(differ, first, second))
 
 
+def common_shape(first: Shape, second: Shape) -> Shape:
+    """What is known of a shape that may be either."""
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
+
+
 def integer(name: str, what: str, value: Any) -> int:
     try:
         return operator.index(value)

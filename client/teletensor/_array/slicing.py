@@ -5,7 +5,9 @@ from types import EllipsisType
 from typing import Any, NamedTuple
 
 from teletensor._array.ops import axis_operand, ints, known_shape, op
-from teletensor._array.sizes import Size, iota, reshaped, sizes, vector
+from teletensor._array.pieces import goes_to_xla
+from teletensor._array.sizes import Size, expanded, iota, reshaped, sizes, vector
+from teletensor._array.updates import slice_updated
 from teletensor._core.handle import Shape
 from teletensor._core.tensor import Tensor
 from teletensor._wire.errors import InvalidIndexError, OutOfRangeError
@@ -99,9 +101,24 @@ def sliced(x: Tensor, key: BasicKey) -> Tensor:
 def with_slice(x: Tensor, key: BasicKey, value: Tensor) -> Tensor:
     """`x` with a part replaced by `value`, which broadcasts to it. The key must fit the kernel."""
     plan = _plan(known_shape(x), key)
-    return op(
-        "TensorStridedSliceUpdate", x, *plan.bounds, value, shape=known_shape(x), **plan.masks
-    )
+    if goes_to_xla():  # Its kernel does not broadcast.
+        value = expanded(value, sizes_of_slice(sizes(x), key))
+    return slice_updated(x, plan.bounds, value, **plan.masks)
+
+
+def sizes_of_slice(dims: list[Size], key: BasicKey) -> list[Size]:
+    """The sizes of `x[key]`, given those of `x`."""
+    found: list[Size] = []
+    remaining = iter(dims)
+    for item in spell_out(key, axes_used(key), len(dims)):
+        size = 1 if item is None else next(remaining)
+        if item is None or item == Span():
+            found.append(size)
+        elif isinstance(item, Span) and isinstance(size, Tensor):
+            found += sizes(sliced(iota(size), (item,)))
+        elif isinstance(item, Span):
+            found.append(len(range(size)[slice(*item)]))
+    return found
 
 
 def along(x: Tensor, axis: int, start: int | None, stop: int | None = None) -> Tensor:

@@ -30,6 +30,7 @@ class Cut(NamedTuple):
     read: Callable[[Tensor], Tensor]
     write: Callable[[Tensor, Tensor], Tensor]  # The whole, with its part replaced.
     risky: bool = False  # It has an index that only the worker can check.
+    contiguous: bool = False  # It is one stretch of a row-major whole, though of unknown size.
 
 
 class _Path(NamedTuple):
@@ -132,7 +133,7 @@ def base_of(x: Tensor) -> Tensor:
 
 
 def view(
-    x: Tensor, cut: Cut, in_numpy: Callable[[Array], Array], *, permutes: bool = False
+    x: Tensor, cut: Cut, in_numpy: Callable[[Array], Array | None], *, permutes: bool = False
 ) -> Tensor:
     """`cut.read(x)`, as a view. `in_numpy` makes the same cut in an array."""
     # Taken before the value: if another thread writes in between, the view is only cut again.

@@ -1,6 +1,7 @@
 """Writing to a tensor: `x[key] = value` and the in-place operators both end here.
 
 A write computes a new value of the whole base from its old one, and points the base at that.
+A part of a variable is assigned in place.
 """
 
 import threading
@@ -9,11 +10,13 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 from teletensor._array.ops import op, ops
+from teletensor._array.pieces import goes_to_xla
 from teletensor._array.sizes import filled, sizes
+from teletensor._array.updates import InPlace, own_copy
 from teletensor._array.views import Cut, View, base_of, cut_views_again, read_through, write_through
 from teletensor._core.device import Device
 from teletensor._core.dispatch import VariableHandle
-from teletensor._core.handle import SMALL_BYTES, Handle
+from teletensor._core.handle import SMALL_BYTES, Handle, Symbol
 from teletensor._core.scope import DeviceScope, current_scope
 from teletensor._core.tensor import Tensor, move, wrap
 from teletensor._remote.ids import new_id
@@ -108,7 +111,7 @@ def _write_variable(x: Tensor, variable: Tensor, write: Write) -> None:
     cuts, scope = _cuts_to(x, variable), current_scope()
     is_packed = cast(VariableHandle, variable._handle).choose is not None
     is_traced = scope.handler is not None and scope.handler.tracing  # That is one op already.
-    update = partial(_update, variable, cuts, write)
+    update = partial(_update, x, variable, write)
     with DeviceScope(scope.device if is_packed else variable.device):
         if is_shared(variable) and write.marks is None and not (is_packed or is_traced):
             # No other client's update may come between its read and its write.
@@ -122,13 +125,35 @@ def _write_variable(x: Tensor, variable: Tensor, write: Write) -> None:
             x._handle = move(part._handle, x.device)
 
 
-def _update(variable: Tensor, cuts: list[Cut], write: Write) -> tuple[Tensor, Tensor]:
-    """Changes the part of a variable that `cuts` lead to. Returns that part before and after."""
-    whole = wrap(variable._handle) if cuts else variable
+def stop_sharing(part: View) -> None:
+    """Copies a view that is about to be written to its own base, if that could be done in place.
+
+    A slice may share the memory of its base, and TensorFlow would then copy all of the base.
+    """
+    base, handler = base_of(part), current_scope().handler
+    is_traced = handler is not None and handler.tracing
+    # A trace must not leave a symbol in a real view.
+    if isinstance(part._handle, Symbol) if is_traced else type(base._handle) is VariableHandle:
+        part._handle = own_copy(part)._handle
+
+
+def _update(x: Tensor, variable: Tensor, write: Write) -> tuple[Tensor, Tensor]:
+    """Changes `x`, a variable or a view of one. Returns its value before and after."""
+    cuts, handle = _cuts_to(x, variable), cast(VariableHandle, variable._handle)
+    is_partial = bool(cuts or write.marks) and variable.ndim > 0
+    # XLA updates a variable in place by itself.
+    in_place = is_partial and handle.choose is None and not goes_to_xla()
+    whole = InPlace(variable) if in_place else wrap(handle) if cuts else variable
     old = read_through(whole, cuts)  # A view is a snapshot, and must not bring old values back.
+    if in_place and cuts:
+        # No slice of the variable may be alive when it is changed, or all of it would be copied.
+        old = own_copy(old)
+        x._handle = move(old._handle, x.device)
     new, marks = write.change(old), write.marks
     updated = write_through(whole, cuts, new)
-    if is_shared(variable) and (cuts or marks) and variable.ndim:
+    if in_place and updated is whole:
+        return old, new
+    if is_shared(variable) and is_partial:
         nothing = filled(sizes(variable), False, dtypes.bool)
         part = filled(sizes(old), marks is None, dtypes.bool)
         _store_part(variable, updated, write_through(nothing, cuts, marks(part) if marks else part))

@@ -78,7 +78,9 @@ class Constant(Handle):
 class Symbol(Handle):
     """Stands for a value while a function or graph is traced."""
 
-    __slots__ = ("name", "owner")
+    __slots__ = ("formula", "name", "owner")
+
+    formula: Any  # Set on some integer scalars; see `formulas.py`.
 
     def __init__(self, owner: object, name: str, device: "Device", dtype: DType, shape: Shape):
         self.owner = owner  # A token of its trace. The trace itself would form a cycle.

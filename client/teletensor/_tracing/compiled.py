@@ -87,7 +87,7 @@ class Compiled:
             tuple(each.dtype for each in side) for side in (part.arguments, part.results)
         )
         graph = part.message()
-        graph.compile = self._jit_compile
+        graph.compile = self._jit_compile and not part.is_sized_by_values
         signature = call_signature(
             graph.SerializeToString(), inputs, outputs, effect=part.has_effect
         )

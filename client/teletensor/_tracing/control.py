@@ -6,9 +6,9 @@ from typing import Any
 from teletensor._array.conversion import as_tensor
 from teletensor._array.ops import cast, known_shape
 from teletensor._array.rearranging import reshape
-from teletensor._array.shapes import differ, incompatible
+from teletensor._array.shapes import common_shape, differ, incompatible
 from teletensor._core.dispatch import dispatch, place
-from teletensor._core.handle import Handle, Shape
+from teletensor._core.handle import Handle
 from teletensor._core.nest import aligned, leaves, map_leaves
 from teletensor._core.scope import current_scope, scoped
 from teletensor._core.signature import Signature
@@ -30,12 +30,12 @@ def _predicate(name: str, value: Any) -> Tensor:
     return cast(tensor if shape == () else reshape(tensor, (), copy=True), dtypes.bool)
 
 
-def _form(nest: Any) -> Any:
+def form_of(nest: Any) -> Any:
     """The nest's structure. Lists and tuples count as the same."""
     if isinstance(nest, list | tuple):
-        return [_form(item) for item in nest]
+        return [form_of(item) for item in nest]
     if isinstance(nest, dict):
-        return {key: _form(item) for key, item in nest.items()}
+        return {key: form_of(item) for key, item in nest.items()}
     return None if nest is None else len(leaves(nest))
 
 
@@ -43,7 +43,7 @@ def _values(nest: Any) -> list[Tensor]:
     return [snapshot(as_tensor(leaf)) for leaf in leaves(nest) if leaf is not None]
 
 
-def _packed(like: Any, handles: Sequence[Handle]) -> Any:
+def packed(like: Any, handles: Sequence[Handle]) -> Any:
     remaining = iter(handles)
     return map_leaves(lambda leaf: None if leaf is None else wrap(next(remaining)), like)
 
@@ -62,12 +62,6 @@ def _trace(
 def _captures(*programs: Program) -> list[Handle]:
     found = (free_handles(each.nodes, each.results, each.arguments) for each in programs)
     return list(dict.fromkeys(handle for handles in found for handle in handles))
-
-
-def _common_shape(first: Shape, second: Shape) -> Shape:
-    if first is None or second is None or len(first) != len(second):
-        return None
-    return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
 
 
 def _check_alike(name: str, what: str, first: Sequence[Handle], second: Sequence[Handle]) -> None:
@@ -92,9 +86,9 @@ def cond(
 
     def second_branch(_: object) -> Any:
         returned = false_fn(*operands)
-        if _form(returned) != _form(structure):
+        if form_of(returned) != form_of(structure):
             raise InvalidArgumentError(
-                f"cond: the results differ in form: {_form(structure)} and {_form(returned)}"
+                f"cond: the results differ in form: {form_of(structure)} and {form_of(returned)}"
             )
         return aligned(structure, returned)
 
@@ -114,9 +108,9 @@ def cond(
     )
     signature = Signature("If", attrs, 1 + len(captures), outputs, gradient=gradient)
     shapes = [
-        _common_shape(a.shape, b.shape) for a, b in zip(first.results, second.results, strict=True)
+        common_shape(a.shape, b.shape) for a, b in zip(first.results, second.results, strict=True)
     ]
-    return _packed(structure, dispatch(signature, [flag, *captures], shapes))
+    return packed(structure, dispatch(signature, [flag, *captures], shapes))
 
 
 def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: Any) -> Any:
@@ -130,24 +124,24 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: An
     start = [each._handle for each in _values(loop_vars)]
 
     def call(function: Callable[..., Any], handles: Sequence[Handle]) -> Any:
-        nest = _packed(structure, handles)
+        nest = packed(structure, handles)
         return function(*nest) if spread else function(nest)
 
     def advance(handles: Sequence[Handle]) -> Any:
         returned = call(body, handles)
-        if spread and len(structure) == 1 and _form(returned) == _form(structure[0]):
+        if spread and len(structure) == 1 and form_of(returned) == form_of(structure[0]):
             returned = [returned]
-        if _form(returned) != _form(structure):
+        if form_of(returned) != form_of(structure):
             raise InvalidArgumentError(
                 f"while_loop: the body must return a nest like its arguments, "
-                f"{_form(structure)}, not {_form(returned)}"
+                f"{form_of(structure)}, not {form_of(returned)}"
             )
         return aligned(structure, returned)
 
     if trace is None:
         while call(cond, start):
             start = [each._handle for each in _values(advance(start))]
-        return _packed(structure, start)
+        return packed(structure, start)
 
     device = place("while_loop", start, current_scope().device)
     step = _trace_body(trace, start, advance)
@@ -167,7 +161,7 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: An
     made = dispatch(
         signature, inputs, [each.shape for each in step.arguments], None if pinned else device
     )
-    return _packed(structure, made[: len(start)])
+    return packed(structure, made[: len(start)])
 
 
 def _trace_body(
@@ -182,7 +176,7 @@ def _trace_body(
             old, new = before.shape, after.shape
             if incompatible(old, new):
                 raise InvalidArgumentError(f"while_loop: the body changes shape {old} to {new}")
-            shapes.append(_common_shape(old, new))
+            shapes.append(common_shape(old, new))
         if shapes == [each.shape for each in start]:
             return step
         start = step.arguments

@@ -22,7 +22,7 @@ def _positions(tensors: Sequence[Tensor]) -> list[int]:
     return [i for i, x in enumerate(tensors) if is_differentiable(x.dtype)]
 
 
-def _as_of_now(captures: Sequence[Handle]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+def as_of_now(captures: Sequence[Handle]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
     """A function that replaces the variables among the last of some inputs by their values now."""
     taped = not isinstance(current_scope().handler, Trace)
     values = [wrap(value_of(x)) if taped and hasattr(x, "variable") else None for x in captures]
@@ -53,7 +53,7 @@ def _pull_back(
     return [zeros_like(x) if each is None else each for each, x in zip(found, sources, strict=True)]
 
 
-def _check_repeatable(name: str, *programs: Program) -> None:
+def check_repeatable(name: str, *programs: Program) -> None:
     if any(program.has_effect for program in programs):
         raise UnimplementedError(
             f"cannot differentiate a traced {name} that assigns to a variable or draws random "
@@ -67,10 +67,10 @@ def _spread(count: int, positions: list[int], found: Sequence[Tensor]) -> list[T
 
 
 def of_cond(cond: Callable[..., Any], first: Program, second: Program) -> Callable[..., Any]:
-    as_then = _as_of_now(first.arguments)
+    as_then = as_of_now(first.arguments)
 
     def gradient(forward: ForwardOp, *given: Tensor | None) -> list[Tensor | None]:
-        _check_repeatable("cond", first, second)
+        check_repeatable("cond", first, second)
         flag, *inputs = as_then(forward.inputs)
         incoming = {i: each for i, each in enumerate(given) if each is not None}
         found = cond(
@@ -86,10 +86,10 @@ def of_cond(cond: Callable[..., Any], first: Program, second: Program) -> Callab
 def of_loop(
     loop: Callable[..., Any], test: Program, step: Program, count: int
 ) -> Callable[..., Any]:
-    as_then = _as_of_now(step.arguments[count:])
+    as_then = as_of_now(step.arguments[count:])
 
     def gradient(forward: ForwardOp, *given: Tensor | None) -> list[Tensor | None]:
-        _check_repeatable("while_loop", test, step)
+        check_repeatable("while_loop", test, step)
         inputs = as_then(forward.inputs)
         start, captures = inputs[:count], inputs[count:]
         positions = _positions(inputs)

@@ -13,10 +13,11 @@ import numpy as np
 
 from teletensor._array.conversion import asarray
 from teletensor._array.pieces import goes_to_xla
+from teletensor._array.shapes import common_shape, is_vague
 from teletensor._array.variable import Variable
 from teletensor._core.callers import warn
 from teletensor._core.device import Device
-from teletensor._core.handle import Handle
+from teletensor._core.handle import Handle, Shape, Symbol
 from teletensor._core.nest import map_leaves
 from teletensor._core.scope import current_scope, default_context, scoped
 from teletensor._core.tensor import Tensor, wrap
@@ -51,7 +52,7 @@ class _Identity:
 
 
 def _describe(value: Any, handles: list[Handle]) -> Any:
-    """What a trace depends on in `value`. Its tensors are added to `handles`."""
+    """What a trace depends on in `value`, but for sizes. Its tensors are added to `handles`."""
     if isinstance(value, Variable):
         return Variable, value._handle.ref
     if isinstance(value, Tensor | np.ndarray | np.generic):
@@ -60,7 +61,7 @@ def _describe(value: Any, handles: list[Handle]) -> Any:
         if handle.shape is None:  # Too little to trace with, so this is worth a wait.
             tensor.device._context._learn_shape(handle)
         handles.append(handle)
-        return handle.dtype._code, handle.shape, id(handle.device)
+        return handle.dtype._code, handle.shape and len(handle.shape), id(handle.device)
     if isinstance(value, list | tuple | deque):
         return type(value), *[_describe(item, handles) for item in value]
     if isinstance(value, Mapping):
@@ -71,6 +72,12 @@ def _describe(value: Any, handles: list[Handle]) -> Any:
     if isinstance(value, float):
         return value.hex()  # It tells -0.0 from 0.0, and NaN equals itself.
     return type(value), value if getattr(value, "__hash__", None) else _Identity(value)
+
+
+class _Key(NamedTuple):
+    kind: Any  # All but sizes.
+    shapes: tuple[Shape, ...]
+    context: Any
 
 
 class _Traced(NamedTuple):
@@ -90,13 +97,30 @@ class _Traced(NamedTuple):
         )
 
 
+def _of_unknown_size(handles: list[Handle]) -> list[Handle]:
+    """Those whose sizes a worker could tell."""
+    return [each for each in handles if is_vague(each.shape) and not isinstance(each, Symbol)]
+
+
+def _relaxed(key: _Key, earlier: list[_Key]) -> _Key:
+    """`key`, without the sizes that were different in an earlier trace of the same kind."""
+    shapes = key.shapes
+    for other in earlier:
+        if other.context is key.context and other.kind == key.kind:
+            shapes = tuple(map(common_shape, shapes, other.shapes))
+    return key._replace(shapes=shapes)
+
+
 class Function:
     """What `function` returns."""
 
-    def __init__(self, python_function: Callable[..., Any], jit_compile: bool) -> None:
+    def __init__(
+        self, python_function: Callable[..., Any], jit_compile: bool, reduce_retracing: bool = False
+    ) -> None:
         functools.update_wrapper(self, python_function, updated=())
         self.python_function = python_function
-        self._jit_compile = jit_compile
+        self._jit_compile, self._reduce_retracing = jit_compile, reduce_retracing
+        self._needs_sizes = False  # Tracing it failed for arguments whose sizes were not known.
         self._traces: dict[Any, _Traced] = {}
         self._by_instance: dict[int, dict[Any, _Traced]] = {}
         self._lock = threading.RLock()
@@ -126,33 +150,62 @@ class Function:
         handles: list[Handle] = []
         described = _describe((args, kwargs), handles)
         context = handles[0].device._context if handles and handles[0].device else default_context()
-        key = (described, current_scope().device, goes_to_xla(), context)
-        traced = traces.get(key)
-        if traced is not None and not traced.usable:
-            traces.pop(key, None)
-            traced = None
-        self._recent.append(traced is None)
-        if traced is None:
-            with self._lock:
-                traced = traces.get(key) or self._trace(
-                    target, traces, key, (args, kwargs), handles
-                )
+        kind = described, current_scope().device, goes_to_xla()
+
+        def find() -> _Traced:
+            for handle in _of_unknown_size(handles) if self._needs_sizes else ():
+                context._learn_shape(handle)
+            key = _Key(kind, tuple([each.shape for each in handles]), context)
+            return self._find(target, traces, key, (args, kwargs), handles)
+
+        try:
+            traced = find()
+        except Exception:
+            # A slice with tensors as bounds has unknown sizes, and the code may need them.
+            if self._needs_sizes or not _of_unknown_size(handles):
+                raise
+            self._needs_sizes = True
+            traced = find()
         made = traced.compiled(handles)
         return map_leaves(
             lambda x: wrap(made[x.position]) if isinstance(x, _Place) else x, traced.results
         )
 
+    def _find(
+        self,
+        target: Callable[..., Any],
+        traces: dict[Any, _Traced],
+        key: _Key,
+        inputs: Any,
+        handles: list[Handle],
+    ) -> _Traced:
+        """The trace for these arguments, which it makes if there is none."""
+        if self._reduce_retracing and key not in traces:
+            key = _relaxed(key, list(traces))
+        traced = traces.get(key)
+        if traced is not None and not traced.usable:
+            traces.pop(key, None)
+            traced = None
+        self._recent.append(traced is None)
+        if traced is not None:
+            return traced
+        with self._lock:
+            return traces.get(key) or self._trace(target, traces, key, inputs, handles)
+
     def _trace(
         self,
         target: Callable[..., Any],
         traces: dict[Any, _Traced],
-        key: Any,
+        key: _Key,
         inputs: Any,
         handles: list[Any],
     ) -> _Traced:
         self._warn_if_frequent()
-        context, trace = key[-1], Trace(current_trace(), for_xla=self._jit_compile)
-        arguments = [trace.argument(each.device, each.dtype, each.shape) for each in handles]
+        context, trace = key.context, Trace(current_trace(), for_xla=self._jit_compile)
+        arguments = [
+            trace.argument(each.device, each.dtype, shape)
+            for each, shape in zip(handles, key.shapes, strict=True)
+        ]
         remaining = iter(arguments)
 
         def symbolic(leaf: Any) -> Any:
@@ -194,22 +247,30 @@ class Function:
             warn(
                 f"{getattr(self, '__name__', 'a function')} was retraced in {sum(self._recent)} "
                 f"of its last {len(self._recent)} calls. Each new shape, dtype or Python value "
-                "needs a new trace: pass numbers as tensors, and keep shapes fixed",
+                "needs a new trace: pass numbers as tensors, and keep shapes fixed or set "
+                "reduce_retracing",
                 UserWarning,
             )
 
 
 def function(
-    python_function: Callable[..., Any] | None = None, /, *, jit_compile: bool = False
+    python_function: Callable[..., Any] | None = None,
+    /,
+    *,
+    jit_compile: bool = False,
+    reduce_retracing: bool = False,
 ) -> Any:
     """A decorator that turns a function's ops into one call on the worker.
 
     The Python code runs once for each combination of its tensor arguments' dtypes, shapes and
     devices and its other arguments' values. Variables are read at each call. `jit_compile`
-    compiles the ops with XLA.
+    compiles the ops with XLA. With `reduce_retracing`, a dimension that has changed between calls
+    is traced as unknown, so that one trace serves all its sizes.
     """
     if python_function is None:
-        return functools.partial(function, jit_compile=jit_compile)
+        return functools.partial(
+            function, jit_compile=jit_compile, reduce_retracing=reduce_retracing
+        )
     if not callable(python_function):
         raise InvalidTypeError(f"function: {python_function!r:.60} is not callable")
-    return Function(python_function, jit_compile)
+    return Function(python_function, jit_compile, reduce_retracing)

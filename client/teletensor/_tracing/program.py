@@ -18,6 +18,9 @@ from teletensor._wire.attrs import FunctionAttr
 from teletensor._wire.protocol import is_native
 
 _RANDOM = re.compile(r"Random|Multinomial|(Parameterized)?TruncatedNormal")
+_SIZING_INPUTS = dict.fromkeys(
+    ("StridedSlice", "StridedSliceGrad", "TensorStridedSliceUpdate"), slice(1, 4)
+)
 
 # How to replay each op that holds programs. `control` fills this in.
 CONTROL_OPS: dict[str, Callable[[Signature, list[Handle]], Sequence[Handle]]] = {}
@@ -81,6 +84,33 @@ class Program:
             or any(each.driven for each in subprograms(node.signature))
             for node in self.nodes
         )
+
+    @cached_property
+    def is_sized_by_values(self) -> bool:
+        """Whether the bounds of a slice follow from the values of its inputs.
+
+        XLA would compile again for each value, or else pad the result, and many of its ops then
+        take the padding for data.
+        """
+        fixed: set[Handle] = set()  # They follow from shapes and constants alone.
+        for node in self.nodes:
+            is_fixed = [each in fixed or is_embedded(each) for each in node.inputs]
+            if not all(is_fixed[_SIZING_INPUTS.get(node.signature.op, slice(0))]):
+                return True
+            if any(each.is_sized_by_values for each in subprograms(node.signature)):
+                return True
+            if all(is_fixed) or node.signature.op in ("Shape", "Size", "Const"):
+                fixed.update(node.outputs)
+        return False
+
+    def pruned(self) -> "Program":
+        """Without the nodes that neither a result nor an effect needs."""
+        live, nodes = set(self.results), []
+        for node in reversed(self.nodes):
+            if has_effect(node) or not live.isdisjoint(node.outputs):
+                nodes.append(node)
+                live.update(node.inputs)
+        return Program(self.arguments, nodes[::-1], self.results)
 
     def replay(self, values: Sequence[Handle]) -> list[Handle]:
         """Dispatches the nodes one by one, so that a tape or an outer trace sees them."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from teletensor._core import formulas
 from teletensor._core.callers import program_frame
 from teletensor._core.device import Device
 from teletensor._core.dispatch import Handler, place
@@ -12,7 +13,7 @@ from teletensor._core.handle import SMALL_BYTES, Constant, Handle, Shape, Symbol
 from teletensor._core.scope import current_scope
 from teletensor._core.signature import Signature
 from teletensor._remote.ids import new_id
-from teletensor._wire import graphs, worker_pb2 as pb
+from teletensor._wire import dtypes, graphs, worker_pb2 as pb
 from teletensor._wire.attrs import FunctionAttr, decode_shape
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import AlreadyExistsError, InvalidArgumentError, wire_text
@@ -51,6 +52,7 @@ class Trace(Handler):
         self.visible: set[object] = {self.token} | (parent.visible if parent else set())
         self._strict: bool = strict or (parent is not None and parent._strict)
         self._first_refs = new_local_ref(), new_id()  # Handles made since lie outside these two.
+        self._updates = 0  # How many of its ops may have changed a variable.
         self._names: set[str] = set()
         self._counts: Counter[str] = Counter()
 
@@ -119,6 +121,7 @@ class Trace(Handler):
             Symbol(self.token, f"{name}:{index}", *each)
             for index, each in enumerate(zip(homes, signature.outputs, shapes, strict=True))
         ]
+        self._note_formula(signature.op, inputs, outputs)
         frame = program_frame(1)
         code = frame.f_code
         site = pb.Site(
@@ -135,6 +138,15 @@ class Trace(Handler):
             )
         )
         return self.nodes[-1]
+
+    def _note_formula(self, op: str, inputs: Sequence[Handle], outputs: list[Symbol]) -> None:
+        if op == "ReadVariableOp":  # Two reads are one unknown, unless an update came between.
+            key = self.token, inputs[0].ref, self._updates
+            outputs[0].formula = formulas.only(formulas.Unknown(key))
+        elif any(each.dtype is dtypes.resource for each in inputs):
+            self._updates += 1
+        elif len(outputs) == 1:
+            outputs[0].formula = formulas.of_result(op, inputs, outputs[0])
 
     def admit(self, handle: Handle, device: Device) -> Handle:
         """`handle` in a form that this trace can keep."""

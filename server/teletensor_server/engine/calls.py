@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+import tensorflow as tf
 from tensorflow.core.framework import function_pb2
 
 from teletensor._wire import dtypes
@@ -41,6 +42,7 @@ class _Version(NamedTuple):
     name: str
     takes_flags: bool = False
     copies_results: bool = True  # XLA gives each result a buffer of its own.
+    failures: Mapping[int, str] = {}  # The messages of its compiled checks, by their numbers.
 
 
 class Call:
@@ -82,7 +84,8 @@ class Call:
         # Kept only if it uses XLA: then each of its versions is made when it is first needed.
         self._functions = functions if xla_marks.compiled_functions(functions) else None
         if self._functions is not None:
-            self._on_cpu = "stoppable" if loops else "compiled"
+            checks = xla_loops.has_compiled_check(functions) and xla_loops.can_be_stopped(functions)
+            self._on_cpu = "stoppable" if loops or checks else "compiled"
             self._constants = sorted(constant_arguments(engine, functions, name))
             return
         changed |= _copy_before_storing(functions)
@@ -139,14 +142,16 @@ class Call:
     def _execute(
         self, version: _Version, device: str, inputs: list[EagerTensor], canceller: Cancellation
     ) -> list[EagerTensor]:
-        engine, (name, takes_flags, copies_results) = self._engine, version
+        engine, (name, takes_flags, copies_results, failures) = self._engine, version
         if takes_flags:
             inputs = [*inputs, *canceller.flags_on(device)]
         results = engine.runtime.execute_cancelable(
             device, name, inputs, self._attrs, self._outputs + takes_flags, canceller
         )
-        if takes_flags and private.view(results.pop()) == private.STOP:
-            raise CancelledError("cancelled")
+        if takes_flags and (probe := int(private.view(results.pop()))):
+            if probe == private.STOP:
+                raise CancelledError("cancelled")
+            raise tf.errors.InvalidArgumentError(None, None, failures[probe])
         if self._reads_datasets:  # One that is cancelled may only seem to end.
             canceller.check()
         if not (results and copies_results):
@@ -154,7 +159,7 @@ class Call:
         return [views.detached(engine, *pair) for pair in zip(results, self.backing, strict=True)]
 
     def _version(self, kind: str) -> _Version:
-        """It is "compiled", "stoppable" if its compiled loops read the flags, or else "plain"."""
+        """It is "compiled", "stoppable" if it has compiled loops or checks, or else "plain"."""
         if kind not in self._versions:
             assert self._functions is not None
             functions = {name: _copy_of(each) for name, each in self._functions.items()}
@@ -165,10 +170,11 @@ class Call:
                 self._engine.screen.kernel_guards.uncompiled(functions, marked, self._shapes)
             _copy_before_storing(functions)
             copies_results = not xla_marks.is_marked(functions[root])
+            failures: dict[int, str] = {}
             if kind == "stoppable":
-                functions, root = xla_loops.make_stoppable(functions, root)
+                functions, root, failures = xla_loops.make_stoppable(functions, root)
             name = self._register(functions, root)
-            self._versions[kind] = _Version(name, kind == "stoppable", copies_results)
+            self._versions[kind] = _Version(name, kind == "stoppable", copies_results, failures)
         return self._versions[kind]
 
     def _register(self, functions: Mapping[str, Any], root: str) -> str:

@@ -34,6 +34,9 @@ from teletensor_server.policy.settings import Settings
 _LOCAL = "/job:localhost/replica:0/task:0/device:"
 # What TensorFlow adds to a message about its own insides.
 _NOISE = re.compile(
+    # XLA's: where TensorFlow thinks that a node was made, and how to debug the compiler.
+    r"\s*(The op is created at|Stack trace for op definition): \s*dummy_file_name\S*|"
+    r"\s*tf2xla conversion failed while converting .*| teletensor_compiled_\w+(\[\S*\])?|"
     r"\s*\[\[\{\{node \S+\}\}\]\]|"
     r"\{\{(function_)?node \S+\}\} ?(= )?|\s*\[Op:\w+\].*|\s*; (NodeDef:|Op<).*",
     re.S,

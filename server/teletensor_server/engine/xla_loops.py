@@ -1,4 +1,4 @@
-"""Rewrites a function so that the loops which XLA compiles for it can be stopped.
+"""Rewrites a function so that what XLA compiles for it can be stopped, and makes its checks.
 
 XLA never looks at a cancellation manager, but it reads its arguments in place. So a call gets two
 more: the *flags*, a few integers that turn from 0 to `STOP` when it is cancelled, and a *probe*,
@@ -8,16 +8,20 @@ The read depends on the one before it, so no compiler can move it out of the loo
 A function gives its probe as one more result. Once a loop has been cut short, what follows it
 computes nonsense, so the compiled function ends by putting its variables back as they were, and a
 caller inside the graph fails before it uses the results.
+
+XLA also drops the nodes by which a client checks values, such as that an index is in range. So each
+of those raises the probe, if it fails, to its own number above `STOP`. That ends the loops too.
 """
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import function_pb2
 
+from teletensor._wire.errors import CHECK_PREFIX
 from teletensor_server.engine.nodes import (
     Builder,
     callees_of,
@@ -42,6 +46,22 @@ _INT32 = tf.int32.as_datatype_enum
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 # These list a shape for each input or output, and are only hints.
 _SHAPE_HINTS = ("_input_shapes", "_output_shapes")
+_FIRST_CHECK = 1 << 30  # Later checks get lower numbers, so that the first to fail is reported.
+
+
+class Stoppable(NamedTuple):
+    functions: dict[str, Any]
+    root: str  # The one to call. It also takes the flags and 0, and gives its probe.
+    failures: dict[int, str]  # For each check's number, what TensorFlow's own kernel would say.
+
+
+def _is_check(node: Any) -> bool:
+    return node.op == "CheckNumerics" and node.attr["message"].s.startswith(CHECK_PREFIX.encode())
+
+
+def has_compiled_check(functions: Mapping[str, Any]) -> bool:
+    compiled = (functions[name] for name in compiled_functions(functions))
+    return any(_is_check(node) for function in compiled for node in function.node_def)
 
 
 def has_compiled_loop(functions: Mapping[str, Any]) -> bool:
@@ -54,11 +74,10 @@ def can_be_stopped(functions: Mapping[str, Any]) -> bool:
     return not any(node.op == "Switch" for each in functions.values() for node in each.node_def)
 
 
-def make_stoppable(functions: Mapping[str, Any], name: str) -> tuple[dict[str, Any], str]:
-    """New functions, and the one to call. It also takes the flags and 0, and gives its probe."""
+def make_stoppable(functions: Mapping[str, Any], name: str) -> Stoppable:
     rewriter = _Rewriter(functions)
     root = rewriter.compiled(name) if is_marked(functions[name]) else rewriter.passing(name)
-    return reachable(rewriter.functions, root), root
+    return Stoppable(reachable(rewriter.functions, root), root, rewriter.failures)
 
 
 class _Rewriter:
@@ -66,6 +85,9 @@ class _Rewriter:
 
     def __init__(self, functions: Mapping[str, Any]) -> None:
         self.functions = dict(functions)
+        self.failures: dict[int, str] = {}
+        # Putting variables back costs a copy of each, which a check alone is not worth.
+        self._restores = has_compiled_loop(functions)
         self._builder = Builder("teletensor_stop")
         self._loops: dict[tuple[str, bool], bool] = {}
 
@@ -76,9 +98,9 @@ class _Rewriter:
         if function is not None:
             function.attr.pop(MUST_COMPILE, None)
             probes = [
-                self._pass_flags(node, in_xla)
+                self._check(function, node) if _is_check(node) else self._pass_flags(node, in_xla)
                 for node in list(function.node_def)
-                if self._leads_to_loop(node, in_xla)
+                if self._needs_probe(node, in_xla)
             ]
             probe = reduce(lambda a, b: self._add(function, "Maximum", [a, b], "z"), probes, _PROBE)
             if role == "body":
@@ -99,9 +121,8 @@ class _Rewriter:
         if function is not None:
             function.attr[MUST_COMPILE].b = True
             arguments, add = function.signature.input_arg, self._builder.add
-            written = [
-                (arguments[position].name, dtype) for position, dtype in self._written(name).items()
-            ]
+            changed = self._written(name) if self._restores else {}
+            written = [(arguments[position].name, dtype) for position, dtype in changed.items()]
             before = [add(function, "ReadVariableOp", [v], dtype=dtype) for v, dtype in written]
             call, probe = self._call(function, self.passing(name, in_xla=True), before)
             _add_result(function, probe := self._read_flag(function, probe))
@@ -165,16 +186,17 @@ class _Rewriter:
         marks = [node, *(self.functions[name] for name in callees_of(self.functions, node))]
         return is_call(self.functions, node) and any(map(is_marked, marks))
 
-    def _leads_to_loop(self, node: Any, in_xla: bool) -> bool:
+    def _needs_probe(self, node: Any, in_xla: bool) -> bool:
+        """Whether it is a compiled loop or check, or leads to one."""
         if node.op not in CONTROL and node.op not in self.functions:
-            return False
+            return in_xla and _is_check(node)
         if in_xla and node.op in LOOPS:
             return True
         in_xla = in_xla or self._enters_xla(node)
         for name in callees_of(self.functions, node):
             if (name, in_xla) not in self._loops:
                 nodes = self.functions[name].node_def
-                self._loops[name, in_xla] = any(self._leads_to_loop(each, in_xla) for each in nodes)
+                self._loops[name, in_xla] = any(self._needs_probe(each, in_xla) for each in nodes)
             if self._loops[name, in_xla]:
                 return True
         return False
@@ -212,6 +234,20 @@ class _Rewriter:
         outputs.extend([_INT32] * len(shapes))
         return f"{node.name}:output:{len(outputs) - 1}"
 
+    def _check(self, function: Any, node: Any) -> str:
+        """The check's number if its input has a NaN, which says that it failed, or else 0."""
+        number = _FIRST_CHECK - len(self.failures)
+        message = node.attr["message"].s.decode(errors="replace")
+        self.failures[number] = f"{message} : Tensor had NaN values [[{{{{node {node.name}}}}}]]"
+        add, constant = self._builder.add, self._builder.constant
+        failed = self._add(function, "IsNan", node.input[:1], "y", tf.as_dtype(node.attr["T"].type))
+        inputs = [failed, constant(function, [-1])]
+        flat = add(function, "Reshape", inputs, T=tf.bool, Tshape=tf.int64)
+        inputs = [f"{flat.name}:output:0", constant(function, 0)]
+        some = add(function, "Any", inputs, Tidx=tf.int64, keep_dims=False)
+        choices = [constant(function, each, dtype=np.int32) for each in (number, 0)]
+        return self._add(function, "SelectV2", [f"{some.name}:output:0", *choices], "output")
+
     def _written(self, name: str) -> dict[int, Any]:
         """The positions and dtypes of the variables that the function may change."""
         function, written = self.functions[name], {}
@@ -245,7 +281,9 @@ class _Rewriter:
     def _read_flag(self, function: Any, probe: str) -> str:
         inputs = [_FLAGS, probe, self._builder.constant(function, 0)]
         types = {"Tparams": tf.int32, "Tindices": tf.int32, "Taxis": tf.int64}
-        return f"{self._builder.add(function, 'GatherV2', inputs, **types).name}:output:0"
+        flag = f"{self._builder.add(function, 'GatherV2', inputs, **types).name}:output:0"
+        # XLA reads the last flag for a check's number, which has to stay.
+        return self._add(function, "Maximum", [flag, probe], "z")
 
     def _goes_on(self, function: Any, probe: str) -> str:
         """Not `probe == 0`, from which a compiler could tell the index of the next read."""

@@ -1,0 +1,309 @@
+"""Basic indexing at positions that are on the worker, and `dynamic_slice`.
+
+TensorFlow's slicing kernels take their bounds as tensors, and follow NumPy. XLA has to know a
+slice's bounds, so there a read is a gather and a write is a scatter, which it runs in place.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from teletensor._array import slicing
+from teletensor._array.conversion import as_tensor
+from teletensor._array.ops import composite, ints, known_shape, op, require
+from teletensor._array.pieces import goes_to_xla
+from teletensor._array.positions import (
+    Window,
+    checked_indices,
+    checked_start,
+    counted_from_front,
+    fixed_extent,
+    position,
+)
+from teletensor._array.shapes import integer, read_shape
+from teletensor._array.sizes import (
+    Size,
+    expanded,
+    iota,
+    larger,
+    reshaped,
+    scalar,
+    sizes,
+    static,
+    vector,
+)
+from teletensor._array.slicing import BasicKey, Span, gathered, sliced
+from teletensor._array.updates import scattered, slice_updated
+from teletensor._core.handle import Dims
+from teletensor._core.scope import current_scope
+from teletensor._core.tensor import Tensor
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidArgumentError
+
+_ALL = Span()
+_MAX_INDEXED_AXES = 7  # Of GatherNd and the scatters.
+_FAR = 1 << 62
+
+
+def is_basic(x: Tensor, key: tuple[Any, ...]) -> bool:
+    """Whether a `Part` can stand for `x[key]`: each tensor in the key is an integer scalar."""
+    tensors = (item for item in key if isinstance(item, Tensor))
+    return (
+        all(known_shape(each) == () and each.dtype is not dtypes.bool for each in tensors)
+        and x.ndim <= slicing.MAX_RANK
+        and slicing.fits_kernel(x, key)
+    )
+
+
+class Part:
+    """The part of `x` that a key names. It may hold windows and integer scalars."""
+
+    def __init__(self, x: Tensor, key: tuple[Any, ...]) -> None:
+        self._x = x
+        self._key = tuple(
+            position(item) if isinstance(item, Tensor) else item
+            for item in slicing.spell_out(key, slicing.axes_used(key), x.ndim)
+        )
+        self._items = [item for item in self._key if item is not None]  # One for each axis.
+        self._extents: dict[int, int] = {}  # By axis, for the windows whose size is known.
+        self._kept: dict[int, int | None] = {}  # The size of each axis that the part keeps.
+        for axis, (item, size) in enumerate(zip(self._items, known_shape(x) or (), strict=True)):
+            if isinstance(item, Window):
+                self._kept[axis] = None
+                if extent := fixed_extent(item, size):
+                    self._extents[axis] = extent
+                    self._kept[axis] = len(range(0, extent, item.step))
+            elif isinstance(item, Span):
+                self._kept[axis] = None if size is None else len(range(size)[slice(*item)])
+            elif not isinstance(item, Tensor):
+                slicing.check_index(item, axis, size)
+        self.shape: Dims = tuple(self._with_new_axes(list(self._kept.values())))
+
+    def _with_new_axes(self, dims: list[Size]) -> list[Size]:
+        remaining = iter(dims)
+        kept = (item for item in self._key if not isinstance(item, Tensor | int))
+        return [1 if item is None else next(remaining) for item in kept]
+
+    def _suits_xla(self) -> bool:
+        """If a window's size is unknown, the function will run without XLA."""
+        windows = sum(isinstance(item, Window) for item in self._items)
+        return goes_to_xla() and windows == len(self._extents)
+
+    def _is_static(self) -> bool:
+        return not any(isinstance(item, Tensor | Window) for item in self._items)
+
+    def read(self) -> Tensor:
+        x, handler = self._x, current_scope().handler
+        if self._is_static():
+            return sliced(x, self._key)
+        if self._suits_xla():
+            return self._gather()
+        first, *rest = self._key
+        is_row = isinstance(first, Tensor) and all(map(_is_whole, rest))
+        if is_row and handler is not None and handler.tracing:
+            # A slice would share the memory of `x`, so that the next write had to copy all of it.
+            return gathered(x, counted_from_front(first, sizes(x)[0]), 0)
+        items = list(self._items)
+        for axis, extent in self._extents.items():
+            start = checked_start(items[axis], extent, axis, sizes(x)[axis])
+            items[axis] = Window(start, start + extent, items[axis].step)
+        bounds, masks = self._bounds(items)
+        return op("StridedSlice", x, *bounds, shape=self.shape, **masks)
+
+    def replaced(self, value: Tensor) -> Tensor:
+        """The whole tensor, with `value` in this part, to whose shape it broadcasts."""
+        if 0 in self.shape and self._is_static():
+            return self._x
+        has_steps = any(isinstance(item, Span) and abs(item.step) > 1 for item in self._items)
+        if self._is_static() and not (has_steps and goes_to_xla()):
+            return slicing.with_slice(self._x, self._key, value)
+        if self._suits_xla():
+            return self._scatter(value)
+        bounds, masks = self._bounds(self._items)
+        return slice_updated(self._x, bounds, value, **masks)
+
+    def _bounds(self, items: list[Any]) -> tuple[tuple[Tensor, ...], dict[str, int]]:
+        """The operands and the masks of a strided slice."""
+        masks = dict.fromkeys(("begin_mask", "end_mask", "new_axis_mask", "shrink_axis_mask"), 0)
+        rows, remaining = [], iter(items)
+        for place, written in enumerate(self._key):
+            item = None if written is None else next(remaining)
+            row: tuple[Size, ...] = (0, 0, 1)
+            if item is None:
+                masks["new_axis_mask"] |= 1 << place
+            elif isinstance(item, Span | Window):
+                row = (item.start, item.stop, item.step)
+                masks["begin_mask"] |= (item.start is None) << place
+                masks["end_mask"] |= (item.stop is None) << place
+            else:
+                row = (item, 0, 1)  # The kernel ignores the end of an axis that it drops.
+                masks["shrink_axis_mask"] |= 1 << place
+            rows.append([_operand(each) for each in row])
+        return tuple(vector(column) for column in zip(*rows, strict=True)), masks
+
+    def _indices(self, axis: int) -> Tensor:
+        """The positions that the part takes along an axis: a scalar or a vector."""
+        item, size = self._items[axis], sizes(self._x)[axis]
+        if isinstance(item, Span):
+            return sliced(iota(size), (item,))
+        if isinstance(item, Window):
+            start = checked_start(item, self._extents[axis], axis, size)
+            return sliced(iota(self._extents[axis]), (Span(step=item.step),)) + start
+        if isinstance(item, int) and not isinstance(size, Tensor):
+            return ints(item % size)
+        return checked_indices(scalar(item), axis, size)
+
+    def _gather(self) -> Tensor:
+        x, items = self._x, self._items
+        leading = min([*self._kept, len(items), _MAX_INDEXED_AXES])
+        if leading:
+            table = vector([self._indices(axis) for axis in range(leading)])
+            x = op("GatherNd", x, table, shape=(known_shape(x) or ())[leading:])
+        rest: list[Any] = []
+        for axis, item in enumerate(items[leading:], leading):
+            if isinstance(item, Tensor | Window):
+                x = gathered(x, self._indices(axis), len(rest))
+            if not isinstance(item, Tensor):
+                rest.append(_ALL if isinstance(item, Window) else item)
+        if not all(map(_is_whole, rest)):
+            x = sliced(x, tuple(rest))
+        return reshaped(x, self._with_new_axes(sizes(x))) if x.ndim < len(self.shape) else x
+
+    def _scatter(self, value: Tensor) -> Tensor:
+        x, dims, count = self._x, sizes(self._x), self._axes_to_list()
+        if count > _MAX_INDEXED_AXES:
+            raise InvalidArgumentError(
+                f"under jit_compile, such a write can index {_MAX_INDEXED_AXES} axes at most"
+            )
+        indices = [self._indices(axis) for axis in range(count)]
+        grid = [sizes(each)[0] for each in indices if each.ndim]
+        columns = []
+        for axis, each in enumerate(indices):
+            if each.ndim:
+                later = sum(other.ndim for other in indices[axis + 1 :])
+                each = reshaped(each, [*sizes(each), *[1] * later])
+            columns.append(expanded(each, grid))
+        table = op("Pack", columns, shape=(*static(grid), count), axis=-1)
+        table = reshaped(table, [math.prod(grid), count])
+        rest: BasicKey = (_ALL, *self._items[count:])
+        inner = slicing.sizes_of_slice([math.prod(grid), *dims[count:]], rest)
+        if 0 in static(inner):
+            return x
+        value = reshaped(expanded(value, self._with_new_axes([*grid, *inner[1:]])), inner)
+        if not all(map(_is_whole, rest)):
+            blocks = op("GatherNd", x, table, shape=static([inner[0], *dims[count:]]))
+            value = slicing.with_slice(blocks, rest, value)
+        return scattered(x, table, value)
+
+    def _axes_to_list(self) -> int:
+        """For how many leading axes a scatter lists positions.
+
+        It reads and rewrites whole blocks of the other axes, which is quicker than listing their
+        elements, unless the part is a small share of a block.
+        """
+        shape, share = known_shape(self._x) or (), 1.0
+        for axis in reversed(range(len(shape))):
+            item, size = self._items[axis], shape[axis]
+            if _is_whole(item):
+                continue
+            if not (isinstance(item, Span) and abs(item.step) == 1 and size):
+                return axis + 1
+            share *= (self._kept[axis] or 0) / size
+            if share < 0.25:
+                return axis + 1
+        return len(shape)
+
+
+def _is_whole(item: Any) -> bool:
+    return isinstance(item, Span) and item == _ALL
+
+
+def _operand(bound: Size) -> Size:
+    return bound if isinstance(bound, Tensor) else max(-_FAR, min(bound or 0, _FAR))
+
+
+def is_contiguous(key: tuple[Any, ...]) -> bool:
+    """Whether the part is one stretch of a row-major tensor, whatever its bounds turn out to be."""
+    items = [item for item in key if item is not None]
+    first, *rest = [*itertools.dropwhile(lambda item: isinstance(item, Tensor | int), items), _ALL]
+    step = getattr(first, "step", 1)
+    return isinstance(step, int) and step == 1 and all(i is ... or _is_whole(i) for i in rest)
+
+
+def windows_apart(
+    key: tuple[Any, ...], rank: int, axes_of: Callable[[Any], int]
+) -> tuple[tuple[Any, ...], ...]:
+    """Two keys that do the work of one in turn: its windows, and then all the rest.
+
+    `axes_of` tells how many axes an item indexes.
+    """
+    items = slicing.spell_out(key, sum(map(axes_of, key)), rank)
+    windows = [
+        item if isinstance(item, Window) else _ALL for item in items for _ in range(axes_of(item))
+    ]
+    return tuple(windows), tuple(_ALL if isinstance(item, Window) else item for item in key)
+
+
+@composite
+def dynamic_slice(x: Tensor, /, starts: Sequence[Any] | Tensor, sizes: Sequence[int]) -> Tensor:
+    """A copy of the block of `x` that has the shape `sizes` and begins at `starts`.
+
+    The starts may be tensors. As in JAX, a negative one counts from the end, and each is then moved
+    as far as it takes for the block to lie inside `x`.
+    """
+    x, lengths = as_tensor(x), read_shape("dynamic_slice", sizes)
+    shape, begins = known_shape(x), _read_starts(starts)
+    if not len(begins) == len(lengths) == x.ndim:
+        raise InvalidArgumentError(
+            f"dynamic_slice: a tensor of {x.ndim} dimensions needs that many starts and sizes, "
+            f"not {len(begins)} and {len(lengths)}"
+        )
+    if any(n is not None and length > n for length, n in zip(lengths, shape or (), strict=False)):
+        raise InvalidArgumentError(f"dynamic_slice: sizes {lengths} do not fit in shape {shape}")
+    return _block(x, begins, lengths)
+
+
+def _read_starts(starts: Any) -> list[Size]:
+    if isinstance(starts, Tensor) and starts.ndim == 1:
+        starts = list(starts)
+    if isinstance(starts, Tensor) or not hasattr(starts, "__iter__"):
+        raise InvalidArgumentError("dynamic_slice: starts must have one integer for each axis")
+    return [
+        position(each, "dynamic_slice: a start")
+        if isinstance(each, Tensor)
+        else integer("dynamic_slice", "a start", each)
+        for each in starts
+    ]
+
+
+def _block(x: Tensor, begins: list[Size], lengths: tuple[int, ...]) -> Tensor:
+    dims = sizes(x)
+    begins = [_clamped(*each) for each in zip(begins, lengths, dims, strict=True)]
+    if 0 < x.ndim <= slicing.MAX_RANK and not goes_to_xla():
+        stops = [begin + length for begin, length in zip(begins, lengths, strict=True)]
+        bounds = vector(begins), vector(stops), ints([1] * x.ndim)
+        return op("StridedSlice", x, *bounds, shape=lengths)
+    for axis, (begin, length) in enumerate(zip(begins, lengths, strict=True)):
+        if isinstance(begin, Tensor) and length:
+            x = gathered(x, iota(length) + begin, axis)
+        elif length != static(dims)[axis]:
+            start = 0 if isinstance(begin, Tensor) else begin
+            x = slicing.along(x, axis, start, start + length)
+    return x
+
+
+def _clamped(start: Size, length: int, size: Size) -> Size:
+    last = size - length
+    if not isinstance(last, Tensor):
+        if not isinstance(start, Tensor):
+            return max(0, min(start + size if start < 0 else start, last))
+        if not last:
+            return 0
+    else:
+        last = require(last, last >= 0, f"dynamic_slice: size {length} does not fit in its axis")
+    front = counted_from_front(scalar(start), size)
+    return larger(op("Minimum", front, scalar(last), shape=()), 0)
+
+
+__all__ = ["dynamic_slice"]

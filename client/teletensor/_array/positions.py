@@ -1,0 +1,114 @@
+"""Indices and slice bounds that are integer scalars on the worker, and the checks on them."""
+
+import math
+from dataclasses import dataclass
+
+from teletensor._array.broadcasting import select
+from teletensor._array.ops import cast, constant, ints, known_shape, op, require
+from teletensor._array.pieces import goes_to_xla
+from teletensor._array.sizes import Size, flattened, scalar
+from teletensor._core.formulas import Formula, formula_of
+from teletensor._core.tensor import Tensor, snapshot, wrap
+from teletensor._wire import dtypes
+from teletensor._wire.errors import InvalidIndexError, InvalidTypeError
+
+_FAR = 1 << 62
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """A slice with a tensor among its bounds or as its step. Each is a size, or None."""
+
+    start: Size
+    stop: Size
+    step: Size
+
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.start, self.stop, self.step) if isinstance(each, Tensor)]
+
+
+def position(value: Tensor, what: str = "a slice's bound") -> Size:
+    """An integer scalar as it is now: an int if the client knows it, or else an int64 tensor."""
+    if value.dtype._kind not in ("int", "uint") or value.ndim:
+        raise InvalidTypeError(
+            f"{what} must be an integer scalar, not a {value.dtype} tensor of shape "
+            f"{known_shape(value)}"
+        )
+    value = snapshot(value)
+    if value._handle.value is not None:
+        return int(value._handle.value)
+    if value.dtype is dtypes.uint64:  # The cast would make a huge one negative.
+        value = op("Minimum", value, constant(_FAR, dtypes.uint64), shape=())
+    return wrap(cast(value, dtypes.int64)._handle)
+
+
+def _formula(value: Size) -> Formula:
+    return formula_of(value._handle) if isinstance(value, Tensor) else Formula(value)
+
+
+def limits(value: Size) -> tuple[float, float]:
+    """The least and the greatest that a scalar or an array of integers is known to be."""
+    if isinstance(value, Tensor) and known_shape(value) != ():
+        return -math.inf, math.inf
+    return _formula(value).limits()
+
+
+def is_inside(start: Size, extent: int, size: Size) -> bool:
+    """Whether `extent` elements from `start` on are sure to lie inside an axis."""
+    least, most = limits(start)
+    return not isinstance(size, Tensor) and least >= 0 and most + extent <= size
+
+
+def fixed_extent(window: Window, size: int | None) -> int | None:
+    """`stop - start`, if the window is to have a size that is known while tracing.
+
+    NumPy cuts short a window that runs past an end, so in general only the worker knows its size.
+    A single element is taken to be there, and so is any window under XLA, which needs all sizes.
+    """
+    if window.start is None or window.stop is None or isinstance(window.step, Tensor):
+        return None
+    extent, unknowns = _formula(window.stop).plus(_formula(window.start), -1)
+    if unknowns or window.step < 0 or not 0 < extent <= (_FAR if size is None else size):
+        return None
+    is_sure = size is not None and is_inside(window.start, extent, size)
+    return extent if is_sure or extent == 1 or goes_to_xla() else None
+
+
+def counted_from_front(indices: Tensor, size: Size) -> Tensor:
+    return indices if limits(indices)[0] >= 0 else select(indices < 0, indices + size, indices)
+
+
+def checked_indices(indices: Tensor, axis: int, size: Size) -> Tensor:
+    """int64 indices counted from the front, or an error. XLA's kernels check none themselves."""
+    if is_inside(indices, 1, size):
+        return indices
+    front = counted_from_front(indices, size)
+    message = f"an index is out of range for {_describe(axis, size)}"
+    return _required(front, (front >= 0) & (front < size), size, message)
+
+
+def checked_start(window: Window, extent: int, axis: int, size: Size) -> Tensor:
+    """The window's start counted from the front, or an error if NumPy would cut it short."""
+    start = scalar(window.start)
+    if is_inside(start, extent, size):
+        return start
+    fits = (start >= 0) & (start <= size - extent)
+    if limits(start)[0] < 0:
+        fits = fits | ((start >= -size) & (start < -extent))
+    message = (
+        f"a slice of length {extent} at a traced position does not fit in {_describe(axis, size)}. "
+        "For one that may be shorter, bound its stop with tt.minimum"
+    )
+    return _required(counted_from_front(start, size), fits, size, message)
+
+
+def _describe(axis: int, size: Size) -> str:
+    return f"axis {axis}" if isinstance(size, Tensor) else f"axis {axis} of size {size}"
+
+
+def _required(indices: Tensor, fits: Tensor, size: Size, message: str) -> Tensor:
+    if known_shape(fits) != ():
+        fits = op("All", flattened(fits), ints(0), shape=())
+    if goes_to_xla():  # It goes on after a failed check, and skips a write that is past the end.
+        indices = op("SelectV2", fits, indices, scalar(size), shape=known_shape(indices))
+    return require(indices, fits, message, InvalidIndexError)

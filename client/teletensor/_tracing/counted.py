@@ -1,0 +1,212 @@
+"""The loop behind `fori_loop` and `scan`, on flat lists of tensors.
+
+It counts from `lower` up to `upper`, or down. Each turn takes the count, the *carry* and one row of
+each of `xs`, and gives the next carry and one row of each of `ys`. Eagerly the client drives it. In
+a trace it is one op, a call of a function that holds a `While`, so that it has a gradient of its
+own and can be replayed as a whole.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from teletensor._array.conversion import asarray
+from teletensor._array.ops import cast, constant, known_shape, op, ops
+from teletensor._array.pieces import joined, split
+from teletensor._array.positions import limits, position
+from teletensor._array.shapes import is_vague
+from teletensor._array.sizes import Size, filled, larger, reshaped, scalar, static, with_axis
+from teletensor._array.slicing import Span, gathered, sliced
+from teletensor._array.updates import scattered
+from teletensor._core import formulas
+from teletensor._core.device import Device
+from teletensor._core.dispatch import dispatch, place
+from teletensor._core.handle import Handle
+from teletensor._core.scope import current_scope, scoped
+from teletensor._core.signature import Signature
+from teletensor._core.tensor import Tensor, snapshot, wrap
+from teletensor._tracing import counted_gradients
+from teletensor._tracing.control import while_loop
+from teletensor._tracing.program import CONTROL_OPS, Program, free_handles, subprograms
+from teletensor._tracing.trace import Trace, current_trace
+from teletensor._tracing.turns import Step, Tensors, Turn
+from teletensor._wire import dtypes
+from teletensor._wire.attrs import FunctionAttr
+from teletensor._wire.graphs import CALL
+
+_MAX_ROWS = 4096  # That one op takes apart or joins.
+
+
+@dataclass(eq=False)
+class _Whole(Program):
+    """A traced loop. It takes the two bounds, the carry, `xs` and what its turn captures."""
+
+    turn: Turn
+
+
+def run_loop(
+    lower: Size, upper: Size, step: Step, carry: Tensors, xs: Tensors, *, reverse: bool = False
+) -> tuple[Tensors, Tensors]:
+    """The last carry, and `ys`. Row 0 belongs to the count `lower`, even in reverse."""
+    trace = current_trace()
+    if trace is None:
+        lower, upper = operator.index(lower), operator.index(upper)
+    given = [each._handle for each in (scalar(lower), scalar(upper), *carry, *xs)]
+    device = place("loop", given, current_scope().device)
+    counts = range(lower, upper) if {type(lower), type(upper)} == {int} else None
+    if trace is None and counts:
+        return _drive(counts, step, carry, xs, reverse, device)
+    turn = _trace_turn(trace, (lower, upper), step, carry, xs, reverse, device)
+    if counts is not None and not counts:  # It was traced only for the dtypes and shapes of `ys`.
+        with scoped(device=device):
+            return carry, [_no_rows(each) for each in turn.ys]
+    whole = _trace_whole(trace, turn, given, device)
+    made = list(map(wrap, _call(whole.attr(), [*given, *turn.captures])))
+    return made[: len(carry)], made[len(carry) :]
+
+
+def _drive(
+    counts: range, step: Step, carry: Tensors, xs: Tensors, reverse: bool, device: Device
+) -> tuple[Tensors, Tensors]:
+    # Taking rows one by one would give each a gradient as large as the whole.
+    columns, made = [_unstacked(each, len(counts)) for each in xs], []
+    for count in reversed(counts) if reverse else counts:
+        rows = [column.pop(-1 if reverse else 0) for column in columns]
+        carry, ys = step(snapshot(asarray(count, dtypes.int64, device)), carry, rows)
+        made.append(ys)
+    return carry, [_stacked(each) for each in zip(*made[:: -1 if reverse else 1], strict=True)]
+
+
+def _unstacked(x: Tensor, length: int) -> Tensors:
+    if length <= _MAX_ROWS:
+        return ops("Unpack", x, shapes=[(known_shape(x) or ())[1:]] * length, num=length)
+    lengths = [min(_MAX_ROWS, length - start) for start in range(0, length, _MAX_ROWS)]
+    pieces = zip(split(x, lengths, 0)[::-1], lengths, strict=True)
+    return [row for piece, rows in pieces for row in _unstacked(piece, rows)]
+
+
+def _stacked(rows: Sequence[Tensor]) -> Tensor:
+    dtype, shape = rows[-1].dtype, known_shape(rows[-1])
+    pieces = []
+    for start in range(0, len(rows), _MAX_ROWS):
+        # An early row has another dtype if it was made from a Python number in the first carry.
+        group = [cast(each, dtype) for each in rows[start : start + _MAX_ROWS]]
+        pieces.append(op("Pack", group, shape=None if shape is None else (len(group), *shape)))
+    return pieces[0] if len(pieces) == 1 else joined(pieces, 0, len(rows))
+
+
+def _no_rows(row: Handle) -> Tensor:
+    return filled([0, *(size or 0 for size in row.shape or ())], 0, row.dtype)
+
+
+def _trace_turn(
+    parent: Trace | None,
+    bounds: tuple[Size, Size],
+    step: Step,
+    carry: Tensors,
+    xs: Tensors,
+    reverse: bool,
+    device: Device,
+) -> Turn:
+    trace = Trace(parent)
+    count = trace.argument(device, dtypes.int64, ())
+    least, most = limits(bounds[0])[0], limits(bounds[1])[1] - 1
+    count.formula = formulas.only(formulas.Unknown(count.ref, least, most))
+    carried = [trace.argument(x.device, x.dtype, known_shape(x)) for x in carry]
+    rows = [trace.argument(x.device, x.dtype, (known_shape(x) or ())[1:]) for x in xs]
+    with scoped(handler=trace):
+        after, ys = step(wrap(count), list(map(wrap, carried)), list(map(wrap, rows)))
+        results = [trace.admit(each._handle.current(), device) for each in (*after, *ys)]
+    own = [count, *carried, *rows]
+    captures = free_handles(trace.nodes, results, own)
+    return Turn(Program([*own, *captures], trace.nodes, results), len(carry), len(xs), reverse)
+
+
+def _trace_whole(parent: Trace | None, turn: Turn, given: list[Handle], device: Device) -> _Whole:
+    trace = Trace(parent)
+    arguments = [trace.argument(each.device or device, each.dtype, each.shape) for each in given]
+    lower, upper = (
+        wrap(symbol) if handle.value is None else int(handle.value)
+        for handle, symbol in zip(given[:2], arguments, strict=False)
+    )
+    carry, xs, _ = turn.split(list(map(wrap, arguments[2:])))
+    captures = list(map(wrap, turn.captures))
+    with scoped(handler=trace, device=device):
+        length = larger(upper - lower, 0)
+
+        def advance(count: Tensor, carry: Tensors, outputs: Tensors) -> Any:
+            row = count if isinstance(lower, int) and lower == 0 else count - lower
+            carry, ys = turn.run(count, carry, [gathered(x, row, 0) for x in xs], captures)
+            outputs = [_with_row(*each, row) for each in zip(outputs, ys, strict=True)]
+            return count - 1 if turn.reverse else count + 1, carry, outputs
+
+        def goes_on(count: Tensor, *_: Any) -> Any:
+            return count >= lower if turn.reverse else count < upper
+
+        empty = [_room_for(each, length) for each in turn.ys]
+        first = upper - 1 if turn.reverse else lower
+        _, carry, outputs = while_loop(goes_on, advance, (first, carry, empty))
+        ys = [_finished(*each, length, turn.reverse) for each in zip(outputs, turn.ys, strict=True)]
+    results = [each._handle for each in (*carry, *ys)]
+    return _Whole([*arguments, *turn.captures], trace.nodes, results, turn)
+
+
+def _is_listed(row: Handle) -> bool:
+    """Rows go into one of TensorFlow's lists if no array can be made for them beforehand."""
+    return is_vague(row.shape) or row.dtype._kind in ("string", "opaque")
+
+
+def _room_for(row: Any, length: Size) -> Tensor:
+    if not _is_listed(row):
+        return filled([length, *row.shape], 0, row.dtype)
+    limit = cast(scalar(length), dtypes.int32)
+    return op("EmptyTensorList", _any_shape(), limit, shape=(), element_dtype=row.dtype)
+
+
+def _any_shape() -> Tensor:
+    return constant(-1, dtypes.int32)
+
+
+def _with_row(output: Tensor, y: Tensor, row: Tensor) -> Tensor:
+    if output.dtype is dtypes.variant:
+        return op("TensorListPushBack", output, y, shape=())
+    if 0 in (known_shape(y) or ()):
+        return output
+    return scattered(output, reshaped(row, [1, 1]), with_axis(y, 0))
+
+
+def _finished(output: Tensor, row: Handle, length: Size, reverse: bool) -> Tensor:
+    if not _is_listed(row):
+        return output
+    shape = None if row.shape is None else (*static([length]), *row.shape)
+    stack = op("TensorListStack", output, _any_shape(), shape=shape, element_dtype=row.dtype)
+    return sliced(stack, (Span(step=-1),)) if reverse else stack
+
+
+def _call(function: FunctionAttr, inputs: list[Handle]) -> Sequence[Handle]:
+    whole: _Whole = function.source
+    takes, gives = (tuple(each.dtype for each in side) for side in (inputs, whole.results))
+    attrs: dict[str, Any] = {"Tin": takes, "Tout": gives, "f": function}
+    gradient = counted_gradients.of_loop(run_loop, whole.turn, inputs)
+    signature = Signature(CALL, attrs, len(inputs), gives, gradient=gradient)
+    device = whole.nodes[-1].device
+    return dispatch(signature, inputs, [each.shape for each in whole.results], device)
+
+
+def _replay(signature: Signature, inputs: list[Handle]) -> Sequence[Handle]:
+    (whole,) = subprograms(signature)
+    assert isinstance(whole, _Whole)
+    # A gradient replays it with values in place of variables, and so needs another function.
+    takes_the_same = tuple(each.dtype for each in inputs) == signature.attrs["Tin"]
+    if current_trace() is not None and takes_the_same:
+        return _call(signature.attrs["f"], inputs)  # type: ignore[arg-type]
+    lower, upper, *rest = map(wrap, inputs)
+    carry, xs, captures = whole.turn.split(rest)
+    step = whole.turn.with_captures(captures)
+    bounds = position(lower), position(upper)
+    carry, ys = run_loop(*bounds, step, carry, xs, reverse=whole.turn.reverse)
+    return [each._handle for each in (*carry, *ys)]
+
+
+CONTROL_OPS[CALL] = _replay
