@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from teletensor._array.conversion import as_tensor
 from teletensor._array.layouts import elementwise, follow, keeping_order
 from teletensor._array.ops import beside, cast, constant, context_of, known_shape, op, signature_of
-from teletensor._array.promotion import OPERAND_TYPES, cached_scalar, operands
+from teletensor._array.promotion import OPERAND_TYPES, cached_scalar, operands, scalar_operand
 from teletensor._array.shapes import broadcast
-from teletensor._array.sizes import broadcast_op, needs_tiling
+from teletensor._array.sizes import MAX_BROADCAST_RANK, broadcast_op, needs_tiling
 from teletensor._core.convert import PYTHON_KINDS
 from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Handle, Shape
@@ -35,6 +37,7 @@ class _Function:
         self._kernels = {key: kernel for keys, kernel in kernels.items() for key in keys.split()}
         # What inputs of given dtypes and shapes need, where that is one op and no cast.
         self._plans: dict[tuple[Any, ...], tuple[Signature, tuple[Shape]]] = {}
+        self._signatures: dict[int, Signature] = {}  # The same, by the dtype's code alone.
 
     def _run(self, inputs: list[Tensor], dtype: DType) -> Tensor:
         if self._floating and dtype._kind in ("bool", "int", "uint"):
@@ -56,7 +59,8 @@ class _Function:
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()
         key = tuple(part for each in inputs for part in (dtype._code, known_shape(each)))
-        self._plans[key] = (signature_of(kernel, (dtype._code,) * len(inputs)), (shape,))
+        signature = signature_of(kernel, (dtype._code,) * len(inputs))
+        self._plans[key], self._signatures[dtype._code] = (signature, (shape,)), signature
         return op(kernel, *inputs, shape=shape)
 
 
@@ -64,9 +68,9 @@ class Unary(_Function):
     def apply(self, x: Any) -> Tensor:
         if isinstance(x, Tensor):
             handle = x._handle
-            if plan := self._plans.get((handle.dtype._code, handle.shape)):
+            if signature := self._signatures.get(handle.dtype._code):
                 result = _new(Tensor)
-                result._handle = dispatch(plan[0], (handle,), plan[1])[0]
+                result._handle = dispatch(signature, (handle,), (handle.shape,))[0]
                 return follow(result, elementwise, x) if x._permuted else result
         x = as_tensor(x)
         return keeping_order(self._run([x], x.dtype), x)
@@ -89,7 +93,7 @@ class Binary(_Function):
         self.reflected = self._make_operator(swap=True)
 
     def _make_operator(self, *, swap: bool) -> Callable[[Tensor, Any], Any]:
-        plans, general = self._plans, self._general
+        plans, signatures, general = self._plans, self._signatures, self._general
 
         def operator(self: Tensor, other: Any) -> Any:
             first = self._handle
@@ -100,15 +104,23 @@ class Binary(_Function):
                 permuted |= other._permuted
             elif type(other) in PYTHON_KINDS:
                 second = cached_scalar(other, first.dtype)
+            elif isinstance(other, np.number):
+                second = scalar_operand(other, first.dtype)
             elif not isinstance(other, OPERAND_TYPES):
                 return NotImplemented
-            if second is not None:
+            if second is not None and second.dtype is first.dtype:
                 if swap:
                     first, second = second, first
-                plan = plans.get((first.dtype._code, first.shape, second.dtype._code, second.shape))
-                if plan is not None:
+                code, left, right = first.dtype._code, first.shape, second.shape
+                if right == () or (left == right and left and len(left) <= MAX_BROADCAST_RANK):
+                    signature, shapes = signatures.get(code), (left,)
+                elif left == ():
+                    signature, shapes = signatures.get(code), (right,)
+                else:
+                    signature, shapes = plans.get((code, left, code, right), (None, (None,)))
+                if signature is not None:
                     result = _new(Tensor)
-                    result._handle = dispatch(plan[0], (first, second), plan[1])[0]
+                    result._handle = dispatch(signature, (first, second), shapes)[0]
                     return follow(result, elementwise, self, other) if permuted else result
             return general(other, self) if swap else general(self, other)
 

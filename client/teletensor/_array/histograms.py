@@ -14,6 +14,7 @@ from teletensor._array.shapes import incompatible, integer, within_limit
 from teletensor._array.sizes import Size, flattened, iota, scalar, sizes, static
 from teletensor._array.slicing import along, gathered
 from teletensor._array.sorting import searchsorted
+from teletensor._array.worker_ops import worker_op
 from teletensor._core.convert import leaf_types
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
@@ -117,7 +118,12 @@ def _count_in_equal_bins(values: Tensor, edges: Tensor, weights: Tensor | None) 
 
     All three are vectors. The edges are evenly spaced floats, and values are cast to their dtype.
     """
-    values, bins = cast(values, edges.dtype), len(edges) - 1
+    bins, dtype = len(edges) - 1, dtypes.int64 if weights is None else weights.dtype
+    if dtype._in_numpy and dtype is not dtypes.bfloat16:
+        inputs = [values, edges] if weights is None else [values, edges, weights]
+        if (totals := worker_op("Histogram", *inputs, shape=(bins,), dtype=dtype)) is not None:
+            return totals
+    values = cast(values, edges.dtype)
     first, last = (cast(edges[end], dtypes.float64) for end in (0, -1))
     share = (cast(values, dtypes.float64) - first) / (last - first)
     guess = cast(share * bins, dtypes.int32).clip(0, bins - 1)

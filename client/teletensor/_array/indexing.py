@@ -180,7 +180,7 @@ def _in_numpy(key: BasicKey) -> tuple[Any, ...]:
 def slice_view(x: Tensor, key: BasicKey) -> Tensor:
     if slicing.result_shape(known_shape(x), key) == () and ... not in key:
         return sliced(x, key)  # NumPy gives a scalar here, which is what lets elements be swapped.
-    cut = Cut(lambda whole: sliced(whole, key), lambda whole, part: _replace(whole, key, part))
+    cut = Cut(lambda whole: sliced(whole, key), lambda whole, part: replaced(whole, key, part))
     return view(x, cut, lambda array: array[_in_numpy(key)])
 
 
@@ -188,7 +188,7 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
     items, arrays = _read_key(key)
     statement = statement_ended_by(x, key, value)
     x = x._here("index", value)
-    store = _scatter if arrays else _replace
+    store = _scatter if arrays else replaced
     with beside("index", x):
         if statement is not None and (operate := statement.operate) and is_shared(base_of(x)):
             if base_of(value) is not base_of(x):  # Through a view, the operator has done it all.
@@ -229,7 +229,8 @@ def _fitted(value: Tensor, target: Shape) -> Tensor:
     return value
 
 
-def _replace(x: Tensor, key: BasicKey, value: Tensor) -> Tensor:
+def replaced(x: Tensor, key: BasicKey, value: Tensor) -> Tensor:
+    """`x` with `value` in place of `x[key]`."""
     target = slicing.result_shape(known_shape(x), key)
     value = _fitted(value, target)
     if target is not None and 0 in target:
@@ -341,7 +342,7 @@ def _scatter(x: Tensor, key: Key, value: Tensor) -> Tensor:
     if _has_window(key):
         if not slicing.fits_kernel(x, key):
             key = _with_known_bounds(key)
-            return (_scatter if _has_tensor(key) else _replace)(x, key, value)
+            return (_scatter if _has_tensor(key) else replaced)(x, key, value)
         windows, rest = dynamic_slices.windows_apart(key, x.ndim, _axes_used)
         return _scatter(x, windows, _scatter(_gather(x, windows), rest, value))
     # The kernel refuses a tensor that is empty, as one of unknown size may turn out to be.
@@ -357,7 +358,7 @@ def _scatter(x: Tensor, key: Key, value: Tensor) -> Tensor:
     value = _fitted(value, (*rest[:place], count, *rest[place:]))
     value = reshaped(value, [1] * (len(rest) + 1 - value.ndim) + sizes(value))
     part = masks.with_selected(part, mask, axis, moved(value, place, 0))
-    return _replace(x, basic, part) if basic else part
+    return replaced(x, basic, part) if basic else part
 
 
 def from_front(indices: Tensor, axis: int, size: Size, *, checked: bool = False) -> Tensor:

@@ -28,6 +28,7 @@ from teletensor._array.sizes import (
     with_axis,
 )
 from teletensor._array.slicing import gathered
+from teletensor._array.worker_ops import worker_op
 from teletensor._core.handle import literal
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._wire import dtypes
@@ -107,6 +108,11 @@ def _true_count(mask: Tensor) -> int | None:
 
 def selected(x: Tensor, mask: Tensor, axis: int) -> Tensor:
     """What a `checked` mask selects, with one axis in place of those that it covers."""
+    if (
+        axis == 0
+        and (part := worker_op("Mask", x, mask, shape=selected_shape(x, mask, 0))) is not None
+    ):
+        return part
     x, mask = _merged(x, mask, axis), _flat(mask)
     lengths = _piece_lengths(x, axis)
     if not lengths:
@@ -131,6 +137,11 @@ def with_selected(x: Tensor, mask: Tensor, axis: int, value: Tensor) -> Tensor:
         value = reshaped(value, [*own[:axis], *[1] * mask.ndim, *own[axis + 1 :]])
         result = select(reshaped(mask, [*sizes(mask), *[1] * after]), value, x)
         return reshaped(result, dims)  # An error, if `value` has made it larger.
+    if (
+        axis == 0
+        and (whole := worker_op("WriteMask", x, mask, value, shape=known_shape(x))) is not None
+    ):
+        return whole
     rows = moved(_merged(x, mask, axis), axis, 0)
     rows = _with_rows(rows, _flat(mask), value)
     return reshaped(moved(rows, 0, axis), dims)

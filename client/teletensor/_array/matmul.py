@@ -8,6 +8,7 @@ from teletensor._array.pieces import summed
 from teletensor._array.promotion import check_numeric, operands, widened
 from teletensor._array.shapes import broadcast, differ
 from teletensor._array.sizes import broadcast_op, shape_vector
+from teletensor._array.worker_ops import worker_op
 from teletensor._core.handle import Dims
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
@@ -15,10 +16,19 @@ from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import InvalidArgumentError
 
 _LONG_VECTOR = 4096
+_IN_BLAS = {
+    each._code for each in (dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
+}
 
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """The matrix product. A 1-D operand is a vector, and leading axes broadcast."""
+    if (
+        isinstance(x1, Tensor)
+        and isinstance(x2, Tensor)
+        and (product := _in_one_op(x1, x2)) is not None
+    ):
+        return product
     (a, b), dtype = operands("matmul", x1, x2)
     check_numeric("matmul", dtype)
     native = dtype._kind in ("float", "complex") or dtype in (dtypes.int32, dtypes.int64)
@@ -49,6 +59,17 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
         if dropped:
             product = op("Squeeze", product, shape=shape, squeeze_dims=tuple(dropped))
         return cast(product, dtype)
+
+
+def _in_one_op(a: Tensor, b: Tensor) -> Tensor | None:
+    first, second = a._handle, b._handle
+    left, right = first.shape, second.shape
+    if not (left and right and first.dtype is second.dtype and first.dtype._code in _IN_BLAS):
+        return None
+    if len(left) == len(right) == 1:
+        is_short = left == right and left[0] is not None and left[0] < _LONG_VECTOR
+        return worker_op("MatMul", a, b, shape=()) if is_short else None
+    return worker_op("MatMul", a, b, shape=_product_shape(left, right))
 
 
 def _are_long(left: Any, right: Any) -> bool:

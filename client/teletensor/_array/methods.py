@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from teletensor._array import (
+    basic_indexing,
     buffers,
     contractions,
     data_types,
@@ -98,8 +99,8 @@ def install() -> None:
         "__array_ufunc__": ufuncs.apply_ufunc,
         "__dlpack__": buffers.to_dlpack,
         "__dlpack_device__": lambda self: buffers.DLPACK_CPU,
-        "__getitem__": indexing.get_item,
-        "__setitem__": indexing.set_item,
+        "__getitem__": basic_indexing.get_item,
+        "__setitem__": basic_indexing.set_item,
         "__len__": _length,
         "__iter__": _iterate,
         "__contains__": lambda self, value: bool(reductions.any(self == value)),

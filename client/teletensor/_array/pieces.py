@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from teletensor._array.ops import constant, known_shape, op, ops
 from teletensor._array.sizes import Size, static, vector
+from teletensor._array.worker_ops import is_planned
 from teletensor._core.scope import current_scope
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
@@ -44,6 +45,8 @@ def summed(sum_of: Callable[..., Tensor], *inputs: Tensor, over_rows: bool) -> T
     """
     x = inputs[0]._handle
     if x.known_bytes < _LARGE_ELEMENTS * x.dtype.itemsize or not x.shape or goes_to_xla():
+        return sum_of(*inputs)
+    if is_planned(inputs[0]):
         return sum_of(*inputs)
     rows = x.shape[0] or 0
     piece = -(-rows // _PIECES_OF_A_SUM)

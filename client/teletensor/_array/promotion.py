@@ -133,6 +133,13 @@ def cached_scalar(value: Any, dtype: DType) -> Handle | None:
     return handle
 
 
+def scalar_operand(value: Any, dtype: DType) -> Handle | None:
+    """The same for any value. A NumPy scalar counts as the Python number that it holds."""
+    if isinstance(value, np.number):
+        value = value.item()
+    return cached_scalar(value, dtype) if type(value) in PYTHON_KINDS else None
+
+
 def operands(name: str, *values: Any) -> tuple[list[Tensor], DType]:
     """`values` as tensors, and the dtype that they meet in. They are not cast to it."""
     if all(isinstance(value, Tensor) for value in values):

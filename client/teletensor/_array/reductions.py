@@ -137,13 +137,18 @@ def _variance(
 ) -> Tensor:
     if correction and ddof:
         raise InvalidArgumentError(f"{name}: correction and ddof are one argument; give either")
-    x, wanted = for_statistics(name, as_tensor(x))
-    centred = x - _reduce(name, "Mean", x, axis, keepdims=True)
+    given = as_tensor(x)
+    # Each pass widens the input anew and keeps nothing of it, so that a worker can fuse the pass.
+    x, wanted = for_statistics(name, given)
+    middle = _reduce(name, "Mean", x, axis, keepdims=True)
+    x = for_statistics(name, given)[0] - middle
+    error = _reduce(name, "Mean", x, axis, keepdims)
+    result = _reduce(name, "Mean", _squared(x), axis, keepdims)
+    x = given
     # The mean was rounded, which adds the square of its error. Without this, equal values would
     # not always have a variance of 0.
-    excess = _squared(_reduce(name, "Mean", centred, axis, keepdims))
+    excess = _squared(error)
     excess = select(excess < math.inf, op("StopGradient", excess, shape=known_shape(excess)), 0)
-    result = _reduce(name, "Mean", _squared(centred), axis, keepdims)
     result = elementwise.maximum(result - excess, 0)
     if correction or ddof:
         size = _reduced_count(name, x, axis)

@@ -6,7 +6,7 @@ from teletensor._array.layouts import Strided, layout_of
 from teletensor._array.ops import known_shape, op
 from teletensor._array.rearranging import reshape
 from teletensor._array.sizes import shape_vector
-from teletensor._array.views import Cut, View, _Path, base_of
+from teletensor._array.views import Cut, View, _Path, base_of, views_of
 from teletensor._array.writes import writer_of
 from teletensor._core.dispatch import VariableHandle
 from teletensor._core.scope import DeviceScope, current_scope
@@ -46,9 +46,8 @@ def _keep_views(base: Tensor) -> None:
         lambda whole: op("Reshape", whole, dims, shape=shape),
         lambda whole, part: op("Reshape", part, shape_vector(whole), shape=known_shape(whole)),
     )
-    for each in list(base._views.values()):
-        if isinstance(each, View) and base_of(each) is base:
-            path = None
-            for cut in (back, *each._cuts()):
-                path = _Path(cut, path)
-            each._path = path
+    for each in views_of(base):
+        path = None
+        for cut in (back, *each._cuts()):
+            path = _Path(cut, path)
+        each._path = path

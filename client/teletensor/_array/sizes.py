@@ -17,7 +17,7 @@ from teletensor._wire.dtypes import DType
 
 Size = Any  # An int or a Tensor. The union would need a cast at every `+`.
 
-_MAX_BROADCAST_RANK = 5  # Of TensorFlow's broadcasting kernels.
+MAX_BROADCAST_RANK = 5  # Of TensorFlow's broadcasting kernels.
 
 
 def sizes(x: Tensor) -> list[Size]:
@@ -119,7 +119,7 @@ def expanded(x: Tensor, dims: Sequence[Size]) -> Tensor:
     shape, own = static(dims), known_shape(x)
     if shape == own and None not in shape:
         return x
-    if len(dims) <= _MAX_BROADCAST_RANK or own is None:
+    if len(dims) <= MAX_BROADCAST_RANK or own is None:
         return op("BroadcastTo", x, vector(dims), shape=shape)
     padded = [1] * (len(dims) - len(own)) + sizes(x)
     times = [wanted // larger(size, 1) for size, wanted in zip(padded, dims, strict=True)]
@@ -140,7 +140,7 @@ def common_sizes(name: str, tensors: Sequence[Tensor]) -> list[Size]:
 
 
 def needs_tiling(inputs: Sequence[Tensor], shape: Shape) -> bool:
-    if shape is None or len(shape) <= _MAX_BROADCAST_RANK or len(inputs) == 1:
+    if shape is None or len(shape) <= MAX_BROADCAST_RANK or len(inputs) == 1:
         return False
     return None in shape or any(known_shape(each) not in (shape, ()) for each in inputs)
 

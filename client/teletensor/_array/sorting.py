@@ -27,6 +27,7 @@ from teletensor._array.sizes import (
     with_axis,
 )
 from teletensor._array.slicing import along, gathered, head
+from teletensor._array.worker_ops import worker_op, worker_ops
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError
@@ -72,10 +73,20 @@ def _order(rows: Tensor, descending: bool) -> Tensor:
     return ops("TopKV2", keys, scalar(sizes(rows)[1]), shapes=shapes, index_type=dtypes.int64)[1]
 
 
+def _sorts_in_numpy(x: Tensor) -> bool:
+    return x.dtype._kind in ("bool", "int", "uint", "float") and x.dtype is not dtypes.bfloat16
+
+
 def _sort(name: str, x: Tensor, axis: int | None, descending: bool) -> Tensor:
     x = flattened(as_tensor(x)) if axis is None else as_tensor(x)
     check_numeric(name, x.dtype)
     axis = read_axis(name, axis or 0, x.ndim)
+    if _sorts_in_numpy(x):
+        kernel, dtype = ("ArgSort", dtypes.int64) if name == "argsort" else ("Sort", x.dtype)
+        numbers = (axis, int(bool(descending)))
+        made = worker_op(kernel, x, shape=known_shape(x), dtype=dtype, numbers=numbers)
+        if made is not None:
+            return made
     x = moved(x, axis, -1)
     dims = sizes(x)
     rows = reshaped(x, [math.prod(dims[:-1]), dims[-1]])
@@ -176,15 +187,26 @@ class _Groups:
         return reductions.diff(self._starts, append=vector([self._size]))
 
 
+def _counted(x: Tensor) -> UniqueCountsResult | None:
+    """In one op, if the worker has it."""
+    x = as_tensor(x)
+    if not _sorts_in_numpy(x):
+        return None
+    made = worker_ops("UniqueCounts", x, [(None,), (None,)], (x.dtype, dtypes.int64))
+    return None if made is None else UniqueCountsResult(*made)
+
+
 @composite
 def unique_values(x: Tensor, /) -> Tensor:
     """The distinct elements, sorted. Each NaN is distinct."""
-    return _Groups(x).values
+    return (_counted(x) or _Groups(x)).values
 
 
 @composite
 def unique_counts(x: Tensor, /) -> UniqueCountsResult:
     """`unique_values`, and how often each occurs."""
+    if counted := _counted(x):
+        return counted
     groups = _Groups(x)
     return UniqueCountsResult(groups.values, groups.counts())
 

@@ -1,18 +1,18 @@
 """Views: tensors that follow the one they were cut from, and write through to it.
 
-The worker knows nothing of them. A view holds the value of its cut, and makes it again when its
-base has been written to.
+A view holds the value of its cut, and makes it again when it is next read after its base has been
+written to. On a CPU that value is in the base's memory, so making it copies nothing.
 """
 
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from teletensor._array.layouts import Strided, layout_of
 from teletensor._core import restorations
+from teletensor._core.device import Device
 from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Handle, Symbol
 from teletensor._core.restorations import is_outdated
@@ -20,10 +20,11 @@ from teletensor._core.scope import current_scope, scoped
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, as_array, move, wrap
 from teletensor._wire.codec import Array
-from teletensor._wire.dtypes import DType
+from teletensor._wire.dtypes import NUMERIC_KINDS, DType
 
-_NUMBERS = ("bool", "int", "uint", "float", "complex")
-_first_view = threading.Lock()
+# A worker copies a smaller part. A larger one shares its base's memory, and holds up writes to it.
+_SHARING_BYTES = 16 << 10
+_new = object.__new__
 
 
 class Cut(NamedTuple):
@@ -33,10 +34,21 @@ class Cut(NamedTuple):
     contiguous: bool = False  # It is one stretch of a row-major whole, though of unknown size.
 
 
+class AnyCut(Protocol):
+    @property
+    def risky(self) -> bool: ...
+    @property
+    def contiguous(self) -> bool: ...
+    @property
+    def read(self) -> Callable[[Tensor], Tensor]: ...
+    @property
+    def write(self) -> Callable[[Tensor, Tensor], Tensor]: ...
+
+
 class _Path(NamedTuple):
     """The cuts from the base to a view. It holds none of the values in between."""
 
-    cut: Cut
+    cut: AnyCut
     before: "_Path | None"
 
 
@@ -47,7 +59,7 @@ class View(Strided):
     _path: _Path | None
     # Its value, and the base's that it was cut from. They are one field, so that threads that
     # race to set them cannot pair an old value with a new source.
-    _held: tuple[Handle, "weakref.ref[Handle]"]
+    _held: tuple[Handle, Callable[[], Handle | None]]
 
     @property
     def _handle(self) -> Handle:
@@ -64,17 +76,24 @@ class View(Strided):
         """Call it once the base has the matching value."""
         self._held = value, weakref.ref(value if self._base is None else self._base._handle)
 
+    def let_go(self) -> None:
+        """Drops its value, which is out of date. That lets the worker reuse the memory."""
+        self._held = _stand_in(self._held[0].device), _nothing
+
     def copy(self) -> Tensor:
         """A tensor with the same value, which lets go of the base and its memory."""
         handle, base = self._handle, self._base
         is_whole = base is not None and 0 < handle.known_bytes == base._handle.known_bytes
-        if is_whole or not self.device._runs_ops or handle.dtype._kind not in _NUMBERS:
+        if is_whole or not self.device._runs_ops or handle.dtype._kind not in NUMERIC_KINDS:
             return super().copy()
         (made,) = dispatch(_snapshot(handle.dtype), (handle,), (handle.shape,), self.device)
         return as_array(wrap(made))
 
     def _cut_again(self, current: Handle) -> Handle:
         old, handler = self._held[0], current_scope().handler
+        assert self._base is not None
+        # A tape must see the cut as if it had been made at the write.
+        handler = getattr(getattr(self._base, "_writer", None), "handler", None) or handler
         # A trace that merely reads a real view must not leave a symbol in it.
         if handler is not None and handler.tracing and not isinstance(old, Symbol):
             handler = handler if isinstance(current, Symbol) else None
@@ -82,14 +101,26 @@ class View(Strided):
         with scoped(device=old.device, handler=handler):
             value = move(read_through(wrap(current), self._cuts())._handle, old.device)
         self._held = value, weakref.ref(current)
+        _note_if_large(self, self._base, value)
         return value
 
-    def _cuts(self) -> list[Cut]:
+    def _cuts(self) -> list[AnyCut]:
         cuts, path = [], self._path
         while path is not None:
             cuts.append(path.cut)
             path = path.before
         return cuts[::-1]
+
+
+def _nothing() -> None:
+    return None
+
+
+def _stand_in(device: Device | None) -> Handle:
+    """All that a view has to remember of a value that it has let go of."""
+    handle = _new(Handle)
+    handle.device = device
+    return handle
 
 
 @cache
@@ -98,14 +129,14 @@ def _snapshot(dtype: DType) -> Signature:
     return Signature("Snapshot", {"T": dtype}, 1, (dtype,), gradient=lambda _, gradient: [gradient])
 
 
-def read_through(whole: Tensor, cuts: list[Cut]) -> Tensor:
+def read_through(whole: Tensor, cuts: list[AnyCut]) -> Tensor:
     """The part that `cuts` lead to."""
     for cut in cuts:
         whole = cut.read(whole)
     return whole
 
 
-def write_through(whole: Tensor, cuts: list[Cut], part: Tensor) -> Tensor:
+def write_through(whole: Tensor, cuts: list[AnyCut], part: Tensor) -> Tensor:
     """`whole`, with `part` in place of what `cuts` lead to."""
     wholes = [whole]
     for cut in cuts[:-1]:
@@ -152,15 +183,61 @@ def view(
     else:
         result._base, result._path = x, _Path(cut, None)
     result._held = value, source
-    if not hasattr(result._base, "_views"):
-        with _first_view:
-            result._base._views = getattr(result._base, "_views", weakref.WeakValueDictionary())
-    result._base._views[id(result)] = result
+    _register(result, result._base, value)
     return result
 
 
-def cut_views_again(base: Tensor) -> None:
-    """Brings the views of `base` up to date now, and not when they are next read."""
-    for reference in base._views.valuerefs() if hasattr(base, "_views") else ():
-        if (each := reference()) is not None:
-            each._handle  # noqa: B018
+def boxed_view(
+    x: Tensor, cut: AnyCut, key: Any, value: Handle, source: Handle, *, replaces_last: bool
+) -> Tensor:
+    """`x[key]`, which has the `value` that was cut while the base had `source`.
+
+    With `replaces_last`, `cut` does the work of the last cut of `x` too.
+    """
+    result = _new(View)
+    layout = layout_of(x)
+    result._layout = None if layout is None else layout[key]
+    result._permuted = x._permuted
+    if type(x) is View and x._base is not None and x._path is not None:
+        result._base = base = x._base
+        result._path = _Path(cut, x._path.before if replaces_last else x._path)
+    else:
+        result._base, result._path = base, _ = x, _Path(cut, None)
+    result._held = value, weakref.ref(source)
+    _register(result, base, value)
+    return result
+
+
+def _register(made: View, base: Tensor, value: Handle) -> None:
+    if not hasattr(base, "_views"):
+        base._views, base._large_views = set(), set()
+    base._views.add(_Member(made, base._views.discard))
+    _note_if_large(made, base, value)
+
+
+def _note_if_large(made: View, base: Tensor, value: Handle) -> None:
+    size = value.dtype.itemsize
+    for length in value.shape or ():
+        size *= _SHARING_BYTES + 1 if length is None else length
+    if size > _SHARING_BYTES and not isinstance(value, Symbol):
+        base._large_views.add(_Member(made, base._large_views.discard))
+
+
+class _Member(weakref.ref[View]):
+    """A view in a set. A plain weak reference would compare the views' elements."""
+
+    __slots__ = ()
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+def views_of(base: Tensor) -> list[View]:
+    found = (each() for each in list(getattr(base, "_views", ())))
+    return [each for each in found if each is not None and each._base is base]
+
+
+def free_old_views(base: Tensor) -> None:
+    """After a write. Otherwise the worker would have to keep the old value for them."""
+    large = getattr(base, "_large_views", None)
+    while large:
+        if (each := large.pop()()) is not None and each._base is base:
+            each.let_go()

@@ -13,9 +13,16 @@ from teletensor._array.ops import op, ops
 from teletensor._array.pieces import goes_to_xla
 from teletensor._array.sizes import filled, sizes
 from teletensor._array.updates import InPlace, own_copy
-from teletensor._array.views import Cut, View, base_of, cut_views_again, read_through, write_through
+from teletensor._array.views import (
+    AnyCut,
+    View,
+    base_of,
+    free_old_views,
+    read_through,
+    write_through,
+)
 from teletensor._core.device import Device
-from teletensor._core.dispatch import VariableHandle
+from teletensor._core.dispatch import Handler, VariableHandle
 from teletensor._core.handle import SMALL_BYTES, Handle, Symbol
 from teletensor._core.scope import DeviceScope, current_scope
 from teletensor._core.tensor import Tensor, move, wrap
@@ -28,7 +35,7 @@ Change = Callable[[Tensor], Tensor]  # From a tensor's old value to its new one.
 class Writer:
     """What the writes to one base have in common."""
 
-    __slots__ = ("guarded", "lock")
+    __slots__ = ("guarded", "handler", "lock")
 
     # Queues some steps as a single op on a device. The package `_tracing` sets it.
     as_one_op: Callable[[Device, Callable[[], object]], None]
@@ -37,6 +44,7 @@ class Writer:
         # Two threads that start from the same old value would each undo the other's write.
         self.lock = threading.RLock()
         self.guarded = False  # A write to it may have failed, so the worker must know of the next.
+        self.handler: Handler | None = None  # As it was at the last write.
 
 
 _first_write = threading.Lock()
@@ -80,31 +88,54 @@ def perform(x: Tensor, write: Write) -> None:
             _write_tensor(x, base, write, writer)
 
 
-def _cuts_to(x: Tensor, base: Tensor) -> list[Cut]:
+def _cuts_to(x: Tensor, base: Tensor) -> list[AnyCut]:
     return [] if x is base else cast(View, x)._cuts()
 
 
+def write_directly(
+    base: Tensor, change: Callable[[Handle], Handle | None], operand: Handle
+) -> bool:
+    """A write that is one op, if `change` can queue it. Returns whether it did."""
+    writer = writer_of(base)
+    with writer.lock:
+        old, began = base._handle, new_id()
+        if (new := change(old)) is None:
+            return False
+        if writer.guarded or old.known_bytes > SMALL_BYTES:
+            writer.guarded = True
+            cast(Device, new.device)._guard_write(old, new, operand, began)
+        base._handle, writer.handler = new, None
+        free_old_views(base)
+    return True
+
+
 def _write_tensor(x: Tensor, base: Tensor, write: Write, writer: Writer) -> None:
-    old, handler, began = base._handle, current_scope().handler, new_id()
+    scope = current_scope()
+    old, handler, began = base._handle, scope.handler, new_id()
     if handler is not None:
         handler.check_write(old)
     new = part = move(write.change(x)._handle, x.device)
     cuts = _cuts_to(x, base)
     if cuts:
         home = base.device
-        with DeviceScope(home if home._runs_ops else part.device):
+        if scope.device is None and part.device is home:
             new = move(write_through(wrap(old), cuts, wrap(part))._handle, home)
+        else:
+            with DeviceScope(home if home._runs_ops else part.device):
+                new = move(write_through(wrap(old), cuts, wrap(part))._handle, home)
     # Memory is never refused for a small tensor, and telling the worker costs as much as an op.
     is_risky = write.risky or (cuts and any(cut.risky for cut in cuts))
     if writer.guarded or is_risky or not 0 < old.known_bytes <= SMALL_BYTES:
         writer.guarded = True
         write.guard(old, new, began)
     base._handle = new
+    writer.handler = None if handler is None else handler.as_it_is_now()
     if cuts:
         x._handle = part
     if handler is not None:
         handler.note_write(old, new, part)
-        cut_views_again(base)  # A tape must see the new cuts while it is recording.
+    else:
+        free_old_views(base)
 
 
 def _write_variable(x: Tensor, variable: Tensor, write: Write) -> None:

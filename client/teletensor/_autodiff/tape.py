@@ -37,7 +37,32 @@ class _Recording(Handler):
         device: Device | str | None,
     ) -> Sequence[Handle]:
         outputs = super().run(signature, inputs, shapes, device)
-        self._tape._note(signature, inputs, outputs)
+        if not self._tape._paused:
+            self._tape._note(signature, inputs, outputs)
+        return outputs
+
+    def as_it_is_now(self) -> Handler:
+        outer = None if self.outer is None else self.outer.as_it_is_now()
+        return _LateRecording(outer, None if self._tape._paused else weakref.ref(self._tape))
+
+
+class _LateRecording(Handler):
+    """For an op that belongs at an earlier moment: a view's cut of what was written then."""
+
+    def __init__(self, outer: Handler | None, tape: "weakref.ref[GradientTape] | None") -> None:
+        super().__init__(outer)
+        self._tape = tape
+
+    def run(
+        self,
+        signature: Signature,
+        inputs: Sequence[Handle],
+        shapes: Sequence[Shape],
+        device: Device | str | None,
+    ) -> Sequence[Handle]:
+        outputs = super().run(signature, inputs, shapes, device)
+        if self._tape is not None and (tape := self._tape()) is not None:
+            tape._note(signature, inputs, outputs)
         return outputs
 
 
@@ -85,7 +110,7 @@ class GradientTape(Block):
     def _note(
         self, signature: Signature, inputs: Sequence[Handle], outputs: Sequence[Handle]
     ) -> None:
-        if self._paused or self._used:
+        if self._used:
             return
         watched = self._watched
         wanted = tuple(
@@ -110,7 +135,8 @@ class GradientTape(Block):
             raise FailedPreconditionError(
                 "gradient was already called on this tape; use GradientTape(persistent=True)"
             )
-        targets = _tensors("gradient: the target", target)
+        # Reading a view's handle may record its cut.
+        targets = [each for each in _tensors("gradient: the target", target) if each._handle]
         wanted = set(map(self._ref_of, _tensors("gradient: a source", sources)))
         weights = [None] * len(targets)
         if output_gradients is not None:

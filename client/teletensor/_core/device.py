@@ -59,6 +59,7 @@ class Device:
     _runs_ops = True
     _is_custom = False
     _removed = False
+    _has_array_ops = False  # Those that a worker has besides TensorFlow's.
 
     def __init__(self, context: Backend, name: str) -> None:
         self._context = context
@@ -73,6 +74,17 @@ class Device:
     def _execute(
         self, executor: Any, signature: Signature, inputs: Sequence[Handle], shapes: Sequence[Shape]
     ) -> Sequence[Handle]:
+        raise NotImplementedError
+
+    def _execute_one(
+        self,
+        executor: Any,
+        signature: Signature,
+        inputs: Sequence[Handle],
+        shape: Shape,
+        numbers: Sequence[int],
+    ) -> Handle:
+        """For an array op with one result. Its inputs are on this device, or are constants."""
         raise NotImplementedError
 
     def _put(self, executor: Any, array: Array, dtype: DType) -> Handle:

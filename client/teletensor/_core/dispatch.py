@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from teletensor._core.device import Backend, Device
-from teletensor._core.handle import Handle, Shape
+from teletensor._core.handle import Constant, Handle, Shape, Symbol
 from teletensor._core.scope import check_device_type, current_scope, default_context
 from teletensor._core.signature import Signature
 from teletensor._wire import dtypes
@@ -35,6 +35,10 @@ class Handler:
         """Raises unless the tensor with this handle may be given a new value."""
         if self.outer is not None:
             self.outer.check_write(handle)
+
+    def as_it_is_now(self) -> "Handler":
+        """A handler that will take an op later as this one would now."""
+        return self
 
     def note_write(self, old: Handle, new: Handle, part: Handle) -> None:
         """A tensor went from `old` to `new`, through a view or itself, whose value is `part`."""
@@ -105,6 +109,36 @@ def dispatch(
     ):
         shared = place(signature.op, inputs, device)
     return shared._execute(scope.executor, signature, inputs, shapes)
+
+
+def direct_device(inputs: Sequence[Handle]) -> Device | None:
+    """The device that an op on `inputs` would go straight to, if that has the array ops."""
+    scope, device = current_scope(), inputs[0].device
+    if scope.handler is not None or device is None or not device._has_array_ops:
+        return None
+    for handle in inputs:
+        kind = type(handle)
+        if (handle.device is not device and kind is not Constant) or kind is Symbol:
+            return None
+        if kind is VariableHandle and _is_packed(handle):
+            return None
+    wanted = scope.device
+    if wanted is None or wanted is device or resolve(wanted, device._context) is device:
+        return device
+    return None
+
+
+def dispatch_direct(
+    signature: Signature | None, inputs: Sequence[Handle], shape: Shape, numbers: Sequence[int]
+) -> Handle | None:
+    """Queues one of a worker's own array ops. None if it cannot, or there is no `signature`."""
+    if signature is None or (device := direct_device(inputs)) is None:
+        return None
+    for handle in inputs:
+        if type(handle) is VariableHandle:
+            inputs = [each.current() for each in inputs]
+            break
+    return device._execute_one(current_scope().executor, signature, inputs, shape, numbers)
 
 
 def place(op: str, inputs: Sequence[Handle], wanted: Device | str | None) -> Device:

@@ -33,6 +33,7 @@ class Signature:
         effect: bool = False,
         gradient: Any = None,
         driver: Driver | None = None,
+        immediates: int = 0,
     ) -> None:
         self.op = op
         self.attrs = attrs
@@ -47,5 +48,6 @@ class Signature:
             inputs=inputs,
             outputs=len(outputs),
             effect=effect,
+            immediates=immediates,
         )
         check_signature(self.message)

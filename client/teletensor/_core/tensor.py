@@ -4,7 +4,6 @@ import math
 from collections.abc import Generator
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -34,11 +33,20 @@ class Tensor(TensorApi):
     Operations on it are queued and return at once. `.numpy()` waits for its value.
     """
 
-    __slots__ = ("__weakref__", "_handle", "_is_array", "_statement", "_views", "_writer")
+    __slots__ = (
+        "__weakref__",
+        "_handle",
+        "_is_array",
+        "_large_views",
+        "_statement",
+        "_views",
+        "_writer",
+    )
 
     _handle: Handle
     _is_array: bool  # Set if it was made as an array. Other 0-d tensors act as NumPy's scalars.
-    _views: "WeakValueDictionary[int, Tensor]"  # Set once it has had one.
+    _views: set[Any]  # Weak references. Set once it has had one.
+    _large_views: set[Any]  # Those whose values share its memory.
     _writer: Any  # Set once it has been written to.
     _statement: Any  # Set on what may become `x[key] += y`; see `_array/augmented.py`.
     _permuted = False  # Whether NumPy might not hold it in row-major order.

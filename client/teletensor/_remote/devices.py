@@ -31,7 +31,7 @@ from teletensor._wire.errors import (
     InvalidArgumentError,
     ResourceExhaustedError,
 )
-from teletensor._wire.protocol import CHUNK_BYTES, UNDOES_WRITES
+from teletensor._wire.protocol import CHUNK_BYTES, HAS_ARRAY_OPS, UNDOES_WRITES
 
 if TYPE_CHECKING:
     from teletensor._remote.context import Context
@@ -82,6 +82,9 @@ class RemoteDevice(Device):
         self._index = index
         self._local_name = name.partition("/device:")[2]
         self._default_lane = context._executor._lane(worker)
+        self._has_array_ops = "CPU" in self._local_name and (
+            worker.link.opened.version >= HAS_ARRAY_OPS
+        )
 
     def _execute(
         self,
@@ -89,6 +92,7 @@ class RemoteDevice(Device):
         signature: Signature,
         inputs: Sequence[Handle],
         shapes: Sequence[Shape],
+        numbers: Sequence[int] = (),
     ) -> Sequence[Handle]:
         lane = self._default_lane if executor is None else self._lane(executor)
         if lane.spent >= lane.limit:
@@ -102,6 +106,7 @@ class RemoteDevice(Device):
                 refs = [each.ref for each in inputs]
                 break
             refs.append(handle.ref)
+        refs += numbers
 
         # This is the path of every op, so it spells out `program_frame` and `RemoteHandle()`.
         frame = _getframe(3)
@@ -130,6 +135,16 @@ class RemoteDevice(Device):
         if executor is not None and executor._sync:
             self._finish(lane, outputs)
         return outputs
+
+    def _execute_one(
+        self,
+        executor: Executor | None,
+        signature: Signature,
+        inputs: Sequence[Handle],
+        shape: Shape,
+        numbers: Sequence[int],
+    ) -> Handle:
+        return self._execute(executor, signature, inputs, (shape,), numbers)[0]
 
     def _lane(self, executor: Executor) -> Lane:
         lane = executor._lane(self._worker)

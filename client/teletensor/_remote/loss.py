@@ -76,7 +76,7 @@ class Loss:
         selected, _, signature, _, _, id, refs = op
         lane = cast("Lane", selected)
         if lane.stopped_by is None and all(
-            ref in self.survivors for ref in refs if type(ref) is int
+            ref in self.survivors for ref in refs[: signature.message.inputs] if type(ref) is int
         ):
             self._define(id, len(signature.outputs))
             self._busy.add(lane.id)

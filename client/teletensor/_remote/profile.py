@@ -23,9 +23,7 @@ _BLOCKED_SECONDS = 3.0  # How long leaving the block waits while nothing runs.
 _lock = threading.Lock()  # Guards each link's list of profiles.
 
 
-class OpRecord(NamedTuple):
-    """Times are in seconds. `start` counts from the start of the profile."""
-
+class _OpFields(NamedTuple):
     name: str
     worker: str  # Its address space.
     device: str
@@ -37,6 +35,12 @@ class OpRecord(NamedTuple):
     line: int
     executor: int
     failed: bool
+
+
+class OpRecord(_OpFields):
+    """Times are in seconds. `start` counts from the start of the profile."""
+
+    how = ""  # Such as "fused", "in place", "view" or "NumPy". An older worker does not say.
 
 
 class WaitRecord(NamedTuple):
@@ -159,11 +163,11 @@ class Profile:
         found = {}
         for link, timings in self._timings[:]:
             zero = self._start + self._ahead.get(link, 0)
-            origins = [(o.op, o.device, o.site.file, o.site.line) for o in timings.origins]
+            origins = [(o.op, o.device, o.site.file, o.site.line, o.how) for o in timings.origins]
             rows = zip(*[iter(timings.words)] * _WORDS, strict=True)
             for id, origin, start, length, waited, size, failed in rows:
                 if id in self._ids:
-                    name, device, file, line = origins[origin]
+                    name, device, file, line, how = origins[origin]
                     times = (start - zero) / 1e9, length / 1e9, waited / 1e9
                     found[id] = OpRecord(
                         name,
@@ -176,6 +180,7 @@ class Profile:
                         timings.executor,
                         bool(failed),
                     )
+                    found[id].how = how
         return [found[id] for id in sorted(found)]
 
     @property

@@ -3,7 +3,7 @@
 import json
 import linecache
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -41,7 +41,7 @@ def tables(
         lines("waited at", "for", rows)
     if ops:
         by_name = _groups(ops, lambda op: op.name)
-        lines("op", "results", [[g[0].name, *work(g), _failures(g)] for g in by_name])
+        lines("op", "results", [[g[0].name, *work(g), _ways(g)] for g in by_name])
         by_site = _groups(ops, lambda op: (op.file, op.line))
         lines("queued at", "results", [[_place(g[0]), *work(g), _source(g[0])] for g in by_site])
         by_worker = _groups(ops, lambda op: op.worker)
@@ -61,9 +61,9 @@ def _totals(group: Sequence[_Record]) -> list[str]:
     return [f"{len(group):,}", _time(sum(each.seconds for each in group))]
 
 
-def _failures(group: Sequence["OpRecord"]) -> str:
-    count = sum(op.failed for op in group)
-    return f"{count:,} failed" if count else ""
+def _ways(group: Sequence["OpRecord"]) -> str:
+    counts = Counter("failed" if op.failed else op.how for op in group)
+    return ", ".join(f"{count:,} {how}" for how, count in counts.most_common() if how)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -123,7 +123,7 @@ def save_trace(
         if op.waited:
             span("waiting for inputs", "wait", op.start - op.waited, op.waited, **ids)
         details = {"line": f"{op.file}:{op.line}", "device": op.device, "bytes": op.bytes}
-        details |= {"failed": True} if op.failed else {}
+        details |= {"failed": True} if op.failed else {"how": op.how}
         span(op.name, "op", op.start, op.seconds, args=details, **ids)
     with open(os.path.expanduser(path), "w", encoding="utf-8") as file:
         json.dump({"traceEvents": events, "displayTimeUnit": "ms"}, file)

@@ -161,9 +161,7 @@ def scan(
 def _read_xs(arrays: Tensors, length: Any) -> tuple[Tensors, Size]:
     """The arrays, and their common length. A traced one's may be known only on the worker."""
     if any(each.ndim == 0 for each in arrays):
-        raise InvalidArgumentError(
-            "scan: each tensor of xs needs an axis to scan, but one is 0-d"
-        )
+        raise InvalidArgumentError("scan: each tensor of xs needs an axis to scan, but one is 0-d")
     lengths = [each.shape[0] if current_trace() is None else sizes(each)[0] for each in arrays]
     if length is not None:
         lengths.append(count("scan", "length", length))

@@ -149,3 +149,6 @@ def as_dtype(value: Any) -> DType:
         except (TypeError, ValueError, SyntaxError):
             pass
     raise InvalidTypeError(f"{value!r} is not a dtype")
+
+
+NUMERIC_KINDS = ("bool", "int", "uint", "float", "complex")

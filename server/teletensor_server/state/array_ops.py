@@ -5,14 +5,12 @@ op that it stands in for.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from teletensor._wire import dtypes, worker_pb2 as pb
-from teletensor._wire.errors import InvalidArgumentError, UnimplementedError
+from teletensor._wire.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from teletensor_server.engine.engine import Engine
-from teletensor_server.engine.host import linalg, masks, table
+from teletensor_server.engine.host import linalg, masks, sorting, table
 from teletensor_server.engine.host.kernel import Array, HostKernel, Kind
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.private import EagerTensor
@@ -41,26 +39,39 @@ def _write(array: Array, value: Array, numbers: Numbers) -> tuple[Any, Array]:
     return key_of(numbers), value
 
 
-def _kernels(engine: Engine, dtype: np.dtype[Any]) -> dict[str, Callable[[], HostKernel]]:
-    return {
-        "Read": lambda: HostKernel(Kind.VIEW, _read, dtype),
-        "Write": lambda: HostKernel(Kind.WRITE, _write, dtype, exact=True),
-        "MatMul": lambda: HostKernel(
-            Kind.WHOLE, table.multiplier(engine), dtype, size=linalg.product_size
-        ),
-        "Mask": lambda: HostKernel(Kind.WHOLE, masks.select, dtype, size=masks.selected_size),
-        "WriteMask": lambda: HostKernel(Kind.WRITE, masks.store, dtype),
-    }
+def _sort(array: Array, numbers: Numbers) -> Array:
+    return sorting.sort(array, numbers[0], bool(numbers[1]))
 
 
-# The op that each stands in for, and its numbers of inputs and outputs.
+def _argsort(array: Array, numbers: Numbers) -> Array:
+    return sorting.argsort(array, numbers[0], bool(numbers[1]))
+
+
+def _histogram(array: Array, edges: Array, weights: Array = None) -> Array:
+    return sorting.histogram(array, edges, weights)
+
+
+class _ArrayOp(NamedTuple):
+    stands_for: str
+    inputs: tuple[int, ...]  # How many it may have.
+    kind: Kind
+    run: Callable[..., Any] | None
+    size: Callable[..., int] | None = None
+    outputs: int = 1
+
+
 _OPS = {
-    "Read": ("StridedSlice", 1, 1),
-    "Write": ("TensorStridedSliceUpdate", 2, 1),
-    "MatMul": ("MatMul", 2, 1),
-    "Mask": ("GatherV2", 2, 1),
-    "WriteMask": ("TensorScatterUpdate", 3, 1),
+    "Read": _ArrayOp("StridedSlice", (1,), Kind.VIEW, _read),
+    "Write": _ArrayOp("TensorStridedSliceUpdate", (2,), Kind.WRITE, _write),
+    "Mask": _ArrayOp("GatherV2", (2,), Kind.WHOLE, masks.select, masks.selected_size),
+    "WriteMask": _ArrayOp("TensorScatterUpdate", (3,), Kind.WRITE, masks.store),
+    "MatMul": _ArrayOp("MatMul", (2,), Kind.WHOLE, None, linalg.product_size),
+    "Sort": _ArrayOp("TopKV2", (1,), Kind.WHOLE, _sort, lambda array, _: array.nbytes),
+    "ArgSort": _ArrayOp("TopKV2", (1,), Kind.WHOLE, _argsort, lambda array, _: 8 * array.size),
+    "UniqueCounts": _ArrayOp("TopKV2", (1,), Kind.WHOLE, sorting.unique_counts, outputs=2),
+    "Histogram": _ArrayOp("UnsortedSegmentSum", (2, 3), Kind.WHOLE, _histogram),
 }
+_QUICK = {"Read", "Write", "MatMul"}
 
 
 class ArrayKernel(Kernel):
@@ -68,18 +79,17 @@ class ArrayKernel(Kernel):
 
     def __init__(self, engine: Engine, signature: pb.Signature) -> None:
         name = signature.op.removeprefix("Array.")
-        op, *arity = _OPS.get(name, ("", -1, -1))
+        op = _OPS.get(name)
         codes = [code for attr in signature.attrs if attr.name == "T" for code in attr.types]
-        if arity != [signature.inputs, signature.outputs] or len(codes) != 1:
-            raise InvalidArgumentError("there is no such op of this arity, with one dtype T")
-        dtype = dtypes.from_code(codes[0])
-        if dtype.name not in table.ANY:
-            raise InvalidArgumentError(f"it takes numbers, not {dtype}")
-        engine.screen.policy.check(op)
-        super().__init__(op, signature.inputs, signature.outputs)
-        self.host = _kernels(engine, dtype.dtype)[name]()
-        self.plain = self.quick = signature.outputs == 1
-        self.itemsize = dtype.itemsize
+        if not op or signature.inputs not in op.inputs or signature.outputs != op.outputs:
+            raise NotFoundError("there is no such op of this arity")
+        if len(codes) != 1 or (dtype := dtypes.from_code(codes[0])).name not in table.ANY:
+            raise InvalidArgumentError("its attr T must be a dtype of numbers")
+        engine.screen.policy.check(op.stands_for)
+        super().__init__(op.stands_for, signature.inputs, signature.outputs)
+        run = op.run or table.multiplier(engine)
+        self.host = HostKernel(op.kind, run, dtype.dtype, exact=name == "Write", size=op.size)
+        self.plain, self.quick, self.repeatable = op.outputs == 1, name in _QUICK, True
 
     def run(self, device: str, inputs: list[EagerTensor], canceller: Any) -> list[EagerTensor]:
         raise UnimplementedError("this form of it runs only on a CPU")

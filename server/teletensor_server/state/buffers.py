@@ -57,7 +57,7 @@ class Buffer:
 
 def overlap(first: Array, second: Array) -> bool:
     try:
-        return bool(np.shares_memory(first, second, _OVERLAP_WORK))  # type: ignore[call-overload]
+        return bool(np.shares_memory(first, second, _OVERLAP_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -231,7 +231,7 @@ class Planner:
         return FUSED
 
     def _extend(self, chain: Chain) -> None:
-        """Adds the ops that can join, and runs ahead of the chain the views and scalars they need."""
+        """Adds the ops that can join, and first runs the views and scalars that they need."""
         window, place = self._window, chain.links[0].op[1]
         while len(chain.links) < chains.MAX_OPS and (op := window.peek()) is not None:
             kernel, where, inputs, *_ = op

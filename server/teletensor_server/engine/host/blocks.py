@@ -22,7 +22,7 @@ _WORTH_A_THREAD = 1 << 20  # Elements, times the steps that each takes.
 
 
 class Block(NamedTuple):
-    index: tuple[slice, ...]  # For the leading axes. The rest are whole.
+    cuts: tuple[slice, ...]  # For the leading axes. The rest are whole.
     shape: Shape
 
 

@@ -108,7 +108,7 @@ class Program:
                     for number, memory in scratch:
                         values[number] = memory[:count].reshape(shape)
                 for number, array in self._arrays:
-                    values[number] = array[block.index]
+                    values[number] = array[block.cuts]
                 for step, call, inputs, out in self._calls:
                     start = timed and time.perf_counter_ns()
                     if isinstance(call, Tally):

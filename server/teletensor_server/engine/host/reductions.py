@@ -33,7 +33,7 @@ def read_axes(given: Array, rank: int) -> Shape:
 
 
 def is_worth_blocks(shape: Shape, axes: Shape) -> bool:
-    """With a few terms from different blocks, the partial results would be as large as the input."""
+    """With a few terms from different blocks, partial results would be as large as the input."""
     return axes[0] > cut_axis(shape) or math.prod(shape[axis] for axis in axes) > _FEW_TERMS
 
 
@@ -53,7 +53,7 @@ class Reducer:
     def partial(self, array: Array, axes: Shape) -> Array:
         """It keeps the reduced axes, and may have more precision than the result."""
         if not self._rounds or math.prod([array.shape[axis] for axis in axes]) <= _FOLD:
-            return self.ufunc.reduce(array, axes, self.dtype, None, True)
+            return self.ufunc.reduce(array, axes, self.dtype, keepdims=True)
         kept = [1 if axis in axes else length for axis, length in enumerate(array.shape)]
         array, dims, left = np.ascontiguousarray(array), list(array.shape), list(axes)
         inner = len(dims)
@@ -111,9 +111,9 @@ class Tally:
         reducer, axes = self._reducer, self._axes
         partial = reducer.partial(values, axes)
         if not self._spans_blocks:
-            self._out[block.index] = reducer.scaled(partial, self._terms)
+            self._out[block.cuts] = reducer.scaled(partial, self._terms)
             return
-        cuts = enumerate(block.index)
+        cuts = enumerate(block.cuts)
         region = tuple([(0, 1) if axis in axes else (cut.start, cut.stop) for axis, cut in cuts])
         self._push(self._stacks[part].setdefault(region, []), reducer.widened(partial))
 

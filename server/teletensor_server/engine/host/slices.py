@@ -109,4 +109,4 @@ def transpose(array: Array, order: Array) -> Array:
 
 
 def reverse(array: Array, axes: Array) -> Array:
-    return np.flip(array, _numbers(axes))
+    return np.flip(array, tuple(_numbers(axes)))

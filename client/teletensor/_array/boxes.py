@@ -1,0 +1,112 @@
+"""Basic keys for a known shape, as flat lists of integers. One box of another is again a box.
+
+A box has a start, a stop and a step for each item of the key, and leaves out trailing axes that
+are whole. With a step of 0, the item is the integer `start`, or a new axis if `stop` is 1. A
+slice's bounds are within its axis, except that a backward one may stop at -1.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from teletensor._array.slicing import BasicKey, Span
+
+Box = list[int]
+
+_BOUNDS = {int, type(None), np.int64, np.int32}
+_INTEGERS = {np.int64, np.int32}
+_NEW_AXIS = (0, 1, 0)
+_NOTHING = (0, 0, 1)
+
+
+def read_box(shape: Any, key: Any) -> tuple[Box, tuple[int, ...]] | None:
+    """The box and the shape of `x[key]`. None if the key is of another kind, or is wrong."""
+    box: Box = []
+    result: list[int] = []
+    axis = 0
+    try:
+        for item in key if type(key) is tuple else (key,):
+            kind = type(item)
+            if kind is int or kind in _INTEGERS:
+                size = shape[axis]
+                if not -size <= item < size:
+                    return None
+                box += (int(item) % size, 0, 0)
+            elif kind is slice:
+                if not _BOUNDS.issuperset((type(item.start), type(item.stop), type(item.step))):
+                    return None
+                bounds = item.indices(shape[axis])
+                result.append(length := len(range(*bounds)))
+                if length <= 1:  # Its step, which may be huge, does not matter.
+                    bounds = (bounds[0], bounds[0] + 1, 1) if length else _NOTHING
+                box += bounds
+            elif item is None:
+                box += _NEW_AXIS
+                result.append(1)
+                continue
+            elif item is ...:
+                if (skipped := _axes_skipped(shape, key)) < 0:
+                    return None
+                for size in shape[axis : axis + skipped]:
+                    box += (0, size, 1)
+                    result.append(size)
+                axis += skipped
+                continue
+            else:
+                return None
+            axis += 1
+    except (IndexError, ValueError):  # Too many indices, or a step of 0.
+        return None
+    return box, (*result, *shape[axis:])
+
+
+def _axes_skipped(shape: Any, key: Any) -> int:
+    """By the key's ellipsis. It is negative if the key is wrong."""
+    items = key if type(key) is tuple else (key,)
+    if sum([item is ... for item in items]) > 1:
+        return -1
+    return len(shape) - sum([item is not None for item in items]) + 1
+
+
+def _items(box: Box) -> list[tuple[int, ...]]:
+    return [tuple(box[at : at + 3]) for at in range(0, len(box), 3)]
+
+
+def within(outer: Box, inner: Box) -> Box | None:
+    """The box of `x[outer][inner]`. None for an empty slice of a new axis, which has none."""
+    box: Box = []
+    rest = _items(inner)[::-1]
+    for item in _items(outer):
+        is_integer = not item[2] and not item[1]
+        while rest and rest[-1] == _NEW_AXIS and not is_integer:
+            box += rest.pop()
+        if is_integer or not rest:
+            box += item
+            continue
+        start, stop, step = rest.pop()
+        if item == _NEW_AXIS:
+            if step and start == stop:
+                return None
+            box += _NEW_AXIS if step else ()
+        elif not step:
+            box += (item[0] + start * item[2], 0, 0)
+        elif start == stop:
+            box += _NOTHING
+        else:
+            first, stride = item[0] + start * item[2], step * item[2]
+            last = first + (len(range(start, stop, step)) - 1) * stride
+            box += (
+                (first, first + 1, 1)
+                if first == last
+                else (first, last + stride // abs(stride), stride)
+            )
+    for item in reversed(rest):
+        box += item
+    return box
+
+
+def as_key(box: Box) -> BasicKey:
+    return tuple(
+        Span(start, None if stop < 0 else stop, step) if step else None if stop else start
+        for start, stop, step in _items(box)
+    )

@@ -1,0 +1,55 @@
+"""The worker's own array ops, each of which takes the place of several of TensorFlow's.
+
+Only a CPU has them, and tapes, traces and custom devices do not know them. So each function here
+gives None where it cannot be used, and its caller has another way.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+
+from teletensor._core.dispatch import direct_device, dispatch_direct
+from teletensor._core.handle import Shape
+from teletensor._core.scope import current_scope
+from teletensor._core.signature import Signature
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._wire.dtypes import NUMERIC_KINDS, DType
+
+
+@cache
+def _signature(
+    name: str, dtype: DType, inputs: int, outputs: tuple[DType, ...], words: int
+) -> Signature | None:
+    if dtype._kind not in NUMERIC_KINDS:
+        return None
+    return Signature(f"Array.{name}", {"T": dtype}, inputs, outputs, immediates=words)
+
+
+def worker_op(
+    name: str,
+    *inputs: Tensor,
+    shape: Shape,
+    dtype: DType | None = None,
+    numbers: Sequence[int] = (),
+) -> Tensor | None:
+    """The result has `dtype`, or else that of the first input."""
+    handles = [each._handle for each in inputs]
+    given = handles[0].dtype
+    signature = _signature(name, given, len(handles), (dtype or given,), len(numbers))
+    made = dispatch_direct(signature, handles, shape, numbers)
+    return None if made is None else wrap(made)
+
+
+def worker_ops(
+    name: str, x: Tensor, shapes: Sequence[Shape], dtypes: tuple[DType, ...]
+) -> list[Tensor] | None:
+    """For an op with several results."""
+    signature = _signature(name, x.dtype, 1, dtypes, 0)
+    if signature is None or (device := direct_device([x._handle])) is None:
+        return None
+    outputs = device._execute(current_scope().executor, signature, [x._handle.current()], shapes)
+    return list(map(wrap, outputs))
+
+
+def is_planned(x: Tensor) -> bool:
+    """Whether ops on `x` go straight to a worker that makes no temporaries for a chain of them."""
+    return direct_device([x._handle]) is not None
