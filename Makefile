@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# `make bench PEERS_PYTHON=PATH` takes JAX, PyTorch and transformers from another environment.
+PEERS = $(if $(PEERS_PYTHON),--peers-python '$(PEERS_PYTHON)')
 # Newer generators emit code that protobuf 6.31.1, the oldest that TensorFlow allows, refuses.
 GENERATOR := grpcio-tools==1.74.0
 # What the generator makes, and where each is committed.
@@ -53,6 +55,8 @@ bench: .venv/.bench
 	$(BIN)/python -m compileall -q client server
 	$(BIN)/teletensor bench --rounds 9 --save .venv/bench.json \
 		$$($(BIN)/python benchmarks/installed_peers.py)
+	$(BIN)/python -m benchmarks.programs $(PEERS)
+	$(BIN)/python -m benchmarks.llama $(PEERS)
 	$(BIN)/python -m benchmarks.gpt2
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/stock_protocol.py
