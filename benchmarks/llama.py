@@ -8,6 +8,7 @@ but for the first, which reads the prompt. An untimed round comes before the oth
 
 import contextlib
 import functools
+import inspect
 import statistics
 import sys
 import time
@@ -37,7 +38,7 @@ def _ours(traced: bool) -> Iterator[Generate]:
 @contextlib.contextmanager
 def _theirs() -> Iterator[Generate]:
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, DynamicCache
 
     load = functools.cache(
         functools.partial(AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
@@ -45,10 +46,12 @@ def _theirs() -> Iterator[Generate]:
 
     def generate(request: dict[str, Any]) -> Iterator[int]:
         """Calls the model directly, which spares it the work that `model.generate` adds."""
-        model, tokens, cache = load(request["model"]), request["prompt"], None
+        model, tokens = load(request["model"]), request["prompt"]
+        is_renamed = "cache" in inspect.signature(model.forward).parameters  # In later releases.
+        cache = {"cache" if is_renamed else "past_key_values": DynamicCache()}
         for _ in range(TOKENS):
-            output = model(torch.tensor([tokens]), past_key_values=cache, use_cache=True)
-            tokens, cache = [int(output.logits[0, -1].argmax())], output.past_key_values
+            output = model(torch.tensor([tokens]), use_cache=True, **cache)
+            tokens = [int(output.logits[0, -1].argmax())]
             yield tokens[0]
 
     with torch.inference_mode():
