@@ -123,6 +123,8 @@ def test_every_step_runs_beside_its_inputs(cluster):
         ("xp.histogram(t, 99, (1, 1.000001))", ValueError, "too narrow"),
         ("xp.histogram(x, weights=v)", ValueError, "histogram: weights of shape"),
         ("xp.histogram(z)", TypeError, "histogram: .* real"),
+        ("xp.histogram(x, [[1], [1, 2]])", ValueError, "ragged"),
+        ("xp.ogrid[0:3:0]", ValueError, "ogrid: a step cannot be 0"),
         ("xp.mgrid[1:]", TypeError, "mgrid: each index must be a slice"),
         ("xp.ndarray(2, order='K')", ValueError, "ndarray: order"),
         ("np.gcd(i, i)", TypeError, "gcd has no remote form"),

@@ -10,7 +10,7 @@ from teletensor._array.joining import concat
 from teletensor._array.matrices import diagonal
 from teletensor._array.ops import cast, composite, context_of, known_shape, require
 from teletensor._array.promotion import check_numeric, for_statistics, promote, real_of, widened
-from teletensor._array.shapes import differ
+from teletensor._array.shapes import differ, integer
 from teletensor._array.sizes import reshaped, sizes, with_axis
 from teletensor._core.tensor import Tensor
 from teletensor._wire.dtypes import DType, as_dtype
@@ -131,8 +131,8 @@ def cov(
     """
     if ddof is None:
         ddof = 0 if bias else 1
-    elif ddof != int(ddof):
-        raise InvalidArgumentError(f"cov: ddof must be a whole number, not {ddof}")
+    elif not (isinstance(ddof, float) and ddof % 1 == 0):
+        ddof = integer("cov", "ddof", ddof)
     data, axis, wanted = _observations("cov", m, y, rowvar, dtype)
     if fweights is None and aweights is None:
         matrix = _unweighted(data, axis, int(ddof))

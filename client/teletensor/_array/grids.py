@@ -11,7 +11,7 @@ from teletensor._array.ops import cast
 from teletensor._array.sizes import expanded, reshaped
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
-from teletensor._wire.errors import InvalidTypeError
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 
 def _bounds(name: str, item: Any) -> tuple[Any, Any, Any]:
@@ -24,6 +24,8 @@ def _bounds(name: str, item: Any) -> tuple[Any, Any, Any]:
         start, step = 0 if start is None else start, 1 if step is None else step
         is_real = isinstance(start, int | float) and isinstance(stop, int | float)
         if is_real and isinstance(step, int | float | complex):
+            if step == 0 and not isinstance(step, complex):
+                raise InvalidArgumentError(f"{name}: a step cannot be 0")
             return start, stop, step
     raise InvalidTypeError(
         f"{name}: each index must be a slice of numbers that has a stop, not {item!r:.60}"

@@ -15,7 +15,7 @@ from teletensor._array.sizes import Size, flattened, iota, scalar, sizes, static
 from teletensor._array.slicing import along, gathered
 from teletensor._array.sorting import searchsorted
 from teletensor._array.worker_ops import worker_op
-from teletensor._core.convert import leaf_types
+from teletensor._core.convert import leaf_types, to_array
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType, as_dtype
@@ -93,7 +93,7 @@ def _is_real_number(value: Any) -> bool:
 def _given_edges(bins: Any) -> Tensor:
     # A list's floats must not be rounded to the default float, which would move the edges.
     has_tensors = any(issubclass(each, Tensor) for each in leaf_types(bins))
-    edges = as_tensor(bins if has_tensors else np.asarray(bins))
+    edges = as_tensor(bins if has_tensors else to_array(bins, None, dtypes.float64)[0])
     check_numeric("histogram", edges.dtype, real=True)
     if edges.ndim != 1 or known_shape(edges) == (0,):
         raise InvalidArgumentError(
