@@ -3,7 +3,7 @@
 Loops over rows and elements spend their time here. All else goes to `indexing.py`.
 """
 
-from functools import cache
+from collections.abc import Callable
 from typing import Any, cast
 
 from teletensor._array import indexing
@@ -11,37 +11,78 @@ from teletensor._array.augmented import note_read
 from teletensor._array.boxes import Box, as_key, read_box, within
 from teletensor._array.promotion import scalar_operand
 from teletensor._array.slicing import MAX_RANK, sliced
-from teletensor._array.views import View, base_of, boxed_view
-from teletensor._array.writes import is_shared, write_directly
-from teletensor._core.dispatch import VariableHandle, dispatch_direct
-from teletensor._core.handle import Dims, Handle
+from teletensor._array.views import View, base_of, boxed_view, free_old_views
+from teletensor._array.writes import is_shared, writer_of
+from teletensor._core.device import Device
+from teletensor._core.dispatch import VariableHandle, direct_device, dispatch_direct
+from teletensor._core.handle import SMALL_BYTES, Dims, Handle, Shape
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
-from teletensor._wire.dtypes import NUMERIC_KINDS
+from teletensor._wire.dtypes import NUMERIC_KINDS, DType
 
 _new = object.__new__
 _MAX_WORDS = 3 * MAX_RANK
 
 
-@cache
-def _signature(op: str, dtype: Any, inputs: int, words: int) -> Signature | None:
+_signatures: dict[tuple[str, int, int], Signature] = {}  # By op, dtype and length of box.
+
+
+def _signature(op: str, dtype: DType, box: Box) -> Signature | None:
     if dtype._kind not in NUMERIC_KINDS:
         return None
-    return Signature(op, {"T": dtype}, inputs, (dtype,), immediates=words)
+    inputs = 1 if op == "Read" else 2
+    made = Signature(f"Array.{op}", {"T": dtype}, inputs, (dtype,), immediates=len(box))
+    return _signatures.setdefault((op, dtype._code, len(box)), made)
 
 
 def _read(x: Tensor, handle: Handle, box: Box, shape: Dims) -> Handle:
-    signature = _signature("Array.Read", handle.dtype, 1, len(box))
+    dtype = handle.dtype
+    signature = _signatures.get(("Read", dtype._code, len(box))) or _signature("Read", dtype, box)
     made = dispatch_direct(signature, (handle,), shape, box)
     return sliced(x, as_key(box))._handle if made is None else made
 
 
-def _written(whole: Handle, box: Box, value: Handle) -> Handle | None:
+def _written(op: str, whole: Handle, box: Box, value: Handle) -> Handle | None:
     """`value` must broadcast to the box. None if the worker has no op for that."""
-    if value.dtype is not whole.dtype:
+    if (dtype := whole.dtype) is not value.dtype:
         return None
-    signature = _signature("Array.Write", whole.dtype, 2, len(box))
+    signature = _signatures.get((op, dtype._code, len(box))) or _signature(op, dtype, box)
     return dispatch_direct(signature, (whole, value), whole.shape, box)
+
+
+def _assign(base: Tensor, box: Box, value: Handle) -> bool:
+    """A whole write as one op, which the worker undoes if it fails. Returns whether it could."""
+    writer = writer_of(base)
+    with writer.lock:
+        if (new := _written("Assign", base._handle, box, value)) is None:
+            return False
+        cast(Device, new.device)._note_guarded(new)
+        base._handle, writer.handler, writer.guarded = new, None, True
+        free_old_views(base)
+    return True
+
+
+def update_small_view(x: View, operator: Callable[[Tensor, Any], Any], other: Any) -> bool:
+    """`x += other` and the like, where the operator cannot fail. Returns whether it has done it."""
+    base, path = x._base, x._path
+    if base is None or path is None or path.before is not None or type(path.cut) is not BoxCut:
+        return False
+    with writer_of(base).lock:
+        old = x._handle
+        if isinstance(other, Tensor):
+            given = other._handle
+            is_plain = given.dtype is old.dtype and _fits(given.shape, path.cut.shape)
+            inputs = (base._handle, old, given)
+        else:
+            is_plain, inputs = type(other) in (int, float), (base._handle, old, old)
+        if not is_plain or old.dtype._kind != "float" or not 0 < old.known_bytes <= SMALL_BYTES:
+            return False
+        if type(base._handle) is VariableHandle or direct_device(inputs) is None:
+            return False
+        new = operator(x, other)._handle
+        _assign(base, path.cut.box, new)
+        x._handle = new
+    return True
 
 
 class BoxCut:
@@ -60,7 +101,7 @@ class BoxCut:
 
     def write(self, whole: Tensor, part: Tensor) -> Tensor:
         fits = type(whole) is Tensor and part._handle.shape == self.shape
-        if fits and (made := _written(whole._handle, self.box, part._handle)):
+        if fits and (made := _written("Write", whole._handle, self.box, part._handle)):
             return wrap(made)
         return indexing.replaced(whole, as_key(self.box), part)
 
@@ -73,8 +114,12 @@ def _outer_box(x: Tensor) -> Box | None:
 
 
 def _find_box(shape: Any, key: Any) -> tuple[Box, tuple[int, ...]] | None:
-    if shape is None or None in shape or not 0 < len(shape) <= MAX_RANK:
+    if not shape or None in shape or len(shape) > MAX_RANK:
         return None
+    if type(key) is tuple and len(key) == 2 <= len(shape):  # The commonest, spelt out.
+        i, j = key
+        if type(i) is type(j) is int and 0 <= i < shape[0] and 0 <= j < shape[1]:
+            return [i, 0, 0, j, 0, 0], shape[2:]
     found = read_box(shape, key)
     return found if found is not None and 0 < len(found[0]) <= _MAX_WORDS else None
 
@@ -89,7 +134,7 @@ def get_item(x: Tensor, key: Any) -> Tensor:
     value = _read(x, handle, box, shape)
     # NumPy gives a scalar for one element, which is what lets elements be swapped.
     if shape or (type(key) is tuple and ... in key):
-        outer = _outer_box(x)
+        outer = None if source is None else _outer_box(x)
         joined = None if outer is None else within(outer, box)
         replaces = joined is not None and 0 < len(joined) <= _MAX_WORDS
         cut = BoxCut(joined if replaces and joined else box, shape)
@@ -115,6 +160,7 @@ def _set_box(x: Tensor, key: Any, value: Any) -> bool:
     if type(x) is View and x._base is not None:
         if (outer := _outer_box(x)) is None or x._path is None or x._path.before is not None:
             return False
+        whole: Shape
         base, whole = x._base, cast(BoxCut, x._path.cut).shape
     else:
         whole = x._handle.shape
@@ -133,7 +179,7 @@ def _set_box(x: Tensor, key: Any, value: Any) -> bool:
         operand = value._handle
     if operand is None or not _fits(operand.shape, shape) or 0 in shape:
         return False
-    return write_directly(base, lambda old: _written(old, joined, operand), operand)
+    return _assign(base, joined, operand)
 
 
 def _is_view_of(value: Tensor, base: Tensor, box: Box) -> bool:
@@ -142,6 +188,6 @@ def _is_view_of(value: Tensor, base: Tensor, box: Box) -> bool:
     return value._path.before is None and _outer_box(value) == box
 
 
-def _fits(given: Any, target: tuple[int, ...]) -> bool:
+def _fits(given: Any, target: Dims) -> bool:
     """The usual ways in which a value's shape broadcasts to its target's."""
     return given is not None and (not given or given == target[-len(given) :])

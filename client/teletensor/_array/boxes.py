@@ -27,19 +27,23 @@ def read_box(shape: Any, key: Any) -> tuple[Box, tuple[int, ...]] | None:
     try:
         for item in key if type(key) is tuple else (key,):
             kind = type(item)
-            if kind is int or kind in _INTEGERS:
+            if kind is slice:
+                # A tensor among them would be fetched.
+                if type(item.start) not in _BOUNDS or type(item.stop) not in _BOUNDS:
+                    return None
+                if type(item.step) not in _BOUNDS:
+                    return None
+                bounds = item.indices(shape[axis])
+                length = bounds[1] - bounds[0] if bounds[2] == 1 else len(range(*bounds))
+                result.append(length if length > 0 else 0)
+                if length <= 1:  # Its step, which may be huge, does not matter.
+                    bounds = (bounds[0], bounds[0] + 1, 1) if length == 1 else _NOTHING
+                box += bounds
+            elif kind is int or kind in _INTEGERS:
                 size = shape[axis]
                 if not -size <= item < size:
                     return None
                 box += (int(item) % size, 0, 0)
-            elif kind is slice:
-                if not _BOUNDS.issuperset((type(item.start), type(item.stop), type(item.step))):
-                    return None
-                bounds = item.indices(shape[axis])
-                result.append(length := len(range(*bounds)))
-                if length <= 1:  # Its step, which may be huge, does not matter.
-                    bounds = (bounds[0], bounds[0] + 1, 1) if length else _NOTHING
-                box += bounds
             elif item is None:
                 box += _NEW_AXIS
                 result.append(1)

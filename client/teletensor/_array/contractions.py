@@ -12,11 +12,11 @@ import numpy as np
 from teletensor._array import elementwise, reductions
 from teletensor._array.destinations import into
 from teletensor._array.matmul import matmul
-from teletensor._array.ops import cast, composite, known_shape, op
+from teletensor._array.ops import beside, cast, composite, known_shape, op
 from teletensor._array.promotion import check_numeric, promoted, widened
 from teletensor._array.shapes import count, differ, is_vague, read_axes, read_axis
 from teletensor._array.sizes import flattened, moved, reshaped, sizes, static, transposed, with_axis
-from teletensor._core.tensor import Tensor
+from teletensor._core.tensor import Tensor, snapshot
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError
 
@@ -77,9 +77,17 @@ def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     return cast(reductions.sum(products, axis=-1, dtype=products.dtype), a.dtype)
 
 
-@composite
 def dot(x1: Any, x2: Any, /) -> Tensor:
     """NumPy's `dot`: over the last axis of `x1` and the second last of `x2`."""
+    if isinstance(x1, Tensor) and isinstance(x2, Tensor):
+        left, right = known_shape(x1), known_shape(x2)
+        if left and right and len(right) <= 2 and left[-1] == right[0] and x1.dtype is x2.dtype:
+            return matmul(x1, x2)
+    with beside("dot", *(each for each in (x1, x2) if isinstance(each, Tensor))):
+        return snapshot(_dot(x1, x2))
+
+
+def _dot(x1: Any, x2: Any) -> Tensor:
     a, b = promoted("dot", x1, x2)
     if 0 in (a.ndim, b.ndim):
         return a * b

@@ -7,7 +7,16 @@ import numpy as np
 
 from teletensor._array.conversion import as_tensor
 from teletensor._array.indexing import index_tensor
-from teletensor._array.ops import cast, composite, constant, ints, known_shape, op, require
+from teletensor._array.ops import (
+    axis_operand,
+    cast,
+    composite,
+    constant,
+    ints,
+    known_shape,
+    op,
+    require,
+)
 from teletensor._array.promotion import promoted
 from teletensor._array.shapes import (
     Axes,
@@ -78,7 +87,7 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
         axis %= len(shape)
         parts: Any = [(known_shape(each) or (None,) * len(shape))[axis] for each in tensors]
         shape = (*shape[:axis], None if None in parts else sum(parts), *shape[axis + 1 :])
-    along = constant(axis, dtypes.int32)  # Its gradient takes no other dtype.
+    along = axis_operand(axis)  # Its gradient takes no other dtype.
     return op("ConcatV2", tensors, along, shape=shape) if len(tensors) > 1 else tensors[0]
 
 

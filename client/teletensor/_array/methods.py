@@ -37,12 +37,15 @@ _FORWARDED = {
     indexing: "take",
     joining: "repeat",
 }
+_PASSED_ALONG = frozenset({"kind", "out", "dtype", "order", "mode"})
 
 
 def _forward(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         # `np.sum(x)` and its like call the method, and pass these along.
+        if _PASSED_ALONG.isdisjoint(kwargs):
+            return function(self, *args, **kwargs)
         kwargs.pop("kind", None)  # Every sort is stable.
         for name, default in (("out", None), ("dtype", None), ("order", None), ("mode", "raise")):
             if kwargs.get(name, ...) is default or (name == "mode" and kwargs.get(name) == default):

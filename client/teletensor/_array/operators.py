@@ -6,12 +6,14 @@ from typing import Any
 
 from teletensor._array import kernels as table
 from teletensor._array.augmented import note_operator
+from teletensor._array.basic_indexing import update_small_view
 from teletensor._array.broadcasting import Unary
 from teletensor._array.matmul import matmul
 from teletensor._array.ops import cast, op
 from teletensor._array.promotion import OPERAND_TYPES
 from teletensor._array.shapes import incompatible, is_vague
 from teletensor._array.sizes import shape_vector
+from teletensor._array.views import View
 from teletensor._array.writes import Write, perform
 from teletensor._core.convert import fits
 from teletensor._core.tensor import Tensor, is_numpy_scalar, snapshot
@@ -47,6 +49,7 @@ _UNARY = {
     "abs": table.ABS,
     "invert": table.BITWISE_INVERT,
 }
+_NEVER_FAIL = ("add", "subtract", "multiply", "divide")  # On floats, with the same dtype.
 _FAIL_ON_INTEGERS = ("floor_divide", "remainder", "pow")  # By zero, or to a negative power.
 
 
@@ -62,6 +65,11 @@ def _in_place(name: str, operator: Operator) -> Operator:
     def update(self: Tensor, other: Any) -> Any:
         if not isinstance(other, OPERAND_TYPES):
             return NotImplemented
+        if type(self) is View:
+            if name in _NEVER_FAIL and update_small_view(self, operator, other):
+                return self
+        elif is_numpy_scalar(self) and not hasattr(self, "_statement"):
+            return operator(self, other)
         if isinstance(other, Tensor) and type(other) is not Tensor and other is not self:
             other = snapshot(other)  # A view or a variable is read now, before the write.
         change = partial(_storable, name, operator, other)

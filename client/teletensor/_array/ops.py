@@ -10,7 +10,7 @@ import numpy as np
 from teletensor._array import layouts
 from teletensor._core.attr_values import read_attr
 from teletensor._core.device import Backend, Device
-from teletensor._core.dispatch import dispatch, place
+from teletensor._core.dispatch import VariableHandle, dispatch, place
 from teletensor._core.handle import Constant, Handle, Shape, literal
 from teletensor._core.nest import map_leaves
 from teletensor._core.opdefs import InputCodes, bind
@@ -58,6 +58,13 @@ def ops(
 
 def op(name: str, *inputs: Input, shape: Shape, **attrs: Any) -> Tensor:
     return ops(name, *inputs, shapes=(shape,), **attrs)[0]
+
+
+def op_on(x: Tensor, name: str, operand: Tensor, shape: Shape) -> Tensor:
+    """`op`, in fewer steps, for a tensor and its sizes or axes."""
+    first, second = x._handle, operand._handle
+    signature = signature_of(name, (first.dtype._code, second.dtype._code))
+    return wrap(dispatch(signature, (first, second), (shape,))[0])
 
 
 def known_shape(x: Tensor) -> Shape:
@@ -114,7 +121,13 @@ def context_of(*operands: Any) -> Backend:
 
 def beside(name: str, *tensors: Tensor) -> AbstractContextManager[None]:
     """Keeps the steps of one function on the device where a single op on `tensors` would run."""
-    return DeviceScope(place(name, [each._handle for each in tensors], current_scope().device))
+    handles, wanted = [each._handle for each in tensors], current_scope().device
+    home = handles[0].device if handles and wanted is None else None
+    for handle in handles:
+        if handle.device is not home:
+            home = None
+    is_usual = home is not None and home._has_array_ops and type(handles[0]) is not VariableHandle
+    return DeviceScope(home if is_usual else place(name, handles, wanted))
 
 
 def composite(function: Function) -> Function:

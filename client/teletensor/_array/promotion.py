@@ -94,6 +94,8 @@ def for_statistics(name: str, x: Tensor, *, real: bool = False) -> tuple[Tensor,
 
 def promoted(name: str, *values: Any) -> list[Tensor]:
     """`values` as tensors of one dtype."""
+    if values and all(isinstance(x, Tensor) and x.dtype is values[0].dtype for x in values):
+        return list(values)
     tensors, dtype = operands(name, *values)
     return [cast(tensor, dtype) for tensor in tensors]
 

@@ -1,7 +1,8 @@
 """Functions that return views: a write through one reaches the tensor that it came from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,12 @@ import numpy as np
 from teletensor._array.conversion import as_tensor
 from teletensor._array.indexing import slice_view
 from teletensor._array.layouts import layout_of
-from teletensor._array.ops import beside, known_shape, op
+from teletensor._array.ops import beside, ints, known_shape, op, op_on
 from teletensor._array.shapes import Axes, integers, read_axes, read_axis
-from teletensor._array.sizes import shape_vector, transposed, vector, with_axis
+from teletensor._array.sizes import shape_vector, transposed, with_axis
 from teletensor._array.slicing import Span
 from teletensor._array.views import Cut, View, view
-from teletensor._core.handle import Dims
+from teletensor._core.handle import Dims, Shape
 from teletensor._core.tensor import Tensor
 from teletensor._wire.errors import CopyNeededError, InvalidArgumentError
 
@@ -23,11 +24,11 @@ def _restore_shape(whole: Tensor, part: Tensor) -> Tensor:
     return op("Reshape", part, shape_vector(whole), shape=known_shape(whole))
 
 
-def _resolve(x: Tensor, dims: tuple[int, ...]) -> Dims:
-    """`dims` with its -1 worked out, if the size of `x` is known."""
+@lru_cache(maxsize=1024)
+def _resolve(shape: Any, dims: tuple[int, ...]) -> Dims:
+    """`dims` with its -1 worked out, if all of `shape` is known."""
     if dims.count(-1) > 1 or any(dim < -1 for dim in dims):
         raise InvalidArgumentError(f"reshape: only one dimension may be negative, and -1: {dims}")
-    shape: Any = known_shape(x)
     if shape is None or None in shape:
         return tuple(None if dim < 0 else dim for dim in dims)
     size, given = math.prod(shape), abs(math.prod(dims))
@@ -44,10 +45,10 @@ def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = Non
     It is a view wherever NumPy's is. `copy=True` never gives one, and `copy=False` insists.
     """
     x, dims = as_tensor(x), integers("reshape", "a dimension", shape)
-    result = _resolve(x, dims)
+    result = _resolve(x._handle.shape, dims)
 
     def read(whole: Tensor) -> Tensor:
-        return op("Reshape", whole, vector(dims), shape=result)
+        return op_on(whole, "Reshape", ints(dims), result)
 
     layout: Any = layout_of(x)
     if layout is not None and not copy:
@@ -101,22 +102,35 @@ def squeeze(x: Tensor, /, axis: Axes | None = None) -> Tensor:
 
 def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
     """A view with the axes in this order."""
-    x, given = as_tensor(x), integers("permute_dims", "axis", axes)
-    shape = known_shape(x)
+    return _permuted(as_tensor(x), integers("permute_dims", "axis", axes))
+
+
+def _permuted(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    cut, in_numpy, permutes = _permutation(x._handle.shape, axes)
+    return view(x, cut, in_numpy, permutes=permutes)
+
+
+@lru_cache(maxsize=1024)
+def _permutation(shape: Shape, given: tuple[int, ...]) -> tuple[Cut, Callable[[Any], Any], bool]:
+    """Its cut, the same in NumPy, and whether it moves any axis."""
     if shape is not None and len(given) != len(shape):
         raise InvalidArgumentError(f"permute_dims: axes {given} do not match shape {shape}")
     order = read_axes("permute_dims", given, len(given))
     back = [order.index(axis) for axis in range(len(order))]
-    cut = Cut(lambda whole: transposed(whole, order), lambda _, part: transposed(part, back))
     if list(order) == sorted(order):  # So that it is known to be a reshape, even of unknown sizes.
-        return view(x, Cut(cut.read, _restore_shape), lambda array: array)
-    return view(x, cut, lambda array: array.transpose(order), permutes=True)
+        return Cut(lambda whole: whole, _restore_shape), lambda array: array, False
+    result, operand = tuple(shape[axis] if shape else None for axis in order), ints(order)
+    cut = Cut(
+        lambda whole: op_on(whole, "Transpose", operand, result),
+        lambda _, part: transposed(part, back),
+    )
+    return cut, lambda array: array.transpose(order), True
 
 
 def transpose(x: Tensor, /, axes: Sequence[int] | None = None) -> Tensor:
     """As `permute_dims`, with the axes reversed by default."""
     x = as_tensor(x)
-    return permute_dims(x, range(x.ndim)[::-1] if axes is None else axes)
+    return _permuted(x, tuple(range(x.ndim)[::-1])) if axes is None else permute_dims(x, axes)
 
 
 def swapaxes(x: Tensor, axis1: int, axis2: int, /) -> Tensor:
@@ -125,7 +139,7 @@ def swapaxes(x: Tensor, axis1: int, axis2: int, /) -> Tensor:
     order = list(range(x.ndim))
     first, second = (read_axis("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
     order[first], order[second] = second, first
-    return permute_dims(x, order)
+    return _permuted(x, tuple(order))
 
 
 def matrix_transpose(x: Tensor, /) -> Tensor:

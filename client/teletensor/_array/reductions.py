@@ -3,7 +3,7 @@
 import builtins
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, wraps
 from typing import Any
 
 from teletensor._array import corners, elementwise, pieces
@@ -11,6 +11,7 @@ from teletensor._array.broadcasting import select
 from teletensor._array.conversion import as_tensor
 from teletensor._array.joining import concat
 from teletensor._array.ops import (
+    Function,
     cast,
     composite,
     constant,
@@ -19,6 +20,7 @@ from teletensor._array.ops import (
     known_shape,
     op,
     require,
+    signature_of,
 )
 from teletensor._array.promotion import check_numeric, for_statistics, promoted, real_of, widened
 from teletensor._array.shapes import Axes, count, integers, is_vague, read_axes, read_axis
@@ -34,12 +36,17 @@ from teletensor._array.sizes import (
     with_axis,
 )
 from teletensor._array.slicing import along
-from teletensor._core.tensor import Tensor
+from teletensor._core.dispatch import dispatch
+from teletensor._core.handle import Dims, Handle, Shape
+from teletensor._core.signature import Signature
+from teletensor._core.tensor import Tensor, wrap
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType, as_dtype
 from teletensor._wire.errors import InvalidArgumentError
 
 _MAX_ARG_RANK = 7  # Of ArgMax and ArgMin.
+_FLOATS = (dtypes.float32._code, dtypes.float64._code)
+_USUAL = frozenset({"axis", "keepdims"})
 
 
 @lru_cache(maxsize=256)
@@ -54,11 +61,44 @@ def _reduce(name: str, kernel: str, x: Tensor, axis: Axes | None, keepdims: bool
         return op(kernel, x, every, shape=None if keep else (), keep_dims=keep)
     if shape is None:
         return op(kernel, x, _axes(integers(name, "axis", axis)), shape=None, keep_dims=keep)
+    given = None if axis is None else integers(name, "axis", axis)
+    signature, axes, shapes = _plan(name, kernel, x.dtype._code, shape, given, keep)
+    return wrap(dispatch(signature, (x._handle, axes), shapes)[0])
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    name: str, kernel: str, code: int, shape: Dims, axis: Any, keep: bool
+) -> tuple[Signature, Handle, tuple[Shape]]:
     axes = read_axes(name, axis, len(shape))
     result = tuple(
         1 if i in axes else size for i, size in enumerate(shape) if keep or i not in axes
     )
-    return op(kernel, x, _axes(axes), shape=result, keep_dims=keep)
+    signature = signature_of(kernel, (code, dtypes.int32._code), (("keep_dims", keep),))
+    return signature, _axes(axes)._handle, (result,)
+
+
+def _one_op_for_floats(kernel: str) -> Callable[[Function], Function]:
+    """Skips the checks of a reduction where it is sure to be a single op."""
+
+    def decorate(general: Any) -> Any:
+        @wraps(general)
+        def quick(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(x, Tensor) and len(args) < 2 and _USUAL.issuperset(kwargs):
+                handle, axis = x._handle, args[0] if args else kwargs.get("axis")
+                shape, keep = handle.shape, kwargs.get("keepdims", False)
+                is_usual = handle.dtype._code in _FLOATS and not (
+                    x._permuted or (args and "axis" in kwargs)
+                )
+                if is_usual and shape and builtins.all(shape) and type(keep) is bool:
+                    axis = None if axis is None else integers(general.__name__, "axis", axis)
+                    plan = _plan(general.__name__, kernel, handle.dtype._code, shape, axis, keep)
+                    return wrap(dispatch(plan[0], (handle, plan[1]), plan[2])[0])
+            return general(x, *args, **kwargs)
+
+        return quick
+
+    return decorate
 
 
 def _reduced_count(name: str, x: Tensor, axis: Axes | None) -> Size:
@@ -92,6 +132,7 @@ def _sum_of(
     )
 
 
+@_one_op_for_floats("Sum")
 @composite
 def sum(
     x: Tensor, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
@@ -114,6 +155,7 @@ def prod(
     return cast(_reduce("prod", "Prod", _working(x, wanted), axis, keepdims), wanted)
 
 
+@_one_op_for_floats("Mean")
 @composite
 def mean(
     x: Tensor, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
@@ -201,6 +243,7 @@ def _ordered(name: str, x: Tensor, axis: Axes | None) -> Tensor:
     return x
 
 
+@_one_op_for_floats("Max")
 @composite
 def max(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
     """The largest element along `axis`, or of all. It is NaN if any is."""
@@ -208,6 +251,7 @@ def max(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Te
     return _reduce("max", "Any" if x.dtype is dtypes.bool else "Max", x, axis, keepdims)
 
 
+@_one_op_for_floats("Min")
 @composite
 def min(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
     """The smallest element along `axis`, or of all. It is NaN if any is."""

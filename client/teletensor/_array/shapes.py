@@ -16,6 +16,8 @@ from teletensor._wire.errors import (
 
 Axes = int | Iterable[int]
 
+_ONLY_INT = frozenset([int])
+
 
 @lru_cache(maxsize=4096)
 def broadcast(name: str, *shapes: Shape) -> Shape:
@@ -63,6 +65,10 @@ def integer(name: str, what: str, value: Any) -> int:
 
 def integers(name: str, what: str, value: Any) -> tuple[int, ...]:
     """One integer, or a sequence of them."""
+    if type(value) is int:
+        return (value,)
+    if type(value) is tuple and _ONLY_INT.issuperset(map(type, value)):
+        return value
     many = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
     return tuple(integer(name, what, each) for each in (value if many else (value,)))
 

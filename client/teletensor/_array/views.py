@@ -4,9 +4,11 @@ A view holds the value of its cut, and makes it again when it is next read after
 written to. On a CPU that value is in the base's memory, so making it copies nothing.
 """
 
+import math
 import sys
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -45,7 +47,8 @@ class AnyCut(Protocol):
     def write(self) -> Callable[[Tensor, Tensor], Tensor]: ...
 
 
-class _Path(NamedTuple):
+@dataclass(slots=True)
+class _Path:
     """The cuts from the base to a view. It holds none of the values in between."""
 
     cut: AnyCut
@@ -202,7 +205,8 @@ def boxed_view(
         result._base = base = x._base
         result._path = _Path(cut, x._path.before if replaces_last else x._path)
     else:
-        result._base, result._path = base, _ = x, _Path(cut, None)
+        result._base = base = x
+        result._path = _Path(cut, None)
     result._held = value, weakref.ref(source)
     _register(result, base, value)
     return result
@@ -211,15 +215,16 @@ def boxed_view(
 def _register(made: View, base: Tensor, value: Handle) -> None:
     if not hasattr(base, "_views"):
         base._views, base._large_views = set(), set()
-    base._views.add(_Member(made, base._views.discard))
+    views = base._views
+    views.add(_Member(made, views.discard))
     _note_if_large(made, base, value)
 
 
 def _note_if_large(made: View, base: Tensor, value: Handle) -> None:
-    size = value.dtype.itemsize
-    for length in value.shape or ():
-        size *= _SHARING_BYTES + 1 if length is None else length
-    if size > _SHARING_BYTES and not isinstance(value, Symbol):
+    shape: Any = value.shape
+    is_small = shape is not None and None not in shape
+    is_small = is_small and math.prod(shape) * value.dtype.itemsize <= _SHARING_BYTES
+    if not (is_small or isinstance(value, Symbol)):
         base._large_views.add(_Member(made, base._large_views.discard))
 
 

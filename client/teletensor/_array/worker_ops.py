@@ -12,13 +12,14 @@ from teletensor._core.handle import Shape
 from teletensor._core.scope import current_scope
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
-from teletensor._wire.dtypes import NUMERIC_KINDS, DType
+from teletensor._wire.dtypes import NUMERIC_KINDS, DType, from_code
 
 
 @cache
 def _signature(
-    name: str, dtype: DType, inputs: int, outputs: tuple[DType, ...], words: int
+    name: str, code: int, inputs: int, output_codes: tuple[int, ...], words: int
 ) -> Signature | None:
+    dtype, outputs = from_code(code), tuple(map(from_code, output_codes))
     if dtype._kind not in NUMERIC_KINDS:
         return None
     return Signature(f"Array.{name}", {"T": dtype}, inputs, outputs, immediates=words)
@@ -33,8 +34,10 @@ def worker_op(
 ) -> Tensor | None:
     """The result has `dtype`, or else that of the first input."""
     handles = [each._handle for each in inputs]
-    given = handles[0].dtype
-    signature = _signature(name, given, len(handles), (dtype or given,), len(numbers))
+    given = handles[0].dtype._code
+    signature = _signature(
+        name, given, len(handles), (dtype._code if dtype else given,), len(numbers)
+    )
     made = dispatch_direct(signature, handles, shape, numbers)
     return None if made is None else wrap(made)
 
@@ -43,7 +46,7 @@ def worker_ops(
     name: str, x: Tensor, shapes: Sequence[Shape], dtypes: tuple[DType, ...]
 ) -> list[Tensor] | None:
     """For an op with several results."""
-    signature = _signature(name, x.dtype, 1, dtypes, 0)
+    signature = _signature(name, x.dtype._code, 1, tuple(each._code for each in dtypes), 0)
     if signature is None or (device := direct_device([x._handle])) is None:
         return None
     outputs = device._execute(current_scope().executor, signature, [x._handle.current()], shapes)

@@ -51,10 +51,12 @@ _first_write = threading.Lock()
 
 
 def writer_of(base: Tensor) -> Writer:
-    if not hasattr(base, "_writer"):
+    try:
+        writer: Writer = base._writer
+    except AttributeError:
         with _first_write:
-            base._writer = getattr(base, "_writer", None) or Writer()
-    return cast(Writer, base._writer)
+            writer = base._writer = getattr(base, "_writer", None) or Writer()
+    return writer
 
 
 def is_shared(x: Tensor) -> bool:
@@ -90,23 +92,6 @@ def perform(x: Tensor, write: Write) -> None:
 
 def _cuts_to(x: Tensor, base: Tensor) -> list[AnyCut]:
     return [] if x is base else cast(View, x)._cuts()
-
-
-def write_directly(
-    base: Tensor, change: Callable[[Handle], Handle | None], operand: Handle
-) -> bool:
-    """A write that is one op, if `change` can queue it. Returns whether it did."""
-    writer = writer_of(base)
-    with writer.lock:
-        old, began = base._handle, new_id()
-        if (new := change(old)) is None:
-            return False
-        if writer.guarded or old.known_bytes > SMALL_BYTES:
-            writer.guarded = True
-            cast(Device, new.device)._guard_write(old, new, operand, began)
-        base._handle, writer.handler = new, None
-        free_old_views(base)
-    return True
 
 
 def _write_tensor(x: Tensor, base: Tensor, write: Write, writer: Writer) -> None:

@@ -59,7 +59,8 @@ class Device:
     _runs_ops = True
     _is_custom = False
     _removed = False
-    _has_array_ops = False  # Those that a worker has besides TensorFlow's.
+    # Those that a worker has besides TensorFlow's. Then `_execute` also takes their integers.
+    _has_array_ops = False
 
     def __init__(self, context: Backend, name: str) -> None:
         self._context = context
@@ -76,17 +77,6 @@ class Device:
     ) -> Sequence[Handle]:
         raise NotImplementedError
 
-    def _execute_one(
-        self,
-        executor: Any,
-        signature: Signature,
-        inputs: Sequence[Handle],
-        shape: Shape,
-        numbers: Sequence[int],
-    ) -> Handle:
-        """For an array op with one result. Its inputs are on this device, or are constants."""
-        raise NotImplementedError
-
     def _put(self, executor: Any, array: Array, dtype: DType) -> Handle:
         """A snapshot of `array`, as `dtype`."""
         raise NotImplementedError
@@ -101,6 +91,10 @@ class Device:
             self._members(), self._parts(old), self._parts(new), strict=False
         ):
             device._guard_write(before, after, next(operands, None), began)
+
+    def _note_guarded(self, new: Handle) -> None:
+        """The worker knows that `new` is the result of a write, and will undo that if it fails."""
+        raise NotImplementedError
 
     def _plain(self, handle: Handle, device: "Device | None") -> Handle:
         """`handle`, or for a custom device's, an ordinary copy. That is on `device` if given."""

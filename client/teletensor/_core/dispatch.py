@@ -65,6 +65,9 @@ class VariableHandle(Handle):
         return dispatch(self.read, (self.resource,), (self.shape,), self.device)[0]
 
 
+_STAND_INS = (VariableHandle, Symbol)
+
+
 def _is_packed(handle: Handle) -> bool:
     return type(handle) is VariableHandle and handle.choose is not None
 
@@ -132,13 +135,19 @@ def dispatch_direct(
     signature: Signature | None, inputs: Sequence[Handle], shape: Shape, numbers: Sequence[int]
 ) -> Handle | None:
     """Queues one of a worker's own array ops. None if it cannot, or there is no `signature`."""
-    if signature is None or (device := direct_device(inputs)) is None:
+    scope, device = current_scope(), inputs[0].device
+    if signature is None or device is None or not device._has_array_ops or scope.handler:
         return None
+    is_usual = scope.device is None or scope.device is device
     for handle in inputs:
-        if type(handle) is VariableHandle:
-            inputs = [each.current() for each in inputs]
-            break
-    return device._execute_one(current_scope().executor, signature, inputs, shape, numbers)
+        kind = type(handle)
+        if kind in _STAND_INS or (handle.device is not device and kind is not Constant):
+            is_usual = False
+    if not is_usual:
+        if direct_device(inputs) is None:
+            return None
+        inputs = [each.current() for each in inputs]
+    return device._execute(scope.executor, signature, inputs, (shape,), numbers)[0]  # type: ignore[call-arg]
 
 
 def place(op: str, inputs: Sequence[Handle], wanted: Device | str | None) -> Device:

@@ -47,6 +47,10 @@ def _enter(changes: dict[str, Any]) -> None:
     inner.outer = outer
     for name, value in changes.items():
         setattr(inner, name, value)
+    _set(inner, outer)
+
+
+def _set(inner: Scope, outer: Scope) -> None:
     try:
         _scope.set(inner)
     except BaseException:  # Ctrl-C is raised as a call returns, and no `__exit__` would follow.
@@ -128,7 +132,10 @@ class DeviceScope(Block):
         self._device = device
 
     def __enter__(self) -> None:
-        enter_scope(device=self._device)
+        outer = _scope.get()
+        inner = Scope(outer.context, self._device, outer.executor, outer.handler)
+        inner.outer = outer
+        _set(inner, outer)
 
 
 def device(name: Device | str | None) -> DeviceScope:

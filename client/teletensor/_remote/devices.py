@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from sys import _getframe
 from types import MethodType
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -136,16 +136,6 @@ class RemoteDevice(Device):
             self._finish(lane, outputs)
         return outputs
 
-    def _execute_one(
-        self,
-        executor: Executor | None,
-        signature: Signature,
-        inputs: Sequence[Handle],
-        shape: Shape,
-        numbers: Sequence[int],
-    ) -> Handle:
-        return self._execute(executor, signature, inputs, (shape,), numbers)[0]
-
     def _lane(self, executor: Executor) -> Lane:
         lane = executor._lane(self._worker)
         if executor._stop_on_error:
@@ -189,6 +179,11 @@ class RemoteDevice(Device):
             side = operand.ref if operand.device._link is self._link else new.ref
         lane = (current_scope().executor or self._context._executor)._lane(self._worker)
         self._post(Instruction(pb.REPLACE, (lane.id, new.ref, old.ref, side, began)))
+        self._note_guarded(new)
+
+    def _note_guarded(self, new: Any) -> None:
+        executor = current_scope().executor
+        lane = self._default_lane if executor is None else executor._lane(self._worker)
         lane.effects += 1
         new.written = True
 

@@ -45,6 +45,7 @@ class Kernel:
     plain = False  # It has one output, and no effect, resource or wait. So it needs no `Detail`.
     host: HostKernel | None = None  # What runs in its place on a CPU, unless that declines.
     in_tensorflow = True  # There is a `run` for when it does.
+    is_write = False  # Its result replaces its first input, as if a REPLACE had said so.
     immediates = 0  # Integers that follow its inputs in an instruction.
     quick = False  # It is plain, and takes microseconds if its inputs are small.
     blocking = False

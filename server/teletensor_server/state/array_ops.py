@@ -21,8 +21,9 @@ Numbers = Sequence[int]
 def key_of(numbers: Numbers) -> tuple[Any, ...]:
     """NumPy's key, from a start, a stop and a step for each item. See docs/protocol.md."""
     key: list[Any] = []
-    for at in range(0, len(numbers), 3):
-        start, stop, step = numbers[at : at + 3]
+    words = iter(numbers)
+    for start in words:
+        stop, step = next(words), next(words)
         if step:
             key.append(slice(start, None if stop < 0 else stop, step))
         else:
@@ -63,6 +64,7 @@ class _ArrayOp(NamedTuple):
 _OPS = {
     "Read": _ArrayOp("StridedSlice", (1,), Kind.VIEW, _read),
     "Write": _ArrayOp("TensorStridedSliceUpdate", (2,), Kind.WRITE, _write),
+    "Assign": _ArrayOp("TensorStridedSliceUpdate", (2,), Kind.WRITE, _write),
     "Mask": _ArrayOp("GatherV2", (2,), Kind.WHOLE, masks.select, masks.selected_size),
     "WriteMask": _ArrayOp("TensorScatterUpdate", (3,), Kind.WRITE, masks.store),
     "MatMul": _ArrayOp("MatMul", (2,), Kind.WHOLE, None, linalg.product_size),
@@ -71,7 +73,7 @@ _OPS = {
     "UniqueCounts": _ArrayOp("TopKV2", (1,), Kind.WHOLE, sorting.unique_counts, outputs=2),
     "Histogram": _ArrayOp("UnsortedSegmentSum", (2, 3), Kind.WHOLE, _histogram),
 }
-_QUICK = {"Read", "Write", "MatMul"}
+_QUICK = {"Read", "Write", "Assign", "MatMul"}
 
 
 class ArrayKernel(Kernel):
@@ -88,8 +90,9 @@ class ArrayKernel(Kernel):
         engine.screen.policy.check(op.stands_for)
         super().__init__(op.stands_for, signature.inputs, signature.outputs)
         run = op.run or table.multiplier(engine)
-        self.host = HostKernel(op.kind, run, dtype.dtype, exact=name == "Write", size=op.size)
+        self.host = HostKernel(op.kind, run, dtype.dtype, exact=op.run is _write, size=op.size)
         self.plain, self.quick, self.repeatable = op.outputs == 1, name in _QUICK, True
+        self.is_write = name == "Assign"
 
     def run(self, device: str, inputs: list[EagerTensor], canceller: Any) -> list[EagerTensor]:
         raise UnimplementedError("this form of it runs only on a CPU")

@@ -41,6 +41,10 @@ class Buffer:
         loans[id(reference)] = reference
         return loan
 
+    @property
+    def has_one_sharer(self) -> bool:
+        return len(self._sharers) == 1 and not self._loans
+
     def is_needed(self, region: Array, uses: Mapping[Any, int]) -> bool:
         """Whether anything will read `region`, besides the `uses` of each slot that a plan has."""
         joined = self._joined

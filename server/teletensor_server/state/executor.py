@@ -114,9 +114,10 @@ class Executor:
 
     def end_of_effects(self) -> Slot | None:
         """Done when its ops with no output, and its writes, that are queued now have finished."""
-        if not self.writes.unfinished:
+        writes = [*self.writes.unfinished.copy(), *filter(None, [self.writes.last()])]
+        if all(slot.ok for slot in writes):
             return self.last_effect
-        return all_concluded([*self.writes.unfinished.copy(), *filter(None, [self.last_effect])])
+        return all_concluded([*writes, *filter(None, [self.last_effect])])
 
     def _report_undone(self, handle: int, error: pb.Error) -> None:
         self._listener.op_failed(
@@ -386,7 +387,7 @@ class Executor:
             slot.fallback = fallback
 
     def _fail(self, op: Op, error: pb.Error) -> None:
-        kernel, _, _, _, id, _, _ = op
+        kernel, _, inputs, output, id, _, _ = op
         # An input that was cancelled has no origin, and is no fault.
         halts = self.stop_on_error and self._halt is None and error.origin != 0
         if halts:
@@ -399,6 +400,8 @@ class Executor:
             self._listener.op_failed(
                 pb.Failure(executor=self.id, op=id, error=error, no_output=kernel.effect)
             )
+        if kernel.is_write:
+            self.writes.begin(output, inputs[0], inputs[1], id, id)
         self._finish(op, error)
 
     @staticmethod
@@ -445,6 +448,8 @@ def _is_quick(op: Op) -> bool:
         return False
     if kernel.op == "StridedSlice" and kernel.host is not None:  # Its source's size is no matter.
         return True
+    if kernel.is_write:
+        return inputs[0].count <= 4 * _QUICK_ELEMENTS
     for slot in inputs:
         if slot.count > _QUICK_ELEMENTS:
             return False

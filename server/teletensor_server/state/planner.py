@@ -125,6 +125,10 @@ class Planner:
             array[key] = value
             meter.keep(output, array)
             return COPY
+        if base.holds == 1 and not alone and _is_all_alone(base):  # As in most loops.
+            meter.engine.cores.store(array, key, value, is_basic=host.exact)
+            output.share(base, array)
+            return IN_PLACE
         region, cores = array[key] if host.exact else array, meter.engine.cores
         is_whole = host.exact and region.size == array.size
         # The result has the same strides, whether it is a copy or not.
@@ -299,6 +303,10 @@ def _count(kind: Kind, arrays: list[Array]) -> int:
     if kind is _REDUCE or len(arrays) == 1:
         return int(arrays[0].size)
     return math.prod(joint_shape([each.shape for each in arrays]))
+
+
+def _is_all_alone(slot: Slot) -> bool:
+    return slot.buffer is not None and slot.buffer.has_one_sharer and is_dense(slot.array)
 
 
 def _is_brief(host: HostKernel, inputs: list[Slot]) -> bool:

@@ -31,6 +31,8 @@ class Writes:
 
     def __init__(self, report: Callable[[int, pb.Error], None]) -> None:
         self.unfinished: set[Slot] = set()
+        # The result of the last op that is a write by itself. Such a one begins only if it fails.
+        self.last: Callable[[], Slot | None] = lambda: None
         self._report = report
 
     def begin(self, new: Slot, old: Slot, operand: Slot | None, handle: int, began: int) -> None:
@@ -112,7 +114,7 @@ def fallback_inputs(inputs: Sequence[Slot], error: pb.Error) -> list[Slot] | Non
 def restore(slots: dict[int, Slot], origin: int) -> None:
     """Gives the handles that writes made, and that have the error `origin`, their fallbacks."""
     for handle, slot in list(slots.items()):
-        if slot.restorable:
+        if slot.restorable and not slot.ok:
             slots[handle] = _restored(slot, origin)
 
 

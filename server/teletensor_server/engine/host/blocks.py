@@ -81,7 +81,7 @@ class Cores:
 
     def store(self, array: Array, key: Any, value: Array, *, is_basic: bool) -> None:
         """`array[key] = value`. If it fails, `array` is as it was."""
-        if is_basic and array.size >= _WORTH_A_THREAD:
+        if is_basic and array.size >= _WORTH_A_THREAD and array[key].size >= _WORTH_A_THREAD:
             self.copy(array[key], value)
         else:
             array[key] = value

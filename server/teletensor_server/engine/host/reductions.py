@@ -48,6 +48,10 @@ class Reducer:
     def __call__(self, array: Array, given: Array) -> Array:
         decline_unless(array.size)
         axes = read_axes(given, array.ndim)
+        is_one_row = axes[0] == array.ndim - len(axes) and array.flags.c_contiguous
+        if is_one_row or not self._rounds:  # NumPy adds each row as a tree by itself.
+            total = self.ufunc.reduce(array, axes, self.dtype, keepdims=self._keep)
+            return total / (array.size // total.size) if self._mean else total
         return self.finish(self.partial(array, axes), array.shape, axes)
 
     def partial(self, array: Array, axes: Shape) -> Array:

@@ -1,6 +1,7 @@
 """Turns a batch's instructions into work for executors."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -194,7 +195,9 @@ class BatchReader:
                 numbers.array = code[position : (position := position + kernel.immediates)]
             outputs: object
             if kernel.plain:
-                outputs = slots[id] = Slot()
+                outputs = slots[id] = made = Slot()
+                if kernel.is_write:
+                    made.restorable, executor.writes.last = True, weakref.ref(made)
             else:
                 outputs = context.detail(executor, kernel, place, inputs, id)
             site = sites.get(code[start - 2], _NO_SITE)
