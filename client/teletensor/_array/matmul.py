@@ -68,8 +68,10 @@ def _in_one_op(a: Tensor, b: Tensor) -> Tensor | None:
         return None
     if len(left) == len(right) == 1:
         is_short = left == right and left[0] is not None and left[0] < _LONG_VECTOR
-        return worker_op("MatMul", a, b, shape=()) if is_short else None
-    return worker_op("MatMul", a, b, shape=_product_shape(left, right))
+        return worker_op("MatMul", a, b, shape=(), numbers=(1, 1)) if is_short else None
+    return worker_op(
+        "MatMul", a, b, shape=_product_shape(left, right), numbers=(len(left), len(right))
+    )
 
 
 def _are_long(left: Any, right: Any) -> bool:

@@ -30,6 +30,7 @@ def connect(
     token: str | None = None,
     tls: TLS | None = None,
     shared_memory: bool = True,
+    compile: bool = False,
 ) -> Context:
     """Opens a context on running workers, and makes it the default.
 
@@ -51,6 +52,8 @@ def connect(
             `TELETENSOR_TLS_CERT` and `TELETENSOR_TLS_KEY`.
         shared_memory: Whether to reach workers on this machine through shared memory and a Unix
             socket, and not through TCP.
+        compile: Whether workers may compile runs of ops that come again and again. That can be
+            faster, and can change the rounding from one run of the program to the next.
     """
     default_float = dtypes.as_dtype(default_float)
     credentials = Credentials.find(token, tls)
@@ -65,6 +68,7 @@ def connect(
         reconnect_timeout,
         credentials,
         shared_memory,
+        compile,
     )
     return open_context(target, options)
 

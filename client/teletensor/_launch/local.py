@@ -30,6 +30,7 @@ def local(
     task: int = 0,
     data_root: str | os.PathLike[str] | None = None,
     shared_memory: bool = True,
+    compile: bool = False,
 ) -> Context:
     """Starts worker processes on this machine, and opens a context on them.
 
@@ -39,14 +40,24 @@ def local(
     Args:
         workers: How many processes. They are the tasks of job `worker`.
         cpu_devices: How many logical CPU devices each has.
-        device, default_float, placement, job, task, shared_memory: As for `connect`.
+        device, default_float, placement, job, task, shared_memory, compile: As for `connect`.
         data_root: The folder that their file ops, and paths with `remote=True`, may use.
     """
     check_count("workers", workers, least=1)
     check_count("cpu_devices", cpu_devices, least=1)
     token, default_float = secrets.token_hex(32), dtypes.as_dtype(default_float)
     options = Options(
-        30, None, device, default_float, placement, job, task, 30, Credentials(token), shared_memory
+        30,
+        None,
+        device,
+        default_float,
+        placement,
+        job,
+        task,
+        30,
+        Credentials(token),
+        shared_memory,
+        compile,
     )
     check_not_forked()
     require_server("tt.local()")

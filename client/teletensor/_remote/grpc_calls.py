@@ -86,6 +86,7 @@ def _open(
         peer_ca=tls.ca if tls else None,
         release=f"Teletensor {RELEASE}",
         client=wire_text(f"pid {os.getpid()} on {socket.gethostname()}"),
+        compile=options.compile,
     )
     stub = Stub(address, options.credentials)
     try:

@@ -28,6 +28,7 @@ class Options:
     reconnect_timeout: float
     credentials: Credentials
     shared_memory: bool = True
+    compile: bool = False
 
     def __post_init__(self) -> None:
         for name in ("timeout", "lease", "reconnect_timeout"):
@@ -45,6 +46,8 @@ class Options:
             raise InvalidArgumentError(
                 f'placement must be "silent", "warn" or "explicit", not {self.placement!r}'
             )
+        if not isinstance(self.compile, bool):
+            raise InvalidTypeError(f"compile must be True or False, not {self.compile!r}")
         check_job(self.job)
         check_count("task", self.task, least=0)
 

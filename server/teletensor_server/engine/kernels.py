@@ -10,7 +10,7 @@ from teletensor._wire.attrs import FunctionAttr, ShapeAttr, TensorAttr
 from teletensor._wire.errors import Error, InvalidArgumentError
 from teletensor._wire.graphs import CALL, one_op, placeholder_node
 from teletensor._wire.limits import check_signature
-from teletensor_server.engine import private, summation, views
+from teletensor_server.engine import compilable, private, summation, views
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.functions import OVERWRITE_FIRST_INPUT, find_op, node_def, read_attrs
 from teletensor_server.engine.guards.eager import EagerChecks, has_checks
@@ -46,6 +46,9 @@ class Kernel:
     host: HostKernel | None = None  # What runs in its place on a CPU, unless that declines.
     in_tensorflow = True  # There is a `run` for when it does.
     is_write = False  # Its result replaces its first input, as if a REPLACE had said so.
+    # For an op that XLA may compile with others, and the inputs that it has to know for that.
+    add_to_graph: compilable.AddToGraph | None = None
+    fixed_inputs: Sequence[int] = ()
     immediates = 0  # Integers that follow its inputs in an instruction.
     quick = False  # It is plain, and takes microseconds if its inputs are small.
     blocking = False
@@ -194,6 +197,11 @@ class _OpKernel(Kernel):
             and self._function is None
             and all(dtypes.from_code(code).name in ANY for code in (*input_types, *output_types))
         )
+
+        if self.plain and self.allocates and input_types:
+            result, given = map(dtypes.from_code, (output_types[0], input_types[0]))
+            self.add_to_graph = compilable.plain_node(signature, result, given)
+            self.fixed_inputs = compilable.fixed_inputs(definition, self.inputs)
 
     def origin_of(self, error: Exception) -> tuple[str, pb.Site] | None:
         return self._function.origin_of(error) if self._function else None

@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from teletensor._wire import dtypes, worker_pb2 as pb
+from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import InvalidArgumentError, NotFoundError, UnimplementedError
+from teletensor_server.engine import compilable
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.host import linalg, masks, sorting, table
 from teletensor_server.engine.host.kernel import Array, HostKernel, Kind
@@ -40,6 +42,10 @@ def _write(array: Array, value: Array, numbers: Numbers) -> tuple[Any, Array]:
     return key_of(numbers), value
 
 
+def _product_size(a: Array, b: Array, ranks: Numbers) -> int:
+    return linalg.product_size(a, b)
+
+
 def _sort(array: Array, numbers: Numbers) -> Array:
     return sorting.sort(array, numbers[0], bool(numbers[1]))
 
@@ -59,15 +65,21 @@ class _ArrayOp(NamedTuple):
     run: Callable[..., Any] | None
     size: Callable[..., int] | None = None
     outputs: int = 1
+    in_graph: Callable[[DType], compilable.AddToGraph] | None = None
 
 
+_WRITE = _ArrayOp(
+    "TensorStridedSliceUpdate", (2,), Kind.WRITE, _write, in_graph=compilable.box_writer
+)
 _OPS = {
-    "Read": _ArrayOp("StridedSlice", (1,), Kind.VIEW, _read),
-    "Write": _ArrayOp("TensorStridedSliceUpdate", (2,), Kind.WRITE, _write),
-    "Assign": _ArrayOp("TensorStridedSliceUpdate", (2,), Kind.WRITE, _write),
+    "Read": _ArrayOp("StridedSlice", (1,), Kind.VIEW, _read, in_graph=compilable.box_reader),
+    "Write": _WRITE,
+    "Assign": _WRITE,
     "Mask": _ArrayOp("GatherV2", (2,), Kind.WHOLE, masks.select, masks.selected_size),
     "WriteMask": _ArrayOp("TensorScatterUpdate", (3,), Kind.WRITE, masks.store),
-    "MatMul": _ArrayOp("MatMul", (2,), Kind.WHOLE, None, linalg.product_size),
+    "MatMul": _ArrayOp(
+        "MatMul", (2,), Kind.WHOLE, None, _product_size, in_graph=compilable.multiplier
+    ),
     "Sort": _ArrayOp("TopKV2", (1,), Kind.WHOLE, _sort, lambda array, _: array.nbytes),
     "ArgSort": _ArrayOp("TopKV2", (1,), Kind.WHOLE, _argsort, lambda array, _: 8 * array.size),
     "UniqueCounts": _ArrayOp("TopKV2", (1,), Kind.WHOLE, sorting.unique_counts, outputs=2),
@@ -89,7 +101,9 @@ class ArrayKernel(Kernel):
             raise InvalidArgumentError("its attr T must be a dtype of numbers")
         engine.screen.policy.check(op.stands_for)
         super().__init__(op.stands_for, signature.inputs, signature.outputs)
-        run = op.run or table.multiplier(engine)
+        multiply = table.multiplier(engine)
+        run = op.run or (lambda a, b, ranks: multiply(a, b))
+        self.add_to_graph = op.in_graph(dtype) if op.in_graph else None
         self.host = HostKernel(op.kind, run, dtype.dtype, exact=op.run is _write, size=op.size)
         self.plain, self.quick, self.repeatable = op.outputs == 1, name in _QUICK, True
         self.is_write = name == "Assign"

@@ -74,7 +74,7 @@ class Context:
         self.engine = engine
         self.identity = identity
         self.lease = lease
-        self.gives_way = False
+        self.gives_way = self.compiles = False
         self.connected = False
         self.token: str | None = None  # Its client's latest, to show to peers.
         self.losses: list[tuple[int, pb.Error]] = []

@@ -15,8 +15,10 @@ from teletensor._wire.graphs import CALL
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.engine.kernels import Kernel
+from teletensor_server.engine.resources import Resources
 from teletensor_server.policy.limits import CREDIT
 from teletensor_server.state.activity import Activity
+from teletensor_server.state.compiler import Compiler
 from teletensor_server.state.journal import IDLE
 from teletensor_server.state.metering import Meter, size_of
 from teletensor_server.state.ops import Detail, Marker, Op, outputs_of, release
@@ -52,6 +54,8 @@ class Owner(Protocol):
     activity: Activity
     listener: Listener
     arrivals: Arrivals
+    resources: Resources
+    compiles: bool  # Its client lets the worker compile runs of ops.
 
     def running(
         self, executor: "Executor"
@@ -88,7 +92,10 @@ class Executor:
         self._retired = False
         self._taking = threading.Lock()  # A cancel must not take ops from the middle of a run.
         window = Window(self.queue, self._taking, owner.arrivals)
-        self._planner = Planner(owner.meter, window, owner.activity.events)
+        events, compiler = owner.activity.events, None
+        if owner.compiles:
+            compiler = Compiler(owner.meter, owner.resources, window, events)
+        self._planner = Planner(owner.meter, window, events, compiler)
         self._report_at = _REPORT_EVERY
 
     @property
@@ -138,7 +145,7 @@ class Executor:
         if len(self.queue) > _QUICK_OPS or not self._turn.acquire(blocking=False):
             return False
         try:
-            if self._notes is None:
+            if self._notes is None or self._owner.compiles:  # A compiled run may be long.
                 return False
             with np.errstate(all="ignore"):
                 self._drain(self._take_quick, *self._notes)

@@ -102,6 +102,13 @@ class Meter:
         made.holds = 0
         return made
 
+    def for_tensorflow(self, slots: Sequence[Slot]) -> list[Slot]:
+        """The same values, in slots whose `value` takes no more memory."""
+        return [
+            self.contiguous(slot) if slot.tensor is None and _needs_copy(slot.array) else slot
+            for slot in slots
+        ]
+
     def run_and_keep(
         self,
         kernel: Kernel,
@@ -111,13 +118,7 @@ class Meter:
         canceller: Any,
     ) -> None:
         """Runs TensorFlow's kernel, and gives `outputs` their values."""
-        for slot in inputs:
-            if slot.tensor is None and _needs_copy(slot.array):
-                inputs = [
-                    self.contiguous(x) if x.tensor is None and _needs_copy(x.array) else x
-                    for x in inputs
-                ]
-                break
+        inputs = self.for_tensorflow(inputs)
         results = self.run(kernel, place.local, inputs, outputs, canceller)
         for slot, value in zip(outputs, results, strict=True):
             if kernel.allocates and slot.charge and _is_fresh(value, slot.charge, inputs, place):

@@ -25,6 +25,7 @@ from teletensor_server.engine.host.kernel import (
 from teletensor_server.state import chain as chains
 from teletensor_server.state.buffers import TRACKED_BYTES, overlap
 from teletensor_server.state.chain import Chain, Placement, joint_shape, may_overwrite
+from teletensor_server.state.compiler import Compiler
 from teletensor_server.state.metering import Meter
 from teletensor_server.state.native_ops import NativeKernel
 from teletensor_server.state.ops import Op, outputs_of, release
@@ -32,7 +33,8 @@ from teletensor_server.state.slots import Slot
 from teletensor_server.state.window import Window
 
 # How an op ran, for a profile. Otherwise it is the name of its kernel's library.
-VIEW, FUSED, IN_PLACE, COPY, TENSORFLOW = "view", "fused", "in place", "copy", "TensorFlow"
+VIEW, COPY, IN_PLACE = "view", "copy", "in place"
+FUSED, XLA, TENSORFLOW = "fused", "XLA", "TensorFlow"
 
 # A slice up to this size is copied, so that it neither keeps its source nor holds up writes to it.
 _COPIED_SLICE_BYTES = 16 << 10
@@ -51,8 +53,10 @@ class Companion(NamedTuple):
 class Planner:
     """`events` counts the ops that were fused, and the fused runs that failed."""
 
-    def __init__(self, meter: Meter, window: Window, events: Counter[str]) -> None:
-        self._meter, self._window, self._events = meter, window, events
+    def __init__(
+        self, meter: Meter, window: Window, events: Counter[str], compiler: Compiler | None = None
+    ) -> None:
+        self._meter, self._window, self._events, self._compiler = meter, window, events, compiler
         self.companions: list[Companion] = []  # For the caller to count and clear.
         self.timed = False
         self.held_nanoseconds = 0  # Spent waiting for more ops, for the caller to clear.
@@ -60,6 +64,8 @@ class Planner:
     def run(self, op: Op, alone: bool = False) -> str:
         """Gives values to the outputs of an op whose inputs have theirs, and says how it ran."""
         kernel, place, inputs, target, _, _, token = op
+        if self._compiler is not None and not alone and self._run_compiled(self._compiler, op):
+            return XLA
         host = kernel.host
         if host is not None and place.is_cpu:
             try:
@@ -76,6 +82,21 @@ class Planner:
             self._meter.run_and_keep(kernel, place, inputs, outputs, token.kernels)
         return TENSORFLOW
 
+    def _run_compiled(self, compiler: Compiler, op: Op) -> bool:
+        reads: list[Op] = []
+        try:
+            others = compiler.run(op, reads)
+        except Exception:  # A fault in building a program must cost the context nothing.
+            self._events["fusion failed"] += 1
+            others = None
+        finally:
+            self._window.close()
+        self.companions += [Companion(each, TENSORFLOW, 0) for each in reads]
+        for each in others or ():
+            release(each[2])
+            self.companions.append(Companion(each, XLA, 0))  # The first has all of the time.
+        return others is not None
+
     def _on_host(self, op: Op, host: HostKernel, alone: bool) -> str:
         _, _, inputs, target, _, _, _ = op
         arrays, bound, kind, meter = [], 1, host.kind, self._meter
@@ -91,7 +112,10 @@ class Planner:
                 chain = Chain()
                 if link := chain.link_for(op):
                     chain.add(link)
-                    return self._run_chain(chain, alone)
+                    try:
+                        return self._run_chain(chain, alone)
+                    finally:
+                        self._window.close()
             if host.check is not None:
                 host.check(arrays[-1])
         elif host.size is not None and (size := host.size(*arrays)) >= meter.account.quick:
@@ -212,7 +236,6 @@ class Planner:
                 raise
             # One by one they may fit, and otherwise the error goes to the op that is to blame.
             self._events["fusion failed"] += 1
-            window.put_back(others)
             chain = Chain()
             if link := chain.link_for(first.op):
                 chain.add(link)
@@ -222,7 +245,6 @@ class Planner:
         try:
             program.run(lambda: token.cancelled and bool(others), timed=self.timed)
         except Exception as error:
-            window.put_back(others)
             if isinstance(error, CancelledError):
                 raise
             self._events["fusion failed"] += 1
@@ -254,7 +276,7 @@ class Planner:
             try:
                 how = self._on_host(op, kernel.host, alone=True)
             except Exception:
-                window.put_back([op])
+                window.give_back_last()
                 return
             release(inputs)
             self.companions.append(Companion(op, how, time.perf_counter_ns() - start))

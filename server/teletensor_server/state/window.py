@@ -3,9 +3,9 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from teletensor_server.state.ops import Marker, Op
+from teletensor_server.state.ops import Marker, Op, outputs_of
 
 # A client sends its batches on a timer, so the rest of a statement, and the frees that end it, may
 # be a moment behind. These are the seconds of silence after which they are no longer expected.
@@ -47,6 +47,7 @@ class Window:
         self, queue: deque[Op | Marker], taking: threading.Lock, arrivals: Arrivals
     ) -> None:
         self._queue, self._taking, self._arrivals = queue, taking, arrivals
+        self.taken: list[Op] = []  # By the current plan.
         self._news = threading.Event()
         self._batches_seen = 0
         self._first_wait: float | None = None
@@ -63,17 +64,33 @@ class Window:
             return None
         return None if isinstance(step, Marker) else step
 
+    @property
+    def is_at_marker(self) -> bool:
+        return bool(self._queue) and self.peek() is None
+
+    def is_awaited(self, op: Op) -> bool:
+        return op[4] <= self._arrivals.awaited_op
+
     def take(self, op: Op) -> bool:
         """Takes the next op, unless it has been cancelled since it was seen."""
         with self._taking:
             if self.peek() is not op:
                 return False
             self._queue.popleft()
-            return True
+        self.taken.append(op)
+        return True
 
-    def put_back(self, ops: Sequence[Op]) -> None:
+    def give_back_last(self) -> None:
         with self._taking:
-            self._queue.extendleft(reversed(ops))
+            self._queue.appendleft(self.taken.pop())
+
+    def close(self) -> None:
+        """Ends a plan, however it went. The ops that it took and did not run go back."""
+        left = [op for op in self.taken if not outputs_of(op[3])[0].done]
+        self.taken.clear()
+        if left:
+            with self._taking:
+                self._queue.extendleft(reversed(left))
 
     def wait(self, op: Op, *, fits: bool) -> bool:
         """For a plan that ends at `op` and takes new memory. Returns whether to plan again."""

@@ -111,6 +111,7 @@ class Worker:
             lease if fixed else longest,
         )
         context.gives_way = not fixed
+        context.compiles = request.compile and self.engine.fuses
         if name not in self._shared:
             pools = Pool("what is shared", "", 0), account.user, self.memory
             self._shared[name] = Shared(Account(*pools, partial(self._make_room, b"")))

@@ -1,0 +1,272 @@
+"""Notices runs of ops that come again and again, and has XLA compile each in the background.
+
+Until a run's program is ready, and whenever it fails, its ops are planned as usual. A program is
+kept only if it turns out to be faster.
+"""
+
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from teletensor._wire import graphs
+from teletensor_server.engine import private
+from teletensor_server.engine.private import Cancellation, EagerTensor
+from teletensor_server.engine.resources import Resources
+from teletensor_server.engine.traced import Traced
+from teletensor_server.state.chain import count_uses
+from teletensor_server.state.metering import Meter, size_of
+from teletensor_server.state.ops import Op, release
+from teletensor_server.state.slots import Numbers, Slot
+from teletensor_server.state.window import Window
+
+_SHORTEST, _LONGEST = 4, 512
+_SHORTEST_TURN = 24  # A shorter loop is taken several turns at a time, to pay for the call.
+_BUILD_AFTER = 3  # Times that a run has come.
+_MAX_KNOWN, _MAX_BUILT = 1024, 64
+_building = threading.Lock()  # One at a time in the process, so that cores are left for ops.
+
+
+@dataclass(eq=False)
+class _Run:
+    """Ops with the same kernels, wiring, shapes and fixed inputs."""
+
+    seen: int = 0
+    seconds: float = math.inf  # The least that it has taken op by op.
+    results: set[int] = field(default_factory=set)  # The positions of those that have outlived it.
+    size: int = 0  # Of those results.
+    is_building: bool = False
+    program: tuple[Traced, list[int]] | None = None  # With the positions of its results.
+    slow_calls: int = 0
+    is_given_up: bool = False
+
+
+@dataclass
+class _Trial:
+    """A run that is going op by op."""
+
+    run: _Run
+    started: float
+    results: list[Slot]
+
+
+class Compiler:
+    """For one executor. `events` counts the ops that were fused, and the fused runs that failed."""
+
+    def __init__(
+        self, meter: Meter, resources: Resources, window: Window, events: Counter[str]
+    ) -> None:
+        self._meter, self._resources, self._window, self._events = meter, resources, window, events
+        self._runs: dict[Any, _Run] = {}
+        self._built = 0
+        self._starts: set[tuple[Any, Any]] = set()  # The kernels and lines that runs begin with.
+        self._pass_until = 0  # The id of the last op of the run that is going op by op.
+        self._trial: _Trial | None = None
+
+    def run(self, first: Op, read_early: list[Op]) -> list[Op] | None:
+        """Runs `first` and the ops behind it as one program, and returns those others.
+
+        None if it has no program for them. Either way it may have run the `read_early` ops.
+        """
+        if first[4] <= self._pass_until:
+            return None
+        self._end_trial()
+        if not _can_compile(first):
+            return None
+        ops, is_whole = self._gather(first, read_early)
+        self._pass_until = ops[-1][4]
+        described = _describe(ops) if is_whole and len(ops) >= _SHORTEST else None
+        if described is not None and self._run_compiled(ops, *described):
+            return ops[1:]
+        self._window.put_back(ops[1:])
+        return None
+
+    def _gather(self, first: Op, read_early: list[Op]) -> tuple[list[Op], bool]:
+        """Takes one turn of a loop from the window. It also says whether all of it had come."""
+        window, ops, start = self._window, [first], (first[0], first[5])
+        window.open()
+        while len(ops) < _LONGEST:
+            if (op := window.peek()) is None:
+                if window.is_at_marker or window.is_awaited(ops[-1]):
+                    break
+                if not window.wait(ops[-1], fits=True):
+                    return ops, False
+                continue
+            begins_turn = (op[0], op[5]) == start or (op[0], op[5]) in self._starts
+            if (begins_turn and len(ops) >= _SHORTEST_TURN) or op[1] is not first[1]:
+                break
+            if _can_compile(op):
+                if not window.take(op):
+                    return ops, False
+                ops.append(op)
+            elif not self._read_variable(op, read_early):
+                break
+        return ops, True
+
+    def _read_variable(self, op: Op, read_early: list[Op]) -> bool:
+        """No op in a run updates a variable, so a read among them may as well come first."""
+        kernel, place, inputs, detail, _, _, token = op
+        if kernel.op != "ReadVariableOp" or not inputs[0].ok:
+            return False
+        if not (all(slot.done for slot in detail.after) and self._window.take(op)):
+            return False
+        try:
+            self._meter.run_and_keep(kernel, place, inputs, detail.outputs, token.kernels)
+        except Exception:  # It will have its error in its own turn.
+            self._window.put_back([op])
+            return False
+        detail.finished.succeed(None)
+        release(inputs)
+        read_early.append(op)
+        return True
+
+    def _run_compiled(self, ops: list[Op], key: Any, arguments: list[Slot]) -> bool:
+        if (run := self._runs.get(key)) is None:
+            self._forget_if_full()
+            run = self._runs[key] = _Run()
+        if run.is_given_up:
+            return False
+        uses = count_uses(ops)
+        results = {number for number, op in enumerate(ops) if op[3].holds > uses[op[3]]}
+        run.seen += 1
+        if run.seen == 2:
+            self._starts.add((ops[0][0], ops[0][5]))
+        if run.program is not None and results.issubset(run.program[1]):
+            return self._call(run, ops, arguments)
+        # A result that seemed to outlive the run at first may only have had its free come late.
+        run.results = results if run.program is None else results | run.results
+        fits = run.size < self._meter.account.room / 4
+        if run.seen >= _BUILD_AFTER and results and fits and not run.is_building:
+            self._start_building(run, ops, arguments)
+        else:
+            self._trial = _Trial(run, time.perf_counter(), [ops[each][3] for each in results])
+        return False
+
+    def _forget_if_full(self) -> None:
+        if len(self._runs) >= _MAX_KNOWN:
+            self._runs = {key: run for key, run in self._runs.items() if run.seen >= _BUILD_AFTER}
+            if len(self._runs) >= _MAX_KNOWN // 2:
+                self._runs, self._built = {}, 0
+            self._starts.clear()
+
+    def _end_trial(self) -> None:
+        trial, self._trial = self._trial, None
+        if trial is not None:
+            trial.run.seconds = min(trial.run.seconds, time.perf_counter() - trial.started)
+            trial.run.size = sum(size_of(self._meter.engine, slot) for slot in trial.results)
+
+    def _tensors(self, arguments: Sequence[Slot]) -> list[EagerTensor]:
+        return [slot.value for slot in self._meter.for_tensorflow(arguments)]
+
+    def _start_building(self, run: _Run, ops: list[Op], arguments: list[Slot]) -> None:
+        if self._built >= _MAX_BUILT or not _building.acquire(blocking=False):
+            return
+        try:
+            positions, device = sorted(run.results), ops[0][1].local
+            graph, tensors = _graph(ops, arguments, positions), self._tensors(arguments)
+        except Exception:
+            _building.release()
+            self._give_up(run)
+            return
+
+        def build() -> None:
+            try:
+                function = Traced(self._meter.engine, self._resources, graph, lone_op=True)
+                self._meter.engine.own_functions.add(function)
+                function.call.run(
+                    device, tensors, Cancellation()
+                )  # XLA compiles at the first call.
+                run.program = function, positions
+            except Exception:
+                self._give_up(run)
+            finally:
+                run.is_building = False
+                _building.release()
+
+        self._built += 1
+        run.is_building = True
+        threading.Thread(target=build, name="compiler", daemon=True).start()
+
+    def _give_up(self, run: _Run) -> None:
+        self._events["fusion failed"] += 1
+        run.program, run.is_given_up = None, True
+
+    def _call(self, run: _Run, ops: list[Op], arguments: list[Slot]) -> bool:
+        assert run.program is not None
+        (function, positions), meter, started = run.program, self._meter, time.perf_counter()
+        _, place, _, _, _, _, token = ops[0]
+        if run.size > meter.account.room:
+            return False
+        try:
+            values = function.call.run(place.local, self._tensors(arguments), token.kernels)
+            charges = [meter.admit(meter.engine.size_of(value)) for value in values]
+        except Exception as error:
+            if not (token.cancelled or isinstance(error, MemoryError)):
+                self._give_up(run)
+            return False
+        made = dict(zip(positions, zip(values, charges, strict=True), strict=True))
+        for number, (_, _, _, output, *_) in enumerate(ops):
+            if number in made:
+                meter.fill(output, *made[number])
+            else:
+                output.succeed(None)  # Nothing will read it.
+        # XLA copies all of an array to write one row of it, for instance.
+        run.slow_calls = run.slow_calls + 1 if time.perf_counter() - started > run.seconds else 0
+        if run.slow_calls >= _BUILD_AFTER:
+            run.program, run.is_given_up = None, True
+        self._events["fused"] += len(ops)
+        return True
+
+
+def _can_compile(op: Op) -> bool:
+    kernel, _, inputs, *_ = op
+    if kernel.add_to_graph is None:
+        return False
+    return all(inputs[position].constant is not None for position in kernel.fixed_inputs)
+
+
+def _describe(ops: Sequence[Op]) -> tuple[Any, list[Slot]] | None:
+    """All that decides the run's program, and its arguments. None if one of those has no value."""
+    numbers: dict[Slot, int] = {}
+    arguments: list[Slot] = []
+    key: list[Any] = [ops[0][1]]
+    for kernel, _, inputs, output, *_ in ops:
+        key.append(kernel)
+        for position, slot in enumerate(inputs):
+            if slot in numbers and position not in kernel.fixed_inputs:
+                key.append(numbers[slot])
+            elif not slot.ok:
+                return None
+            elif type(slot) is Numbers:
+                key.append(tuple(slot.array))
+            elif position in kernel.fixed_inputs:
+                key.append((slot.constant, slot.describe()[1]))
+            else:
+                numbers[slot] = len(numbers)
+                arguments.append(slot)
+                array = slot.array
+                key.append(private.shape_of(slot.tensor) if array is None else array.shape)
+        numbers[output] = len(numbers)
+    return tuple(key), arguments
+
+
+def _graph(ops: Sequence[Op], arguments: Sequence[Slot], results: Sequence[int]) -> Any:
+    writer = graphs.Rewriter()
+    values = {slot: writer.add(graphs.placeholder_node(*slot.describe()))[0] for slot in arguments}
+    for kernel, _, inputs, output, *_ in ops:
+        given, integers = [], ()
+        for position, slot in enumerate(inputs):
+            if type(slot) is Numbers:
+                integers = slot.array
+            elif position in kernel.fixed_inputs:
+                given += writer.add(graphs.constant_node(slot.as_array()[...], slot.describe()[0]))
+            else:
+                given.append(values[slot])
+        assert kernel.add_to_graph is not None
+        values[output] = kernel.add_to_graph(writer, given, integers)
+    writer.graph.results.extend(values[ops[position][3]] for position in results)
+    writer.graph.compile = True
+    return writer.graph
