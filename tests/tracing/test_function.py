@@ -151,3 +151,62 @@ def test_a_stale_view_can_be_captured():
     x += 1
     assert tt.function(lambda: part * 2)().tolist() == [2]
     assert part.tolist() == [1]
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_reduce_retracing_forgets_only_the_sizes_that_change(ctx, jit_compile):
+    shapes = []
+
+    @tt.function(reduce_retracing=True, jit_compile=jit_compile)
+    def centred(x):
+        shapes.append(x.shape)
+        x = x - x.mean(axis=0)
+        x[::2] = 0
+        return x
+
+    for shape in [(2, 3), (4, 3), (5, 3), (2, 3), (1, 3), (5,), (6, 2), (7, 7)]:
+        data = np.random.default_rng(0).normal(size=shape)
+        wanted = data - data.mean(axis=0)
+        wanted[::2] = 0
+        np.testing.assert_allclose(centred(data).numpy(), wanted)
+    assert shapes == [(2, 3), (None, 3), (5,), (None, None)]
+
+
+def test_compiled_random_numbers_are_those_of_the_same_seed(ctx):
+    def draw(generator):
+        floats = (tt.bfloat16, tt.float16, tt.float32, tt.float64)
+        exact = [generator.random((2, 3), dtype) for dtype in floats]
+        exact += [generator.integers(-5, 9, 7), generator.permutation(6), generator.random(0)]
+        return exact, [
+            generator.standard_normal(size, dtype) for dtype in floats for size in (5, ())
+        ]
+
+    eager, compiled = tt.random.default_rng(3), tt.random.default_rng(3)
+    function = tt.function(draw, jit_compile=True)
+    for _ in range(2):
+        found, wanted = tt.fetch((function(compiled), draw(eager)))
+        for got, want in zip(found[0], wanted[0], strict=True):
+            np.testing.assert_array_equal(got, want, strict=True)
+        for got, want in zip(found[1], wanted[1], strict=True):
+            error = 30 * float(tt.finfo(got.dtype).eps)
+            np.testing.assert_allclose(got.astype(float), want.astype(float), atol=error)
+    assert compiled.state.tolist() == eager.state.tolist()
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda _, x: x + tt.real(tt.linalg.eigvals(x)),
+        lambda _, x: x + tt.raw_ops.Reshape(tensor=x, shape=[5]).sum(),
+    ],
+)
+def test_errors_of_xla_name_the_line(ctx, body, in_loop):
+    def run(x):
+        return tt.fori_loop(0, 2, body, x) if in_loop else body(0, x)
+
+    with pytest.raises(
+        ValueError, match=f"py:{body.__code__.co_firstlineno} in <lambda>"
+    ) as raised:
+        tt.function(run, jit_compile=True)(tt.ones((2, 2))).numpy()
+    assert "dummy_file_name" not in str(raised.value)

@@ -1,5 +1,6 @@
 """Programs: traced nodes, from some handles to others."""
 
+import contextvars
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from teletensor._core.handle import Constant, Handle, Shape
 from teletensor._core.scope import DeviceScope, current_scope, scoped
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
-from teletensor._tracing.trace import Node
+from teletensor._tracing.trace import Node, replayed_site
 from teletensor._wire import dtypes, graphs, worker_pb2 as pb
 from teletensor._wire.attrs import FunctionAttr
 from teletensor._wire.protocol import is_native
@@ -114,9 +115,14 @@ class Program:
 
     def replay(self, values: Sequence[Handle]) -> list[Handle]:
         """Dispatches the nodes one by one, so that a tape or an outer trace sees them."""
+        # In a copy of the context, so that not even Ctrl-C can leave `replayed_site` set.
+        return contextvars.copy_context().run(self._replay, values)
+
+    def _replay(self, values: Sequence[Handle]) -> list[Handle]:
         known = dict(zip(self.arguments, values, strict=True))
         given = set(known)
         for node in self.nodes:
+            replayed_site.set(node.site)
             made = replay_node(node, [known.get(each, each) for each in node.inputs], known)
             known.update(
                 pair for pair in zip(node.outputs, made, strict=True) if pair[0] not in given

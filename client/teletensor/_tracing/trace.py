@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,9 @@ from teletensor._wire.attrs import FunctionAttr, decode_shape
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import AlreadyExistsError, InvalidArgumentError, wire_text
 from teletensor._wire.protocol import CHUNK_BYTES, is_native
+
+# Set while a node is replayed, so that another trace keeps the line that first made it.
+replayed_site: ContextVar[pb.Site | None] = ContextVar("replayed_site", default=None)
 
 
 @dataclass(eq=False, slots=True)
@@ -122,11 +126,7 @@ class Trace(Handler):
             for index, each in enumerate(zip(homes, signature.outputs, shapes, strict=True))
         ]
         self._note_formula(signature.op, inputs, outputs)
-        frame = program_frame(1)
-        code = frame.f_code
-        site = pb.Site(
-            file=wire_text(code.co_filename), line=frame.f_lineno, function=wire_text(code.co_name)
-        )
+        site = replayed_site.get() or _site_in_program()
         self.nodes.append(
             Node(
                 name,
@@ -167,6 +167,12 @@ class Trace(Handler):
             self._counts[base] += 1
             if name not in self._names:
                 return name
+
+
+def _site_in_program() -> pb.Site:
+    frame = program_frame(1)
+    file, function = map(wire_text, (frame.f_code.co_filename, frame.f_code.co_name))
+    return pb.Site(file=file, line=frame.f_lineno, function=function)
 
 
 def _ask_shapes(signature: Signature, inputs: Sequence[Handle], device: Device) -> list[Shape]:
