@@ -61,6 +61,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/stock_protocol.py
 	$(BIN)/python benchmarks/parallel.py
+	$(BIN)/python benchmarks/loops.py
 
 # From the last `make bench`.
 chart:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
+from tests.support.usage import MIB, Usage
 
 MODES = {"eager": lambda f: f, "traced": tt.function, "xla": tt.function(jit_compile=True)}
 in_all_modes = pytest.mark.parametrize("wrap", MODES.values(), ids=MODES)
@@ -154,21 +155,24 @@ def test_writes_to_a_variable_spare_its_snapshots(ctx, wrap):
     np.testing.assert_array_equal(row.numpy(), DATA[0])
 
 
-@pytest.mark.parametrize("traced", [False, True])
-def test_a_write_to_a_variable_keeps_its_buffer(traced):
-    """Its limit has no room for a second copy, of the variable or of an index of it."""
-    with tt.local(memory_limit="100MiB"):
-        variable = tt.Variable(tt.zeros((1024, 16384)))
+@pytest.mark.parametrize("mode", ["eager", "traced"])
+def test_a_write_to_a_variable_copies_none_of_the_rest(ctx, cluster, mode):
+    variable = tt.Variable(tt.zeros((2048, 16384)))  # 128 MiB.
 
-        def write(p):
-            variable[p] = 1
-            variable[5, :8] += 2
-            variable[:, p : p + 1] = 3
-            variable[ROWS] = 4
-            variable[7] = variable[5]
+    @MODES[mode]
+    def write(p):
+        variable[p] = 1
+        variable[5] += 2
+        variable[:, p : p + 1] = 3
+        variable[ROWS + p] = 4
+        variable[7] = variable[5]
+        return variable[7, 7:10]
 
-        (tt.function(write) if traced else write)(computed(9))
-        assert variable[7, 7:10].tolist() == [2, 0, 3]
+    def check():
+        assert write(computed(9)).tolist() == [2, 2, 3]
+
+    ctx.sync()
+    assert Usage(cluster[0]).peak_growth(check) < 64 * MIB
 
 
 @in_all_modes

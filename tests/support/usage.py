@@ -1,7 +1,9 @@
 """What a worker's engine uses, as the system sees it."""
 
+import re
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -20,6 +22,13 @@ class Usage:
     @property
     def memory(self):
         return self._engine.memory_info().rss
+
+    def peak_growth(self, work):
+        """How far its memory rises above today's while `work` runs."""
+        folder, before = Path(f"/proc/{self._engine.pid}"), self.memory
+        (folder / "clear_refs").write_text("5")  # The peak starts again.
+        work()
+        return int(re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())[1]) * 1024 - before
 
     @property
     def cpu_seconds(self):

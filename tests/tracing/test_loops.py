@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
+from tests.support.usage import MIB, Usage
 
 MODES = {"eager": lambda f: f, "traced": tt.function, "xla": tt.function(jit_compile=True)}
 in_all_modes = pytest.mark.parametrize("wrap", MODES.values(), ids=MODES)
@@ -141,20 +142,51 @@ def test_second_derivatives_and_a_traced_length(ctx, wrap):
     assert [float(second(tt.asarray(2.0), tt.asarray([n])[0])) for n in (3, 4)] == [12, 48]
 
 
-def test_a_gradient_keeps_no_copy_of_what_the_turns_fill_in():
-    """A copy of `rows` for each turn would take 4 GB."""
-
+@pytest.mark.parametrize("mode", ["traced", "xla"])
+def test_a_gradient_keeps_no_copy_of_what_the_turns_fill_in(ctx, cluster, mode):
     def loss(xs):
         def turn(i, carry):
             total, rows = carry
             rows[i] = total = total + xs[i]
             return total, rows
 
-        return tt.fori_loop(0, 2000, turn, (xs[0] * 0, tt.zeros_like(xs)))[1].sum()
+        return tt.fori_loop(0, 1000, turn, (xs[0] * 0, tt.zeros_like(xs)))[1].sum()
 
-    with tt.local(memory_limit="200MiB"):
-        gradient = tt.function(tt.grad(loss))(tt.ones((2000, 256)))
-        assert gradient[:, 0].tolist() == list(range(2000, 0, -1))
+    def check():
+        gradient = MODES[mode](tt.grad(loss))(tt.ones((1000, 128)))
+        assert gradient[:, 0].tolist() == list(range(1000, 0, -1))
+
+    assert Usage(cluster[0]).peak_growth(check) < 200 * MIB  # A copy for each turn takes 500.
+
+
+def shuffle(loop, x):
+    """Each read here is still in use after a write, which tempts an engine to copy `x`."""
+
+    def turn(i, carry):
+        x, total = carry
+        row = x[i].copy()
+        x[i, 0], x[i, 1] = x[i + 1, 1] + 1, x[i, 0] + i
+        x[i, 2] = x[i, 1] * 2 + x[i, 0]
+        x[i + 1 : i + 3] = x[i - 1 : i + 1] * 0.5
+        x[0] = x[1]
+        x[i, 1:-1] += row[2:]
+        return x, total + row[:4] + x[0, :4]
+
+    x, total = loop(1, 6, turn, (x, x[0, :4] * 0))
+    return x[:8, :8].sum(axis=0), total
+
+
+@pytest.mark.parametrize("mode", ["traced", "xla"])
+def test_a_loop_writes_in_place(ctx, cluster, mode):
+    function = MODES[mode](
+        lambda one: shuffle(tt.fori_loop, tt.zeros((4096, 4096), tt.float64) + one)
+    )
+
+    def check():
+        assert_close(function(np.array(1.0)), shuffle(python_loop, np.ones((8, 16))))
+
+    check()  # Compiling takes memory too.
+    assert Usage(cluster[0]).peak_growth(check) < 200 * MIB  # `x` has 128.
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])

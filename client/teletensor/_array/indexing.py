@@ -122,7 +122,7 @@ def get_item(x: Tensor, key: Any) -> Tensor:
         part = slice_view(x, items)
     # An operator can fail on a copy, or on an integer. Through a view it is a write by itself.
     may_fail = type(part) is not View and (arrays or part.dtype._kind != "float")
-    if may_fail or is_shared(base_of(x)):
+    if may_fail or arrays or is_shared(base_of(x)) or goes_to_xla():
         note_read(part, x, key)
     return part
 
@@ -188,12 +188,13 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
     items, arrays = _read_key(key)
     statement = statement_ended_by(x, key, value)
     x = x._here("index", value)
+    if statement is not None and type(value) is View and base_of(value) is base_of(x):
+        return  # Through a view, the operator has done it all.
     store = _scatter if arrays else replaced
     with beside("index", x):
         if statement is not None and (operate := statement.operate) and is_shared(base_of(x)):
-            if base_of(value) is not base_of(x):  # Through a view, the operator has done it all.
-                read = _gather if arrays else sliced
-                perform(x, Write(lambda old: store(old, items, operate(read(old, items))), None))
+            read = _gather if arrays else sliced
+            perform(x, Write(lambda old: store(old, items, operate(read(old, items))), None))
             return
         value = _as_value(x, value)
         write = Write(

@@ -161,7 +161,7 @@ def _update(x: Tensor, variable: Tensor, write: Write) -> tuple[Tensor, Tensor]:
     in_place = is_partial and handle.choose is None and not goes_to_xla()
     whole = InPlace(variable) if in_place else wrap(handle) if cuts else variable
     old = read_through(whole, cuts)  # A view is a snapshot, and must not bring old values back.
-    if in_place and cuts:
+    if in_place and cuts and not is_shared(variable):  # A shared one's reads are copies already.
         # No slice of the variable may be alive when it is changed, or all of it would be copied.
         old = own_copy(old)
         x._handle = move(old._handle, x.device)

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from teletensor._array.conversion import asarray
+from teletensor._array.dynamic_slices import Part
 from teletensor._array.ops import cast, constant, known_shape, op, ops
-from teletensor._array.pieces import joined, split
+from teletensor._array.pieces import goes_to_xla, joined, split
 from teletensor._array.positions import limits, position
 from teletensor._array.shapes import is_vague
 from teletensor._array.sizes import Size, filled, larger, reshaped, scalar, static, with_axis
@@ -173,7 +174,9 @@ def _with_row(output: Tensor, y: Tensor, row: Tensor) -> Tensor:
         return op("TensorListPushBack", output, y, shape=())
     if 0 in (known_shape(y) or ()):
         return output
-    return scattered(output, reshaped(row, [1, 1]), with_axis(y, 0))
+    if goes_to_xla():
+        return scattered(output, reshaped(row, [1, 1]), with_axis(y, 0))
+    return Part(output, (row,)).replaced(y)  # Without XLA, a scatter copies the whole tensor.
 
 
 def _finished(output: Tensor, row: Handle, length: Size, reverse: bool) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from teletensor._array.creation import zeros_like
 from teletensor._array.ops import cast, known_shape, op
+from teletensor._array.pieces import goes_to_xla
 from teletensor._array.positions import position
 from teletensor._array.promotion import widened
 from teletensor._array.sizes import with_axis
@@ -52,7 +53,9 @@ class _Read(NamedTuple):
         table = self.where[0] if self.signature.op == "GatherNd" else with_axis(self.where[0], -1)
         if table.ndim == 1:
             table, gradient = with_axis(table, 0), with_axis(gradient, 0)
-        return op("TensorScatterAdd", total, table, gradient, shape=known_shape(total))
+        # They do the same, and each is in place only on its own side.
+        kernel = "TensorScatterAdd" if goes_to_xla() else "ScatterNdNonAliasingAdd"
+        return op(kernel, total, table, gradient, shape=known_shape(total))
 
 
 class _PartReads(Handler):

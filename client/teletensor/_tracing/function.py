@@ -152,20 +152,20 @@ class Function:
         context = handles[0].device._context if handles and handles[0].device else default_context()
         kind = described, current_scope().device, goes_to_xla()
 
-        def find() -> _Traced:
-            for handle in _of_unknown_size(handles) if self._needs_sizes else ():
+        def find(with_sizes: bool) -> _Traced:
+            for handle in _of_unknown_size(handles) if with_sizes else ():
                 context._learn_shape(handle)
             key = _Key(kind, tuple([each.shape for each in handles]), context)
             return self._find(target, traces, key, (args, kwargs), handles)
 
         try:
-            traced = find()
+            traced = find(self._needs_sizes)
         except Exception:
             # A slice with tensors as bounds has unknown sizes, and the code may need them.
             if self._needs_sizes or not _of_unknown_size(handles):
                 raise
+            traced = find(with_sizes=True)
             self._needs_sizes = True
-            traced = find()
         made = traced.compiled(handles)
         return map_leaves(
             lambda x: wrap(made[x.position]) if isinstance(x, _Place) else x, traced.results

@@ -17,7 +17,7 @@ from tensorflow.core.framework import function_pb2
 from teletensor._wire import dtypes
 from teletensor._wire.errors import CancelledError
 from teletensor._wire.graphs import Shape
-from teletensor_server.engine import private, views, xla_loops, xla_marks
+from teletensor_server.engine import private, read_order, views, xla_loops, xla_marks
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.guards.at_call import ArgumentChecks
 from teletensor_server.engine.nodes import callees_of, function_attrs
@@ -170,6 +170,8 @@ class Call:
                 self._engine.screen.kernel_guards.uncompiled(functions, marked, self._shapes)
             _copy_before_storing(functions)
             copies_results = not xla_marks.is_marked(functions[root])
+            if self._shapes and not copies_results:  # It was traced, and XLA gets all of it.
+                read_order.finish_reads_in_loops(functions)
             failures: dict[int, str] = {}
             if kind == "stoppable":
                 functions, root, failures = xla_loops.make_stoppable(functions, root)

@@ -79,6 +79,13 @@ class Builder:
         node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(np.array(value, dtype)))
         return f"{node.name}:output:0"
 
+    def any(self, function: Any, edge: str) -> str:
+        """Whether any element of a boolean tensor is true."""
+        inputs = [edge, self.constant(function, [-1])]
+        flat = self.add(function, "Reshape", inputs, T=tf.bool, Tshape=tf.int64)
+        inputs = [f"{flat.name}:output:0", self.constant(function, 0)]
+        return f"{self.add(function, 'Any', inputs, Tidx=tf.int64, keep_dims=False).name}:output:0"
+
     def callback(
         self,
         function: Any,

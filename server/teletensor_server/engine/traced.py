@@ -7,6 +7,7 @@ from teletensor_server.engine import private
 from teletensor_server.engine.calls import Call
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.functions import Library
+from teletensor_server.engine.read_order import read_before_writing
 from teletensor_server.engine.resources import Resources, named_makers
 from teletensor_server.engine.summation import with_accurate_sums
 
@@ -23,6 +24,7 @@ class Traced:
         name = library.define(graph)
         functions = {function.signature.name: function for function in library.functions}
         for key, function in functions.items():
+            read_before_writing(function, library.edge_shapes)
             if not (lone_op and key == name):
                 engine.passes.run(function)
             engine.screen.function(function)

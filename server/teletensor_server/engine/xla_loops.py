@@ -239,14 +239,11 @@ class _Rewriter:
         number = _FIRST_CHECK - len(self.failures)
         message = node.attr["message"].s.decode(errors="replace")
         self.failures[number] = f"{message} : Tensor had NaN values [[{{{{node {node.name}}}}}]]"
-        add, constant = self._builder.add, self._builder.constant
+        constant = self._builder.constant
         failed = self._add(function, "IsNan", node.input[:1], "y", tf.as_dtype(node.attr["T"].type))
-        inputs = [failed, constant(function, [-1])]
-        flat = add(function, "Reshape", inputs, T=tf.bool, Tshape=tf.int64)
-        inputs = [f"{flat.name}:output:0", constant(function, 0)]
-        some = add(function, "Any", inputs, Tidx=tf.int64, keep_dims=False)
         choices = [constant(function, each, dtype=np.int32) for each in (number, 0)]
-        return self._add(function, "SelectV2", [f"{some.name}:output:0", *choices], "output")
+        inputs = [self._builder.any(function, failed), *choices]
+        return self._add(function, "SelectV2", inputs, "output")
 
     def _written(self, name: str) -> dict[int, Any]:
         """The positions and dtypes of the variables that the function may change."""
