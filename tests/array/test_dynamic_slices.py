@@ -155,6 +155,36 @@ def test_writes_to_a_variable_spare_its_snapshots(ctx, wrap):
     np.testing.assert_array_equal(row.numpy(), DATA[0])
 
 
+@pytest.mark.parametrize("mode", ["eager", "traced", "shared"])
+def test_any_part_of_a_variable_can_be_written(ctx, mode):
+    keys = [
+        *KEYS,
+        lambda p, q: slice(p, None),
+        lambda p, q: (slice(q, p), slice(-99, q, 2)),
+        lambda p, q: (1, slice(p, q, -1)),
+        lambda p, q: (slice(1, None), slice(1, -1), slice(None, None, -1)),
+        lambda p, q: (slice(None, None, -2), None, 3),
+        lambda p, q: ...,
+    ]
+    variables = [tt.Variable(DATA) for _ in keys]
+    if mode == "shared":
+        for number, variable in enumerate(variables):
+            ctx.publish(f"part{number}", variable, replace=True)
+
+    def write(arrays, p, q, values):
+        for x, key, value in zip(arrays, keys, values, strict=True):
+            x[key(p, q)] = value
+
+    function, wanted = tt.function(write) if mode == "traced" else write, [DATA + 0 for _ in keys]
+    for p, q in FITTING:
+        values = [values_for(key(p, q)) + p for key in keys]
+        function(variables, computed(p), computed(q), values)
+        write(wanted, p, q, values)
+        np.testing.assert_array_equal(tt.fetch(variables), wanted)
+    for number in range(len(keys) if mode == "shared" else 0):
+        ctx.unpublish(f"part{number}")
+
+
 @pytest.mark.parametrize("mode", ["eager", "traced"])
 def test_a_write_to_a_variable_copies_none_of_the_rest(ctx, cluster, mode):
     variable = tt.Variable(tt.zeros((2048, 16384)))  # 128 MiB.

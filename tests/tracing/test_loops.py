@@ -176,8 +176,9 @@ def shuffle(loop, x):
     return x[:8, :8].sum(axis=0), total
 
 
-@pytest.mark.parametrize("mode", ["traced", "xla"])
-def test_a_loop_writes_in_place(ctx, cluster, mode):
+# Without XLA a loop copies its first carry, once.
+@pytest.mark.parametrize(("mode", "buffers"), [("traced", 2), ("xla", 1)])
+def test_a_loop_writes_in_place(ctx, cluster, mode, buffers):
     function = MODES[mode](
         lambda one: shuffle(tt.fori_loop, tt.zeros((4096, 4096), tt.float64) + one)
     )
@@ -186,7 +187,7 @@ def test_a_loop_writes_in_place(ctx, cluster, mode):
         assert_close(function(np.array(1.0)), shuffle(python_loop, np.ones((8, 16))))
 
     check()  # Compiling takes memory too.
-    assert Usage(cluster[0]).peak_growth(check) < 200 * MIB  # `x` has 128.
+    assert Usage(cluster[0]).peak_growth(check) < (buffers + 0.5) * 128 * MIB
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])

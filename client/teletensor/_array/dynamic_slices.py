@@ -1,7 +1,8 @@
 """Basic indexing at positions that are on the worker, and `dynamic_slice`.
 
 TensorFlow's slicing kernels take their bounds as tensors, and follow NumPy. XLA has to know a
-slice's bounds, so there a read is a gather and a write is a scatter, which it runs in place.
+slice's bounds, so there a read is a gather and a write is a scatter, which it runs in place. A
+write to a variable is a scatter too.
 """
 
 import itertools
@@ -9,9 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from teletensor._array import slicing
 from teletensor._array.conversion import as_tensor
-from teletensor._array.ops import composite, ints, known_shape, op, require
+from teletensor._array.ops import composite, constant, ints, known_shape, op, require
 from teletensor._array.pieces import goes_to_xla
 from teletensor._array.positions import (
     Window,
@@ -33,9 +36,9 @@ from teletensor._array.sizes import (
     static,
     vector,
 )
-from teletensor._array.slicing import BasicKey, Span, gathered, sliced
-from teletensor._array.updates import scattered, slice_updated
-from teletensor._core.handle import Dims
+from teletensor._array.slicing import BasicKey, Span, gathered, slice_updated, sliced
+from teletensor._array.updates import InPlace, scattered
+from teletensor._core.handle import SMALL_BYTES, Dims
 from teletensor._core.scope import current_scope
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
@@ -44,6 +47,8 @@ from teletensor._wire.errors import InvalidArgumentError
 _ALL = Span()
 _MAX_INDEXED_AXES = 7  # Of GatherNd and the scatters.
 _FAR = 1 << 62
+_MAX_LISTED = SMALL_BYTES // 8  # Positions that the client lists itself, as a constant.
+_LARGE_SHARE = 0.25  # To rewrite what holds so large a part is quicker than to list its elements.
 
 
 def is_basic(x: Tensor, key: tuple[Any, ...]) -> bool:
@@ -115,6 +120,8 @@ class Part:
         """The whole tensor, with `value` in this part, to whose shape it broadcasts."""
         if 0 in self.shape and self._is_static():
             return self._x
+        if type(self._x) is InPlace and self._is_worth_listing(self._x):
+            return self._scatter(value)
         has_steps = any(isinstance(item, Span) and abs(item.step) > 1 for item in self._items)
         if self._is_static() and not (has_steps and goes_to_xla()):
             return slicing.with_slice(self._x, self._key, value)
@@ -122,6 +129,17 @@ class Part:
             return self._scatter(value)
         bounds, masks = self._bounds(self._items)
         return slice_updated(self._x, bounds, value, **masks)
+
+    def _is_worth_listing(self, variable: InPlace) -> bool:
+        """Whether to scatter into a variable, and not to replace the whole of it."""
+        shape, count = known_shape(variable) or (), self._axes_to_list()
+        if count > _MAX_INDEXED_AXES or not variable._handle.known_bytes:
+            return False
+        if variable.is_shared or None in self.shape:
+            return True
+        lists_elements = count == len(shape) and bool(self._kept)
+        size, whole = (math.prod(dim or 0 for dim in dims) for dims in (self.shape, shape))
+        return size < whole * (_LARGE_SHARE if lists_elements else 1)
 
     def _bounds(self, items: list[Any]) -> tuple[tuple[Tensor, ...], dict[str, int]]:
         """The operands and the masks of a strided slice."""
@@ -145,14 +163,20 @@ class Part:
     def _indices(self, axis: int) -> Tensor:
         """The positions that the part takes along an axis: a scalar or a vector."""
         item, size = self._items[axis], sizes(self._x)[axis]
-        if isinstance(item, Span):
-            return sliced(iota(size), (item,))
-        if isinstance(item, Window):
+        if isinstance(item, Window) and axis in self._extents:
             start = checked_start(item, self._extents[axis], axis, size)
-            return sliced(iota(self._extents[axis]), (Span(step=item.step),)) + start
+            return _counted(range(0, self._extents[axis], item.step)) + start
+        if isinstance(item, Window):
+            return _positions_in(item, size)
+        if isinstance(size, Tensor) and isinstance(item, Span):
+            return sliced(iota(size), (item,))
+        if isinstance(item, Span):
+            return _counted(range(size)[slice(*item)])
         if isinstance(item, int) and not isinstance(size, Tensor):
             return ints(item % size)
-        return checked_indices(scalar(item), axis, size)
+        if goes_to_xla():
+            return checked_indices(scalar(item), axis, size)
+        return counted_from_front(scalar(item), size)
 
     def _gather(self) -> Tensor:
         x, items = self._x, self._items
@@ -178,14 +202,7 @@ class Part:
             )
         indices = [self._indices(axis) for axis in range(count)]
         grid = [sizes(each)[0] for each in indices if each.ndim]
-        columns = []
-        for axis, each in enumerate(indices):
-            if each.ndim:
-                later = sum(other.ndim for other in indices[axis + 1 :])
-                each = reshaped(each, [*sizes(each), *[1] * later])
-            columns.append(expanded(each, grid))
-        table = op("Pack", columns, shape=(*static(grid), count), axis=-1)
-        table = reshaped(table, [math.prod(grid), count])
+        table = _table(indices, grid)
         rest: BasicKey = (_ALL, *self._items[count:])
         inner = slicing.sizes_of_slice([math.prod(grid), *dims[count:]], rest)
         if 0 in static(inner):
@@ -200,23 +217,58 @@ class Part:
         """For how many leading axes a scatter lists positions.
 
         It reads and rewrites whole blocks of the other axes, which is quicker than listing their
-        elements, unless the part is a small share of a block.
+        elements, unless the part is a small share of a block, or others may be updating the rest.
         """
+        is_shared = type(self._x) is InPlace and self._x.is_shared
         shape, share = known_shape(self._x) or (), 1.0
         for axis in reversed(range(len(shape))):
             item, size = self._items[axis], shape[axis]
             if _is_whole(item):
                 continue
-            if not (isinstance(item, Span) and abs(item.step) == 1 and size):
+            if is_shared or not (isinstance(item, Span) and abs(item.step) == 1 and size):
                 return axis + 1
             share *= (self._kept[axis] or 0) / size
-            if share < 0.25:
+            if share < _LARGE_SHARE:
                 return axis + 1
-        return len(shape)
+        return 1
+
+
+def _counted(numbers: range) -> Tensor:
+    if len(numbers) <= _MAX_LISTED:
+        return ints(numbers)
+    bounds = numbers.start, numbers[-1] + (1 if numbers.step > 0 else -1), numbers.step
+    return op("Range", *map(ints, bounds), shape=(len(numbers),))
+
+
+def _positions_in(window: Window, size: Size) -> Tensor:
+    """`arange(size)[window]`, without the whole of that where the step allows."""
+    if isinstance(window.step, Tensor) or window.step < 0:
+        return Part(iota(size), (window,)).read()
+    start, stop = (
+        scalar(default if bound is None else _clamped(_operand(bound), size, size))
+        for bound, default in ((window.start, 0), (window.stop, size))
+    )
+    return op("Range", start, larger(start, stop), ints(window.step), shape=(None,))
+
+
+def _table(indices: list[Tensor], grid: list[Size]) -> Tensor:
+    """A row for each combination of positions along some axes. `grid` has the vectors' sizes."""
+    values, rows = [each._handle.value for each in indices], math.prod(grid)
+    if all(each is not None for each in values) and rows * len(indices) <= _MAX_LISTED:
+        combinations = itertools.product(*(each.flat for each in values if each is not None))
+        return constant(np.reshape(list(combinations), (rows, len(indices))), dtypes.int64)
+    columns = []
+    for axis, each in enumerate(indices):
+        if each.ndim:
+            later = sum(other.ndim for other in indices[axis + 1 :])
+            each = reshaped(each, [*sizes(each), *[1] * later]) if later else each
+        columns.append(expanded(each, grid))
+    table = op("Pack", columns, shape=(*static(grid), len(indices)), axis=-1)
+    return table if len(grid) == 1 else reshaped(table, [rows, len(indices)])
 
 
 def _is_whole(item: Any) -> bool:
-    return isinstance(item, Span) and item == _ALL
+    return item is ... or (isinstance(item, Span) and item == _ALL)
 
 
 def _operand(bound: Size) -> Size:
@@ -228,7 +280,7 @@ def is_contiguous(key: tuple[Any, ...]) -> bool:
     items = [item for item in key if item is not None]
     first, *rest = [*itertools.dropwhile(lambda item: isinstance(item, Tensor | int), items), _ALL]
     step = getattr(first, "step", 1)
-    return isinstance(step, int) and step == 1 and all(i is ... or _is_whole(i) for i in rest)
+    return isinstance(step, int) and step == 1 and all(map(_is_whole, rest))
 
 
 def windows_apart(
@@ -279,7 +331,7 @@ def _read_starts(starts: Any) -> list[Size]:
 
 def _block(x: Tensor, begins: list[Size], lengths: tuple[int, ...]) -> Tensor:
     dims = sizes(x)
-    begins = [_clamped(*each) for each in zip(begins, lengths, dims, strict=True)]
+    begins = [_block_start(*each) for each in zip(begins, lengths, dims, strict=True)]
     if 0 < x.ndim <= slicing.MAX_RANK and not goes_to_xla():
         stops = [begin + length for begin, length in zip(begins, lengths, strict=True)]
         bounds = vector(begins), vector(stops), ints([1] * x.ndim)
@@ -293,15 +345,20 @@ def _block(x: Tensor, begins: list[Size], lengths: tuple[int, ...]) -> Tensor:
     return x
 
 
-def _clamped(start: Size, length: int, size: Size) -> Size:
+def _block_start(start: Size, length: int, size: Size) -> Size:
     last = size - length
+    if isinstance(last, Tensor):
+        last = require(last, last >= 0, f"dynamic_slice: size {length} does not fit in its axis")
+    return _clamped(start, size, last)
+
+
+def _clamped(start: Size, size: Size, last: Size) -> Size:
+    """A position on an axis, counted from the front and then moved to lie from 0 to `last`."""
     if not isinstance(last, Tensor):
         if not isinstance(start, Tensor):
             return max(0, min(start + size if start < 0 else start, last))
         if not last:
             return 0
-    else:
-        last = require(last, last >= 0, f"dynamic_slice: size {length} does not fit in its axis")
     front = counted_from_front(scalar(start), size)
     return larger(op("Minimum", front, scalar(last), shape=()), 0)
 

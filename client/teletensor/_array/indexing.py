@@ -238,7 +238,9 @@ def replaced(x: Tensor, key: BasicKey, value: Tensor) -> Tensor:
         return x
     if not slicing.fits_kernel(x, key) or known_shape(x) == ():
         return _store(x, sliced(_positions(x), key), value)
-    return Part(x, key).replaced(value) if goes_to_xla() else slicing.with_slice(x, key, value)
+    if goes_to_xla() or type(x) is InPlace:
+        return Part(x, key).replaced(value)
+    return slicing.with_slice(x, key, value)
 
 
 def _positions(x: Tensor) -> Tensor:
@@ -344,8 +346,8 @@ def _scatter(x: Tensor, key: Key, value: Tensor) -> Tensor:
         if not slicing.fits_kernel(x, key):
             key = _with_known_bounds(key)
             return (_scatter if _has_tensor(key) else replaced)(x, key, value)
-        windows, rest = dynamic_slices.windows_apart(key, x.ndim, _axes_used)
-        return _scatter(x, windows, _scatter(_gather(x, windows), rest, value))
+        windows, others = dynamic_slices.windows_apart(key, x.ndim, _axes_used)
+        return _scatter(x, windows, _scatter(_gather(x, windows), others, value))
     # The kernel refuses a tensor that is empty, as one of unknown size may turn out to be.
     if x._handle.known_bytes and (picks := _leading_arrays(x, key)):
         return _scatter_rows(x, picks, value)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from teletensor._array.ops import axis_operand, ints, known_shape, op
 from teletensor._array.pieces import goes_to_xla
 from teletensor._array.sizes import Size, expanded, iota, reshaped, sizes, vector
-from teletensor._array.updates import slice_updated
 from teletensor._core.handle import Shape
 from teletensor._core.tensor import Tensor
 from teletensor._wire.errors import InvalidIndexError, OutOfRangeError
@@ -104,6 +103,10 @@ def with_slice(x: Tensor, key: BasicKey, value: Tensor) -> Tensor:
     if goes_to_xla():  # Its kernel does not broadcast.
         value = expanded(value, sizes_of_slice(sizes(x), key))
     return slice_updated(x, plan.bounds, value, **plan.masks)
+
+
+def slice_updated(x: Tensor, bounds: tuple[Tensor, ...], value: Tensor, **masks: int) -> Tensor:
+    return op("TensorStridedSliceUpdate", x, *bounds, value, shape=known_shape(x), **masks)
 
 
 def sizes_of_slice(dims: list[Size], key: BasicKey) -> list[Size]:

@@ -1,6 +1,10 @@
-"""The two ops that replace a part of a tensor. Given an `InPlace`, they change a variable."""
+"""The scatter that replaces a part of a tensor, or changes a part of a variable in place.
 
-from typing import Any, cast
+A variable is never given `ResourceStridedSliceAssign`. That kernel writes without the variable's
+lock, and crashes the worker if another update replaces the buffer meanwhile.
+"""
+
+from typing import cast
 
 from teletensor._array.ops import known_shape, op, ops
 from teletensor._array.views import _snapshot
@@ -9,12 +13,16 @@ from teletensor._core.tensor import Tensor, wrap
 
 
 class InPlace(Tensor):
-    """Stands for a variable in a write. An update changes the variable, and returns this."""
+    """Stands for a variable in a write. `scattered` changes the variable, and returns this."""
 
     __slots__ = ()
 
     def __init__(self, variable: Tensor) -> None:
         self._handle = variable._handle
+
+    @property
+    def is_shared(self) -> bool:
+        return cast(VariableHandle, self._handle).resource.variable.shared
 
 
 def own_copy(x: Tensor) -> Tensor:
@@ -24,28 +32,17 @@ def own_copy(x: Tensor) -> Tensor:
     return wrap(dispatch(_snapshot(x.dtype), (x._handle,), (known_shape(x),))[0])
 
 
-def slice_updated(x: Tensor, bounds: tuple[Tensor, ...], value: Tensor, **masks: int) -> Tensor:
-    """`x` with `value` in a strided slice."""
-    if type(x) is InPlace:
-        return _assigned("ResourceStridedSliceAssign", x, *bounds, value, **masks)
-    return op("TensorStridedSliceUpdate", x, *bounds, value, shape=known_shape(x), **masks)
-
-
 def scattered(x: Tensor, table: Tensor, values: Tensor) -> Tensor:
     """`x` with `values` at the positions on its leading axes that the rows of `table` give.
 
     A variable is changed up to the first bad position, so check them if there are several.
     """
-    if type(x) is InPlace:
-        return _assigned("ResourceScatterNdUpdate", x, table, values, use_locking=True)
-    return op("TensorScatterUpdate", x, table, values, shape=known_shape(x))
-
-
-def _assigned(kernel: str, x: InPlace, *inputs: Tensor, **attrs: Any) -> InPlace:
-    resource = cast(VariableHandle, x._handle).resource
-    ops(kernel, wrap(resource), *inputs, shapes=[], **attrs)
+    if type(x) is not InPlace:
+        return op("TensorScatterUpdate", x, table, values, shape=known_shape(x))
+    resource = wrap(cast(VariableHandle, x._handle).resource)
+    ops("ResourceScatterNdUpdate", resource, table, values, shapes=[], use_locking=True)
     # TensorFlow would now copy the whole variable at each read. A shared one needs that, or
     # another client could take a read that an update in progress then changes.
-    if not resource.variable.shared:
-        ops("DisableCopyOnRead", wrap(resource), shapes=[])
+    if not x.is_shared:
+        ops("DisableCopyOnRead", resource, shapes=[])
     return x

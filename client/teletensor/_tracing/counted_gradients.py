@@ -16,7 +16,7 @@ from teletensor._array.pieces import goes_to_xla
 from teletensor._array.positions import position
 from teletensor._array.promotion import widened
 from teletensor._array.sizes import with_axis
-from teletensor._array.updates import slice_updated
+from teletensor._array.slicing import slice_updated
 from teletensor._autodiff.rules import ForwardOp, is_differentiable
 from teletensor._autodiff.tape import GradientTape
 from teletensor._core.device import Device

@@ -20,7 +20,7 @@ from teletensor_server.engine.xla_marks import LOOPS
 
 # Each may write over its first input, or the variable that it stands for.
 _WRITES = {"TensorStridedSliceUpdate", "ScatterNdNonAliasingAdd"}
-_ASSIGNS = {"ResourceStridedSliceAssign", "ResourceScatterNdUpdate"}
+_ASSIGNS = {"ResourceScatterNdUpdate"}
 _WRITES_IN_XLA = {"TensorStridedSliceUpdate", "TensorScatterUpdate", "TensorScatterAdd"}
 _READS = {"GatherNd", "GatherV2", "StridedSlice"}
 

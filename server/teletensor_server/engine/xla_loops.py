@@ -56,7 +56,8 @@ class Stoppable(NamedTuple):
 
 
 def _is_check(node: Any) -> bool:
-    return node.op == "CheckNumerics" and node.attr["message"].s.startswith(CHECK_PREFIX.encode())
+    message: bytes = node.attr["message"].s if node.op == "CheckNumerics" else b""
+    return message.startswith(CHECK_PREFIX.encode())
 
 
 def has_compiled_check(functions: Mapping[str, Any]) -> bool:

@@ -47,7 +47,7 @@ class Settings:
         None, values.count(4096), "N", "Kernel threads. Default: one per core."
     )
     no_fusion: bool = setting(
-        False, values.switch, None, "Never run ops that keep coming together as one function."
+        False, values.switch, None, "Never fuse ops into chains, or compile runs of them."
     )
 
     max_lease: float = setting(

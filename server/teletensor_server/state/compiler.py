@@ -4,6 +4,7 @@ Until a run's program is ready, and whenever it fails, its ops are planned as us
 kept only if it turns out to be faster.
 """
 
+import logging
 import math
 import threading
 import time
@@ -14,6 +15,7 @@ from typing import Any
 
 from teletensor._wire import graphs
 from teletensor_server.engine import private
+from teletensor_server.engine.engine import explain
 from teletensor_server.engine.private import Cancellation, EagerTensor
 from teletensor_server.engine.resources import Resources
 from teletensor_server.engine.traced import Traced
@@ -27,6 +29,7 @@ _SHORTEST, _LONGEST = 4, 512
 _SHORTEST_TURN = 24  # A shorter loop is taken several turns at a time, to pay for the call.
 _BUILD_AFTER = 3  # Times that a run has come.
 _MAX_KNOWN, _MAX_BUILT = 1024, 64
+_log = logging.getLogger(__name__)
 _building = threading.Lock()  # One at a time in the process, so that cores are left for ops.
 
 
@@ -81,7 +84,6 @@ class Compiler:
         described = _describe(ops) if is_whole and len(ops) >= _SHORTEST else None
         if described is not None and self._run_compiled(ops, *described):
             return ops[1:]
-        self._window.put_back(ops[1:])
         return None
 
     def _gather(self, first: Op, read_early: list[Op]) -> tuple[list[Op], bool]:
@@ -116,7 +118,7 @@ class Compiler:
         try:
             self._meter.run_and_keep(kernel, place, inputs, detail.outputs, token.kernels)
         except Exception:  # It will have its error in its own turn.
-            self._window.put_back([op])
+            self._window.give_back_last()
             return False
         detail.finished.succeed(None)
         release(inputs)
@@ -167,21 +169,19 @@ class Compiler:
         try:
             positions, device = sorted(run.results), ops[0][1].local
             graph, tensors = _graph(ops, arguments, positions), self._tensors(arguments)
-        except Exception:
+        except Exception as error:
             _building.release()
-            self._give_up(run)
+            self._give_up(run, error)
             return
 
         def build() -> None:
             try:
                 function = Traced(self._meter.engine, self._resources, graph, lone_op=True)
                 self._meter.engine.own_functions.add(function)
-                function.call.run(
-                    device, tensors, Cancellation()
-                )  # XLA compiles at the first call.
+                function.call.run(device, tensors, Cancellation())  # This has XLA compile it.
                 run.program = function, positions
-            except Exception:
-                self._give_up(run)
+            except Exception as error:
+                self._give_up(run, error)
             finally:
                 run.is_building = False
                 _building.release()
@@ -190,7 +190,8 @@ class Compiler:
         run.is_building = True
         threading.Thread(target=build, name="compiler", daemon=True).start()
 
-    def _give_up(self, run: _Run) -> None:
+    def _give_up(self, run: _Run, error: Exception) -> None:
+        _log.info("a run of ops could not be compiled: %s", explain(error).message)
         self._events["fusion failed"] += 1
         run.program, run.is_given_up = None, True
 
@@ -205,7 +206,7 @@ class Compiler:
             charges = [meter.admit(meter.engine.size_of(value)) for value in values]
         except Exception as error:
             if not (token.cancelled or isinstance(error, MemoryError)):
-                self._give_up(run)
+                self._give_up(run, error)
             return False
         made = dict(zip(positions, zip(values, charges, strict=True), strict=True))
         for number, (_, _, _, output, *_) in enumerate(ops):
