@@ -1,4 +1,4 @@
-"""The quick way through `x[key]` and `x[key] = value`, for integers, slices and a known shape.
+"""The quick way through `x[key]` and `x[key] = value`, for integers and slices, or one mask.
 
 Loops over rows and elements spend their time here. All else goes to `indexing.py`.
 """
@@ -10,14 +10,17 @@ from teletensor._array import indexing
 from teletensor._array.augmented import note_read
 from teletensor._array.boxes import Box, as_key, read_box, within
 from teletensor._array.promotion import scalar_operand
+from teletensor._array.shapes import incompatible
 from teletensor._array.slicing import MAX_RANK, sliced
 from teletensor._array.views import View, base_of, boxed_view, free_old_views
-from teletensor._array.writes import is_shared, writer_of
+from teletensor._array.worker_ops import worker_op
+from teletensor._array.writes import Write, is_shared, perform, writer_of
 from teletensor._core.device import Device
 from teletensor._core.dispatch import VariableHandle, direct_device, dispatch_direct
 from teletensor._core.handle import SMALL_BYTES, Dims, Handle, Shape
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
+from teletensor._wire import dtypes
 from teletensor._wire.dtypes import NUMERIC_KINDS, DType
 
 _new = object.__new__
@@ -129,7 +132,10 @@ def get_item(x: Tensor, key: Any) -> Tensor:
     source = None if type(x) is not View or x._base is None else x._base._handle
     handle = x._handle
     if (found := _find_box(handle.shape, key)) is None:
-        return indexing.get_item(x, key)
+        if (selected := _masked(x, handle, key)) is None:
+            return indexing.get_item(x, key)
+        note_read(selected, x, key)
+        return selected
     box, shape = found
     value = _read(x, handle, box, shape)
     # NumPy gives a scalar for one element, which is what lets elements be swapped.
@@ -149,8 +155,45 @@ def get_item(x: Tensor, key: Any) -> Tensor:
     return part
 
 
+def _is_mask_for(handle: Handle, key: Any) -> bool:
+    """Whether `key` is a mask for the leading axes, as far as the client can tell."""
+    if not isinstance(key, Tensor) or key.dtype is not dtypes.bool or key._permuted:
+        return False
+    shape, covered = handle.shape, key._handle.shape
+    if not (shape and covered) or 0 in covered:
+        return False
+    return not incompatible(covered, shape[: len(covered)])
+
+
+def _masked(x: Tensor, handle: Handle, key: Any) -> Tensor | None:
+    if x._permuted or not _is_mask_for(handle, key):
+        return None
+    return worker_op("Mask", x, key, shape=(None, *(handle.shape or ())[key.ndim :]))
+
+
+def _set_masked(x: Tensor, key: Any, value: Any) -> bool:
+    """`x[mask] = value`, for a mask of every axis. Returns whether it has done the write."""
+    if type(x) is not Tensor or not _is_mask_for(x._handle, key) or key.ndim != x.ndim:
+        return False
+    if type(value) is Tensor and getattr(value, "_statement", None) is None:
+        given: Handle | None = value._handle
+    else:
+        given = scalar_operand(value, x.dtype)
+    if given is None or given.dtype is not x.dtype or given.shape not in ((), (None,)):
+        return False
+    if x.dtype._kind not in NUMERIC_KINDS or not direct_device((x._handle, key._handle, given)):
+        return False
+    operand = wrap(given)
+
+    def change(old: Tensor) -> Any:
+        return worker_op("WriteMask", old, key, operand, shape=old._handle.shape)
+
+    perform(x, Write(change, operand, risky=True))
+    return True
+
+
 def set_item(x: Tensor, key: Any, value: Any) -> None:
-    if not _set_box(x, key, value):
+    if not (_set_box(x, key, value) or _set_masked(x, key, value)):
         indexing.set_item(x, key, value)
 
 
@@ -164,13 +207,13 @@ def _set_box(x: Tensor, key: Any, value: Any) -> bool:
         base, whole = x._base, cast(BoxCut, x._path.cut).shape
     else:
         whole = x._handle.shape
-    if type(base._handle) is VariableHandle or (found := _find_box(whole, key)) is None:
+    if (found := _find_box(whole, key)) is None or type(base._handle) is VariableHandle:
         return False
     box, shape = found
     if (joined := box if outer is None else within(outer, box)) is None:
         return False
     if not isinstance(value, Tensor):
-        operand = scalar_operand(value, base._handle.dtype)
+        operand: Handle | None = scalar_operand(value, base._handle.dtype)
     elif _is_view_of(value, base, joined):  # As at the end of `x[key] += y`, which has written.
         return True
     elif getattr(value, "_statement", None) is not None and value._statement.operate is not None:

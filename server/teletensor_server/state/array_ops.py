@@ -5,7 +5,10 @@ op that it stands in for.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.dtypes import DType
@@ -14,6 +17,7 @@ from teletensor_server.engine import compilable
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.host import linalg, masks, sorting, table
 from teletensor_server.engine.host.kernel import Array, HostKernel, Kind
+from teletensor_server.engine.host.reductions import Reducer
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.private import EagerTensor
 
@@ -42,6 +46,14 @@ def _write(array: Array, value: Array, numbers: Numbers) -> tuple[Any, Array]:
     return key_of(numbers), value
 
 
+def _select(engine: Engine, array: Array, mask: Array) -> Array:
+    return masks.select(engine.cores, array, mask)
+
+
+def _product(engine: Engine, a: Array, b: Array, ranks: Numbers) -> Array:
+    return table.multiply(engine, a, b)
+
+
 def _product_size(a: Array, b: Array, ranks: Numbers) -> int:
     return linalg.product_size(a, b)
 
@@ -62,9 +74,10 @@ class _ArrayOp(NamedTuple):
     stands_for: str
     inputs: tuple[int, ...]  # How many it may have.
     kind: Kind
-    run: Callable[..., Any] | None
+    run: Callable[..., Any]
     size: Callable[..., int] | None = None
     outputs: int = 1
+    takes_engine: bool = False  # As the first argument of `run`.
     in_graph: Callable[[DType], compilable.AddToGraph] | None = None
 
 
@@ -75,10 +88,16 @@ _OPS = {
     "Read": _ArrayOp("StridedSlice", (1,), Kind.VIEW, _read, in_graph=compilable.box_reader),
     "Write": _WRITE,
     "Assign": _WRITE,
-    "Mask": _ArrayOp("GatherV2", (2,), Kind.WHOLE, masks.select, masks.selected_size),
+    "Mask": _ArrayOp("GatherV2", (2,), Kind.WHOLE, _select, masks.selected_size, takes_engine=True),
     "WriteMask": _ArrayOp("TensorScatterUpdate", (3,), Kind.WRITE, masks.store),
     "MatMul": _ArrayOp(
-        "MatMul", (2,), Kind.WHOLE, None, _product_size, in_graph=compilable.multiplier
+        "MatMul",
+        (2,),
+        Kind.WHOLE,
+        _product,
+        _product_size,
+        takes_engine=True,
+        in_graph=compilable.multiplier,
     ),
     "Sort": _ArrayOp("TopKV2", (1,), Kind.WHOLE, _sort, lambda array, _: array.nbytes),
     "ArgSort": _ArrayOp("TopKV2", (1,), Kind.WHOLE, _argsort, lambda array, _: 8 * array.size),
@@ -101,10 +120,14 @@ class ArrayKernel(Kernel):
             raise InvalidArgumentError("its attr T must be a dtype of numbers")
         engine.screen.policy.check(op.stands_for)
         super().__init__(op.stands_for, signature.inputs, signature.outputs)
-        multiply = table.multiplier(engine)
-        run = op.run or (lambda a, b, ranks: multiply(a, b))
+        run, by_vector = partial(op.run, engine) if op.takes_engine else op.run, None
+        if name == "MatMul" and dtype.name in table.FLOAT:
+            adder = Reducer(np.add, dtype.dtype, mean=False, keep=False)
+            by_vector = HostKernel(Kind.REDUCE, adder, dtype.dtype)
         self.add_to_graph = op.in_graph(dtype) if op.in_graph else None
-        self.host = HostKernel(op.kind, run, dtype.dtype, exact=op.run is _write, size=op.size)
+        self.host = HostKernel(
+            op.kind, run, dtype.dtype, exact=op.run is _write, size=op.size, by_vector=by_vector
+        )
         self.plain, self.quick, self.repeatable = op.outputs == 1, name in _QUICK, True
         self.is_write = name == "Assign"
 

@@ -7,24 +7,35 @@ will read it, and each `Buffer`'s sharers.
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from teletensor_server.engine.host.blocks import BLOCK_ELEMENTS
+from teletensor_server.engine.host.blocks import WHOLE_ELEMENTS
 from teletensor_server.engine.host.chains import Step
 from teletensor_server.engine.host.kernel import Array, Kind, Shape, is_dense, order_of
-from teletensor_server.engine.host.reductions import is_worth_blocks, read_axes
+from teletensor_server.engine.host.reductions import (
+    Reducer,
+    is_worth_blocks,
+    read_axes,
+    spans_blocks,
+)
 from teletensor_server.state.buffers import is_same_view, overlap
 from teletensor_server.state.ops import Op
 from teletensor_server.state.slots import Slot
 
 MAX_OPS = 64
+# A matrix of this many elements is multiplied by a vector in blocks. BLAS's threads start sooner.
+BLOCKED_PRODUCT = 1 << 22
 
 
 def joint_shape(shapes: Iterable[Shape]) -> Shape:
     distinct = set(shapes) - {()}
     return distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*distinct)
+
+
+def _in_memory(shape: Shape, order: Shape, axes: Shape) -> tuple[Shape, Shape]:
+    return tuple(shape[axis] for axis in order), tuple(sorted(map(order.index, axes)))
 
 
 def count_uses(ops: Iterable[Op]) -> Counter[Slot]:
@@ -77,44 +88,70 @@ class Chain:
         """None unless the op can join. It raises what a host kernel does to decline."""
         kernel, _, inputs, output, *_ = op
         host = kernel.host
-        if host is None or host.kind not in (Kind.MAP, Kind.REDUCE):
+        if host is None or not (host.kind in (Kind.MAP, Kind.REDUCE) or host.by_vector):
             return None
-        operands: list[Any] = []
-        for slot in inputs:
-            if (link := self._made.get(slot)) is not None and not link.step.axes:
-                operands.append(link.step)
-            elif slot.ok:
-                operands.append(slot.as_array())
-            else:
-                return None
+        operands = list(map(self._operand, inputs))
+        if any(each is None for each in operands):
+            return None
         axes: Shape = ()
-        if host.kind is Kind.REDUCE:
-            given = operands.pop()
-            rank = len(self.shape) if isinstance(operands[0], Step) else operands[0].ndim
-            axes = read_axes(given, rank)
+        if host.by_vector is not None:
+            if (product := self._product(*operands)) is None:
+                return None
+            host, (operands, axes) = host.by_vector, product
+        elif host.kind is Kind.REDUCE:
+            axes = read_axes(operands.pop(), len(self._shape_of(operands[0])))
         elif host.check is not None:
             if isinstance(operands[-1], Step):
                 return None
             host.check(operands[-1])
         shape, order = self._layout(operands)
-        if math.prod(shape) <= BLOCK_ELEMENTS:
+        if math.prod(shape) <= WHOLE_ELEMENTS:
             return None
-        if axes:
-            in_memory = tuple(shape[axis] for axis in order), tuple(sorted(map(order.index, axes)))
-            if not is_worth_blocks(*in_memory):
-                return None
+        if axes and not is_worth_blocks(*_in_memory(shape, order, axes)):
+            return None
         if not self.links:
             self.shape, self.order = shape, order
         fits = (shape, order) == (self.shape, self.order)
         return Link(op, Step(host, operands, axes), output) if fits else None
 
+    def _operand(self, slot: Slot) -> Any:
+        """An array, or the step that makes it. None if a block of it would not be there in time."""
+        if (link := self._made.get(slot)) is None:
+            return slot.as_array() if slot.ok else None
+        step = link.step
+        if step.axes:
+            is_late = spans_blocks(*_in_memory(self.shape, self.order, step.axes))
+            if is_late or len(self.result_shape(step)) < len(self.shape):
+                return None
+        return step
+
+    def result_shape(self, step: Step) -> Shape:
+        if not step.axes:
+            return self.shape
+        return cast(Reducer, step.kernel.run).result_shape(self.shape, step.axes)
+
+    def _shape_of(self, operand: Any) -> Shape:
+        return self.result_shape(operand) if type(operand) is Step else cast(Shape, operand.shape)
+
+    def _product(self, a: Any, b: Any, _: object) -> tuple[list[Any], Shape] | None:
+        """For a large matrix and a vector: both in two dimensions, and the axis that is summed."""
+        left, right = self._shape_of(a), self._shape_of(b)
+        if len(left) == 2 and right == left[1:] and math.prod(left) >= BLOCKED_PRODUCT:
+            return None if type(b) is Step else ([a, b[None]], (1,))
+        if len(right) == 2 and left == right[:1] and math.prod(right) >= BLOCKED_PRODUCT:
+            return None if type(a) is Step else ([b, a[:, None]], (0,))
+        return None
+
     def _layout(self, operands: Sequence[Any]) -> tuple[Shape, Shape]:
         """A result keeps the order of its full-size inputs if they agree, as in NumPy."""
-        shape = joint_shape(self.shape if type(x) is Step else x.shape for x in operands)
+        shapes = list(map(self._shape_of, operands))
+        shape = joint_shape(shapes)
         orders = {
-            self.order if type(each) is Step else order_of(each)
-            for each in operands
-            if type(each) is Step or each.shape == shape
+            (tuple(range(len(shape))) if each.axes else self.order)
+            if type(each) is Step
+            else order_of(each)
+            for each, own in zip(operands, shapes, strict=True)
+            if own == shape
         }
         return shape, orders.pop() if len(orders) == 1 else tuple(range(len(shape)))
 
@@ -126,8 +163,7 @@ class Chain:
         self.links.append(link)
 
     def result_bytes(self, link: Link) -> int:
-        kept = (size for axis, size in enumerate(self.shape) if axis not in link.step.axes)
-        return math.prod(kept) * link.step.kernel.dtype.itemsize
+        return math.prod(self.result_shape(link.step)) * link.step.kernel.dtype.itemsize
 
     def place(self, following: Op | None, *, reuses: bool) -> Placement:
         """`following` is the next op, which is a part of the placement if it stores a value."""

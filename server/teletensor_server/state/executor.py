@@ -7,13 +7,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-import numpy as np
-
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import CancelledError, encode_error
 from teletensor._wire.graphs import CALL
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine, explain
+from teletensor_server.engine.host.blocks import prepare_thread
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.resources import Resources
 from teletensor_server.policy.limits import CREDIT
@@ -147,8 +146,7 @@ class Executor:
         try:
             if self._notes is None or self._owner.compiles:  # A compiled run may be long.
                 return False
-            with np.errstate(all="ignore"):
-                self._drain(self._take_quick, *self._notes)
+            self._drain(self._take_quick, *self._notes)
         finally:
             self._turn.release()
         return not self.queue
@@ -219,7 +217,8 @@ class Executor:
         self.wake()
 
     def _serve(self) -> None:
-        with self._owner.running(self) as notes, np.errstate(all="ignore"):
+        prepare_thread()
+        with self._owner.running(self) as notes:
             while True:
                 with self._turn:
                     self._notes = notes

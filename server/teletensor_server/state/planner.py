@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from teletensor._wire.errors import CancelledError
-from teletensor_server.engine.host.blocks import BLOCK_ELEMENTS
+from teletensor_server.engine.host.blocks import WHOLE_ELEMENTS
 from teletensor_server.engine.host.chains import Program
 from teletensor_server.engine.host.kernel import (
     Array,
@@ -39,6 +39,7 @@ FUSED, XLA, TENSORFLOW = "fused", "XLA", "TensorFlow"
 # A slice up to this size is copied, so that it neither keeps its source nor holds up writes to it.
 _COPIED_SLICE_BYTES = 16 << 10
 _WORTH_A_WAIT = 1 << 20  # Bytes of new memory that later news might save.
+_SMALL = TRACKED_BYTES // 16  # No array of so few elements is ever written over.
 _MAP, _VIEW, _REDUCE, _WRITE = Kind.MAP, Kind.VIEW, Kind.REDUCE, Kind.WRITE
 
 
@@ -107,17 +108,21 @@ class Planner:
             return self._view(host, inputs[0], arrays, target)
         if kind is _WRITE:
             return self._write(op, host, arrays, alone)
-        if kind is _MAP or kind is _REDUCE:
-            if bound > BLOCK_ELEMENTS and _count(kind, arrays) > BLOCK_ELEMENTS:
-                chain = Chain()
-                if link := chain.link_for(op):
-                    chain.add(link)
-                    try:
-                        return self._run_chain(chain, alone)
-                    finally:
-                        self._window.close()
+        if bound > WHOLE_ELEMENTS and _is_for_a_chain(host, arrays):
+            chain = Chain()
+            if link := chain.link_for(op):
+                chain.add(link)
+                try:
+                    return self._run_chain(chain, alone)
+                finally:
+                    self._window.close()
+        if kind is _MAP:
             if host.check is not None:
                 host.check(arrays[-1])
+            donor = _spent_input(host, inputs, target) if bound > _SMALL and not alone else None
+            if donor is not None:
+                target.share(donor, host.run(*arrays, out=donor.array))
+                return IN_PLACE
         elif host.size is not None and (size := host.size(*arrays)) >= meter.account.quick:
             meter.admit(size)
         result = host.run(*arrays)
@@ -301,8 +306,7 @@ class Planner:
             if (owner := memory.get(output)) is None:
                 output.succeed(None)  # Nothing will read it.
             elif step.axes:
-                shape = step.kernel.run.result_shape(chain.shape, step.axes)  # type: ignore[attr-defined]
-                output.share(owner, owner.array.reshape(shape))
+                output.share(owner, owner.array.reshape(chain.result_shape(step)))
             else:
                 output.share(owner, owner.array)
         if placement.store is not None:
@@ -320,11 +324,29 @@ class Planner:
         self._events["fused"] += 1 + len(ran)
 
 
-def _count(kind: Kind, arrays: list[Array]) -> int:
-    """The elements that a map gives, or that a reduction reads."""
-    if kind is _REDUCE or len(arrays) == 1:
-        return int(arrays[0].size)
-    return math.prod(joint_shape([each.shape for each in arrays]))
+def _is_for_a_chain(host: HostKernel, arrays: list[Array]) -> bool:
+    if host.kind is _MAP and len(arrays) > 1:
+        return math.prod(joint_shape([each.shape for each in arrays])) > WHOLE_ELEMENTS
+    if host.by_vector is not None:
+        return bool(max(arrays[0].size, arrays[1].size) >= chains.BLOCKED_PRODUCT)
+    return host.kind in (_MAP, _REDUCE) and arrays[0].size > WHOLE_ELEMENTS
+
+
+def _spent_input(host: HostKernel, inputs: list[Slot], output: Slot) -> Slot | None:
+    """An input whose memory can take the result of a map that is too small for a chain."""
+    for slot in inputs if host.exact else ():
+        is_written = output.write is not None and output.write.old is slot
+        if slot.holds == 1 + is_written and (buffer := slot.buffer) and buffer.has_one_sharer:
+            array = slot.array
+            if array.dtype == host.dtype and array.nbytes == buffer.size:
+                shape = array.shape
+                fits = all(
+                    each.count == 1 >= each.array.ndim or each.array.shape == shape
+                    for each in inputs
+                )
+                if fits and array.flags.c_contiguous and array.ndim:
+                    return slot
+    return None
 
 
 def _is_all_alone(slot: Slot) -> bool:
@@ -337,4 +359,4 @@ def _is_brief(host: HostKernel, inputs: list[Slot]) -> bool:
         return False
     if host.kind is _VIEW:
         return True
-    return host.kind is _MAP and math.prod(slot.count for slot in inputs) <= BLOCK_ELEMENTS
+    return host.kind is _MAP and math.prod(slot.count for slot in inputs) <= WHOLE_ELEMENTS

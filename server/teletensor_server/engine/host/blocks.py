@@ -8,17 +8,26 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from teletensor_server.engine.host.kernel import Array, Shape
 
-BLOCK_ELEMENTS = 1 << 16
+BLOCK_ELEMENTS = 1 << 17
+# Up to here an op runs on its whole arrays, as planning a chain would cost more than it saves.
+WHOLE_ELEMENTS = 1 << 18
 _PARTS_PER_THREAD = 4  # So that a core that is slowed by another program holds up little.
 _MAX_PARTS = 64
 _WORTH_A_THREAD = 1 << 20  # Elements, times the steps that each takes.
+
+
+def prepare_thread() -> None:
+    """Sets NumPy up in a thread that is to run host kernels."""
+    np.seterr(all="ignore")
+    # NumPy copies strided rows that are shorter than this, which pays only for very short ones.
+    np.setbufsize(1024)
 
 
 class Block(NamedTuple):
@@ -55,8 +64,7 @@ class Cores:
 
     def __init__(self, count: int) -> None:
         self._count = count
-        quiet = partial(np.seterr, all="ignore")
-        self._pool = ThreadPoolExecutor(max(count - 1, 1), "blocks", initializer=quiet)
+        self._pool = ThreadPoolExecutor(max(count - 1, 1), "blocks", initializer=prepare_thread)
 
     def parts(self, shape: Shape) -> Sequence[Sequence[Block]]:
         """The blocks of an array that is not empty, in runs that one thread takes at a time."""

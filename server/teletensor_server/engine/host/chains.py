@@ -70,6 +70,8 @@ class Program:
             spare += done & self._scratch.keys()
             if step.kernel.kind is Kind.REDUCE:
                 self._calls.append((step, self._tally(step), inputs, -1))
+                if id(step) in last_reader:
+                    numbers[id(step)] = self._add(step.out)
                 continue
             out = step.out
             direct = out is not None and (
@@ -112,7 +114,7 @@ class Program:
                 for step, call, inputs, out in self._calls:
                     start = timed and time.perf_counter_ns()
                     if isinstance(call, Tally):
-                        call.add(part, block, values[inputs[0]])
+                        call.add(part, block, *map(values.__getitem__, inputs))
                     else:
                         call(*map(values.__getitem__, inputs), out=values[out])
                     if timed:

@@ -52,6 +52,8 @@ class HostKernel:
     exact: bool = False
     # For a WHOLE: the bytes that it is about to take.
     size: Callable[..., int] | None = None
+    # For a product: the REDUCE that takes its place for a large matrix and a vector.
+    by_vector: "HostKernel | None" = None
     library: str = "NumPy"
 
 

@@ -1,21 +1,45 @@
-"""Reading and writing through a boolean mask over the leading axes. It needs no indices."""
+"""Reading and writing through a boolean mask over the leading axes.
+
+A large mask is read a piece at a time, on all cores, so its positions take little memory.
+"""
 
 import numpy as np
 
 from teletensor._wire.errors import InvalidArgumentError, InvalidIndexError
-from teletensor_server.engine.host.kernel import Array
+from teletensor_server.engine.host.blocks import Cores
+from teletensor_server.engine.host.kernel import Array, aligned
+
+_PIECE = 1 << 18
 
 
 def _check(array: Array, mask: Array) -> None:
-    if mask.dtype != bool or mask.shape != array.shape[: mask.ndim]:
+    """As in NumPy, an empty mask fits any size."""
+    pairs = zip(mask.shape, array.shape, strict=False)
+    if mask.dtype != bool or mask.ndim > array.ndim or any(n not in (0, size) for n, size in pairs):
         raise InvalidIndexError(
             f"a mask of shape {mask.shape} does not match axis 0 on of shape {array.shape}"
         )
 
 
-def select(array: Array, mask: Array) -> Array:
+def _is_flat(array: Array, mask: Array) -> bool:
+    return bool(array.size and array.flags.c_contiguous and mask.flags.c_contiguous)
+
+
+def select(cores: Cores, array: Array, mask: Array) -> Array:
     _check(array, mask)
-    return array[mask]
+    if mask.size <= _PIECE or not _is_flat(array, mask):
+        return array[mask]
+    rows, flat = array.reshape(-1, *array.shape[mask.ndim :]), mask.reshape(-1)
+    pieces = [slice(start, start + _PIECE) for start in range(0, flat.size, _PIECE)]
+    ends = np.cumsum([0, *(np.count_nonzero(flat[piece]) for piece in pieces)]).tolist()
+    result = aligned((ends[-1], *rows.shape[1:]), array.dtype)
+
+    def take(number: int) -> None:
+        piece, part = pieces[number], result[ends[number] : ends[number + 1]]
+        rows[piece].take(flat[piece].nonzero()[0], 0, part, "clip")  # "raise" would buffer `part`.
+
+    cores.share(take, len(pieces), len(flat) // 8 + 8 * result.size)
+    return result
 
 
 def selected_size(array: Array, mask: Array) -> int:

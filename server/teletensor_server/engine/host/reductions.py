@@ -32,9 +32,13 @@ def read_axes(given: Array, rank: int) -> Shape:
     return _read_axes(tuple(given.tolist()) if given.ndim else (int(given),), rank)
 
 
+def spans_blocks(shape: Shape, axes: Shape) -> bool:
+    return axes[0] <= cut_axis(shape)
+
+
 def is_worth_blocks(shape: Shape, axes: Shape) -> bool:
     """With a few terms from different blocks, partial results would be as large as the input."""
-    return axes[0] > cut_axis(shape) or math.prod(shape[axis] for axis in axes) > _FEW_TERMS
+    return not spans_blocks(shape, axes) or math.prod(shape[axis] for axis in axes) > _FEW_TERMS
 
 
 class Reducer:
@@ -107,13 +111,19 @@ class Tally:
     def __init__(self, reducer: Reducer, shape: Shape, axes: Shape, out: Array, parts: int) -> None:
         self._reducer, self._axes, self._out = reducer, axes, out
         self._terms = math.prod(shape[axis] for axis in axes)
-        self._spans_blocks = axes[0] <= cut_axis(shape)
+        self._spans_blocks = spans_blocks(shape, axes)
         # For each part and each region of `out`, the partial results and their numbers of blocks.
         self._stacks: list[dict[Any, list[tuple[int, Array]]]] = [{} for _ in range(parts)]
 
-    def add(self, part: int, block: Block, values: Array) -> None:
+    def add(self, part: int, block: Block, values: Array, weights: Array = None) -> None:
+        """With `weights`, a vector that has been broadcast to the block, it is a product."""
         reducer, axes = self._reducer, self._axes
-        partial = reducer.partial(values, axes)
+        if weights is None:
+            partial = reducer.partial(values, axes)
+        elif axes[0]:  # Unlike `dot`, `matmul` holds the GIL for a product with a small result.
+            partial = np.dot(values, weights[0])[:, None]
+        else:
+            partial = np.dot(weights[:, 0], values)[None]
         if not self._spans_blocks:
             self._out[block.cuts] = reducer.scaled(partial, self._terms)
             return

@@ -104,21 +104,23 @@ def _unless(maker: _Maker, *attrs: str) -> _Maker:
     return lambda op: None if any(map(op.attrs.get, attrs)) else maker(op)
 
 
-def multiplier(engine: Engine) -> Callable[[Array, Array], Array]:
+def multiply(engine: Engine, a: Array, b: Array) -> Array:
     """`a @ b`. oneDNN is up to three times as fast as OpenBLAS on a large product in float32."""
+    return linalg.product(a, b, partial(_multiply_in_tensorflow, engine))
 
-    def large_float32(a: Array, b: Array, flip_a: bool, flip_b: bool) -> Array:
-        attrs = ("T", dtypes.float32._code, "transpose_a", flip_a, "transpose_b", flip_b)
-        return run_in_tensorflow(engine, "MatMul", attrs, a, b)
 
-    return lambda a, b: linalg.product(a, b, large_float32)
+def _multiply_in_tensorflow(
+    engine: Engine, a: Array, b: Array, flip_a: bool, flip_b: bool
+) -> Array:
+    attrs = ("T", dtypes.float32._code, "transpose_a", flip_a, "transpose_b", flip_b)
+    return run_in_tensorflow(engine, "MatMul", attrs, a, b)
 
 
 def _matmul(op: _Op) -> HostKernel:
-    operands, multiply = linalg.operand_reader(op.name, op.attrs), multiplier(op.engine)
+    operands = linalg.operand_reader(op.name, op.attrs)
     return HostKernel(
         Kind.WHOLE,
-        lambda a, b: multiply(*operands(a, b)),
+        lambda a, b: multiply(op.engine, *operands(a, b)),
         op.result,
         size=lambda a, b: linalg.product_size(*operands(a, b)),
     )

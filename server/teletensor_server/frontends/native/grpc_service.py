@@ -25,6 +25,7 @@ from teletensor._wire.grpc_stub import SERVICE
 from teletensor._wire.protocol import MAX_VERSION, MIN_VERSION, RELEASE
 from teletensor._wire.shortcut import machine
 from teletensor._wire.summary import printable
+from teletensor_server.engine.host.blocks import prepare_thread
 from teletensor_server.frontends.native.grpc_access import caller_of
 from teletensor_server.frontends.native.grpc_shortcut import serve_shortcut
 from teletensor_server.frontends.native.grpc_transfers import Transfers
@@ -180,6 +181,7 @@ class Service:
             return self._links[context]
 
     def _read(self, link: Link, stream: Stream, key: bytes, messages: Iterator[bytes]) -> None:
+        prepare_thread()  # It runs some small ops itself.
         try:
             for message in messages:
                 link.receive(stream, pb.Batch.FromString(message), len(message))
