@@ -6,6 +6,7 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor_server.engine import private
 from teletensor_server.engine.calls import Call
 from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.folding import with_folded_transposes
 from teletensor_server.engine.functions import Library
 from teletensor_server.engine.read_order import read_before_writing
 from teletensor_server.engine.resources import Resources, named_makers
@@ -14,13 +15,17 @@ from teletensor_server.engine.summation import with_accurate_sums
 _NODE = re.compile(r"\{\{node \S*?(n\d+)\S*\}\}")
 
 
+def _improved(graph: pb.Graph) -> pb.Graph:
+    return with_folded_transposes(with_accurate_sums(graph))
+
+
 class Traced:
     """`lone_op` says that `graph` only wraps one op, so the operator's passes do not see it."""
 
     def __init__(
         self, engine: Engine, resources: Resources, graph: pb.Graph, *, lone_op: bool
     ) -> None:
-        library = Library(engine, resources.name_in_function, with_accurate_sums)
+        library = Library(engine, resources.name_in_function, _improved)
         name = library.define(graph)
         functions = {function.signature.name: function for function in library.functions}
         for key, function in functions.items():

@@ -49,6 +49,9 @@ def _parts(shape: Shape, most: int) -> Sequence[Sequence[Block]]:
     length, rest = shape[axis], shape[axis + 1 :]
     pieces = -(-length // (BLOCK_ELEMENTS // math.prod(rest)))
     step = -(-length // pieces)
+    step -= (
+        step % 4 if step > 4 and pieces > 1 and step < 64 else 0
+    )  # BLAS takes four rows at a time.
     cuts = [
         (slice(start, start + step), (*[1] * axis, min(step, length - start), *rest))
         for start in range(0, length, step)
