@@ -1,4 +1,4 @@
-"""The elementwise functions that no single ufunc gives. Like a ufunc, each takes `out`."""
+"""The elementwise functions that no single ufunc gives. Like a ufunc, most take `out`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -41,6 +41,18 @@ def power(base: Array, exponent: Array, out: Array | None = None) -> Array:
 
 def relu(array: Array, out: Array | None = None) -> Array:
     return np.maximum(array, 0, out=out)
+
+
+def sigmoid(array: Array, out: Array | None = None) -> Array:
+    return np.reciprocal(np.exp(-array) + 1, out=out)
+
+
+def softmax(array: Array) -> Array:
+    """Along the last axis. TensorFlow's kernel uses every core, but is slow to start."""
+    decline_unless(array.ndim and 0 < array.size <= 1 << 14)
+    weights = np.exp(array - np.maximum.reduce(array, -1, keepdims=True))
+    weights /= np.add.reduce(weights, -1, keepdims=True)
+    return weights
 
 
 def reciprocal_root(array: Array, out: Array | None = None) -> Array:
