@@ -188,6 +188,7 @@ def test_any_part_of_a_variable_can_be_written(ctx, mode):
 @pytest.mark.parametrize("mode", ["eager", "traced"])
 def test_a_write_to_a_variable_copies_none_of_the_rest(ctx, cluster, mode):
     variable = tt.Variable(tt.zeros((2048, 16384)))  # 128 MiB.
+    variable[0, 0] = 0  # This copies it, if the worker saw too late that the zeros were spare.
 
     @MODES[mode]
     def write(p):

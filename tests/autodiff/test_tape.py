@@ -131,6 +131,8 @@ def test_every_gradient_that_tensorflow_has_for_the_raw_op_table(tf):
         with library.GradientTape() as tape:
             tape.watch(inexact(given))
             outputs = inexact(getattr(library.raw_ops, op)(**given))
+            if op == "Svd":  # The signs of its vectors are the kernel's choice.
+                outputs = [each * each * each * each for each in outputs]
         return tape.gradient(outputs, inexact(given)) if outputs and inexact(given) else []
 
     compared = 0

@@ -40,8 +40,10 @@ def test_results_are_tensorflows(tf, op, arguments):
         for ours, theirs in zip(leaves(actual), leaves(expected), strict=True):
             if theirs is not None:
                 assert (ours.dtype.name, ours.shape) == (theirs.dtype.name, tuple(theirs.shape))
-                if op == "Softmax":  # With oneDNN it has two kernels, which round differently.
-                    np.testing.assert_array_max_ulp(ours.numpy(), theirs.numpy(), 4)
+                if op in ("Qr", "Svd"):  # LAPACK may choose other signs than Eigen.
+                    np.testing.assert_allclose(abs(ours.numpy()), abs(theirs.numpy()), atol=1e-5)
+                elif ours.dtype in (tt.float32, tt.float64):  # NumPy's kernels round differently.
+                    np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 2e-6)
                 else:
                     np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
 

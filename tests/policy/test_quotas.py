@@ -179,13 +179,13 @@ def test_resources_of_functions_are_distinct_and_end_with_their_context(address)
     @tt.function
     def stash(x):
         kept, other = (ops.FIFOQueueV2(component_types=[tt.float32]) for _ in range(2))
-        ops.QueueEnqueueV2(handle=kept, components=[x + 1])
+        ops.QueueEnqueueV2(handle=kept, components=[tt.tile(x, (3,))])
         return ops.QueueSizeV2(handle=kept), ops.QueueSizeV2(handle=other)
 
     worker = psutil.Process(status(address, "a")["pid"])
     with tt.connect(address, token="a"):
         # The C library may keep any block of up to 32 MiB for reuse.
-        assert [tt.fetch(stash(floats(33))) for _ in range(5)][-1] == (5, 0)
+        assert [tt.fetch(stash(floats(11))) for _ in range(5)][-1] == (5, 0)
         full = worker.memory_info().rss
     eventually(lambda: worker.memory_info().rss < full - 140 * MIB)
 

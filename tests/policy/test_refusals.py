@@ -32,10 +32,11 @@ def of_bytes(size):
 )
 def test_a_write_that_is_refused_leaves_the_old_value(ctx, statement):
     x = of_bytes(40 * MIB)
+    old = x.copy()  # It shares the memory, so the write needs as much again.
     exec(statement, {"x": x})
     with pytest.raises(ResourceExhaustedError):
         ctx.sync()
-    assert (int(x.min()), int(x.max())) == (1, 1)
+    assert (int(x.min()), int(x.max()), int(old.max())) == (1, 1, 1)
     ctx.sync()
 
 

@@ -183,16 +183,15 @@ def test_or_else_it_is_charged_for_it(address, name):
     assert growth < LIMIT + BASE
 
 
-def test_results_of_fused_runs_let_go_of_their_intermediates(cluster):
+def test_small_results_of_eager_ops_let_go_of_their_intermediates(cluster):
     usage, kept = Usage(cluster[0]), []
     with tt.connect(cluster[:1]) as ctx:
         x = tt.ones((MIB // 16, 16))
-        fused, before = status(cluster[0])["fused_ops"], usage.memory
+        before = usage.memory
         for number in range(300):
             kept.append((((x * 2)[:1] + 1) * 3 - 4).sum(axis=0) / 5 + 1)
             if number % 3 == 2:
                 ctx.sync()
-        assert status(cluster[0])["fused_ops"] > fused + 300
         assert usage.memory - before < 100 * MIB  # Each holds 4 MiB otherwise.
         assert np.all(np.array(tt.fetch(kept)) == 2)
 

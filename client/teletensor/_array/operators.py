@@ -14,7 +14,7 @@ from teletensor._array.promotion import OPERAND_TYPES
 from teletensor._array.shapes import incompatible, is_vague
 from teletensor._array.sizes import shape_vector
 from teletensor._array.views import View
-from teletensor._array.writes import Write, perform
+from teletensor._array.writes import Write, perform, updated_in_pieces
 from teletensor._core.convert import fits
 from teletensor._core.tensor import Tensor, is_numpy_scalar, snapshot
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
@@ -70,6 +70,8 @@ def _in_place(name: str, operator: Operator) -> Operator:
                 return self
         elif is_numpy_scalar(self) and not hasattr(self, "_statement"):
             return operator(self, other)
+        elif name in _NEVER_FAIL and updated_in_pieces(self, update, other):
+            return self
         if isinstance(other, Tensor) and type(other) is not Tensor and other is not self:
             other = snapshot(other)  # A view or a variable is read now, before the write.
         change = partial(_storable, name, operator, other)

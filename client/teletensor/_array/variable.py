@@ -1,12 +1,13 @@
 """Variables: tensors whose value changes in place, on the worker."""
 
+import operator
 from typing import Any, Self
 
 from teletensor._array.conversion import asarray
 from teletensor._array.ops import cast, known_shape, ops, signature_of
 from teletensor._array.shapes import check_broadcasts_to
 from teletensor._array.sizes import expanded
-from teletensor._array.writes import writer_of
+from teletensor._array.writes import updated_in_pieces, writer_of
 from teletensor._core.convert import fits, to_array
 from teletensor._core.device import Device
 from teletensor._core.dispatch import VariableHandle
@@ -100,8 +101,11 @@ class Variable(Tensor):
         """Subtracts from the value, atomically."""
         return self._update("assign_sub", "AssignSubVariableOp", value)
 
-    __iadd__ = assign_add
-    __isub__ = assign_sub
+    def __iadd__(self, other: Any) -> Self:
+        return self if updated_in_pieces(self, operator.iadd, other) else self.assign_add(other)
+
+    def __isub__(self, other: Any) -> Self:
+        return self if updated_in_pieces(self, operator.isub, other) else self.assign_sub(other)
 
     def _update(self, name: str, kernel: str, value: Any, **attrs: Any) -> Self:
         default_float = self.device._context._default_float

@@ -7,6 +7,7 @@ A part of a variable is assigned in place.
 import threading
 from collections.abc import Callable
 from functools import partial
+from numbers import Number
 from typing import Any, NamedTuple, cast
 
 from teletensor._array.ops import op, ops
@@ -22,12 +23,14 @@ from teletensor._array.views import (
     write_through,
 )
 from teletensor._core.device import Device
-from teletensor._core.dispatch import Handler, VariableHandle
+from teletensor._core.dispatch import Handler, VariableHandle, direct_device
 from teletensor._core.handle import SMALL_BYTES, Handle, Symbol
 from teletensor._core.scope import DeviceScope, current_scope
 from teletensor._core.tensor import Tensor, move, wrap
 from teletensor._remote.ids import new_id
 from teletensor._wire import dtypes
+
+_PIECES = 64
 
 Change = Callable[[Tensor], Tensor]  # From a tensor's old value to its new one.
 
@@ -121,6 +124,25 @@ def _write_tensor(x: Tensor, base: Tensor, write: Write, writer: Writer) -> None
         handler.note_write(old, new, part)
     else:
         free_old_views(base)
+
+
+def updated_in_pieces(x: Tensor, update: Callable[[Tensor, Any], object], other: Any) -> bool:
+    """`x += other` and the like, for a variable too large for a second value to fit beside it.
+
+    `other` must be a number, or broadcast along the first axis. Returns whether it has done it.
+    """
+    handle = x._handle
+    if type(handle) is not VariableHandle or direct_device([handle]) is None or is_shared(x):
+        return False
+    rank = other.ndim if isinstance(other, Tensor) else 0 if isinstance(other, Number) else x.ndim
+    if rank >= x.ndim or not 0 < x.device._memory_limit < 3 * handle.known_bytes:
+        return False
+    other = other.copy() if isinstance(other, Tensor) else other  # It may be a view of `x`.
+    step = -(-len(x) // _PIECES)
+    with writer_of(x).lock:
+        for start in range(0, len(x), step):
+            update(x[start : start + step], other)
+    return True
 
 
 def _write_variable(x: Tensor, variable: Tensor, write: Write) -> None:

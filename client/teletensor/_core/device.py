@@ -61,6 +61,7 @@ class Device:
     _removed = False
     # Those that a worker has besides TensorFlow's. Then `_execute` also takes their integers.
     _has_array_ops = False
+    _memory_limit = 0  # In bytes, or 0 if there is none.
 
     def __init__(self, context: Backend, name: str) -> None:
         self._context = context

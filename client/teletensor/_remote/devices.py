@@ -82,6 +82,7 @@ class RemoteDevice(Device):
         self._index = index
         self._local_name = name.partition("/device:")[2]
         self._default_lane = context._executor._lane(worker)
+        self._memory_limit = worker.link.opened.memory_limit
         self._has_array_ops = "CPU" in self._local_name and (
             worker.link.opened.version >= HAS_ARRAY_OPS
         )

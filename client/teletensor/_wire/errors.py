@@ -204,7 +204,7 @@ _WORKER_KINDS: dict[pb.Error.Kind, type[_WorkerError]] = {
 
 # A check that runs on the worker starts its message with this and a class's name.
 CHECK_PREFIX = "teletensor check "
-_CHECK = re.compile(rf"{CHECK_PREFIX}(\w+): (.*) : Tensor had", re.S)
+_CHECK = re.compile(rf"{CHECK_PREFIX}(\w+): (.*?)(?: : Tensor had.*)?$", re.S)
 _CHECK_CLASSES = {cls.__name__: cls for cls in InvalidArgumentError.__subclasses__()}
 _KERNEL_MESSAGES = {
     LinAlgError: re.compile("not invertible|decomposition was not successful"),

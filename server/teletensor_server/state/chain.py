@@ -162,6 +162,28 @@ class Chain:
         self._made[link.output] = link
         self.links.append(link)
 
+    def shorten(self, length: int) -> None:
+        links, self.links, self._made, self._last_read = self.links[:length], [], {}, {}
+        for link in links:
+            self.add(link)
+
+    def end_at_reduction(self, following: Op | None) -> bool:
+        """Drops the links after the last reduction, if they are better run with `following`.
+
+        That op waits for a reduction here, so what it reads of them would have to be made in full.
+        Returns whether it dropped any.
+        """
+        ends = [number + 1 for number, link in enumerate(self.links) if link.step.axes]
+        if following is None or not ends or ends[-1] == len(self.links):
+            return False
+        host, earlier = following[0].host, {link.output for link in self.links[: ends[-1]]}
+        if host is None or host.kind is not Kind.MAP or earlier.isdisjoint(following[2]):
+            return False
+        if any(slot in earlier for link in self.links[ends[-1] :] for slot in link.op[2]):
+            return False
+        self.shorten(ends[-1])
+        return True
+
     def result_bytes(self, link: Link) -> int:
         return math.prod(self.result_shape(link.step)) * link.step.kernel.dtype.itemsize
 

@@ -26,7 +26,9 @@ from teletensor_server.state.slots import Numbers, Slot
 from teletensor_server.state.window import Window
 
 _SHORTEST, _LONGEST = 4, 512
-_SHORTEST_TURN = 24  # A shorter loop is taken several turns at a time, to pay for the call.
+# A loop on small arrays is taken several turns at a time, so that this many ops pay for a call.
+_SMALL_RUN, _SMALL_ELEMENTS = 96, 1 << 14
+_MAX_MISSES = 64  # New runs in a row from one line, as where each turn takes another slice.
 _BUILD_AFTER = 3  # Times that a run has come.
 _MAX_KNOWN, _MAX_BUILT = 1024, 64
 _log = logging.getLogger(__name__)
@@ -66,6 +68,8 @@ class Compiler:
         self._runs: dict[Any, _Run] = {}
         self._built = 0
         self._starts: set[tuple[Any, Any]] = set()  # The kernels and lines that runs begin with.
+        self._misses: Counter[tuple[Any, Any]] = Counter()
+        self._hopeless: set[tuple[Any, Any]] = set()  # Looking at their ops would only cost time.
         self._pass_until = 0  # The id of the last op of the run that is going op by op.
         self._trial: _Trial | None = None
 
@@ -77,7 +81,7 @@ class Compiler:
         if first[4] <= self._pass_until:
             return None
         self._end_trial()
-        if not _can_compile(first):
+        if (first[0], first[5]) in self._hopeless or not _can_compile(first):
             return None
         ops, is_whole = self._gather(first, read_early)
         self._pass_until = ops[-1][4]
@@ -89,6 +93,8 @@ class Compiler:
     def _gather(self, first: Op, read_early: list[Op]) -> tuple[list[Op], bool]:
         """Takes one turn of a loop from the window. It also says whether all of it had come."""
         window, ops, start = self._window, [first], (first[0], first[5])
+        is_large = any(slot.ok and _SMALL_ELEMENTS < slot.count < Slot.count for slot in first[2])
+        enough = _SHORTEST if is_large else _SMALL_RUN
         window.open()
         while len(ops) < _LONGEST:
             if (op := window.peek()) is None:
@@ -98,7 +104,7 @@ class Compiler:
                     return ops, False
                 continue
             begins_turn = (op[0], op[5]) == start or (op[0], op[5]) in self._starts
-            if (begins_turn and len(ops) >= _SHORTEST_TURN) or op[1] is not first[1]:
+            if (begins_turn and len(ops) >= enough) or op[1] is not first[1]:
                 break
             if _can_compile(op):
                 if not window.take(op):
@@ -126,16 +132,21 @@ class Compiler:
         return True
 
     def _run_compiled(self, ops: list[Op], key: Any, arguments: list[Slot]) -> bool:
+        start = (ops[0][0], ops[0][5])
         if (run := self._runs.get(key)) is None:
             self._forget_if_full()
             run = self._runs[key] = _Run()
-        if run.is_given_up:
+            self._misses[start] += 1
+        else:
+            del self._misses[start]
+        if run.is_given_up or self._misses[start] > _MAX_MISSES:
+            self._hopeless.update((op[0], op[5]) for op in ops)
             return False
         uses = count_uses(ops)
         results = {number for number, op in enumerate(ops) if op[3].holds > uses[op[3]]}
         run.seen += 1
         if run.seen == 2:
-            self._starts.add((ops[0][0], ops[0][5]))
+            self._starts.add(start)
         if run.program is not None and results.issubset(run.program[1]):
             return self._call(run, ops, arguments)
         # A result that seemed to outlive the run at first may only have had its free come late.
@@ -152,7 +163,8 @@ class Compiler:
             self._runs = {key: run for key, run in self._runs.items() if run.seen >= _BUILD_AFTER}
             if len(self._runs) >= _MAX_KNOWN // 2:
                 self._runs, self._built = {}, 0
-            self._starts.clear()
+            for table in (self._starts, self._misses, self._hopeless):
+                table.clear()
 
     def _end_trial(self) -> None:
         trial, self._trial = self._trial, None

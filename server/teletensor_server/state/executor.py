@@ -280,6 +280,7 @@ class Executor:
             if timer is not None:
                 if kernel.blocking:
                     timer.flush()
+                timer.begin_op()
                 start, self._planner.held_nanoseconds = time.time_ns(), 0
             how = self._run_in_turn(op) if kernel.uses else self._planner.run(op)
         except Exception as raised:
@@ -354,9 +355,7 @@ class Executor:
             origin = (kernel.op, place.name, site, way)
             timer.add(id, origin, start, length, waited, size, int(not way))
             start, waited = start + length, 0
-        # So that an op whose result is fetched is not lost with the engine.
-        if not self.queue or op[4] <= self._owner.arrivals.awaited_op:
-            timer.flush()
+        timer.end_op(is_last=not self.queue)
 
     def _run_in_turn(self, op: Op) -> str:
         """Takes its turn with other clients at the shared variables that it updates."""

@@ -145,6 +145,9 @@ class Meter:
         if kernel.op in views.STORES:
             inputs = [inputs[0], *map(self._compact, inputs[1:])]
             values = [slot.value for slot in inputs]
+            if role == "assign" and _is_first_value(inputs[1], contents):
+                # TensorFlow updates only memory of its own. Otherwise the first write would copy.
+                values[1] = views.copy(self.engine, values[1])
         elif kernel.gives_variant:
             # Most of a large array, say a training set, is not worth a copy.
             inputs = [self._compact(slot, unless_within=2) for slot in inputs]
@@ -153,10 +156,11 @@ class Meter:
         if role == "add":
             reserved = self.account.take(sum(map(self.engine.size_of, values[1:])))
         elif outputs and role is None:
-            bound = kernel.scale or self.account.quick
+            bound = kernel.scale
             for slot in inputs:
                 bound *= slot.count
-            reserved = self._reserve(kernel, values) if bound >= self.account.quick else None
+            if bound >= self.account.quick or not kernel.plain:
+                reserved = self._reserve(kernel, values)
         results = kernel.run(device, values, canceller)
         del reserved
 
@@ -272,6 +276,12 @@ def _own(slot: Slot, array: Array, charge: Charge | None) -> None:
     slot.ok = True
     if slot.watchers:
         slot.notify()
+
+
+def _is_first_value(value: Slot, variable: Contents | None) -> bool:
+    """Whether it is a large array that a new variable is to take over."""
+    is_new = variable is not None and variable.charge is None
+    return is_new and value.buffer is not None and value.holds <= 1
 
 
 def _needs_copy(array: Array) -> bool:

@@ -4,6 +4,7 @@ One op alone is the shortest plan. Whatever the plan, each op gives the same bit
 holds and what is alive decide only which memory is used, and which values never exist in full.
 """
 
+import contextlib
 import math
 import time
 from collections import Counter
@@ -226,29 +227,26 @@ class Planner:
         while True:
             if grows:
                 self._extend(chain)
+                grows = not chain.end_at_reduction(window.peek())
             placement = chain.place(window.peek() if grows else None, reuses=not alone)
             size = sum(map(chain.result_bytes, placement.fresh))
             if alone or not size or not self._wait(chain.links[-1].op, size):
                 break
         if placement.store is not None and not window.take(placement.store.op):
             placement = chain.place(None, reuses=True)
-        others = [link.op for link in chain.links[1:]]
-        others += [placement.store.op] if placement.store else []
-        try:
-            program, memory = self._build(chain, placement)
-        except Exception:
-            if not others:
-                raise
-            # One by one they may fit, and otherwise the error goes to the op that is to blame.
-            self._events["fusion failed"] += 1
-            chain = Chain()
-            if link := chain.link_for(first.op):
-                chain.add(link)
-            placement, others = chain.place(None, reuses=True), []
-            program, memory = self._build(chain, placement)
+        is_fused, built = len(chain.links) > 1 or placement.store is not None, None
+        if is_fused:
+            with contextlib.suppress(Exception):
+                built = self._build(chain, placement)
+            if built is None:
+                # One by one they may fit, and otherwise the error goes to the op that is to blame.
+                self._events["fusion failed"] += 1
+                chain.shorten(1)
+                placement, is_fused = chain.place(None, reuses=True), False
+        program, memory = built or self._build(chain, placement)
         token, start = first.op[6], time.perf_counter_ns()
         try:
-            program.run(lambda: token.cancelled and bool(others), timed=self.timed)
+            program.run(lambda: token.cancelled and is_fused, timed=self.timed)
         except Exception as error:
             if isinstance(error, CancelledError):
                 raise
@@ -256,7 +254,7 @@ class Planner:
             # An input may have been written over, so no other kernel must be tried on it.
             raise MemoryError(f"a block of it could not be computed: {error!r}") from None
         self._deliver(chain, placement, memory)
-        if not others:
+        if not is_fused:
             return IN_PLACE if placement.reusing else first.step.kernel.library
         self._note_fused(chain, placement, time.perf_counter_ns() - start)
         return FUSED

@@ -1,5 +1,6 @@
 """The times of an executor's ops, gathered for a client's profile."""
 
+import threading
 from collections.abc import Callable
 
 from teletensor._wire import worker_pb2 as pb
@@ -10,12 +11,40 @@ _MAX_WORDS = 7 * 512
 Origin = tuple[str, str, CallSite, str]  # The op, its device, its line, and how it ran.
 
 
+class _Postponed(threading.local):
+    actions: list[Callable[[], None]] | None = None  # Set while this thread runs a timed op.
+
+
+_postponed = _Postponed()
+
+
+def after_timing(action: Callable[[], None]) -> None:
+    """Does it now, or if this thread is running a timed op, once that op's times have been sent.
+
+    So a client that has an op's result also has its times.
+    """
+    if _postponed.actions is None:
+        action()
+    else:
+        _postponed.actions.append(action)
+
+
 class Timer:
     def __init__(self, executor: int, send: Callable[[pb.Timings], None]) -> None:
         self._executor = executor
         self._send = send
         self._origins: dict[Origin, int] = {}
         self._words: list[int] = []
+
+    def begin_op(self) -> None:
+        _postponed.actions = []
+
+    def end_op(self, *, is_last: bool) -> None:
+        actions, _postponed.actions = _postponed.actions or [], None
+        if actions or is_last:
+            self.flush()
+        for action in actions:
+            action()
 
     def add(self, id: int, origin: Origin, *figures: int) -> None:
         self._words += (id, self._origins.setdefault(origin, len(self._origins)), *figures)

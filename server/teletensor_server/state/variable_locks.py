@@ -30,13 +30,15 @@ class Use(IntFlag):
 
 _READS = re.compile("ReadVariableOp|ResourceGather.*")
 _INSPECTS = re.compile("VariableShape|VarIsInitializedOp|IdentityN?")
-_OVERWRITES = re.compile("AssignVariableOp|ResourceScatter(Nd)?Update|ResourceStridedSliceAssign")
+_OVERWRITES = re.compile("AssignVariableOp|ResourceScatter(Nd)?Update")
 _EXCLUSIVE = Use.READ | Use.OVERWRITE
 
 
 def _use_by(op: str) -> Use:
     if _READS.fullmatch(op):
         return Use.READ
+    if op == "ResourceStridedSliceAssign":  # It takes no lock, and crashes beside an update.
+        return _EXCLUSIVE | Use.UPDATE
     if _OVERWRITES.fullmatch(op):
         return Use.UPDATE | Use.OVERWRITE
     return Use.NONE if _INSPECTS.fullmatch(op) else Use.UPDATE

@@ -5,7 +5,7 @@ A large mask is read a piece at a time, on all cores, so its positions take litt
 
 import numpy as np
 
-from teletensor._wire.errors import InvalidArgumentError, InvalidIndexError
+from teletensor._wire.errors import CHECK_PREFIX, InvalidArgumentError
 from teletensor_server.engine.host.blocks import Cores
 from teletensor_server.engine.host.kernel import Array, aligned
 
@@ -16,9 +16,8 @@ def _check(array: Array, mask: Array) -> None:
     """As in NumPy, an empty mask fits any size."""
     pairs = zip(mask.shape, array.shape, strict=False)
     if mask.dtype != bool or mask.ndim > array.ndim or any(n not in (0, size) for n, size in pairs):
-        raise InvalidIndexError(
-            f"a mask of shape {mask.shape} does not match axis 0 on of shape {array.shape}"
-        )
+        problem = f"a mask of shape {mask.shape} does not match axis 0 on of shape {array.shape}"
+        raise InvalidArgumentError(f"{CHECK_PREFIX}InvalidIndexError: {problem}")
 
 
 def _is_flat(array: Array, mask: Array) -> bool:

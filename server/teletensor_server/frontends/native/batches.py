@@ -34,6 +34,7 @@ from teletensor_server.state.native_ops import RequestKernel
 from teletensor_server.state.op_table import kernel_for
 from teletensor_server.state.ops import Marker, Place
 from teletensor_server.state.slots import Numbers, Slot
+from teletensor_server.state.timings import after_timing
 from teletensor_server.state.variable_locks import uses_of
 
 _NO_SITE = CallSite(pb.Site())
@@ -311,7 +312,7 @@ class BatchReader:
 
         def answer(done: Slot) -> None:
             self._unanswered.discard(mark)
-            self._outbox.answer_with(request, opcode, done)
+            after_timing(partial(self._outbox.answer_with, request, opcode, done))
 
         self._asked = True
         self._unanswered.add(mark := object())
