@@ -134,3 +134,42 @@ def test_reductions_of_any_axes_and_strides_are_numpys(ctx, shape):
             for name in ("sum", "mean", "max"):
                 actual, expected = (getattr(view(each), name)(axis=axes) for each in (x, array))
                 np.testing.assert_allclose(actual.numpy(), expected, 1e-9, 1e-10, strict=True)
+
+
+def small_network_cases(dtype):
+    rng = np.random.default_rng(0)
+    a, b, c = rng.normal(size=(3, 6, 5)).astype(dtype)
+    odd = a.copy()
+    odd[:3, 0] = np.nan, np.inf, -np.inf
+    labels, loss = np.arange(6) % 5, "SparseSoftmaxCrossEntropyWithLogits"
+    return [
+        (loss, {"features": a * 50, "labels": labels}),
+        (loss, {"features": odd, "labels": labels.astype(np.int32)}),
+        (loss, {"features": a, "labels": labels + 1}),
+        (loss, {"features": a, "labels": labels - 1}),
+        (loss, {"features": a, "labels": labels[:1]}),
+        ("ReluGrad", {"gradients": b, "features": a}),
+        ("ReluGrad", {"gradients": b, "features": a[:1]}),
+        ("TanhGrad", {"y": odd, "dy": b}),
+        ("SigmoidGrad", {"y": odd, "dy": b}),
+        ("AddN", {"inputs": [a, b, c]}),
+        ("AddN", {"inputs": [a]}),
+        ("AddN", {"inputs": [a, b[:1]]}),
+        *(("Tile", {"input": a[:1], "multiples": n}) for n in ([3, 1], [3, 2], [0, 1], [-1, 1])),
+        *(("BroadcastTo", {"input": a[:1], "shape": n}) for n in ([2, 3, 5], [5], [3, 4], [0, 5])),
+        *(("Fill", {"dims": n, "value": a[0, 0]}) for n in ([2, 3], [-1, -1], [[2]], [0])),
+    ]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_kernels_of_a_small_network_give_tensorflows_results_and_errors(ctx, tf, dtype):
+    for op, arguments in small_network_cases(dtype):
+        try:
+            expected = tf.nest.flatten(getattr(tf.raw_ops, op)(**arguments))
+        except tf.errors.OpError as error:
+            with pytest.raises(getattr(tt.errors, type(error).__name__)):
+                tt.fetch(getattr(tt.raw_ops, op)(**arguments))
+            continue
+        actual = tf.nest.flatten(tt.fetch(getattr(tt.raw_ops, op)(**arguments)))
+        for got, right in zip(actual, expected, strict=True):
+            np.testing.assert_allclose(got, right.numpy(), 1e-5, 1e-6, strict=True, err_msg=op)

@@ -191,6 +191,7 @@ class _Serving:
         if self._channel.closed:
             os._exit(0)
         self._worker.sample()
+        self._worker.engine.release_arrays()
         self._give_memory_back()
 
     def _give_memory_back(self) -> None:

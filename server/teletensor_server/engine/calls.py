@@ -70,6 +70,7 @@ class Call:
         self._versions: dict[str, _Version] = {}
         self._checks = ArgumentChecks(engine.guards, functions, name, shapes or {})
         self.backing = views.backing_of_results(functions, name)
+        self._may_be_loose = any(each.loose or each.sliced for each in self.backing)
         ops = {node.op for function in functions.values() for node in function.node_def}
         self._reads_datasets = any(map(views.GIVES_ELEMENTS.fullmatch, ops))
         self._has_loop = not ops.isdisjoint(_MAY_NEVER_END)
@@ -154,7 +155,7 @@ class Call:
             raise tf.errors.InvalidArgumentError(None, None, failures[probe])
         if self._reads_datasets:  # One that is cancelled may only seem to end.
             canceller.check()
-        if not (results and copies_results):
+        if not (copies_results and self._may_be_loose):
             return results or []
         return [views.detached(engine, *pair) for pair in zip(results, self.backing, strict=True)]
 

@@ -88,6 +88,11 @@ class Engine:
         if private.shape_of(z) != (1,) or private.view(z)[0] != 4:
             raise InternalError("a test op gave a wrong result")
 
+    @staticmethod
+    def release_arrays() -> None:
+        """Frees the arrays that TensorFlow has done with, which it would keep for a while."""
+        private.release_arrays()
+
     def device(self, index: int) -> str:
         if not 0 <= index < len(self.devices):
             raise InvalidArgumentError(f"this worker has no device number {index}")

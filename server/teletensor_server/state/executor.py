@@ -265,7 +265,9 @@ class Executor:
     def _run(self, op: Op, op_note: memoryview) -> None:
         """Gives the op's outputs their values, or an error."""
         kernel, _, inputs, target, _, _, token = op
-        is_ready = kernel.plain and self._halt is None and not token.cancelled
+        is_ready = self._halt is None and not token.cancelled
+        if not kernel.plain and (kernel.blocking or target.after):
+            is_ready = False
         for slot in inputs:
             if not slot.ok:
                 is_ready = False
@@ -360,6 +362,11 @@ class Executor:
     def _run_in_turn(self, op: Op) -> str:
         """Takes its turn with other clients at the shared variables that it updates."""
         kernel, _, inputs, _, _, _, token = op
+        for slot in inputs:
+            if slot.contents is not None and slot.contents.keeper is not None:
+                break
+        else:  # None is shared.
+            return self._planner.run(op)
         updated = [
             (slot.contents, use)
             for slot, use in zip(inputs, kernel.uses, strict=False)

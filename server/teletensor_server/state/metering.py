@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from teletensor_server.state.quotas import SMALL_BYTES, Account, Charge, Content
 from teletensor_server.state.slots import Slot
 from teletensor_server.state.spares import Spares
 
+_value_of = attrgetter("value")
 _POOLED_BYTES = 4 << 20  # The C library reuses smaller blocks by itself.
 
 
@@ -118,9 +120,18 @@ class Meter:
         canceller: Any,
     ) -> None:
         """Runs TensorFlow's kernel, and gives `outputs` their values."""
-        inputs = self.for_tensorflow(inputs)
+        if kernel.op == "ReadVariableOp" and (contents := inputs[0].contents) is not None:
+            (value,) = kernel.run(place.local, [inputs[0].tensor], canceller)
+            self.fill(outputs[0], value, contents.charge)
+            return
+        for slot in inputs:
+            if slot.tensor is None and slot.array.nbytes > TRACKED_BYTES:
+                inputs = self.for_tensorflow(inputs)
+                break
+        if kernel.takes_resource:  # An array that was read from a variable makes its update a copy.
+            private.release_arrays()
         results = self.run(kernel, place.local, inputs, outputs, canceller)
-        for slot, value in zip(outputs, results, strict=True):
+        for slot, value in zip(outputs, results, strict=True) if outputs else ():
             if kernel.allocates and slot.charge and _is_fresh(value, slot.charge, inputs, place):
                 _own(slot, private.view(value), slot.charge)
             else:
@@ -135,7 +146,7 @@ class Meter:
         canceller: Any,
     ) -> list[EagerTensor]:
         """Sets the outputs' counts and charges, and returns their values."""
-        values = [slot.value for slot in inputs]
+        values = [*map(_value_of, inputs)]
         role = _role(kernel.op) if kernel.takes_resource else None
         contents = inputs[0].contents if role else None
         if role is None and kernel.takes_resource and not kernel.op.startswith("ResourceGather"):
@@ -166,7 +177,8 @@ class Meter:
 
         if contents is not None:
             self._update(role, contents, kernel, device, inputs, results)
-        for number, (slot, value) in enumerate(zip(outputs, results, strict=True)):
+        for number, value in enumerate(results):
+            slot = outputs[number]
             slot.count = (count := private.count_of(value)) or Slot.count
             if role == "read" and contents is not None:
                 slot.charge = contents.charge

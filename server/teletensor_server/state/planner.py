@@ -324,6 +324,9 @@ class Planner:
 
 def _is_for_a_chain(host: HostKernel, arrays: list[Array]) -> bool:
     if host.kind is _MAP and len(arrays) > 1:
+        shape = arrays[0].shape
+        if len(arrays) == 2 and arrays[1].shape in (shape, shape[-1:]):  # As for a bias.
+            return bool(arrays[0].size > WHOLE_ELEMENTS)
         return math.prod(joint_shape([each.shape for each in arrays])) > WHOLE_ELEMENTS
     if host.by_vector is not None:
         return bool(max(arrays[0].size, arrays[1].size) >= chains.BLOCKED_PRODUCT)

@@ -30,9 +30,11 @@ _accumulators: OrderedDict[str, int] = OrderedDict()  # The dtypes of the latest
 def _variables_match(_: Runtime, attrs: Mapping[str, Any], handles: Sequence[EagerTensor]) -> None:
     """Only a handle's summary tells the dtype without reading the variable, which may copy it."""
     for handle in handles:
-        found = _DECLARED_DTYPE.search(private.opaque_summary(handle))
-        if found and int(found[1]) != attrs["T"]:
-            held, given = dtypes.from_code(int(found[1])), dtypes.from_code(attrs["T"])
+        if (code := getattr(handle, "teletensor_dtype", None)) is None:  # Kept for the next step.
+            found = _DECLARED_DTYPE.search(private.opaque_summary(handle))
+            code = handle.teletensor_dtype = int(found[1]) if found else 0
+        if code and code != attrs["T"]:
+            held, given = dtypes.from_code(code), dtypes.from_code(attrs["T"])
             raise InvalidArgumentError(f"the variable is {held}, but the update is {given}")
 
 

@@ -10,17 +10,19 @@ from teletensor_server.engine.host.kernel import Array, aligned, decline_unless
 
 
 def fill(dims: Array, value: Array) -> Array:
-    decline_unless(dims.ndim == 1 and not value.ndim and dims.min(initial=0) >= 0)
+    shape = tuple(dims.tolist())
+    decline_unless(not value.ndim)
     if not any(value.tobytes()):  # The system gives zeros for nothing, as they are first touched.
-        return aligned(tuple(dims.tolist()), value.dtype, np.zeros)
-    result = aligned(tuple(dims.tolist()), value.dtype)
+        return aligned(shape, value.dtype, np.zeros)
+    result = aligned(shape, value.dtype)
     result[...] = value
     return result
 
 
 def fill_size(dims: Array, value: Array) -> int:
-    decline_unless(dims.min(initial=0) >= 0)
-    return int(math.prod(dims.tolist()) * value.itemsize)
+    shape = dims.tolist()
+    decline_unless(dims.ndim == 1 and min(shape, default=0) >= 0)
+    return int(math.prod(shape) * value.itemsize)
 
 
 def concatenate(*inputs: Array) -> Array:

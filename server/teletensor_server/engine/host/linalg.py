@@ -12,7 +12,8 @@ Attrs = Mapping[str, Any]
 # Multiplies two contiguous float32 matrices, each of which is to be transposed or not.
 Multiply = Callable[[Array, Array, bool, bool], Array]
 
-_LARGE_PRODUCT = 1 << 24  # Multiplications.
+# Multiplications. From here OpenBLAS wakes its threads, which then spin and hold up TensorFlow's.
+_LARGE_PRODUCT = 1 << 18
 
 
 def product(a: Array, b: Array, large_float32: Multiply) -> Array:

@@ -52,8 +52,10 @@ class Reducer:
     def __call__(self, array: Array, given: Array) -> Array:
         decline_unless(array.size)
         axes = read_axes(given, array.ndim)
+        # NumPy adds each row as a tree by itself, and a few terms need none.
         is_one_row = axes[0] == array.ndim - len(axes) and array.flags.c_contiguous
-        if is_one_row or not self._rounds:  # NumPy adds each row as a tree by itself.
+        is_short = len(axes) == 1 and array.shape[axes[0]] <= _FEW_TERMS
+        if is_one_row or is_short or not self._rounds:
             total = self.ufunc.reduce(array, axes, self.dtype, keepdims=self._keep)
             return total / (array.size // total.size) if self._mean else total
         return self.finish(self.partial(array, axes), array.shape, axes)

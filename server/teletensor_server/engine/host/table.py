@@ -15,7 +15,7 @@ import numpy as np
 from teletensor._wire import dtypes
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine
-from teletensor_server.engine.host import assembly, elementwise, linalg, slices
+from teletensor_server.engine.host import assembly, elementwise, gradients, linalg, slices
 from teletensor_server.engine.host.kernel import Array, HostKernel, Kind
 from teletensor_server.engine.host.reductions import Reducer
 
@@ -208,6 +208,13 @@ _ROWS: list[tuple[str, frozenset[str], _Maker]] = [
     ("Any", BOOL, _reduce(np.logical_or)),
     ("All", BOOL, _reduce(np.logical_and)),
     ("Softmax", FLOAT, _whole(elementwise.softmax)),
+    ("SparseSoftmaxCrossEntropyWithLogits", FLOAT, _whole(gradients.sparse_cross_entropy)),
+    ("ReluGrad", FLOAT, _whole(gradients.relu_gradient)),
+    ("TanhGrad", FLOAT, _whole(gradients.tanh_gradient)),
+    ("SigmoidGrad", FLOAT, _whole(gradients.sigmoid_gradient)),
+    ("AddN", FLOAT, _whole(gradients.add_all)),
+    ("Tile", ANY, _whole(gradients.tile)),
+    ("BroadcastTo", ANY, _whole(gradients.broadcast)),
     ("Fill", ANY, _whole(assembly.fill, assembly.fill_size)),
     ("ConcatV2", ANY, _whole(assembly.concatenate, assembly.concatenated_size)),
     ("Pack", ANY, lambda op: _whole(assembly.stacker(op.attrs), assembly.total_size)(op)),
