@@ -303,3 +303,31 @@ def test_a_context_that_allows_it_has_repeated_runs_compiled(cluster):
         assert status(cluster[0])["failed_fusions"] == failed
         with pytest.raises(IndexError, match="GatherV2"):
             step(tt, x[tt.arange(8) + 1], w).numpy()
+
+
+STATEMENTS = [
+    "b[1:-1, 1:-1] = (a[2:, 1:-1] + a[:-2, 1:-1] - 2 * a[1:-1, 2:] ** 2) / 7",
+    "a[1:] -= 0.5 * (b[1:] - b[:-1])",
+    "a[1:] = (a[1:] + a[:-1]) * 0.5",
+    "a[:, ::2] = xp.where(b[:, 1::2] > 0, -abs(a[:, ::2]), b[0, ::2] / 3)",
+    "b[:] = (a[:, :1] - b[2]) * 0.25 + (a > b).astype(a.dtype)",
+    "kept = a * 0.5; b[:] = kept - b * 0.25; a = kept + 0.125",
+    "b = (a.T * 0.5 - b.T * 0.25).T; a[0] = b[1] * 0.5",
+]
+
+
+@pytest.mark.parametrize("shape", [(300, 402), (900, 602)], ids=["statement", "chain"])
+@pytest.mark.parametrize("statement", STATEMENTS)
+def test_a_statement_that_comes_again_and_again_keeps_numpys_bits(ctx, statement, shape):
+    start = np.random.default_rng(0).uniform(-0.5, 0.5, (2, *shape)).astype(np.float32)
+    ours = {"xp": tt, "a": tt.asarray(start[0]), "b": tt.asarray(start[1])}
+    theirs = {"xp": np, "a": start[0].copy(), "b": start[1].copy()}
+    loop = f"for _ in range({24_000_000 // start.size}): {statement}"
+    for _ in range(2):
+        with tt.profile() as p, backlog():
+            exec(loop, ours)
+        exec(loop, theirs)
+    for name in "ab":
+        assert ours[name].numpy().tobytes() == theirs[name].tobytes()
+    ways = Counter(op.how for op in p.ops)
+    assert ways["fused"] > 0 or ".T" in statement

@@ -5,7 +5,7 @@ op that it stands in for.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,8 @@ from teletensor_server.engine.private import EagerTensor
 Numbers = Sequence[int]
 
 
-def key_of(numbers: Numbers) -> tuple[Any, ...]:
+@lru_cache(maxsize=1024)
+def key_of(numbers: tuple[int, ...]) -> tuple[Any, ...]:
     """NumPy's key, from a start, a stop and a step for each item. See docs/protocol.md."""
     key: list[Any] = []
     words = iter(numbers)
@@ -39,11 +40,11 @@ def key_of(numbers: Numbers) -> tuple[Any, ...]:
 
 
 def _read(array: Array, numbers: Numbers) -> Array:
-    return array[key_of(numbers)]
+    return array[key_of((*numbers,))]
 
 
 def _write(array: Array, value: Array, numbers: Numbers) -> tuple[Any, Array]:
-    return key_of(numbers), value
+    return key_of((*numbers,)), value
 
 
 def _select(engine: Engine, array: Array, mask: Array) -> Array:

@@ -67,4 +67,7 @@ def overlap(first: Array, second: Array) -> bool:
 
 
 def is_same_view(first: Array, second: Array) -> bool:
-    return bool(first.__array_interface__ == second.__array_interface__)
+    is_alike = (first.shape, first.strides) == (second.shape, second.strides)
+    return bool(
+        is_alike and first.dtype == second.dtype and first.ctypes.data == second.ctypes.data
+    )

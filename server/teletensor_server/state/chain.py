@@ -7,12 +7,13 @@ will read it, and each `Buffer`'s sharers.
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from teletensor_server.engine.host.blocks import WHOLE_ELEMENTS
-from teletensor_server.engine.host.chains import Step
+from teletensor_server.engine.host.chains import Step, map_step
 from teletensor_server.engine.host.kernel import Array, Kind, Shape, is_dense, order_of
 from teletensor_server.engine.host.reductions import (
     Reducer,
@@ -40,18 +41,47 @@ def _in_memory(shape: Shape, order: Shape, axes: Shape) -> tuple[Shape, Shape]:
 
 def count_uses(ops: Iterable[Op]) -> Counter[Slot]:
     """The holds on each slot that end with these ops, given that they succeed."""
-    uses: Counter[Slot] = Counter()
-    for _, _, inputs, output, *_ in ops:
-        uses.update(inputs)
+    held: list[Slot] = []
+    for _, _, inputs, output, _, _, _ in ops:
+        held += inputs
         if (write := output.write) is not None:
-            uses[write.old] += 1
-    return uses
+            held.append(write.old)
+    return Counter(held)
 
 
 def may_overwrite(slot: Slot, region: Array, uses: Mapping[Slot, int]) -> bool:
     """Whether a plan with these `uses` may write to that part of the slot's array."""
     buffer = slot.buffer
     return buffer is not None and slot.holds <= uses[slot] and not buffer.is_needed(region, uses)
+
+
+def is_a_store(op: Op) -> bool:
+    """Whether it writes to a part of an array that is a view."""
+    host = op[0].host
+    return host is not None and host.kind is Kind.WRITE and host.exact
+
+
+@lru_cache(maxsize=64)
+def _outline(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """It stands in for a value that is yet to be computed, and takes no memory."""
+    return np.broadcast_to(dtype.type(0), shape)
+
+
+def region_for(store: Op, value: Slot, shape: Shape, uses: Mapping[Slot, int]) -> Array | None:
+    """Where the op would put `value`, if that is yet to be computed and nothing else reads it."""
+    kernel, _, (base, *others), _, _, _, _ = store
+    if base.buffer is None or value.holds > uses[value] or not is_dense(base.array):
+        return None
+    assert kernel.host is not None
+    outline = _outline(shape, base.array.dtype)
+    try:
+        key, given = kernel.host.run(
+            base.array, *[outline if each is value else each.as_array() for each in others]
+        )
+        region = base.array[key]
+    except Exception:  # It will have its error in its own turn.
+        return None
+    return region if given is outline and region.shape == shape else None
 
 
 class Link(NamedTuple):
@@ -111,8 +141,9 @@ class Chain:
             return None
         if not self.links:
             self.shape, self.order = shape, order
-        fits = (shape, order) == (self.shape, self.order)
-        return Link(op, Step(host, operands, axes), output) if fits else None
+        if (shape, order) != (self.shape, self.order):
+            return None
+        return Link(op, Step(host, operands, axes) if axes else map_step(host, operands), output)
 
     def _operand(self, slot: Slot) -> Any:
         """An array, or the step that makes it. None if a block of it would not be there in time."""
@@ -229,27 +260,16 @@ class Chain:
         )
 
     def _store(self, op: Op, ops: list[Op]) -> Store | None:
-        kernel, _, (base, *others), *_ = op
-        host = kernel.host
-        if host is None or host.kind is not Kind.WRITE or not host.exact:
+        if not is_a_store(op):
             return None
+        base, *others = op[2]
         values = [self._made[slot] for slot in others if slot in self._made]
-        if len(values) != 1 or values[0].step.axes or base.buffer is None:
+        if len(values) != 1 or values[0].step.axes:
             return None
         value, uses = values[0], count_uses([*ops, op])
-        if value.output.holds > uses[value.output] or not is_dense(base.array):
-            return None
-        outline = np.broadcast_to(base.array.dtype.type(0), self.shape)
-        try:
-            key, given = host.run(
-                base.array, *[outline if x is value.output else x.as_array() for x in others]
-            )
-            region = base.array[key]
-        except Exception:  # It will have its error in its own turn.
-            return None
+        region = region_for(op, value.output, self.shape, uses)
         is_safe = (
-            given is outline
-            and region.shape == self.shape
+            region is not None
             and self._is_read_in_time(base, region, self.links.index(value))
             and may_overwrite(base, region, uses)
         )

@@ -20,17 +20,19 @@ from teletensor_server.engine.host.kernel import (
     HostKernel,
     Kind,
     NeedsContiguous,
+    Shape,
     is_dense,
     order_of,
 )
 from teletensor_server.state import chain as chains
 from teletensor_server.state.buffers import TRACKED_BYTES, overlap
-from teletensor_server.state.chain import Chain, Placement, joint_shape, may_overwrite
+from teletensor_server.state.chain import Chain, Placement, is_a_store, joint_shape, may_overwrite
 from teletensor_server.state.compiler import Compiler
 from teletensor_server.state.metering import Meter
 from teletensor_server.state.native_ops import NativeKernel
 from teletensor_server.state.ops import Op, outputs_of, release
 from teletensor_server.state.slots import Slot
+from teletensor_server.state.statement import FEWEST_ELEMENTS, Statement
 from teletensor_server.state.window import Window
 
 # How an op ran, for a profile. Otherwise it is the name of its kernel's library.
@@ -61,6 +63,7 @@ class Planner:
         self._meter, self._window, self._events, self._compiler = meter, window, events, compiler
         self.companions: list[Companion] = []  # For the caller to count and clear.
         self.timed = False
+        self._plain_until = 0  # The id of the last op of a statement that is going op by op.
         self.held_nanoseconds = 0  # Spent waiting for more ops, for the caller to clear.
 
     def run(self, op: Op, alone: bool = False) -> str:
@@ -109,7 +112,8 @@ class Planner:
             return self._view(host, inputs[0], arrays, target)
         if kind is _WRITE:
             return self._write(op, host, arrays, alone)
-        if bound > WHOLE_ELEMENTS and _is_for_a_chain(host, arrays):
+        shape = _shape_for_a_plan(host, arrays) if bound >= FEWEST_ELEMENTS else ()
+        if shape and math.prod(shape) > WHOLE_ELEMENTS:
             chain = Chain()
             if link := chain.link_for(op):
                 chain.add(link)
@@ -117,6 +121,8 @@ class Planner:
                     return self._run_chain(chain, alone)
                 finally:
                     self._window.close()
+        elif shape and host.operation and not alone and self._run_statement(op, shape):
+            return FUSED
         if kind is _MAP:
             if host.check is not None:
                 host.check(arrays[-1])
@@ -215,10 +221,71 @@ class Planner:
         fits = size <= self._meter.account.room
         if fits and size < _WORTH_A_WAIT:
             return False
+        return self._hold(last, fits=fits)
+
+    def _hold(self, last: Op, *, fits: bool) -> bool:
         start = time.perf_counter_ns()
         came = self._window.wait(last, fits=fits)
         self.held_nanoseconds += time.perf_counter_ns() - start
         return came
+
+    def _run_statement(self, first: Op, shape: Shape) -> bool:
+        if first[4] <= self._plain_until or math.prod(shape) < FEWEST_ELEMENTS:
+            return False
+        statement, window = Statement(shape), self._window
+        if not (self._meter.engine.fuses and statement.add(first)):
+            return False
+        window.open()
+        try:
+            write = self._complete(statement)
+            others = statement.ops[1:] + ([write] if write else [])
+            self._plain_until, start = statement.ops[-1][4], time.perf_counter_ns()
+            if not (others and statement.run(self._meter, write)):
+                return False
+        except MemoryError:  # One by one they may fit.
+            return False
+        finally:
+            window.close()
+        share = (time.perf_counter_ns() - start) // (1 + len(others))
+        for op in others:
+            release(op[2])
+            self.companions.append(Companion(op, FUSED, share))
+        self._events["fused"] += 1 + len(others)
+        return True
+
+    def _complete(self, statement: Statement) -> Op | None:
+        """Adds the ops that can join, and returns the write that ends them, if it has taken one."""
+        window, place = self._window, statement.ops[0][1]
+        while len(statement.ops) < chains.MAX_OPS:
+            if (op := window.peek()) is None:
+                # It waits for the rest, as each part of a statement would need its own routine.
+                if window.is_at_marker or not self._hold(statement.ops[-1], fits=True):
+                    break
+                continue
+            kernel, where, inputs, _, _, _, _ = op
+            if where is not place or (host := kernel.host) is None or not kernel.plain:
+                break
+            if host.operation:
+                if not (window.take(op) and statement.add(op)):
+                    break
+            elif host.kind is not _VIEW:
+                is_last = is_a_store(op) and statement.can_end_with(op) and window.take(op)
+                return op if is_last else None
+            elif not (_is_brief(host, inputs) and window.take(op) and self._run_early(op, host)):
+                break
+        return None
+
+    def _run_early(self, op: Op, host: HostKernel) -> bool:
+        """Runs a brief op that has been taken from the window, or else gives it back."""
+        start = time.perf_counter_ns()
+        try:
+            how = self._on_host(op, host, alone=True)
+        except Exception:
+            self._window.give_back_last()
+            return False
+        release(op[2])
+        self.companions.append(Companion(op, how, time.perf_counter_ns() - start))
+        return True
 
     def _run_chain(self, chain: Chain, alone: bool) -> str:
         window, first = self._window, chain.links[0]
@@ -274,15 +341,8 @@ class Planner:
                 return
             if link is not None:
                 chain.add(link)
-                continue
-            start = time.perf_counter_ns()
-            try:
-                how = self._on_host(op, kernel.host, alone=True)
-            except Exception:
-                window.give_back_last()
+            elif not self._run_early(op, kernel.host):
                 return
-            release(inputs)
-            self.companions.append(Companion(op, how, time.perf_counter_ns() - start))
 
     def _build(self, chain: Chain, placement: Placement) -> tuple[Program, dict[Slot, Slot]]:
         """Does all that can fail. It also gives the slot in whose memory each result is to be."""
@@ -322,15 +382,17 @@ class Planner:
         self._events["fused"] += 1 + len(ran)
 
 
-def _is_for_a_chain(host: HostKernel, arrays: list[Array]) -> bool:
-    if host.kind is _MAP and len(arrays) > 1:
-        shape = arrays[0].shape
-        if len(arrays) == 2 and arrays[1].shape in (shape, shape[-1:]):  # As for a bias.
-            return bool(arrays[0].size > WHOLE_ELEMENTS)
-        return math.prod(joint_shape([each.shape for each in arrays])) > WHOLE_ELEMENTS
+def _shape_for_a_plan(host: HostKernel, arrays: list[Array]) -> Shape:
+    """The shape that a chain or a statement would cover if it began here, or else none."""
+    first: Shape = arrays[0].shape
     if host.by_vector is not None:
-        return bool(max(arrays[0].size, arrays[1].size) >= chains.BLOCKED_PRODUCT)
-    return host.kind in (_MAP, _REDUCE) and arrays[0].size > WHOLE_ELEMENTS
+        larger = max(arrays[:2], key=np.size)
+        return larger.shape if larger.size >= chains.BLOCKED_PRODUCT else ()
+    if host.kind is not _MAP:
+        return first if host.kind is _REDUCE else ()
+    if len(arrays) < 3 and arrays[-1].shape in (first, (), first[-1:]):
+        return first
+    return joint_shape([each.shape for each in arrays])
 
 
 def _spent_input(host: HostKernel, inputs: list[Slot], output: Slot) -> Slot | None:
@@ -356,8 +418,9 @@ def _is_all_alone(slot: Slot) -> bool:
 
 def _is_brief(host: HostKernel, inputs: list[Slot]) -> bool:
     """Whether it can run now, and takes next to no time or memory."""
-    if not all(slot.ok for slot in inputs):
-        return False
+    for slot in inputs:
+        if not slot.ok:
+            return False
     if host.kind is _VIEW:
         return True
     return host.kind is _MAP and math.prod(slot.count for slot in inputs) <= WHOLE_ELEMENTS

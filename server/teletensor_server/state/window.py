@@ -5,7 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from teletensor_server.state.ops import Marker, Op, outputs_of
+from teletensor_server.state.ops import Detail, Marker, Op
+from teletensor_server.state.slots import Slot
 
 # A client sends its batches on a timer, so the rest of a statement, and the frees that end it, may
 # be a moment behind. These are the seconds of silence after which they are no longer expected.
@@ -38,6 +39,11 @@ class Arrivals:
     def wake(self) -> None:
         for news in self.waiting.copy() if self.waiting else ():
             news.set()
+
+
+def _has_run(target: Slot | Detail) -> bool:
+    first = target.outputs[0] if isinstance(target, Detail) else target
+    return first.ok or first.error is not None
 
 
 class Window:
@@ -86,7 +92,7 @@ class Window:
 
     def close(self) -> None:
         """Ends a plan, however it went. The ops that it took and did not run go back."""
-        left = [op for op in self.taken if not outputs_of(op[3])[0].done]
+        left = [op for op in self.taken if not _has_run(op[3])]
         self.taken.clear()
         if left:
             with self._taking:

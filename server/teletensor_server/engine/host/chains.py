@@ -4,18 +4,22 @@ A value that is not wanted in the end only ever exists as one block. A single st
 same blocks as it would in any chain, so the bits of a result do not depend on its company.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from teletensor._wire.errors import CancelledError
-from teletensor_server.engine.host.blocks import Cores
+from teletensor_server.engine.host import routines
+from teletensor_server.engine.host.blocks import Block, Cores
+from teletensor_server.engine.host.elementwise import is_square
 from teletensor_server.engine.host.kernel import Array, HostKernel, Kind, Shape, aligned
 from teletensor_server.engine.host.reductions import Reducer, Tally
+from teletensor_server.engine.host.routine_code import Formula
 
 
 @dataclass(slots=True, eq=False)
@@ -23,8 +27,46 @@ class Step:
     kernel: HostKernel
     inputs: list[Any]  # Arrays, and earlier steps.
     axes: Shape = ()  # Of a reduction, whose `out` has a 1 for each of these.
+    operation: str = ""  # Its name in a routine, if it can be in one.
     out: Array | None = None  # Where its value goes, if that is wanted.
     nanoseconds: int = 0  # On all cores together, if the chain is timed.
+
+
+def map_step(kernel: HostKernel, inputs: list[Any]) -> Step:
+    if kernel.operation == "Square" and len(inputs) == 2:  # It is a power.
+        is_two = type(inputs[1]) is not Step and is_square(inputs[1])
+        return Step(kernel, inputs, (), "Square" if is_two else "")
+    return Step(kernel, inputs, (), kernel.operation)
+
+
+def _as_formula(steps: Sequence[Step], results: Sequence[Step]) -> tuple[Formula, list[Any]]:
+    """The steps for a routine, and what they read from outside."""
+    made = set(map(id, steps))
+    inputs = {id(each): each for step in steps for each in step.inputs if id(each) not in made}
+    numbers = {key: number for number, key in enumerate(inputs)}
+    numbers |= {id(step): -number for number, step in enumerate(steps, 1)}
+    number_of = numbers.__getitem__
+    ops = [
+        (step.operation, step.kernel.dtype, (*map(number_of, map(id, step.inputs)),))
+        for step in steps
+    ]
+    dtypes = [x.kernel.dtype if type(x) is Step else x.dtype for x in inputs.values()]
+    return Formula((*dtypes,), (*ops,), (*map(number_of, map(id, results)),)), [*inputs.values()]
+
+
+class _Call(NamedTuple):
+    step: Step
+    run: Callable[..., Any] | Tally
+    inputs: list[int]
+    out: int
+
+
+class _Stage(NamedTuple):
+    """Calls in a row. A routine may do them all at once, on the values with these numbers."""
+
+    calls: list[_Call]
+    formula: Formula | None = None
+    values: Sequence[int] = ()
 
 
 def _copy(source: Array, out: Array) -> None:
@@ -40,13 +82,16 @@ class Program:
     def __init__(self, cores: Cores, steps: Sequence[Step], shape: Shape, order: Shape) -> None:
         self._cores, self._given_shape, self._order = cores, shape, order
         self._shape = tuple(shape[axis] for axis in order)
-        self._parts = cores.parts(self._shape)
+        self._parts, self._work = cores.parts(self._shape), math.prod(shape) * len(steps)
         # A block's values are numbered. Each is a scalar, a cut of an array, or in scratch memory.
         self._values: list[Array] = []
         self._arrays: list[tuple[int, Array]] = []
         self._scratch: dict[int, np.dtype[Any]] = {}
-        self._calls: list[tuple[Step, Callable[..., Any] | Tally, list[int], int]] = []
-        self._write(steps)
+        self._numbers: dict[int, int] = {}  # By the id of each step and array.
+        self._spare: list[int] = []
+        self._last_reader = {id(each): step for step in steps for each in step.inputs}
+        groups = itertools.groupby(steps, lambda step: bool(step.operation))
+        self._stages = [self._stage(list(group)) for _, group in groups]
 
     def _add(self, array: Array | None = None) -> int:
         number = len(self._values)
@@ -57,36 +102,43 @@ class Program:
             self._arrays.append((number, array.transpose(self._order)))
         return number
 
-    def _write(self, steps: Sequence[Step]) -> None:
-        last_reader = {id(each): step for step in steps for each in step.inputs}
-        numbers: dict[int, int] = {}
-        spare: list[int] = []
-        for step in steps:
-            for each in step.inputs:
-                if id(each) not in numbers:
-                    numbers[id(each)] = self._add(each)
-            inputs = [numbers[id(each)] for each in step.inputs]
-            done = {numbers[id(each)] for each in step.inputs if last_reader[id(each)] is step}
-            spare += done & self._scratch.keys()
-            if step.kernel.kind is Kind.REDUCE:
-                self._calls.append((step, self._tally(step), inputs, -1))
-                if id(step) in last_reader:
-                    numbers[id(step)] = self._add(step.out)
-                continue
-            out = step.out
-            direct = out is not None and (
-                step.kernel.exact or out.transpose(self._order).flags.c_contiguous
-            )
-            number = self._add(out) if direct else self._take_scratch(spare, step.kernel.dtype)
-            numbers[id(step)] = number
-            self._calls.append((step, step.kernel.run, inputs, number))
-            if out is not None and not direct:
-                self._calls.append((step, _copy, [number], self._add(out)))
+    def _stage(self, steps: list[Step]) -> _Stage:
+        calls = [call for step in steps for call in self._calls_for(step)]
+        if len(steps) == 1 or not steps[0].operation:
+            return _Stage(calls)
+        results = [
+            step
+            for step in steps
+            if step.out is not None or self._last_reader.get(id(step), step) not in steps
+        ]
+        formula, inputs = _as_formula(steps, results)
+        return _Stage(calls, formula, [self._numbers[id(each)] for each in (*inputs, *results)])
 
-    def _take_scratch(self, spare: list[int], dtype: np.dtype[Any]) -> int:
-        for number in reversed(spare):
+    def _calls_for(self, step: Step) -> list[_Call]:
+        numbers, last_reader = self._numbers, self._last_reader
+        for each in step.inputs:
+            if id(each) not in numbers:
+                numbers[id(each)] = self._add(each)
+        inputs = [numbers[id(each)] for each in step.inputs]
+        done = {numbers[id(each)] for each in step.inputs if last_reader[id(each)] is step}
+        self._spare += done & self._scratch.keys()
+        kernel, out = step.kernel, step.out
+        if kernel.kind is Kind.REDUCE:
+            if id(step) in last_reader:
+                numbers[id(step)] = self._add(out)
+            return [_Call(step, self._tally(step), inputs, -1)]
+        is_exact = kernel.exact or step.operation
+        direct = out is not None and (is_exact or out.transpose(self._order).flags.c_contiguous)
+        number = numbers[id(step)] = self._add(out) if direct else self._take_scratch(kernel.dtype)
+        calls = [_Call(step, kernel.run, inputs, number)]
+        if out is not None and not direct:
+            calls.append(_Call(step, _copy, [number], self._add(out)))
+        return calls
+
+    def _take_scratch(self, dtype: np.dtype[Any]) -> int:
+        for number in reversed(self._spare):
             if self._scratch[number] == dtype:
-                spare.remove(number)
+                self._spare.remove(number)
                 return number
         self._scratch[number := self._add()] = dtype
         return number
@@ -111,16 +163,29 @@ class Program:
                         values[number] = memory[:count].reshape(shape)
                 for number, array in self._arrays:
                     values[number] = array[block.cuts]
-                for step, call, inputs, out in self._calls:
-                    start = timed and time.perf_counter_ns()
-                    if isinstance(call, Tally):
-                        call.add(part, block, *map(values.__getitem__, inputs))
-                    else:
-                        call(*map(values.__getitem__, inputs), out=values[out])
-                    if timed:
-                        step.nanoseconds += time.perf_counter_ns() - start
+                for stage in self._stages:
+                    _run_stage(stage, values, part, block, timed)
 
-        self._cores.share(run_part, len(self._parts), math.prod(self._shape) * len(self._calls))
-        for _, call, _, _ in self._calls:
-            if isinstance(call, Tally):
-                call.finish()
+        self._cores.share(run_part, len(self._parts), self._work)
+        for stage in self._stages:
+            for call in stage.calls:
+                if isinstance(call.run, Tally):
+                    call.run.finish()
+
+
+def _run_stage(stage: _Stage, values: list[Array], part: int, block: Block, timed: bool) -> None:
+    start = timed and time.perf_counter_ns()
+    if stage.formula is not None:
+        arrays = [np.asarray(values[number]) for number in stage.values]
+        if routines.run(stage.formula, arrays, block.shape):
+            for call in stage.calls if timed else ():
+                call.step.nanoseconds += (time.perf_counter_ns() - start) // len(stage.calls)
+            return
+    for step, run, inputs, out in stage.calls:
+        if isinstance(run, Tally):
+            run.add(part, block, *map(values.__getitem__, inputs))
+        else:
+            run(*map(values.__getitem__, inputs), out=values[out])
+        if timed:
+            end = time.perf_counter_ns()
+            step.nanoseconds, start = step.nanoseconds + end - start, end

@@ -33,8 +33,12 @@ def converter(dtype: np.dtype[Any], part: str = "") -> Callable[..., Array]:
     return convert
 
 
+def is_square(exponent: Array) -> bool:
+    return bool(not exponent.ndim and exponent == 2)
+
+
 def power(base: Array, exponent: Array, out: Array | None = None) -> Array:
-    if not exponent.ndim and exponent == 2:  # As NumPy's `**` does.
+    if is_square(exponent):  # As NumPy's `**` does.
         return np.square(base, out=out)
     return np.power(base, exponent, out=out)
 

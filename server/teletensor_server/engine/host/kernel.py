@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,8 @@ class HostKernel:
     # For a product: the REDUCE that takes its place for a large matrix and a vector.
     by_vector: "HostKernel | None" = None
     library: str = "NumPy"
+    # For a MAP that a routine can do as well: its name there.
+    operation: str = ""
 
 
 def decline_unless(condition: object) -> None:
@@ -74,11 +77,19 @@ def aligned(shape: Shape, dtype: np.dtype[Any], make: Callable[..., Array] = np.
 
 def order_of(array: Array) -> Shape:
     """Its axes, from the slowest in memory to the fastest."""
-    if array.flags.c_contiguous:
-        return tuple(range(array.ndim))
-    long = [axis for axis, length in enumerate(array.shape) if length > 1]
-    by_stride = iter(sorted(long, key=lambda axis: -abs(array.strides[axis])))
-    return tuple(next(by_stride) if axis in long else axis for axis in range(array.ndim))
+    return _order(array.shape, array.strides)
+
+
+@lru_cache(maxsize=1024)
+def _order(shape: Shape, strides: Shape) -> Shape:
+    long = [axis for axis, length in enumerate(shape) if length > 1 and 0 not in shape]
+    by_stride = iter(sorted(long, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(by_stride) if axis in long else axis for axis in range(len(shape)))
+
+
+def is_row_major(array: Array) -> bool:
+    """Whether its axes are in that order in memory, with or without gaps."""
+    return bool(array.flags.c_contiguous) or order_of(array) == tuple(range(array.ndim))
 
 
 def inverse(order: Shape) -> Shape:

@@ -6,7 +6,7 @@ choice depends only on the op's own arguments, so a program gives the same bits 
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,14 @@ import numpy as np
 from teletensor._wire import dtypes
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine
-from teletensor_server.engine.host import assembly, elementwise, gradients, linalg, slices
+from teletensor_server.engine.host import (
+    assembly,
+    elementwise,
+    gradients,
+    linalg,
+    routine_code,
+    slices,
+)
 from teletensor_server.engine.host.kernel import Array, HostKernel, Kind
 from teletensor_server.engine.host.reductions import Reducer
 
@@ -235,6 +242,8 @@ _ROWS: list[tuple[str, frozenset[str], _Maker]] = [
     ("SelfAdjointEigV2", INEXACT, _from_attrs(_whole, linalg.eigh)),
 ]
 _PATTERNS = [(re.compile(ops), names, maker) for ops, names, maker in _ROWS]
+# A power counts only where its exponent turns out to be 2.
+_IN_A_ROUTINE = {"Add": "AddV2", "Snapshot": "Cast", "DeepCopy": "Cast", "Pow": "Square"}
 _INDEX_ATTRS = ("Tidx", "Tindices", "Taxis", "Tperm", "Tshape", "Tdim", "Index", "index_type")
 
 
@@ -254,5 +263,13 @@ def host_kernel(
     given = attrs["T"] if isinstance(attrs.get("T"), dtypes.DType) else inputs[0]
     for pattern, names, maker in _PATTERNS:
         if given.name in names and pattern.fullmatch(op):
-            return maker(_Op(engine, op, attrs, eager_attrs, given.dtype, outputs[0].dtype))
+            kernel = maker(_Op(engine, op, attrs, eager_attrs, given.dtype, outputs[0].dtype))
+            return kernel and _with_operation(kernel, op, given.dtype)
     return None
+
+
+def _with_operation(kernel: HostKernel, op: str, given: np.dtype[Any]) -> HostKernel:
+    name = _IN_A_ROUTINE.get(op, op)
+    if kernel.library == "NumPy" and routine_code.can_write(name, given, kernel.dtype):
+        return replace(kernel, operation=name)
+    return kernel
