@@ -1,13 +1,16 @@
 """The NumPy kernels for sorting and counting, against NumPy's stable sort, bit for bit."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 
 import teletensor as tt
-from teletensor_server.engine.host import sorting
+from teletensor_server.engine.host import histograms, sorting
+from teletensor_server.engine.host.blocks import Cores
 
+histogram = partial(histograms.histogram, Cores(2))
 DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64".split()  # noqa: SIM905
 # Each side of every threshold, lines that span several blocks, and blocks of several lines.
 SHAPES = [(0,), (1,), (200,), (1025,), (70_001,), (3, 0), (300, 5), (900, 40), (2, 1100, 3)]
@@ -99,7 +102,7 @@ def test_the_order_is_that_of_the_clients_functions(ctx, descending):
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_histograms_are_numpys(dtype):
     rng = np.random.default_rng(0)
-    array = rng.uniform(0, 100, 70_000).astype(dtype)
+    array = rng.uniform(0, 100, 1_100_000).astype(dtype)
     for bins, limits in [(1, None), (37, None), (12, (10.1, 50)), (3, (200, 300))]:
         edges = np.histogram_bin_edges(array, bins, limits)
         beside = [edges, np.nextafter(edges, 0)[1:], np.nextafter(edges, 999)[:-1]]
@@ -109,8 +112,8 @@ def test_histograms_are_numpys(dtype):
         for weights in (None, small / 4, small.astype(np.int32), small * (1 + 2j)):
             expected, edges = np.histogram(data, bins, limits, weights=weights)
             assert_equal = np.testing.assert_array_equal
-            assert_equal(sorting.histogram(data, edges, weights), expected, strict=True)
-    assert sorting.histogram(array[:0], edges, None).tolist() == [0, 0, 0]
+            assert_equal(histogram(data, edges, weights), expected, strict=True)
+    assert histogram(array[:0], edges, None).tolist() == [0, 0, 0]
 
 
 def test_bad_arguments_are_refused():
@@ -119,9 +122,9 @@ def test_bad_arguments_are_refused():
         with pytest.raises(np.exceptions.AxisError):
             function(array, 1, False)
     with pytest.raises(ValueError, match="rising"):
-        sorting.histogram(array, np.array([0, np.nan]), None)
+        histogram(array, np.array([0, np.nan]), None)
     with pytest.raises(ValueError, match="weights"):
-        sorting.histogram(array, np.arange(3.0), array[1:])
+        histogram(array, np.arange(3.0), array[1:])
 
 
 @pytest.mark.parametrize("function", [sorting.sort, sorting.argsort])

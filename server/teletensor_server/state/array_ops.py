@@ -15,7 +15,7 @@ from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from teletensor_server.engine import compilable
 from teletensor_server.engine.engine import Engine
-from teletensor_server.engine.host import linalg, masks, sorting, table
+from teletensor_server.engine.host import histograms, linalg, masks, sorting, table
 from teletensor_server.engine.host.kernel import Array, HostKernel, Kind
 from teletensor_server.engine.host.reductions import Reducer
 from teletensor_server.engine.kernels import Kernel
@@ -67,8 +67,8 @@ def _argsort(array: Array, numbers: Numbers) -> Array:
     return sorting.argsort(array, numbers[0], bool(numbers[1]))
 
 
-def _histogram(array: Array, edges: Array, weights: Array = None) -> Array:
-    return sorting.histogram(array, edges, weights)
+def _histogram(engine: Engine, array: Array, edges: Array, weights: Array = None) -> Array:
+    return histograms.histogram(engine.cores, array, edges, weights)
 
 
 class _ArrayOp(NamedTuple):
@@ -103,7 +103,7 @@ _OPS = {
     "Sort": _ArrayOp("TopKV2", (1,), Kind.WHOLE, _sort, lambda array, _: array.nbytes),
     "ArgSort": _ArrayOp("TopKV2", (1,), Kind.WHOLE, _argsort, lambda array, _: 8 * array.size),
     "UniqueCounts": _ArrayOp("TopKV2", (1,), Kind.WHOLE, sorting.unique_counts, outputs=2),
-    "Histogram": _ArrayOp("UnsortedSegmentSum", (2, 3), Kind.WHOLE, _histogram),
+    "Histogram": _ArrayOp("UnsortedSegmentSum", (2, 3), Kind.WHOLE, _histogram, takes_engine=True),
 }
 _QUICK = {"Read", "Write", "Assign", "MatMul"}
 

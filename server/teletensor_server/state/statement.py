@@ -20,7 +20,7 @@ from teletensor_server.state.metering import Meter
 from teletensor_server.state.ops import Op
 from teletensor_server.state.slots import Slot
 
-FEWEST_ELEMENTS = 1 << 13
+FEWEST_ELEMENTS = 1 << 15  # With fewer, the ops take less time one by one than judging them does.
 
 
 def _is_two(exponent: Slot) -> bool:

@@ -70,46 +70,6 @@ def unique_counts(array: Array) -> tuple[Array, Array]:
     return values, edges[1:] - edges[:-1]
 
 
-def histogram(array: Array, edges: Array, weights: Array | None) -> Array:
-    """The total of each bin: an int64 count, or a sum in the dtype of `weights`.
-
-    `edges` are evenly spaced floats, and the elements are cast to their dtype. A bin includes its
-    left edge, and the last includes both.
-    """
-    if edges.ndim != 1 or len(edges) < 2 or not (edges[:-1] < edges[1:]).all():
-        raise ValueError("histogram: the edges must be a rising vector of two or more")
-    if weights is not None and weights.shape != array.shape:
-        raise ValueError(f"histogram: weights of shape {weights.shape} do not fit {array.shape}")
-    flat, terms = array.reshape(-1), None if weights is None else weights.reshape(-1)
-    kind = "i" if terms is None else terms.dtype.kind
-    totals = np.zeros(len(edges) - 1, np.int64 if kind in "biu" else np.result_type(terms, "f8"))
-    wide_edges = edges.astype(np.float64)
-    first, last = wide_edges[0], wide_edges[-1]
-    with np.errstate(all="ignore"):
-        for piece in _slices(len(flat), _BLOCK):
-            values = flat[piece].astype(edges.dtype, copy=False).astype(np.float64, copy=False)
-            added = 1 if terms is None else terms[piece].astype(totals.dtype, copy=False)
-            if not (values.min() >= first and values.max() <= last):
-                inside = np.flatnonzero((values >= first) & (values <= last))
-                values, added = values[inside], added if isinstance(added, int) else added[inside]
-            np.add.at(totals, _bins_of(values, wide_edges), added)
-        return totals if terms is None else totals.astype(terms.dtype, copy=False)
-
-
-def _bins_of(values: Array, edges: Array) -> Array:
-    """The bin of each value. All must be in range."""
-    count = len(edges) - 1
-    scaled = values - edges[0]
-    scaled /= edges[-1] - edges[0]
-    scaled *= count
-    bins: Array = scaled.astype(np.intp)
-    # Rounding can put that one bin off, so the edges have the last word.
-    bins -= values < edges.take(bins, mode="clip")
-    bins += values >= edges[1:].take(bins, mode="clip")
-    np.minimum(bins, count - 1, out=bins)
-    return bins
-
-
 def _slices(length: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
 
