@@ -90,7 +90,7 @@ class Executor:
         self._notes: tuple[memoryview, memoryview] | None = None  # Its thread's journal row.
         self._retired = False
         self._taking = threading.Lock()  # A cancel must not take ops from the middle of a run.
-        window = Window(self.queue, self._taking, owner.arrivals)
+        self._window = window = Window(self.queue, self._taking, owner.arrivals)
         events, compiler = owner.activity.events, None
         if owner.compiles:
             compiler = Compiler(owner.meter, owner.resources, window, events)
@@ -179,7 +179,7 @@ class Executor:
 
         def switch() -> None:
             self._timer = Timer(self.id, self._listener.timed) if timed else None
-            self._planner.timed = timed
+            self._planner.fuser.timed = timed
 
         if timed != self._timed:
             self._timed = timed
@@ -283,7 +283,7 @@ class Executor:
                 if kernel.blocking:
                     timer.flush()
                 timer.begin_op()
-                start, self._planner.held_nanoseconds = time.time_ns(), 0
+                start, self._window.held_seconds = time.time_ns(), 0
             how = self._run_in_turn(op) if kernel.uses else self._planner.run(op)
         except Exception as raised:
             self._waiting_since = None
@@ -349,7 +349,7 @@ class Executor:
         timer, planner = self._timer, self._planner
         assert timer is not None
         end, waited = time.time_ns(), blocked_at and start - blocked_at
-        start += planner.held_nanoseconds
+        start += int(self._window.held_seconds * 1e9)
         rest = end - start - sum(each.nanoseconds for each in planner.companions)
         for ran, way, length in [(op, how, max(rest, 0)), *planner.companions]:
             kernel, place, _, target, id, site, _ = ran

@@ -13,6 +13,7 @@ from teletensor_server.state.slots import Slot
 _PATIENCE = 0.008
 _PATIENCE_IF_REFUSED, _PATIENCE_IF_REFUSED_AND_AWAITED = 1.0, 0.05
 _STATEMENT_OPS = 32
+_WORTH_A_WAIT = 1 << 20  # Bytes of new memory that later news might save.
 
 
 class Arrivals:
@@ -54,6 +55,7 @@ class Window:
     ) -> None:
         self._queue, self._taking, self._arrivals = queue, taking, arrivals
         self.taken: list[Op] = []  # By the current plan.
+        self.held_seconds = 0.0  # Spent waiting for more ops, for the executor to clear.
         self._news = threading.Event()
         self._batches_seen = 0
         self._first_wait: float | None = None
@@ -98,6 +100,11 @@ class Window:
             with self._taking:
                 self._queue.extendleft(reversed(left))
 
+    def wait_to_save(self, op: Op, size: int, room: float) -> bool:
+        """Waits if the `size` bytes that a plan would take are many, or do not fit."""
+        fits = size <= room
+        return (size >= _WORTH_A_WAIT or not fits) and self.wait(op, fits=fits)
+
     def wait(self, op: Op, *, fits: bool) -> bool:
         """For a plan that ends at `op` and takes new memory. Returns whether to plan again."""
         arrivals, (*_, op_id, _, token) = self._arrivals, op
@@ -120,6 +127,7 @@ class Window:
                 if (left := arrivals.last_at + patience - now) <= 0:
                     break
                 self._news.wait(left)
+                self.held_seconds += time.monotonic() - now
             return False
         finally:
             arrivals.waiting.discard(self._news)

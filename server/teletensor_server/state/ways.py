@@ -1,0 +1,16 @@
+"""How an op ran, as a profile shows it. One that ran plainly has its kernel's library instead."""
+
+from typing import NamedTuple
+
+from teletensor_server.state.ops import Op
+
+VIEW, COPY, IN_PLACE = "view", "copy", "in place"
+FUSED, XLA, TENSORFLOW = "fused", "XLA", "TensorFlow"
+
+
+class Companion(NamedTuple):
+    """An op from the window that ran with the first."""
+
+    op: Op
+    how: str
+    nanoseconds: int
