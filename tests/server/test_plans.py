@@ -161,6 +161,13 @@ def test_writes_and_sums_work_on_four_fifths_of_the_memory(tight, dtype, source)
     x[2] = 3
     x.T[0] = 1
     x.reshape(-1)[1] = 2
+    for step in (1, -1):
+        x.reshape(-1)[::2] += dtype.dtype.type(step % 256 if dtype is tt.uint8 else step)
+        x[tt.asarray(1) + 0 :] *= 1
+        flipped = x.T
+        flipped *= 1
+        del flipped
+    x[:, [0]] = 1
     x[[4, 5], [1, 1]] = 9
     assert x[:6, :2].tolist() == [[1, 2], [1, 17], [1, 3], [1, 17], [1, 9], [1, 9]]
     if dtype is not tt.complex64:
@@ -177,6 +184,9 @@ def test_a_variable_of_four_fifths_of_the_memory_is_updated(tight, shape):
     v *= v[(0,) * len(shape)]
     v[1] += 1
     assert tt.fetch([v.min(), v.max(), v[1].min()]) == [4, 5, 5]
+    v[:] = 7
+    v.assign_add(2.0)
+    assert tt.fetch([v.min(), v.max()]) == [9, 9]
 
 
 def test_what_holds_the_old_value_keeps_it(ctx, cluster):
@@ -331,3 +341,52 @@ def test_a_statement_that_comes_again_and_again_keeps_numpys_bits(ctx, statement
         assert ours[name].numpy().tobytes() == theirs[name].tobytes()
     ways = Counter(op.how for op in p.ops)
     assert ways["fused"] > 0 or ".T" in statement
+
+
+@pytest.mark.parametrize("function", [tt.exp, tt.tan, tt.sum])
+def test_a_reader_rounds_alike_wherever_its_input_is_stored(ctx, function):
+    a = tt.asarray(np.random.default_rng(0).random(600_000))
+    expected = function(a + 0.5).numpy()
+    x = tt.zeros_like(a)
+    with backlog():
+        shifted = a + 0.5
+        result = function(shifted)
+        x[::-1] = shifted
+        del shifted
+    assert result.numpy().tobytes() == expected.tobytes()
+    np.testing.assert_array_equal(x.numpy()[::-1], a.numpy() + 0.5)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "x[:, [3, -1, 3]] = v[:30, :3, :20]",
+        "x[..., [[0, 1], [5, 4]]] = v[0, :2, :2]",
+        "x[:, [1, 2], [7, 0]] = v[:30, :2, 0]",
+        "x[:, 4, [7, 0]] = 2",
+        "x[:, [1, 2]] += v[0, 0, :20]",
+        "x[:, xp.arange(40)[::-1]] = x * 2",
+        "x.T[:, [1, 2]] = v[None, :20, :2, :1]",
+        "x[:, []] = 1",
+    ],
+)
+def test_writes_through_arrays_on_later_axes_are_numpys(ctx, write):
+    start, values = np.random.default_rng(0).random((2, 30, 40, 20))
+    ours = {"xp": tt, "x": tt.asarray(start), "v": tt.asarray(values)}
+    for names in ours, {"xp": np, "x": start, "v": values}:
+        exec(write, names)
+    with pytest.raises(IndexError):
+        ours["x"][:, tt.arange(2) + 39] = 0
+        ctx.sync()
+    np.testing.assert_array_equal(ours["x"].numpy(), start)
+
+
+@pytest.mark.parametrize("key", ["x > 1", "x[2:]", "slice(x[2], None)"])
+def test_a_write_whose_index_came_from_an_undone_write_still_counts(ctx, key):
+    x, y = tt.arange(4), tt.zeros(4)
+    with backlog():
+        x[tt.arange(1) + 9] = 1
+        y[eval(key)] = 7
+    with pytest.raises(IndexError):
+        ctx.sync()
+    assert y.tolist() == [0, 0, 7, 7]

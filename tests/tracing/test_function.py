@@ -210,3 +210,22 @@ def test_errors_of_xla_name_the_line(ctx, body, in_loop):
     ) as raised:
         tt.function(run, jit_compile=True)(tt.ones((2, 2))).numpy()
     assert "dummy_file_name" not in str(raised.value)
+
+
+def test_reduce_retracing_keeps_a_size_that_the_code_needs(ctx):
+    share = tt.function(lambda x: x / len(x) + 1 / x.size, reduce_retracing=True)
+    assert [float(share(tt.ones(n))[0]) for n in (2, 4, 8)] == [1, 0.5, 0.25]
+
+
+@pytest.mark.parametrize("size", [3, 20_000])
+@pytest.mark.parametrize("extreme", [tt.max, tt.min])
+def test_a_compiled_extreme_keeps_a_nan(ctx, extreme, size):
+    array = np.ones((2, size), np.float32)
+    array[0, 1] = np.nan
+    both = tt.function(lambda x: (extreme(x), extreme(x, axis=1)), jit_compile=True)
+    np.testing.assert_equal(tt.fetch(both(array)), (np.nan, [np.nan, 1]))
+
+
+def test_one_element_at_a_traced_position_has_a_gradient_under_xla(ctx):
+    slope = tt.function(tt.grad(lambda x, p: x[p, p] * 2 + x[0][p]), jit_compile=True)
+    assert slope(tt.ones((2, 2)), tt.asarray(1)).tolist() == [[0, 1], [0, 2]]

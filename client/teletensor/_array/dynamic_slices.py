@@ -183,7 +183,10 @@ class Part:
         leading = min([*self._kept, len(items), _MAX_INDEXED_AXES])
         if leading:
             table = vector([self._indices(axis) for axis in range(leading)])
-            x = op("GatherNd", x, table, shape=(known_shape(x) or ())[leading:])
+            if leading < x.ndim:
+                x = op("GatherNd", x, table, shape=(known_shape(x) or ())[leading:])
+            else:  # TensorFlow has no gradient for a scalar result.
+                x = reshaped(op("GatherNd", x, reshaped(table, [1, leading]), shape=(1,)), [])
         rest: list[Any] = []
         for axis, item in enumerate(items[leading:], leading):
             if isinstance(item, Tensor | Window):

@@ -41,7 +41,8 @@ from teletensor._array.sizes import (
 from teletensor._array.slicing import BasicKey, Span, gathered, sliced
 from teletensor._array.updates import InPlace
 from teletensor._array.views import Cut, View, base_of, view
-from teletensor._array.writes import Write, is_shared, perform, stop_sharing
+from teletensor._array.worker_ops import is_planned
+from teletensor._array.writes import Write, is_shared, perform, stop_sharing, updated_in_pieces
 from teletensor._core.convert import leaf_types, to_array
 from teletensor._core.handle import Shape, literal
 from teletensor._core.tensor import Tensor, as_array, is_numpy_scalar, snapshot, wrap
@@ -51,6 +52,7 @@ from teletensor._wire.errors import InvalidArgumentError, InvalidIndexError, Inv
 Key = tuple[Any, ...]  # A BasicKey that may also hold windows, and integer and boolean tensors.
 
 _MAX_GATHER_AXES = 7  # Of GatherNd.
+_WORTH_A_VIEW = 64 << 10  # Bytes. A worker copies a smaller tensor at each write anyway.
 
 
 def _read_item(item: Any) -> Any:
@@ -190,6 +192,9 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
     x = x._here("index", value)
     if statement is not None and type(value) is View and base_of(value) is base_of(x):
         return  # Through a view, the operator has done it all.
+    is_whole = not arrays and len(items) <= x.ndim and all(each in (..., Span()) for each in items)
+    if is_whole and updated_in_pieces(x, lambda piece, new: set_item(piece, ..., new), value):
+        return
     store = _scatter if arrays else replaced
     with beside("index", x):
         if statement is not None and (operate := statement.operate) and is_shared(base_of(x)):
@@ -331,6 +336,37 @@ def _scatter_rows(x: Tensor, picks: list[Any], value: Tensor) -> Tensor:
     return scatters.with_rows(x, indices, _fitted(value, target))
 
 
+def _scatter_columns(x: Tensor, key: Key, value: Tensor) -> Tensor | None:
+    """`x[:, indices] = value` and the like, as rows of a transpose, where that is only a view."""
+    if type(x) is InPlace or x._handle.known_bytes <= _WORTH_A_VIEW or not is_planned(x):
+        return None
+    items = tuple(slicing.spell_out(key, sum(map(_axes_used, key)), x.ndim))
+    skipped = len([*itertools.takewhile(lambda i: isinstance(i, Span) and i == Span(), items)])
+    picks = _leading_arrays(x, (*items[skipped:], *items[:skipped]))
+    joint = picks and _joint_shape(map(index_tensor, picks))
+    if not (picks and joint and None not in joint) or is_vague(known_shape(value)):
+        return None
+    target = (*x.shape[:skipped], *joint, *x.shape[skipped + len(picks) :])
+    value = _fitted(value, target)
+    value = reshaped(value, [1] * (len(target) - value.ndim) + sizes(value))
+
+    def swapped(tensor: Tensor, first: int, second: int) -> Tensor:
+        """With its `first` axes after the `second` that follow them."""
+        axes = [*range(tensor.ndim)]
+        return transposed(
+            tensor, axes[first : first + second] + axes[:first] + axes[first + second :]
+        )
+
+    indices = [
+        from_front(index_tensor(item), axis, x.shape[axis])
+        for axis, item in enumerate(picks, skipped)
+    ]
+    rows = scatters.with_rows(
+        swapped(x, skipped, len(picks)), indices, swapped(value, skipped, len(joint))
+    )
+    return swapped(rows, len(picks), skipped)
+
+
 def _joint_shape(indices: Iterable[Tensor]) -> Shape:
     try:
         return broadcast("index", *map(known_shape, indices))
@@ -351,6 +387,8 @@ def _scatter(x: Tensor, key: Key, value: Tensor) -> Tensor:
     # The kernel refuses a tensor that is empty, as one of unknown size may turn out to be.
     if x._handle.known_bytes and (picks := _leading_arrays(x, key)):
         return _scatter_rows(x, picks, value)
+    if (stored := _scatter_columns(x, key, value)) is not None:
+        return stored
     masking = _masking(x, key) if known_shape(value) is not None else None
     if masking is None:
         positions = _gather(_positions(x), key)

@@ -95,17 +95,21 @@ class Variable(Tensor):
 
     def assign_add(self, value: Any) -> Self:
         """Adds to the value, atomically."""
+        if updated_in_pieces(self, operator.iadd, value):
+            return self
         return self._update("assign_add", "AssignAddVariableOp", value)
 
     def assign_sub(self, value: Any) -> Self:
         """Subtracts from the value, atomically."""
+        if updated_in_pieces(self, operator.isub, value):
+            return self
         return self._update("assign_sub", "AssignSubVariableOp", value)
 
     def __iadd__(self, other: Any) -> Self:
-        return self if updated_in_pieces(self, operator.iadd, other) else self.assign_add(other)
+        return self.assign_add(other)
 
     def __isub__(self, other: Any) -> Self:
-        return self if updated_in_pieces(self, operator.isub, other) else self.assign_sub(other)
+        return self.assign_sub(other)
 
     def _update(self, name: str, kernel: str, value: Any, **attrs: Any) -> Self:
         default_float = self.device._context._default_float

@@ -180,8 +180,22 @@ class Function:
         handles: list[Handle],
     ) -> _Traced:
         """The trace for these arguments, which it makes if there is none."""
-        if self._reduce_retracing and key not in traces:
-            key = _relaxed(key, list(traces))
+        may_relax = self._reduce_retracing and key not in traces
+        if may_relax and (relaxed := _relaxed(key, list(traces))) != key:
+            try:
+                return self._find_exactly(target, traces, relaxed, inputs, handles)
+            except TypeError:  # The code needs a size, as `len(x)` does, so it is traced for each.
+                self._recent.pop()
+        return self._find_exactly(target, traces, key, inputs, handles)
+
+    def _find_exactly(
+        self,
+        target: Callable[..., Any],
+        traces: dict[Any, _Traced],
+        key: _Key,
+        inputs: Any,
+        handles: list[Handle],
+    ) -> _Traced:
         traced = traces.get(key)
         if traced is not None and not traced.usable:
             traces.pop(key, None)

@@ -38,6 +38,8 @@ _SET_PARENT_DEATH_SIGNAL = 1
 # XLA makes one kernel of a loop whose turn touches fewer bytes than this, and otherwise dispatches
 # each op of each turn. Its own limit of 1 KiB leaves out most loops over rows.
 _SMALL_LOOPS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=65536"
+# Without both, a compiled `max` or `min` drops a NaN.
+_KEEP_NAN = "--xla_cpu_enable_fast_min_max=false --xla_cpu_experimental_ynn_fusion_type=-reduce"
 _CLOUD_VARIABLES = (
     *("AWS_CA_BUNDLE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"),
     *("AWS_WEB_IDENTITY_TOKEN_FILE", "FSSPEC_CONFIG_DIR", "GOOGLE_APPLICATION_CREDENTIALS"),
@@ -116,7 +118,7 @@ def _start_engine(settings: Settings) -> "Engine":
     os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
     given = os.environ.get("XLA_FLAGS", "")
     if not given or given.lstrip().startswith("-"):  # It may also name a file of flags.
-        os.environ["XLA_FLAGS"] = f"{_SMALL_LOOPS} {given}"
+        os.environ["XLA_FLAGS"] = f"{_SMALL_LOOPS} {_KEEP_NAN} {given}"
     # TensorFlow imports Keras if it can, and Keras half of what is installed. No op needs it.
     sys.modules.update(dict.fromkeys(("keras", "tf_keras", "jax")))  # type: ignore[arg-type]
     try:

@@ -103,7 +103,14 @@ _OPS = {
     "Sort": _ArrayOp("TopKV2", (1,), Kind.WHOLE, _sort, lambda array, _: array.nbytes),
     "ArgSort": _ArrayOp("TopKV2", (1,), Kind.WHOLE, _argsort, lambda array, _: 8 * array.size),
     "UniqueCounts": _ArrayOp("TopKV2", (1,), Kind.WHOLE, sorting.unique_counts, outputs=2),
-    "Histogram": _ArrayOp("UnsortedSegmentSum", (2, 3), Kind.WHOLE, _histogram, takes_engine=True),
+    "Histogram": _ArrayOp(
+        "UnsortedSegmentSum",
+        (2, 3),
+        Kind.WHOLE,
+        _histogram,
+        histograms.scratch_size,
+        takes_engine=True,
+    ),
 }
 _QUICK = {"Read", "Write", "Assign", "MatMul"}
 

@@ -24,6 +24,7 @@ from teletensor_server.engine.host.reductions import (
 from teletensor_server.state.buffers import is_same_view, overlap
 from teletensor_server.state.ops import Op
 from teletensor_server.state.slots import Slot
+from teletensor_server.state.window import Window
 
 MAX_OPS = 64
 # A matrix of this many elements is multiplied by a vector in blocks. BLAS's threads start sooner.
@@ -218,11 +219,19 @@ class Chain:
     def result_bytes(self, link: Link) -> int:
         return math.prod(self.result_shape(link.step)) * link.step.kernel.dtype.itemsize
 
-    def place(self, following: Op | None, *, reuses: bool) -> Placement:
-        """`following` is the next op, which is a part of the placement if it stores a value."""
-        ops = [link.op for link in self.links]
-        store = None if following is None else self._store(following, ops)
-        uses = count_uses([*ops, store.op] if store else ops)
+    def place(self, window: Window | None, *, reuses: bool) -> Placement:
+        """The next op in `window` is a part of the placement if it stores a value."""
+        uses, store = count_uses(link.op for link in self.links), None
+        if window is not None and (following := window.peek()) is not None:
+            if is_a_store(following):
+                base, with_store = following[2][0].array, uses + count_uses([following])
+                is_contiguous = base is not None and base.flags.c_contiguous
+                if write := window.write_behind(following[3], is_contiguous, 1):
+                    with_store[write.old] += 1
+                if store := self._store(following, with_store):
+                    uses = with_store
+            elif write := window.write_behind(self.links[-1].output, self._is_row_major()):
+                uses[write.old] += 1
         placement = Placement([], [], store)
         taken = [store.op[2][0].buffer] if store else []
         for position, link in enumerate(self.links):
@@ -237,6 +246,9 @@ class Chain:
                     placement.reusing.append((link, donor))
                     taken.append(donor.buffer)
         return placement
+
+    def _is_row_major(self) -> bool:
+        return self.order == tuple(range(len(self.shape)))
 
     def _can_reuse(self, slot: Slot, position: int, uses: Counter[Slot]) -> bool:
         array = slot.array
@@ -259,14 +271,12 @@ class Chain:
             if slot.buffer is owner.buffer
         )
 
-    def _store(self, op: Op, ops: list[Op]) -> Store | None:
-        if not is_a_store(op):
-            return None
+    def _store(self, op: Op, uses: Counter[Slot]) -> Store | None:
         base, *others = op[2]
         values = [self._made[slot] for slot in others if slot in self._made]
         if len(values) != 1 or values[0].step.axes:
             return None
-        value, uses = values[0], count_uses([*ops, op])
+        value = values[0]
         region = region_for(op, value.output, self.shape, uses)
         is_safe = (
             region is not None

@@ -12,6 +12,7 @@ from teletensor._wire.errors import CancelledError
 from teletensor_server.engine.host.blocks import WHOLE_ELEMENTS
 from teletensor_server.engine.host.chains import Program
 from teletensor_server.engine.host.kernel import Array, HostKernel, Kind, Shape
+from teletensor_server.engine.kernels import Kernel
 from teletensor_server.state import chain as chains
 from teletensor_server.state.chain import Chain, Placement, is_a_store, joint_shape
 from teletensor_server.state.metering import Meter
@@ -99,7 +100,7 @@ class Fuser:
             elif host.kind is not Kind.VIEW:
                 is_last = is_a_store(op) and statement.can_end_with(op) and window.take(op)
                 return op if is_last else None
-            elif not (_is_brief(host, inputs) and window.take(op) and self._run_early(op, host)):
+            elif not (_is_brief(kernel, inputs) and window.take(op) and self._run_early(op, host)):
                 break
         return None
 
@@ -123,7 +124,7 @@ class Fuser:
             if grows:
                 self._extend(chain)
                 grows = not chain.end_at_reduction(window.peek())
-            placement = chain.place(window.peek() if grows else None, reuses=not alone)
+            placement = chain.place(window if grows else None, reuses=not alone)
             size = sum(map(chain.result_bytes, placement.fresh))
             last, room = chain.links[-1].op, self._meter.account.room
             if alone or not size or not window.wait_to_save(last, size, room):
@@ -166,7 +167,7 @@ class Fuser:
                 link = chain.link_for(op)
             except Exception:  # It will have its error in its own turn.
                 return
-            if not ((link or _is_brief(kernel.host, inputs)) and window.take(op)):
+            if not ((link or _is_brief(kernel, inputs)) and window.take(op)):
                 return
             if link is not None:
                 chain.add(link)
@@ -224,11 +225,14 @@ def _shape_for_a_plan(host: HostKernel, arrays: list[Array]) -> Shape:
     return joint_shape([each.shape for each in arrays])
 
 
-def _is_brief(host: HostKernel, inputs: list[Slot]) -> bool:
+def _is_brief(kernel: Kernel, inputs: list[Slot]) -> bool:
     """Whether it can run now, and takes next to no time or memory."""
     for slot in inputs:
         if not slot.ok:
             return False
-    if host.kind is Kind.VIEW:
+    kind = kernel.host and kernel.host.kind
+    if kind is Kind.VIEW:
         return True
-    return host.kind is Kind.MAP and math.prod(slot.count for slot in inputs) <= WHOLE_ELEMENTS
+    # Bounds that are tensors are packed for each slice and write.
+    is_cheap = kind is Kind.MAP or kernel.op == "Pack"
+    return is_cheap and math.prod(slot.count for slot in inputs) <= WHOLE_ELEMENTS

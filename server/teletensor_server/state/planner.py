@@ -5,7 +5,6 @@ holds and what is alive decide only which memory is used, and which values never
 """
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from teletensor_server.engine.host.kernel import (
     is_dense,
     order_of,
 )
-from teletensor_server.state.buffers import TRACKED_BYTES, overlap
+from teletensor_server.state.buffers import TRACKED_BYTES, is_same_view, overlap
 from teletensor_server.state.chain import may_overwrite
 from teletensor_server.state.compiler import Compiler
 from teletensor_server.state.fuser import Fuser
@@ -140,6 +139,9 @@ class Planner:
         is_whole = host.exact and region.size == array.size
         # The result has the same strides, whether it is a copy or not.
         dense = is_dense(array)
+        if dense and host.exact and value.ndim and is_same_view(value, region):
+            output.share(base, array)  # As at the end of `x[key] += y`, it is there already.
+            return IN_PLACE
         if dense and base.buffer is not None and self._may_write(op, region, alone):
             # NumPy copies a value that overlaps its target, and nothing would count that.
             overlapping = [x.array for x in others if x.buffer is base.buffer]
@@ -163,7 +165,7 @@ class Planner:
         window.open()
         while True:
             uses: dict[Slot, int] = {base: 1}
-            write = output.write or self._write_behind(output, base.array)
+            write = output.write or window.write_behind(output, base.array.flags.c_contiguous)
             if write is not None:
                 uses[write.old] = uses.get(write.old, 0) + 1
             for slot in op[2][1:]:
@@ -172,20 +174,6 @@ class Planner:
                 return True
             if not window.wait_to_save(op, base.array.nbytes, self._meter.account.room):
                 return False
-
-    def _write_behind(self, output: Slot, array: Array) -> Any:
-        """A write through a transpose or a reshape ends with ops that undo it, and cannot fail."""
-        position, reshapes = 0, array.flags.c_contiguous
-        while (following := self._window.peek(position)) is not None:
-            kernel, _, inputs, result, *_ = following
-            reshapes &= kernel.op != "Transpose"
-            is_sure = kernel.op == "Transpose" or (kernel.op == "Reshape" and reshapes)
-            if not (is_sure and kernel.host and inputs[0] is output):
-                break
-            if result.write is not None:
-                return result.write
-            position, output = position + 1, result
-        return None
 
 
 def _spent_input(host: HostKernel, inputs: list[Slot], output: Slot) -> Slot | None:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from teletensor_server.state.ops import Detail, Marker, Op
 from teletensor_server.state.slots import Slot
@@ -75,6 +76,22 @@ class Window:
     @property
     def is_at_marker(self) -> bool:
         return bool(self._queue) and self.peek() is None
+
+    def write_behind(self, output: Slot, is_contiguous: bool, position: int = 0) -> Any:
+        """The write that `output` is a part of, if the ops from `position` only give it its shape.
+
+        A write through a transpose or a reshape ends with ops that undo that, and cannot fail.
+        """
+        while (following := self.peek(position)) is not None:
+            kernel, _, inputs, result, *_ = following
+            is_contiguous &= kernel.op != "Transpose"
+            is_sure = kernel.op == "Transpose" or (kernel.op == "Reshape" and is_contiguous)
+            if not (is_sure and kernel.host and inputs[0] is output):
+                break
+            if result.write is not None:
+                return result.write
+            position, output = position + 1, result
+        return None
 
     def is_awaited(self, op: Op) -> bool:
         return op[4] <= self._arrivals.awaited_op

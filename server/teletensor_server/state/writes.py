@@ -79,7 +79,12 @@ def _outcome(
             return retried, None
         error, operand = retried.error, operand and (operand.fallback or operand)
         return (retried, None) if _is_to_blame(operand, error, write) else (before, error)
-    return (None, None) if _is_to_blame(operand, error, write) else (before, error)
+    if _is_to_blame(operand, error, write):
+        return None, None
+    if retried is not None and error.origin < write.began:
+        # Its index or mask came from another tensor, to which a write was undone.
+        return (retried, None) if retried.error is None else (before, retried.error)
+    return before, error
 
 
 def _skipped(cause: pb.Error, write: Write) -> pb.Error:

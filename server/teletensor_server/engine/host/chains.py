@@ -106,13 +106,15 @@ class Program:
         calls = [call for step in steps for call in self._calls_for(step)]
         if len(steps) == 1 or not steps[0].operation:
             return _Stage(calls)
-        results = [
-            step
-            for step in steps
-            if step.out is not None or self._last_reader.get(id(step), step) not in steps
+        kept = [
+            call
+            for call in calls
+            if call.out not in self._scratch
+            or self._last_reader.get(id(call.step), call.step) not in steps
         ]
-        formula, inputs = _as_formula(steps, results)
-        return _Stage(calls, formula, [self._numbers[id(each)] for each in (*inputs, *results)])
+        formula, inputs = _as_formula(steps, [call.step for call in kept])
+        values = [self._numbers[id(each)] for each in inputs] + [call.out for call in kept]
+        return _Stage(calls, formula, values)
 
     def _calls_for(self, step: Step) -> list[_Call]:
         numbers, last_reader = self._numbers, self._last_reader
@@ -127,7 +129,8 @@ class Program:
             if id(step) in last_reader:
                 numbers[id(step)] = self._add(out)
             return [_Call(step, self._tally(step), inputs, -1)]
-        is_exact = kernel.exact or step.operation
+        # NumPy picks its loops by strides, which must not show in a rounding, here or in a reader.
+        is_exact = (kernel.exact or step.operation) and id(step) not in last_reader
         direct = out is not None and (is_exact or out.transpose(self._order).flags.c_contiguous)
         number = numbers[id(step)] = self._add(out) if direct else self._take_scratch(kernel.dtype)
         calls = [_Call(step, kernel.run, inputs, number)]

@@ -40,6 +40,11 @@ def histogram(cores: Cores, array: Array, edges: Array, weights: Array = None) -
     return total if terms is None else total.astype(terms.dtype, copy=False)
 
 
+def scratch_size(array: Array, edges: Array, weights: Array = None) -> int:
+    """About what the totals and the copies of the edges take."""
+    return int(4 * 8 * edges.size)
+
+
 class _Bins:
     def __init__(self, edges: Array) -> None:
         self._edges, self._count = edges.astype(np.float64), len(edges) - 1

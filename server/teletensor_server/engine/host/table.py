@@ -173,7 +173,7 @@ _ROWS: list[tuple[str, frozenset[str], _Maker]] = [
     *_exact(SIGNED | INEXACT, Neg=np.negative),
     *_exact(SIGNED | FLOAT, Abs=np.absolute, Sign=np.sign),
     *_exact(FLOAT, RealDiv=np.divide, Reciprocal=np.reciprocal, Sqrt=np.sqrt),
-    *_exact(FLOAT, Floor=np.floor, Ceil=np.ceil, Rint=np.rint),
+    *_exact(FLOAT, Floor=np.floor, Ceil=np.ceil, Rint=np.rint, Round=np.rint),
     *_exact(NUMBER | BOOL, Equal=np.equal, NotEqual=np.not_equal),
     *_exact(REAL, Less=np.less, LessEqual=np.less_equal),
     *_exact(REAL, Greater=np.greater, GreaterEqual=np.greater_equal),
@@ -243,7 +243,13 @@ _ROWS: list[tuple[str, frozenset[str], _Maker]] = [
 ]
 _PATTERNS = [(re.compile(ops), names, maker) for ops, names, maker in _ROWS]
 # A power counts only where its exponent turns out to be 2.
-_IN_A_ROUTINE = {"Add": "AddV2", "Snapshot": "Cast", "DeepCopy": "Cast", "Pow": "Square"}
+_IN_A_ROUTINE = {
+    "Add": "AddV2",
+    "Round": "Rint",
+    "Snapshot": "Cast",
+    "DeepCopy": "Cast",
+    "Pow": "Square",
+}
 _INDEX_ATTRS = ("Tidx", "Tindices", "Taxis", "Tperm", "Tshape", "Tdim", "Index", "index_type")
 
 
