@@ -333,14 +333,17 @@ def test_a_statement_that_comes_again_and_again_keeps_numpys_bits(ctx, statement
     ours = {"xp": tt, "a": tt.asarray(start[0]), "b": tt.asarray(start[1])}
     theirs = {"xp": np, "a": start[0].copy(), "b": start[1].copy()}
     loop = f"for _ in range({24_000_000 // start.size}): {statement}"
-    for _ in range(2):
+
+    def is_fused():
         with tt.profile() as p, backlog():
             exec(loop, ours)
         exec(loop, theirs)
-    for name in "ab":
-        assert ours[name].numpy().tobytes() == theirs[name].tobytes()
-    ways = Counter(op.how for op in p.ops)
-    assert ways["fused"] > 0 or ".T" in statement
+        for name in "ab":
+            assert ours[name].numpy().tobytes() == theirs[name].tobytes()
+        return any(op.how == "fused" for op in p.ops)
+
+    is_fused()
+    eventually(lambda: is_fused() or ".T" in statement, seconds=60)  # It compiles meanwhile.
 
 
 @pytest.mark.parametrize("function", [tt.exp, tt.tan, tt.sum])

@@ -1,6 +1,7 @@
 """Routines against NumPy, bit for bit: for every op and dtype, and for arrays of any strides."""
 
 import itertools
+import operator
 
 import numpy as np
 import pytest
@@ -45,6 +46,7 @@ F8 = np.dtype("f8")
 @pytest.fixture(autouse=True)
 def at_once(monkeypatch):
     monkeypatch.setattr(routines, "WORTH_COMPILING", 0)
+    monkeypatch.setattr(routines, "_in_background", operator.call)
     with np.errstate(all="ignore"):
         yield
 

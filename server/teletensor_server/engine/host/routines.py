@@ -9,8 +9,8 @@ import itertools
 import logging
 import math
 import struct
-import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from operator import attrgetter
@@ -24,7 +24,7 @@ WORTH_COMPILING = 1 << 24
 _MAX_KEPT = 512  # Each takes about 20 KB.
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)  # A call releases the GIL.
 _layout_of = attrgetter("shape", "strides", "dtype")
-_compiling = threading.Lock()
+_in_background = ThreadPoolExecutor(1, "routines").submit  # Ops go on with NumPy meanwhile.
 _log = logging.getLogger(__name__)
 
 
@@ -60,20 +60,21 @@ def run(formula: Formula, arrays: Sequence[Array], shape: Shape) -> bool:
     routine = _routine(formula, loops)
     if routine.call is None:
         routine.work += math.prod(shape) * len(formula.ops)
-        # Other threads go on with NumPy meanwhile.
-        if routine.work >= WORTH_COMPILING and _compiling.acquire(blocking=False):
-            try:
-                code = write_routine(formula, loops.innermost, loops.rank)
-                routine.owner, routine.call = _compiler().compile(code)
-            except Exception:
-                _log.exception("a routine could not be compiled")
-                routine.work = -math.inf
-            finally:
-                _compiling.release()
+        if routine.work >= WORTH_COMPILING:
+            routine.work = -math.inf  # It is tried only once.
+            _in_background(_compile, routine, formula, loops)
         if routine.call is None:
             return False
     routine.call(struct.pack(f"{len(arrays)}P", *map(id, arrays)), axes)
     return True
+
+
+def _compile(routine: _Routine, formula: Formula, loops: _Loops) -> None:
+    try:
+        code = write_routine(formula, loops.innermost, loops.rank)
+        routine.owner, routine.call = _compiler().compile(code)
+    except Exception:
+        _log.exception("a routine could not be compiled")
 
 
 @lru_cache(maxsize=1024)
