@@ -135,6 +135,10 @@ class _Adder:
             x, rest = self._slice(x, rank, 0, cut), self._slice(x, rank, cut, left_over * after)
         split = [before * count, fold] if after == 1 else [before, fold, count * after]
         x = self._sum(self._reshape(x, split, dtype), [1], dtype)
+        if not left_over and dtype in _SINGLE and count > 1:
+            # XLA would merge this sum with the next into one long one, unless an op lies between.
+            inputs = [self._reshape(x, [before, count, after], dtype), self._ints([1])]
+            return self._steps.op("ReverseV2", inputs, dtype, T=dtype, Tidx=dtypes.int64)
         if not left_over:
             return x
         parts = [self._reshape(each, [before, -1], dtype) for each in (x, rest)]
