@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import teletensor as tt
-from teletensor._remote.grpc_calls import evict
+from teletensor._remote.transport.grpc_calls import evict
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import parse_address
 from teletensor._wire.credentials import Credentials

@@ -18,10 +18,7 @@ from teletensor import (
     raw_ops as raw_ops,
     special as special,
 )
-from teletensor._array import methods as _methods, operators as _operators
 from teletensor._array.buffers import *
-from teletensor._array.contractions import *
-from teletensor._array.conversion import asarray as asarray
 from teletensor._array.covariance import *
 from teletensor._array.creation import *
 from teletensor._array.data_types import *
@@ -31,11 +28,14 @@ from teletensor._array.grids import *
 from teletensor._array.histograms import *
 from teletensor._array.indexing import *
 from teletensor._array.joining import *
-from teletensor._array.matmul import matmul as matmul
+from teletensor._array.linalg.contractions import *
+from teletensor._array.linalg.matmul import matmul as matmul
 from teletensor._array.prefetch import prefetch as prefetch
 from teletensor._array.rearranging import *
 from teletensor._array.reductions import *
+from teletensor._array.rules.conversion import asarray as asarray
 from teletensor._array.sorting import *
+from teletensor._array.tensor import methods as _methods, operators as _operators
 from teletensor._array.variable import Variable as Variable
 from teletensor._autodiff.checker import check_gradients as check_gradients
 from teletensor._autodiff.functional import grad as grad, value_and_grad as value_and_grad
@@ -60,9 +60,9 @@ from teletensor._interop.readers import CheckpointReader as CheckpointReader
 from teletensor._interop.saving import save as save
 from teletensor._launch.connect import connect as connect
 from teletensor._launch.local import local as local
-from teletensor._remote.context import Context as Context
-from teletensor._remote.executor import Executor as Executor
-from teletensor._remote.profile import Profile as Profile, profile as profile
+from teletensor._remote.cluster.context import Context as Context
+from teletensor._remote.profiling.profile import Profile as Profile, profile as profile
+from teletensor._remote.tensors.executor import Executor as Executor
 from teletensor._sharing import names as _names
 from teletensor._sharing.queues import Queue as Queue
 from teletensor._tracing.control import cond as cond, while_loop as while_loop

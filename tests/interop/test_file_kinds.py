@@ -15,7 +15,7 @@ import pytest
 import safetensors
 
 import teletensor as tt
-from teletensor._remote.native_ops import ask
+from teletensor._remote.cluster.requests import ask
 from tests.support.workers import run
 
 pytestmark = pytest.mark.usefixtures("ctx")

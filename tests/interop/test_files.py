@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import teletensor as tt
-from teletensor._wire.files import checkpoint_files, locations
+from teletensor._formats import checkpoint_files, locations
 from tests.support.workers import run
 
 ARRAYS = {

@@ -9,7 +9,7 @@ import pytest
 
 import teletensor as tt
 from teletensor._launch.slurm import expand
-from teletensor._remote.targets import read_target
+from teletensor._remote.cluster.targets import read_target
 from tests.support.workers import Daemon, eventually, run, status
 
 

@@ -68,7 +68,7 @@ def test_profiles_nest_and_take_in_threads_and_new_contexts(cluster):
 
 
 def test_leaving_the_block_neither_raises_nor_hangs(ctx, monkeypatch):
-    monkeypatch.setattr("teletensor._remote.profile._BLOCKED_SECONDS", 0.3)
+    monkeypatch.setattr("teletensor._remote.profiling.profile._BLOCKED_SECONDS", 0.3)
     gate = Gate()
     with tt.profile() as p:
         bad = failing() + 1

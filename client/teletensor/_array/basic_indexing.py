@@ -9,8 +9,8 @@ from typing import Any, cast
 from teletensor._array import indexing
 from teletensor._array.augmented import note_read
 from teletensor._array.boxes import Box, as_key, read_box, within
-from teletensor._array.promotion import scalar_operand
-from teletensor._array.shapes import incompatible
+from teletensor._array.rules.promotion import scalar_operand
+from teletensor._array.rules.shapes import incompatible
 from teletensor._array.slicing import MAX_RANK, sliced
 from teletensor._array.views import View, base_of, boxed_view, free_old_views
 from teletensor._array.worker_ops import worker_op

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from teletensor._array.conversion import asarray, target_device
-from teletensor._array.shapes import read_shape
+from teletensor._array.rules.conversion import asarray, target_device
+from teletensor._array.rules.shapes import read_shape
 from teletensor._core import dlpack
 from teletensor._core.device import Device
 from teletensor._core.handle import Handle

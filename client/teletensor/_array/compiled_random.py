@@ -8,8 +8,8 @@ the rounding of normal ones.
 import math
 from collections.abc import Callable
 
-from teletensor._array.ops import cast, constant, known_shape, op, ops
-from teletensor._array.sizes import Size, flattened, reshaped, static, vector
+from teletensor._array.rules.ops import cast, constant, known_shape, op, ops
+from teletensor._array.rules.sizes import Size, flattened, reshaped, static, vector
 from teletensor._array.slicing import along, head
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from teletensor._array.broadcasting import select
-from teletensor._array.ops import cast, constant, known_shape, op
-from teletensor._array.sizes import broadcast_op
+from teletensor._array.rules.broadcasting import select
+from teletensor._array.rules.ops import cast, constant, known_shape, op
+from teletensor._array.rules.sizes import broadcast_op
 from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Shape
 from teletensor._core.signature import Signature

@@ -4,14 +4,20 @@ import math
 from typing import Any
 
 from teletensor._array import elementwise, reductions
-from teletensor._array.composed import imaginary_part, make_complex, real_part
-from teletensor._array.conversion import as_tensor, asarray
 from teletensor._array.joining import concat
-from teletensor._array.matrices import diagonal
-from teletensor._array.ops import cast, composite, context_of, known_shape, require
-from teletensor._array.promotion import check_numeric, for_statistics, promote, real_of, widened
-from teletensor._array.shapes import differ, integer
-from teletensor._array.sizes import reshaped, sizes, with_axis
+from teletensor._array.linalg.matrices import diagonal
+from teletensor._array.rules.composed import imaginary_part, make_complex, real_part
+from teletensor._array.rules.conversion import as_tensor, asarray
+from teletensor._array.rules.ops import cast, composite, context_of, known_shape, require
+from teletensor._array.rules.promotion import (
+    check_numeric,
+    for_statistics,
+    promote,
+    real_of,
+    widened,
+)
+from teletensor._array.rules.shapes import differ, integer
+from teletensor._array.rules.sizes import reshaped, sizes, with_axis
 from teletensor._core.tensor import Tensor
 from teletensor._wire.dtypes import DType, as_dtype
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError

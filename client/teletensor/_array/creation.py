@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from teletensor._array.broadcasting import select
-from teletensor._array.conversion import as_tensor, asarray, target_device
-from teletensor._array.layouts import keeping_order, ordered_as
-from teletensor._array.ops import cast, composite, constant, ints, known_shape, op, ops
-from teletensor._array.promotion import complex_of, is_scalar
-from teletensor._array.shapes import check_broadcasts_to, count, integer, read_shape
-from teletensor._array.sizes import (
+from teletensor._array.rules.broadcasting import select
+from teletensor._array.rules.conversion import as_tensor, asarray, target_device
+from teletensor._array.rules.layouts import keeping_order, ordered_as
+from teletensor._array.rules.ops import cast, composite, constant, ints, known_shape, op, ops
+from teletensor._array.rules.promotion import complex_of, is_scalar
+from teletensor._array.rules.shapes import check_broadcasts_to, count, integer, read_shape
+from teletensor._array.rules.sizes import (
     expanded,
     filled,
     flattened,

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from teletensor._array.conversion import as_tensor, converted, target_device
-from teletensor._array.ops import context_of
-from teletensor._array.promotion import is_scalar, promote, real_of, with_scalar
+from teletensor._array.rules.conversion import as_tensor, converted, target_device
+from teletensor._array.rules.ops import context_of
+from teletensor._array.rules.promotion import is_scalar, promote, real_of, with_scalar
 from teletensor._core.convert import default_dtype
 from teletensor._core.device import Device
 from teletensor._core.scope import default_context

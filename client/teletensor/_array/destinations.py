@@ -4,8 +4,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from teletensor._array.ops import known_shape
-from teletensor._array.shapes import check_broadcasts_to
+from teletensor._array.rules.ops import known_shape
+from teletensor._array.rules.shapes import check_broadcasts_to
 from teletensor._core.convert import fits
 from teletensor._core.tensor import Tensor
 from teletensor._wire.dtypes import as_dtype

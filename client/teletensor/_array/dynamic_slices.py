@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 
 from teletensor._array import slicing
-from teletensor._array.conversion import as_tensor
-from teletensor._array.ops import composite, constant, ints, known_shape, op, require
 from teletensor._array.pieces import goes_to_xla
 from teletensor._array.positions import (
     Window,
@@ -24,8 +22,10 @@ from teletensor._array.positions import (
     fixed_extent,
     position,
 )
-from teletensor._array.shapes import integer, read_shape
-from teletensor._array.sizes import (
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.ops import composite, constant, ints, known_shape, op, require
+from teletensor._array.rules.shapes import integer, read_shape
+from teletensor._array.rules.sizes import (
     Size,
     expanded,
     iota,

@@ -8,15 +8,15 @@ from typing import Any, Protocol, overload
 
 import numpy as np
 
-from teletensor._array import kernels
-from teletensor._array.broadcasting import select
-from teletensor._array.conversion import as_tensor
 from teletensor._array.destinations import into
 from teletensor._array.masks import true_positions
-from teletensor._array.ops import cast, composite, known_shape
-from teletensor._array.promotion import check_numeric, is_scalar, operands, promoted
-from teletensor._array.shapes import broadcast, integer
-from teletensor._array.sizes import reshaped, sizes
+from teletensor._array.rules import kernels
+from teletensor._array.rules.broadcasting import select
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.ops import cast, composite, known_shape
+from teletensor._array.rules.promotion import check_numeric, is_scalar, operands, promoted
+from teletensor._array.rules.shapes import broadcast, integer
+from teletensor._array.rules.sizes import reshaped, sizes
 from teletensor._core.convert import fits
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes

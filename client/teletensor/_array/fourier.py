@@ -4,13 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from teletensor._array import elementwise
-from teletensor._array.conversion import as_tensor
 from teletensor._array.creation import Where, create
 from teletensor._array.joining import concat, roll
-from teletensor._array.ops import cast, composite, constant, known_shape, op
-from teletensor._array.promotion import complex_of, inexact, real_of, widened
-from teletensor._array.shapes import Axes, integer, integers, read_axes, read_axis, within_limit
-from teletensor._array.sizes import filled, iota, larger, moved, reshaped, sizes, static
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.ops import cast, composite, constant, known_shape, op
+from teletensor._array.rules.promotion import complex_of, inexact, real_of, widened
+from teletensor._array.rules.shapes import (
+    Axes,
+    integer,
+    integers,
+    read_axes,
+    read_axis,
+    within_limit,
+)
+from teletensor._array.rules.sizes import filled, iota, larger, moved, reshaped, sizes, static
 from teletensor._array.slicing import along
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes

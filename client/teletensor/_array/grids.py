@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from teletensor._array.conversion import target_device
 from teletensor._array.creation import arange
 from teletensor._array.joining import stack
-from teletensor._array.ops import cast
-from teletensor._array.sizes import expanded, reshaped
+from teletensor._array.rules.conversion import target_device
+from teletensor._array.rules.ops import cast
+from teletensor._array.rules.sizes import expanded, reshaped
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from teletensor._array import elementwise, reductions
-from teletensor._array.broadcasting import select
-from teletensor._array.conversion import as_tensor, asarray
-from teletensor._array.ops import cast, composite, ints, known_shape, op, require
-from teletensor._array.promotion import check_numeric, is_scalar, widened
-from teletensor._array.shapes import incompatible, integer, within_limit
-from teletensor._array.sizes import Size, flattened, iota, scalar, sizes, static
+from teletensor._array.rules.broadcasting import select
+from teletensor._array.rules.conversion import as_tensor, asarray
+from teletensor._array.rules.ops import cast, composite, ints, known_shape, op, require
+from teletensor._array.rules.promotion import check_numeric, is_scalar, widened
+from teletensor._array.rules.shapes import incompatible, integer, within_limit
+from teletensor._array.rules.sizes import Size, flattened, iota, scalar, sizes, static
 from teletensor._array.slicing import along, gathered
 from teletensor._array.sorting import searchsorted
 from teletensor._array.worker_ops import worker_op

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from teletensor._array import dynamic_slices, layouts, masks, scatters, slicing
+from teletensor._array import dynamic_slices, masks, scatters, slicing
 from teletensor._array.augmented import note_read, statement_ended_by
-from teletensor._array.conversion import as_tensor, asarray
 from teletensor._array.dynamic_slices import Part
-from teletensor._array.ops import (
+from teletensor._array.pieces import goes_to_xla
+from teletensor._array.positions import Window, checked_indices, counted_from_front, position
+from teletensor._array.rules import layouts
+from teletensor._array.rules.conversion import as_tensor, asarray
+from teletensor._array.rules.ops import (
     beside,
     cast,
     composite,
@@ -21,10 +24,8 @@ from teletensor._array.ops import (
     known_shape,
     op,
 )
-from teletensor._array.pieces import goes_to_xla
-from teletensor._array.positions import Window, checked_indices, counted_from_front, position
-from teletensor._array.shapes import broadcast, check_broadcasts_to, is_vague, read_axis
-from teletensor._array.sizes import (
+from teletensor._array.rules.shapes import broadcast, check_broadcasts_to, is_vague, read_axis
+from teletensor._array.rules.sizes import (
     Size,
     common_sizes,
     element_count,

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from teletensor._array.conversion import as_tensor
 from teletensor._array.indexing import index_tensor
-from teletensor._array.ops import (
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.ops import (
     axis_operand,
     cast,
     composite,
@@ -17,8 +17,8 @@ from teletensor._array.ops import (
     op,
     require,
 )
-from teletensor._array.promotion import promoted
-from teletensor._array.shapes import (
+from teletensor._array.rules.promotion import promoted
+from teletensor._array.rules.shapes import (
     Axes,
     broadcast,
     check_broadcasts_to,
@@ -29,7 +29,7 @@ from teletensor._array.shapes import (
     read_shape,
     within_limit,
 )
-from teletensor._array.sizes import (
+from teletensor._array.rules.sizes import (
     common_sizes,
     expanded,
     filled,

@@ -9,11 +9,11 @@ import math
 
 import numpy as np
 
-from teletensor._array.broadcasting import select
-from teletensor._array.ops import cast, ints, known_shape, op, require
 from teletensor._array.pieces import joined, lengths_of, split
-from teletensor._array.shapes import differ
-from teletensor._array.sizes import (
+from teletensor._array.rules.broadcasting import select
+from teletensor._array.rules.ops import cast, ints, known_shape, op, require
+from teletensor._array.rules.shapes import differ
+from teletensor._array.rules.sizes import (
     Size,
     element_count,
     expanded,

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from teletensor._array import elementwise as xp, reductions, special
-from teletensor._array.broadcasting import Unary
-from teletensor._array.conversion import as_tensor
-from teletensor._array.ops import (
+from teletensor._array.rules.broadcasting import Unary
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.ops import (
     cast,
     composite,
     constant,
@@ -16,8 +16,8 @@ from teletensor._array.ops import (
     op,
     ops,
 )
-from teletensor._array.promotion import for_statistics, inexact, promoted, widened
-from teletensor._array.shapes import (
+from teletensor._array.rules.promotion import for_statistics, inexact, promoted, widened
+from teletensor._array.rules.shapes import (
     Axes,
     count,
     differ,
@@ -26,7 +26,7 @@ from teletensor._array.shapes import (
     read_axes,
     read_axis,
 )
-from teletensor._array.sizes import moved, reshaped, sizes
+from teletensor._array.rules.sizes import moved, reshaped, sizes
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import as_dtype

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from teletensor._array.ops import constant, known_shape, op, ops
-from teletensor._array.sizes import Size, static, vector
+from teletensor._array.rules.ops import constant, known_shape, op, ops
+from teletensor._array.rules.sizes import Size, static, vector
 from teletensor._array.worker_ops import is_planned
 from teletensor._core.scope import current_scope
 from teletensor._core.tensor import Tensor

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from teletensor._array.broadcasting import select
-from teletensor._array.ops import cast, constant, ints, known_shape, op, require
 from teletensor._array.pieces import goes_to_xla
-from teletensor._array.sizes import Size, flattened, scalar
+from teletensor._array.rules.broadcasting import select
+from teletensor._array.rules.ops import cast, constant, ints, known_shape, op, require
+from teletensor._array.rules.sizes import Size, flattened, scalar
 from teletensor._core.formulas import Formula, formula_of
 from teletensor._core.tensor import Tensor, snapshot, wrap
 from teletensor._wire import dtypes

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from teletensor._array.conversion import asarray, target_device
-from teletensor._array.shapes import integer
+from teletensor._array.rules.conversion import asarray, target_device
+from teletensor._array.rules.shapes import integer
 from teletensor._core.convert import with_numpy_arrays
 from teletensor._core.device import Device
 from teletensor._core.nest import map_leaves

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from teletensor._array import compiled_random, elementwise
-from teletensor._array.conversion import as_tensor, target_device
 from teletensor._array.creation import Dimensions, Where, create
 from teletensor._array.indexing import take
-from teletensor._array.ops import cast, constant, known_shape, op, require
 from teletensor._array.pieces import goes_to_xla
-from teletensor._array.promotion import is_scalar
-from teletensor._array.shapes import (
+from teletensor._array.rules.conversion import as_tensor, target_device
+from teletensor._array.rules.ops import cast, constant, known_shape, op, require
+from teletensor._array.rules.promotion import is_scalar
+from teletensor._array.rules.shapes import (
     broadcast,
     check_broadcasts_to,
     count,
@@ -21,7 +21,7 @@ from teletensor._array.shapes import (
     read_axis,
     read_shape,
 )
-from teletensor._array.sizes import Size, common_sizes, iota, sizes, static, vector
+from teletensor._array.rules.sizes import Size, common_sizes, iota, sizes, static, vector
 from teletensor._array.slicing import Span, sliced
 from teletensor._array.sorting import argsort
 from teletensor._array.variable import Variable

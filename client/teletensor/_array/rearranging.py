@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from teletensor._array.conversion import as_tensor
 from teletensor._array.indexing import slice_view
-from teletensor._array.layouts import layout_of
-from teletensor._array.ops import beside, ints, known_shape, op, op_on
-from teletensor._array.shapes import Axes, integers, read_axes, read_axis
-from teletensor._array.sizes import shape_vector, transposed, with_axis
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.layouts import layout_of
+from teletensor._array.rules.ops import beside, ints, known_shape, op, op_on
+from teletensor._array.rules.shapes import Axes, integers, read_axes, read_axis
+from teletensor._array.rules.sizes import shape_vector, transposed, with_axis
 from teletensor._array.slicing import Span
 from teletensor._array.views import Cut, View, view
 from teletensor._core.handle import Dims, Shape

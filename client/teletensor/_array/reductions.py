@@ -7,10 +7,10 @@ from functools import lru_cache, wraps
 from typing import Any
 
 from teletensor._array import corners, elementwise, pieces
-from teletensor._array.broadcasting import select
-from teletensor._array.conversion import as_tensor
 from teletensor._array.joining import concat
-from teletensor._array.ops import (
+from teletensor._array.rules.broadcasting import select
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.ops import (
     Function,
     cast,
     composite,
@@ -22,9 +22,15 @@ from teletensor._array.ops import (
     require,
     signature_of,
 )
-from teletensor._array.promotion import check_numeric, for_statistics, promoted, real_of, widened
-from teletensor._array.shapes import Axes, count, integers, is_vague, read_axes, read_axis
-from teletensor._array.sizes import (
+from teletensor._array.rules.promotion import (
+    check_numeric,
+    for_statistics,
+    promoted,
+    real_of,
+    widened,
+)
+from teletensor._array.rules.shapes import Axes, count, integers, is_vague, read_axes, read_axis
+from teletensor._array.rules.sizes import (
     Size,
     element_count,
     expanded,

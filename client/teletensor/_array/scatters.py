@@ -4,9 +4,9 @@ import math
 from functools import cache
 from typing import Any
 
-from teletensor._array.broadcasting import select
-from teletensor._array.ops import constant, known_shape, op
-from teletensor._array.sizes import (
+from teletensor._array.rules.broadcasting import select
+from teletensor._array.rules.ops import constant, known_shape, op
+from teletensor._array.rules.sizes import (
     common_sizes,
     expanded,
     iota,

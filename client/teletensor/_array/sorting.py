@@ -4,17 +4,25 @@ import math
 from typing import Any, NamedTuple
 
 from teletensor._array import elementwise, reductions
-from teletensor._array.broadcasting import select
-from teletensor._array.comparing import comparable, differ_in_sign
-from teletensor._array.composed import bits, imaginary_part, real_part
-from teletensor._array.conversion import as_tensor
 from teletensor._array.indexing import take
 from teletensor._array.joining import concat
 from teletensor._array.masks import true_positions
-from teletensor._array.ops import axis_operand, cast, composite, constant, known_shape, op, ops
-from teletensor._array.promotion import check_numeric
-from teletensor._array.shapes import read_axis
-from teletensor._array.sizes import (
+from teletensor._array.rules.broadcasting import select
+from teletensor._array.rules.comparing import comparable, differ_in_sign
+from teletensor._array.rules.composed import bits, imaginary_part, real_part
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.ops import (
+    axis_operand,
+    cast,
+    composite,
+    constant,
+    known_shape,
+    op,
+    ops,
+)
+from teletensor._array.rules.promotion import check_numeric
+from teletensor._array.rules.shapes import read_axis
+from teletensor._array.rules.sizes import (
     element_count,
     filled,
     flattened,

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from teletensor._array import elementwise as xp
-from teletensor._array.broadcasting import select
-from teletensor._array.composed import at_full_size
-from teletensor._array.conversion import as_tensor
-from teletensor._array.ops import cast, composite
-from teletensor._array.promotion import inexact, promoted
-from teletensor._array.sizes import broadcast_op
+from teletensor._array.rules.broadcasting import select
+from teletensor._array.rules.composed import at_full_size
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.ops import cast, composite
+from teletensor._array.rules.promotion import inexact, promoted
+from teletensor._array.rules.sizes import broadcast_op
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 

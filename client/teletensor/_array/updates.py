@@ -6,7 +6,7 @@ lock, and crashes the worker if another update replaces the buffer meanwhile.
 
 from typing import cast
 
-from teletensor._array.ops import known_shape, op, ops
+from teletensor._array.rules.ops import known_shape, op, ops
 from teletensor._array.views import _snapshot
 from teletensor._core.dispatch import VariableHandle, dispatch
 from teletensor._core.tensor import Tensor, wrap

@@ -3,10 +3,10 @@
 import operator
 from typing import Any, Self
 
-from teletensor._array.conversion import asarray
-from teletensor._array.ops import cast, known_shape, ops, signature_of
-from teletensor._array.shapes import check_broadcasts_to
-from teletensor._array.sizes import expanded
+from teletensor._array.rules.conversion import asarray
+from teletensor._array.rules.ops import cast, known_shape, ops, signature_of
+from teletensor._array.rules.shapes import check_broadcasts_to
+from teletensor._array.rules.sizes import expanded
 from teletensor._array.writes import updated_in_pieces, writer_of
 from teletensor._core.convert import fits, to_array
 from teletensor._core.device import Device

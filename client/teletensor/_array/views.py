@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
-from teletensor._array.layouts import Strided, layout_of
+from teletensor._array.rules.layouts import Strided, layout_of
 from teletensor._core import restorations
 from teletensor._core.device import Device
 from teletensor._core.dispatch import dispatch

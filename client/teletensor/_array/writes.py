@@ -10,9 +10,9 @@ from functools import partial
 from numbers import Number
 from typing import Any, NamedTuple, cast
 
-from teletensor._array.ops import op, ops
 from teletensor._array.pieces import goes_to_xla
-from teletensor._array.sizes import filled, sizes
+from teletensor._array.rules.ops import op, ops
+from teletensor._array.rules.sizes import filled, sizes
 from teletensor._array.updates import InPlace, own_copy
 from teletensor._array.views import (
     AnyCut,
@@ -27,7 +27,7 @@ from teletensor._core.dispatch import Handler, VariableHandle, direct_device
 from teletensor._core.handle import SMALL_BYTES, Handle, Symbol
 from teletensor._core.scope import DeviceScope, current_scope
 from teletensor._core.tensor import Tensor, move, wrap
-from teletensor._remote.ids import new_id
+from teletensor._remote.link.ids import new_id
 from teletensor._wire import dtypes
 
 _PIECES = 64

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from teletensor._array.conversion import as_tensor, asarray
 from teletensor._array.data_types import finfo
+from teletensor._array.rules.conversion import as_tensor, asarray
 from teletensor._autodiff.rules import is_differentiable
 from teletensor._autodiff.tape import GradientTape
 from teletensor._core.fetch import fetch

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
-from teletensor._array.conversion import as_tensor
-from teletensor._array.ops import known_shape, op
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.ops import known_shape, op
 from teletensor._autodiff.rules import is_differentiable
 from teletensor._autodiff.tape import GradientTape
 from teletensor._core.nest import map_leaves

@@ -6,7 +6,7 @@ The bfloat16 number below 1 is 0.996, so a step of 0.001 taken on the variable w
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from teletensor._array.ops import cast, constant, known_shape, op
+from teletensor._array.rules.ops import cast, constant, known_shape, op
 from teletensor._array.variable import Variable
 from teletensor._core.tensor import Tensor
 

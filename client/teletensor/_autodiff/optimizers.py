@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from teletensor._array.conversion import asarray
 from teletensor._array.creation import zeros_like
-from teletensor._array.ops import cast, constant, known_shape, ops
-from teletensor._array.shapes import incompatible
+from teletensor._array.rules.conversion import asarray
+from teletensor._array.rules.ops import cast, constant, known_shape, ops
+from teletensor._array.rules.shapes import incompatible
 from teletensor._array.variable import Variable
 from teletensor._autodiff.masters import following
 from teletensor._autodiff.optimizer_state import State, name_of, state_dtype

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from teletensor._array.conversion import asarray
 from teletensor._array.creation import zeros_like
-from teletensor._array.shapes import incompatible
+from teletensor._array.rules.conversion import asarray
+from teletensor._array.rules.shapes import incompatible
 from teletensor._autodiff import recipes
 from teletensor._autodiff.rules import ForwardOp, is_differentiable, registered
 from teletensor._core.device import Device

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from teletensor._array.conversion import as_tensor
 from teletensor._array.creation import zeros_like
-from teletensor._array.ops import known_shape, op
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.ops import known_shape, op
 from teletensor._core.device import Device
 from teletensor._core.dispatch import Handler, dispatch
 from teletensor._core.handle import Handle, Shape

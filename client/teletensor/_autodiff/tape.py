@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
-from teletensor._array.conversion import asarray
 from teletensor._array.creation import ones_like
-from teletensor._array.ops import known_shape
-from teletensor._array.shapes import check_broadcasts_to
-from teletensor._array.sizes import expanded
+from teletensor._array.rules.conversion import asarray
+from teletensor._array.rules.ops import known_shape
+from teletensor._array.rules.shapes import check_broadcasts_to
+from teletensor._array.rules.sizes import expanded
 from teletensor._autodiff.records import Record
 from teletensor._autodiff.rules import is_differentiable, is_trainable, registered
 from teletensor._autodiff.widening import Total

@@ -6,8 +6,8 @@ gathered 4,096 times or a bias that is broadcast, would stop growing long before
 
 import re
 
-from teletensor._array.ops import cast, signature_of
-from teletensor._array.promotion import widened
+from teletensor._array.rules.ops import cast, signature_of
+from teletensor._array.rules.promotion import widened
 from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Handle
 from teletensor._core.scope import DeviceScope

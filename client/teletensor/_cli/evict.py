@@ -3,7 +3,7 @@
 import sys
 
 from teletensor._cli.status import named_workers
-from teletensor._remote import grpc_calls
+from teletensor._remote.transport import grpc_calls
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.credentials import Credentials
 from teletensor._wire.errors import Error, InvalidArgumentError

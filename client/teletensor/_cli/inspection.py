@@ -4,18 +4,18 @@ import os
 import sys
 from contextlib import ExitStack
 
+from teletensor._formats.checkpoint_files import find_checkpoint
+from teletensor._formats.formats import format_to_read
+from teletensor._formats.model_files import find_model, is_model
 from teletensor._interop.binding import spec_text
 from teletensor._interop.models import signatures_of
 from teletensor._interop.paths import own_location, path_text
 from teletensor._interop.readers import CheckpointReader
 from teletensor._launch.connect import connect
 from teletensor._launch.local import local, require_server
-from teletensor._remote.targets import CLUSTER_VARIABLE
+from teletensor._remote.cluster.targets import CLUSTER_VARIABLE
 from teletensor._wire.credentials import TLS
 from teletensor._wire.errors import InvalidArgumentError, MissingExtraError
-from teletensor._wire.files.checkpoint_files import find_checkpoint
-from teletensor._wire.files.formats import format_to_read
-from teletensor._wire.files.model_files import find_model, is_model
 from teletensor._wire.summary import format_bytes
 
 

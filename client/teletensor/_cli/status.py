@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from teletensor._remote import grpc_calls
-from teletensor._remote.targets import CLUSTER_VARIABLE, read_target
+from teletensor._remote.cluster.targets import CLUSTER_VARIABLE, read_target
+from teletensor._remote.transport import grpc_calls
 from teletensor._wire.addresses import Address
 from teletensor._wire.credentials import Credentials
 from teletensor._wire.errors import Error, InvalidArgumentError

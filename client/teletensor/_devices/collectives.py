@@ -11,9 +11,9 @@ from typing import Literal
 
 from teletensor._array.elementwise import add, divide, equal, logical_and, maximum, minimum
 from teletensor._array.joining import concat
-from teletensor._array.ops import cast, known_shape, op as one_op, ops, require
 from teletensor._array.rearranging import reshape
-from teletensor._array.shapes import integer
+from teletensor._array.rules.ops import cast, known_shape, op as one_op, ops, require
+from teletensor._array.rules.shapes import integer
 from teletensor._core.device import Device
 from teletensor._core.scope import DeviceScope
 from teletensor._core.tensor import Tensor

@@ -5,10 +5,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from teletensor._array.conversion import as_tensor, asarray
 from teletensor._array.creation import zeros_like
-from teletensor._array.ops import ints, known_shape, ops
-from teletensor._array.shapes import read_axis
+from teletensor._array.rules.conversion import as_tensor, asarray
+from teletensor._array.rules.ops import ints, known_shape, ops
+from teletensor._array.rules.shapes import read_axis
 from teletensor._autodiff.rules import ForwardOp
 from teletensor._core.device import Device
 from teletensor._core.dispatch import dispatch, resolve

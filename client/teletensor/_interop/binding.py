@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from teletensor._array.shapes import incompatible
+from teletensor._array.rules.shapes import incompatible
 from teletensor._core.convert import fits, to_array
 from teletensor._core.handle import Handle, Shape, literal
 from teletensor._core.opdefs import suggestion

@@ -7,7 +7,7 @@ from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Handle, Shape
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
-from teletensor._remote.devices import RemoteDevice
+from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import UnimplementedError
 

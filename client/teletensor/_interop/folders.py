@@ -7,10 +7,10 @@ import numpy as np
 
 from teletensor._core.handle import Handle
 from teletensor._core.scope import current_scope
-from teletensor._remote.devices import RemoteDevice
-from teletensor._remote.native_ops import ask, pick
+from teletensor._formats.locations import PIECE_BYTES, Location
+from teletensor._remote.cluster.requests import ask, pick
+from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._wire import dtypes
-from teletensor._wire.files.locations import PIECE_BYTES, Location
 
 
 def put_bytes(device: RemoteDevice, data: bytes) -> Handle:

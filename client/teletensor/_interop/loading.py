@@ -4,19 +4,19 @@ import contextlib
 import re
 from typing import Any, NoReturn
 
-from teletensor._array.shapes import incompatible
+from teletensor._array.rules.shapes import incompatible
 from teletensor._array.variable import Variable
 from teletensor._autodiff.optimizer_state import State, state_dtype
 from teletensor._core.callers import warn
 from teletensor._core.device import Device
 from teletensor._core.scope import current_scope, scoped
 from teletensor._core.tensor import Tensor
+from teletensor._formats.arrays import UNNAMED, Entry, Unreadable
 from teletensor._interop.names import named_leaves
 from teletensor._interop.optimizer_states import StoredState
 from teletensor._interop.paths import PathLike, path_text, refuse_tracing
 from teletensor._interop.readers import CheckpointReader
 from teletensor._wire.errors import AbortedError, InvalidArgumentError
-from teletensor._wire.files.arrays import UNNAMED, Entry, Unreadable
 
 # What tf.train.Checkpoint puts after a variable's path, and what it adds of its own.
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"

@@ -5,16 +5,16 @@ from typing import Any, NoReturn
 from teletensor._array.variable import Variable, variable_of
 from teletensor._core.device import Device
 from teletensor._core.handle import Handle, VariableInfo
+from teletensor._formats.model_files import find_model, is_model
 from teletensor._interop.binding import ModelFunction, spec_of
 from teletensor._interop.calls import RemoteFunction
 from teletensor._interop.folders import WorkerFolder
 from teletensor._interop.paths import PathLike, own_location, path_text, worker_device
 from teletensor._interop.variables import named
-from teletensor._remote.devices import RemoteDevice
-from teletensor._remote.native_ops import ask, pick
+from teletensor._remote.cluster.requests import ask, pick
+from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidTypeError, MissingNameError
-from teletensor._wire.files.model_files import find_model, is_model
 
 
 class _Signatures(dict[str, ModelFunction]):

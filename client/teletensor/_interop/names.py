@@ -7,8 +7,8 @@ from teletensor._array.random import Generator
 from teletensor._autodiff.optimizer_state import State
 from teletensor._autodiff.optimizers import Optimizer
 from teletensor._core.nest_keys import keyed_items
+from teletensor._formats.arrays import UNNAMED
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
-from teletensor._wire.files.arrays import UNNAMED
 
 
 def named_leaves(what: str, nest: Any) -> tuple[dict[str, Any], dict[str, State]]:

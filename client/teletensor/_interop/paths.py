@@ -5,14 +5,14 @@ import re
 import sys
 from pathlib import PureWindowsPath
 
-from teletensor._array.conversion import target_device
+from teletensor._array.rules.conversion import target_device
 from teletensor._core.device import Device
 from teletensor._core.scope import current_scope
-from teletensor._remote.devices import RemoteDevice
+from teletensor._formats.connections import is_uri
+from teletensor._formats.locations import LocalLocation, Location
+from teletensor._formats.uris import uri_location
+from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
-from teletensor._wire.files.connections import is_uri
-from teletensor._wire.files.locations import LocalLocation, Location
-from teletensor._wire.files.uris import uri_location
 
 PathLike = str | bytes | os.PathLike[str]
 

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, Self
 
-from teletensor._array.conversion import asarray, target_device
+from teletensor._array.rules.conversion import asarray, target_device
 from teletensor._core.device import Device
 from teletensor._core.handle import Handle
 from teletensor._core.opdefs import suggestion
 from teletensor._core.scope import scoped
 from teletensor._core.tensor import Tensor, as_array, wrap
+from teletensor._formats.array_io import open_arrays
+from teletensor._formats.arrays import ArrayFile, Entry, Unreadable
+from teletensor._formats.checkpoint_files import CheckpointFiles, find_checkpoint
+from teletensor._formats.formats import format_to_read
 from teletensor._interop.folders import WorkerFolder
 from teletensor._interop.paths import PathLike, own_location, path_text, worker_device
-from teletensor._remote.native_ops import ask, pick
+from teletensor._remote.cluster.requests import ask, pick
 from teletensor._wire import dtypes
 from teletensor._wire.errors import MissingNameError
-from teletensor._wire.files.array_io import open_arrays
-from teletensor._wire.files.arrays import ArrayFile, Entry, Unreadable
-from teletensor._wire.files.checkpoint_files import CheckpointFiles, find_checkpoint
-from teletensor._wire.files.formats import format_to_read
 
 
 class _Called:

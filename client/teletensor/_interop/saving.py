@@ -9,6 +9,11 @@ from teletensor._core.dispatch import place
 from teletensor._core.handle import Handle
 from teletensor._core.scope import contexts, current_scope, scoped
 from teletensor._core.tensor import Tensor, move, wrap
+from teletensor._formats.array_io import save_arrays
+from teletensor._formats.arrays import Entry
+from teletensor._formats.checkpoint_files import DATA, INDEX, replace_checkpoint
+from teletensor._formats.formats import format_to_write
+from teletensor._formats.locations import PIECE_BYTES
 from teletensor._interop.folders import WorkerFolder
 from teletensor._interop.names import named_leaves
 from teletensor._interop.optimizer_states import tensors_beside
@@ -19,17 +24,12 @@ from teletensor._interop.paths import (
     refuse_tracing,
     worker_device,
 )
-from teletensor._remote.context import Context
-from teletensor._remote.devices import RemoteDevice
-from teletensor._remote.native_ops import ask, settle
+from teletensor._remote.cluster.context import Context
+from teletensor._remote.cluster.requests import ask, settle
+from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import Error, InvalidArgumentError, InvalidTypeError
-from teletensor._wire.files.array_io import save_arrays
-from teletensor._wire.files.arrays import Entry
-from teletensor._wire.files.checkpoint_files import DATA, INDEX, replace_checkpoint
-from teletensor._wire.files.formats import format_to_write
-from teletensor._wire.files.locations import PIECE_BYTES
 
 
 def save(path: PathLike, nest: Any, remote: bool = False) -> None:

@@ -14,8 +14,8 @@ from teletensor._core.scope import scoped
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._interop.folders import put_bytes
 from teletensor._interop.paths import refuse_tracing
-from teletensor._remote.devices import RemoteDevice
-from teletensor._remote.native_ops import ask, pick
+from teletensor._remote.cluster.requests import ask, pick
+from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError, UnimplementedError
 

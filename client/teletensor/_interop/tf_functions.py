@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from teletensor._array.conversion import asarray
+from teletensor._array.rules.conversion import asarray
 from teletensor._array.variable import Variable
 from teletensor._core.convert import leaf_types, python_kind, to_array
 from teletensor._core.handle import Handle, Shape
@@ -19,8 +19,8 @@ from teletensor._interop.calls import RemoteFunction
 from teletensor._interop.folders import put_bytes
 from teletensor._interop.tf_datasets import calls_python
 from teletensor._interop.variables import named
-from teletensor._remote.devices import RemoteDevice
-from teletensor._remote.native_ops import ask
+from teletensor._remote.cluster.requests import ask
+from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError, UnimplementedError
 

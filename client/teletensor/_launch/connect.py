@@ -5,12 +5,12 @@ from typing import Any
 
 from teletensor._core.device import Device
 from teletensor._core.scope import contexts
-from teletensor._remote import catalogs
-from teletensor._remote.context import Context
-from teletensor._remote.grpc_calls import open_all
-from teletensor._remote.members import check_names
-from teletensor._remote.options import Options, Placement
-from teletensor._remote.targets import CLUSTER_VARIABLE, Target, read_target
+from teletensor._remote.cluster import catalogs
+from teletensor._remote.cluster.context import Context
+from teletensor._remote.cluster.members import check_names
+from teletensor._remote.cluster.options import Options, Placement
+from teletensor._remote.cluster.targets import CLUSTER_VARIABLE, Target, read_target
+from teletensor._remote.transport.grpc_calls import open_all
 from teletensor._wire import dtypes
 from teletensor._wire.credentials import TLS, Credentials
 from teletensor._wire.grpc_forks import check_not_forked

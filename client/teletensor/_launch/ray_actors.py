@@ -12,8 +12,8 @@ from teletensor._core.device import Device
 from teletensor._launch.connect import open_context
 from teletensor._launch.local import require_server
 from teletensor._launch.process import WorkerProcess
-from teletensor._remote.context import Context
-from teletensor._remote.options import Options, Placement, check_count
+from teletensor._remote.cluster.context import Context
+from teletensor._remote.cluster.options import Options, Placement, check_count
 from teletensor._wire import dtypes
 from teletensor._wire.addresses import Address, parse_address
 from teletensor._wire.credentials import Credentials

@@ -6,7 +6,7 @@ from typing import Any
 from teletensor._core.device import Device
 from teletensor._core.handle import Handle
 from teletensor._core.scope import current_scope
-from teletensor._remote.native_ops import ask_all
+from teletensor._remote.cluster.requests import ask_all
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 _MAX_NAME_BYTES = 512

@@ -9,12 +9,12 @@ from teletensor._array.variable import Variable
 from teletensor._core.handle import Handle
 from teletensor._core.nest import leaves
 from teletensor._core.tensor import Tensor
-from teletensor._remote.context import Context
-from teletensor._remote.devices import RemoteDevice
-from teletensor._remote.native_ops import settle
-from teletensor._remote.options import check_count, check_seconds
+from teletensor._remote.cluster.context import Context
+from teletensor._remote.cluster.options import check_count, check_seconds
+from teletensor._remote.cluster.requests import settle
+from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._sharing.calls import call, call_all, check_name
-from teletensor._sharing.parcels import unwrap, wrap_up
+from teletensor._sharing.nest_codec import unwrap, wrap_up
 from teletensor._wire.errors import AlreadyExistsError, InvalidTypeError, NotFoundError
 
 

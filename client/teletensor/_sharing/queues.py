@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from teletensor._array.conversion import target_device
+from teletensor._array.rules.conversion import target_device
 from teletensor._core.device import Device
-from teletensor._remote.devices import RemoteDevice
-from teletensor._remote.native_ops import settle
-from teletensor._remote.options import check_count, check_seconds
+from teletensor._remote.cluster.options import check_count, check_seconds
+from teletensor._remote.cluster.requests import settle
+from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._sharing.calls import call, call_all, check_name
-from teletensor._sharing.parcels import unwrap, wrap_up
+from teletensor._sharing.nest_codec import unwrap, wrap_up
 from teletensor._wire.errors import DeadlineExceededError, InvalidArgumentError, OutOfRangeError
 
 

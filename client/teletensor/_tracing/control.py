@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from teletensor._array.conversion import as_tensor
-from teletensor._array.ops import cast, known_shape
 from teletensor._array.rearranging import reshape
-from teletensor._array.shapes import common_shape, differ, incompatible
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.ops import cast, known_shape
+from teletensor._array.rules.shapes import common_shape, differ, incompatible
 from teletensor._core.dispatch import dispatch, place
 from teletensor._core.handle import Handle
 from teletensor._core.nest import aligned, leaves, map_leaves

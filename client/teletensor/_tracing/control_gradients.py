@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from teletensor._array.creation import zeros_like
-from teletensor._array.ops import cast, constant, known_shape, op, ops
-from teletensor._array.promotion import widened
+from teletensor._array.rules.ops import cast, constant, known_shape, op, ops
+from teletensor._array.rules.promotion import widened
 from teletensor._array.variable import value_of
 from teletensor._autodiff.rules import ForwardOp, is_differentiable, with_gradient
 from teletensor._autodiff.tape import GradientTape

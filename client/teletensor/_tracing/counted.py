@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from teletensor._array.conversion import asarray
 from teletensor._array.dynamic_slices import Part
-from teletensor._array.ops import cast, constant, known_shape, op, ops
 from teletensor._array.pieces import goes_to_xla, joined, split
 from teletensor._array.positions import limits, position
-from teletensor._array.shapes import is_vague
-from teletensor._array.sizes import Size, filled, larger, reshaped, scalar, static, with_axis
+from teletensor._array.rules.conversion import asarray
+from teletensor._array.rules.ops import cast, constant, known_shape, op, ops
+from teletensor._array.rules.shapes import is_vague
+from teletensor._array.rules.sizes import Size, filled, larger, reshaped, scalar, static, with_axis
 from teletensor._array.slicing import Span, gathered, sliced
 from teletensor._array.updates import scattered
 from teletensor._core import formulas

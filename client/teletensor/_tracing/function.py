@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from teletensor._array.conversion import asarray
 from teletensor._array.pieces import goes_to_xla
-from teletensor._array.shapes import common_shape, is_vague
+from teletensor._array.rules.conversion import asarray
+from teletensor._array.rules.shapes import common_shape, is_vague
 from teletensor._array.variable import Variable
 from teletensor._core.callers import warn
 from teletensor._core.device import Device

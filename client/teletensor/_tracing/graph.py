@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from teletensor._array.conversion import asarray, target_device
-from teletensor._array.shapes import incompatible
+from teletensor._array.rules.conversion import asarray, target_device
+from teletensor._array.rules.shapes import incompatible
 from teletensor._array.variable import Variable, value_of
 from teletensor._core.attr_values import read_attr
 from teletensor._core.convert import fits

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from teletensor._array.conversion import as_tensor, asarray
-from teletensor._array.ops import known_shape, require, signature_of
 from teletensor._array.positions import position
-from teletensor._array.shapes import count, incompatible, integer
-from teletensor._array.sizes import Size, sizes
+from teletensor._array.rules.conversion import as_tensor, asarray
+from teletensor._array.rules.ops import known_shape, require, signature_of
+from teletensor._array.rules.shapes import count, incompatible, integer
+from teletensor._array.rules.sizes import Size, sizes
 from teletensor._core.convert import fits
 from teletensor._core.dispatch import dispatch
 from teletensor._core.nest import aligned, leaves

@@ -13,7 +13,7 @@ from teletensor._core.dispatch import Handler, place
 from teletensor._core.handle import SMALL_BYTES, Constant, Handle, Shape, Symbol, new_local_ref
 from teletensor._core.scope import current_scope
 from teletensor._core.signature import Signature
-from teletensor._remote.ids import new_id
+from teletensor._remote.link.ids import new_id
 from teletensor._wire import dtypes, graphs, worker_pb2 as pb
 from teletensor._wire.attrs import FunctionAttr, decode_shape
 from teletensor._wire.dtypes import DType

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from teletensor._formats.arrays import Entry
 from teletensor._wire import dtypes
 from teletensor._wire.errors import PermissionDeniedError, error_class
-from teletensor._wire.files.arrays import Entry
 from teletensor_server.engine import load_errors, private
 from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.engine.private import EagerTensor

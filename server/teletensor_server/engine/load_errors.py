@@ -9,8 +9,8 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from teletensor._formats.formats import damaged
 from teletensor._wire.errors import DataLossError, Error, InvalidArgumentError, error_class
-from teletensor._wire.files.formats import damaged
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import explain
 

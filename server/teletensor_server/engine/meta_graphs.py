@@ -8,9 +8,9 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
+from teletensor._formats.formats import damaged
+from teletensor._formats.model_files import GRAPH_FILES
 from teletensor._wire.errors import DataLossError, InvalidArgumentError, UnimplementedError
-from teletensor._wire.files.formats import damaged
-from teletensor._wire.files.model_files import GRAPH_FILES
 from teletensor._wire.summary import cut
 
 # How TensorFlow starts every such file: the schema's version, and then a graph.

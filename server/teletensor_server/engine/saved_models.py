@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.framework import variable_pb2
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
+from teletensor._formats.arrays import Entry
+from teletensor._formats.model_files import GRAPH_FILES
 from teletensor._wire.errors import Error, InvalidArgumentError
-from teletensor._wire.files.arrays import Entry
-from teletensor._wire.files.model_files import GRAPH_FILES
 from teletensor_server.engine import (
     checkpoints,
     load_errors,

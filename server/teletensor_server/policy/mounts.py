@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from teletensor._formats.connections import CACHES, is_uri, plugin_for, schemes_of
+from teletensor._formats.locations import LocalLocation, Location
+from teletensor._formats.uris import uri_location
 from teletensor._wire.errors import PermissionDeniedError
-from teletensor._wire.files.connections import CACHES, is_uri, plugin_for, schemes_of
-from teletensor._wire.files.locations import LocalLocation, Location
-from teletensor._wire.files.uris import uri_location
 from teletensor._wire.summary import printable
 from teletensor_server.policy.data_root import DataRoot, Use
 

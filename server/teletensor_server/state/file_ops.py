@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from teletensor._wire import dtypes
-from teletensor._wire.codec import Array
-from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
-from teletensor._wire.files import array_io
-from teletensor._wire.files.arrays import ArrayFile, Entry, Unreadable
-from teletensor._wire.files.checkpoint_files import (
+from teletensor._formats import array_io
+from teletensor._formats.arrays import ArrayFile, Entry, Unreadable
+from teletensor._formats.checkpoint_files import (
     PREFIX,
     CheckpointFiles,
     find_checkpoint,
     replace_checkpoint,
 )
-from teletensor._wire.files.formats import format_to_read, format_to_write
-from teletensor._wire.files.locations import PIECE_BYTES
+from teletensor._formats.formats import format_to_read, format_to_write
+from teletensor._formats.locations import PIECE_BYTES
+from teletensor._wire import dtypes
+from teletensor._wire.codec import Array
+from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 from teletensor_server.engine import checkpoints, private
 from teletensor_server.engine.engine import Engine, describe
 from teletensor_server.engine.private import EagerTensor

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Mapping
 from pathlib import Path
 
+from teletensor._formats.locations import LocalLocation, Location
 from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError
-from teletensor._wire.files.locations import LocalLocation, Location
 from teletensor._wire.summary import format_bytes, printable
 from teletensor_server.state.quotas import Pool
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from teletensor._formats.model_files import find_model, is_model
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError
-from teletensor._wire.files.model_files import find_model, is_model
 from teletensor_server.engine import foreign, meta_graphs, private, saved_models
 from teletensor_server.engine.calls import Call, call_of_registered
 from teletensor_server.engine.model_functions import Describer, Function

@@ -1,0 +1,1 @@
+"""What every array function is built from: shapes, sizes, promotion, broadcasting and kernels."""

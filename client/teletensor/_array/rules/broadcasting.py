@@ -1,0 +1,156 @@
+"""How an elementwise function is made from a table of kernels."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.layouts import elementwise, follow, keeping_order
+from teletensor._array.rules.ops import (
+    beside,
+    cast,
+    constant,
+    context_of,
+    known_shape,
+    op,
+    signature_of,
+)
+from teletensor._array.rules.promotion import OPERAND_TYPES, cached_scalar, operands, scalar_operand
+from teletensor._array.rules.shapes import broadcast
+from teletensor._array.rules.sizes import MAX_BROADCAST_RANK, broadcast_op, needs_tiling
+from teletensor._core.convert import PYTHON_KINDS
+from teletensor._core.dispatch import dispatch
+from teletensor._core.handle import Handle, Shape
+from teletensor._core.signature import Signature
+from teletensor._core.tensor import Tensor
+from teletensor._wire.dtypes import DType
+from teletensor._wire.errors import InvalidTypeError
+
+# An op's name, or a function of tensors that all have the dtype.
+Kernel = str | Callable[..., Tensor]
+# The kernel for each dtype name or kind of dtype. A key may list several, with spaces between.
+Kernels = Mapping[str, Kernel]
+
+_MAX_PLANS = 1024
+_KIND_NAMES = {"int": "integer", "uint": "integer", "float": "real floating"}
+_new = object.__new__
+
+
+class _Function:
+    def __init__(self, name: str, kernels: Kernels, *, floating: bool = False) -> None:
+        """With `floating`, integers and booleans become the default float first."""
+        self.name = name
+        self._floating = floating
+        self._kernels = {key: kernel for keys, kernel in kernels.items() for key in keys.split()}
+        # What inputs of given dtypes and shapes need, where that is one op and no cast.
+        self._plans: dict[tuple[Any, ...], tuple[Signature, tuple[Shape]]] = {}
+        self._signatures: dict[int, Signature] = {}  # The same, by the dtype's code alone.
+
+    def _run(self, inputs: list[Tensor], dtype: DType) -> Tensor:
+        if self._floating and dtype._kind in ("bool", "int", "uint"):
+            dtype = context_of(*inputs)._default_float
+        kernel = self._kernels.get(dtype.name) or self._kernels.get(dtype._kind)
+        if kernel is None:
+            kinds = [key.rstrip("0123456789").replace("bfloat", "float") for key in self._kernels]
+            accepted = " or ".join(dict.fromkeys(_KIND_NAMES.get(kind, kind) for kind in kinds))
+            raise InvalidTypeError(f"{self.name}: the dtype must be {accepted}, not {dtype}")
+        shape = broadcast(self.name, *map(known_shape, inputs))
+        cast_first = any(each.dtype is not dtype for each in inputs)
+        if cast_first or not isinstance(kernel, str) or needs_tiling(inputs, shape):
+            with beside(self.name, *inputs):
+                inputs = [cast(each, dtype) for each in inputs]
+                result = (
+                    broadcast_op(kernel, *inputs) if isinstance(kernel, str) else kernel(*inputs)
+                )
+                return result if result._handle.device else unchanged(result)
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+        key = tuple(part for each in inputs for part in (dtype._code, known_shape(each)))
+        signature = signature_of(kernel, (dtype._code,) * len(inputs))
+        self._plans[key], self._signatures[dtype._code] = (signature, (shape,)), signature
+        return op(kernel, *inputs, shape=shape)
+
+
+class Unary(_Function):
+    def apply(self, x: Any) -> Tensor:
+        if isinstance(x, Tensor):
+            handle = x._handle
+            if signature := self._signatures.get(handle.dtype._code):
+                result = _new(Tensor)
+                result._handle = dispatch(signature, (handle,), (handle.shape,))[0]
+                return follow(result, elementwise, x) if x._permuted else result
+        x = as_tensor(x)
+        return keeping_order(self._run([x], x.dtype), x)
+
+
+class Binary(_Function):
+    def apply(self, x1: Any, x2: Any) -> Tensor:
+        result: Tensor = self.operator(x1, x2) if isinstance(x1, Tensor) else NotImplemented
+        if result is NotImplemented and isinstance(x2, Tensor):
+            result = self.reflected(x2, x1)
+        return self._general(x1, x2) if result is NotImplemented else result
+
+    def _general(self, x1: Any, x2: Any) -> Tensor:
+        return keeping_order(self._run(*operands(self.name, x1, x2)), x1, x2)
+
+    def __init__(self, name: str, kernels: Kernels, *, floating: bool = False) -> None:
+        super().__init__(name, kernels, floating=floating)
+        # Plain functions, so that they can be Tensor's methods with no call in between.
+        self.operator = self._make_operator(swap=False)
+        self.reflected = self._make_operator(swap=True)
+
+    def _make_operator(self, *, swap: bool) -> Callable[[Tensor, Any], Any]:
+        plans, signatures, general = self._plans, self._signatures, self._general
+
+        def operator(self: Tensor, other: Any) -> Any:
+            first = self._handle
+            second: Handle | None = None
+            permuted = self._permuted
+            if isinstance(other, Tensor):
+                second = other._handle
+                permuted |= other._permuted
+            elif type(other) in PYTHON_KINDS:
+                second = cached_scalar(other, first.dtype)
+            elif isinstance(other, np.number):
+                second = scalar_operand(other, first.dtype)
+            elif not isinstance(other, OPERAND_TYPES):
+                return NotImplemented
+            if second is not None and second.dtype is first.dtype:
+                if swap:
+                    first, second = second, first
+                code, left, right = first.dtype._code, first.shape, second.shape
+                if right == () or (left == right and left and len(left) <= MAX_BROADCAST_RANK):
+                    signature, shapes = signatures.get(code), (left,)
+                elif left == ():
+                    signature, shapes = signatures.get(code), (right,)
+                else:
+                    signature, shapes = plans.get((code, left, code, right), (None, (None,)))
+                if signature is not None:
+                    result = _new(Tensor)
+                    result._handle = dispatch(signature, (first, second), shapes)[0]
+                    return follow(result, elementwise, self, other) if permuted else result
+            return general(other, self) if swap else general(self, other)
+
+        return operator
+
+
+def through(dtype: DType, name: str, *, back: bool = True) -> Kernel:
+    """The op `name` in a dtype that it has a kernel for. `back` casts the result back."""
+
+    def kernel(*inputs: Tensor) -> Tensor:
+        result = broadcast_op(name, *(cast(each, dtype) for each in inputs))
+        return cast(result, inputs[0].dtype) if back else result
+
+    return kernel
+
+
+def unchanged(x: Tensor) -> Tensor:
+    return op("Identity", x, shape=known_shape(x))
+
+
+def select(condition: Tensor, x1: Any, x2: Any) -> Tensor:
+    """`where`, for two tensors of one dtype, or a tensor and a Python number."""
+    x1 = x1 if isinstance(x1, Tensor) else constant(x1, x2.dtype)
+    x2 = x2 if isinstance(x2, Tensor) else constant(x2, x1.dtype)
+    return broadcast_op("SelectV2", condition, x1, x2)

@@ -1,0 +1,180 @@
+"""Queuing ops whose result shapes the client has worked out."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import lru_cache, wraps
+from typing import Any, TypeVar
+
+import numpy as np
+
+from teletensor._array.rules import layouts
+from teletensor._core.attr_values import read_attr
+from teletensor._core.device import Backend, Device
+from teletensor._core.dispatch import VariableHandle, dispatch, place
+from teletensor._core.handle import Constant, Handle, Shape, literal
+from teletensor._core.nest import map_leaves
+from teletensor._core.opdefs import InputCodes, bind
+from teletensor._core.raw_ops import current_catalog
+from teletensor._core.scope import DeviceScope, current_scope, default_context
+from teletensor._core.signature import Signature
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._wire import dtypes
+from teletensor._wire.dtypes import DType
+from teletensor._wire.errors import CHECK_PREFIX, InvalidArgumentError, ValueOverflowError
+
+Input = Tensor | list[Tensor]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@lru_cache(maxsize=4096)
+def signature_of(
+    name: str, codes: InputCodes, attrs: tuple[tuple[str, Any], ...] = ()
+) -> Signature:
+    definition = current_catalog()[name]
+    given = tuple((key, read_attr(name, definition.attrs[key], value)) for key, value in attrs)
+    return bind(definition, codes, given)
+
+
+def ops(
+    name: str,
+    *inputs: Input,
+    shapes: Sequence[Shape],
+    device: Device | str | None = None,
+    **attrs: Any,
+) -> list[Tensor]:
+    """Queues an op. A list input is given as a list, and a list attr as a tuple."""
+    handles: list[Handle] = []
+    codes: list[int | tuple[int, ...]] = []
+    for each in inputs:
+        if isinstance(each, list):
+            handles += [tensor._handle for tensor in each]
+            codes.append(tuple(tensor.dtype._code for tensor in each))
+        else:
+            handles.append(each._handle)
+            codes.append(handles[-1].dtype._code)
+    signature = signature_of(name, tuple(codes), tuple(attrs.items()))
+    return list(map(wrap, dispatch(signature, handles, shapes, device)))
+
+
+def op(name: str, *inputs: Input, shape: Shape, **attrs: Any) -> Tensor:
+    return ops(name, *inputs, shapes=(shape,), **attrs)[0]
+
+
+def op_on(x: Tensor, name: str, operand: Tensor, shape: Shape) -> Tensor:
+    """`op`, in fewer steps, for a tensor and its sizes or axes."""
+    first, second = x._handle, operand._handle
+    signature = signature_of(name, (first.dtype._code, second.dtype._code))
+    return wrap(dispatch(signature, (first, second), (shape,))[0])
+
+
+def known_shape(x: Tensor) -> Shape:
+    """As much of the shape as the client knows without asking."""
+    return x._handle.shape
+
+
+def constant(value: Any, dtype: DType) -> Tensor:
+    """An operand with no device. It must not be returned to the program."""
+    return wrap(literal(np.array(value, dtype.dtype), dtype))
+
+
+@lru_cache(maxsize=4096)
+def _ints(values: Any) -> Constant:
+    try:
+        return Constant(dtypes.int64, np.array(values, np.int64))
+    except OverflowError:
+        raise ValueOverflowError(f"a size does not fit in 64 bits: {values}") from None
+
+
+def ints(values: int | Sequence[int]) -> Tensor:
+    """Axes, sizes or indices as an operand."""
+    return wrap(_ints(values if isinstance(values, int) else tuple(values)))
+
+
+@lru_cache(maxsize=256)
+def _axis(axis: int) -> Constant:
+    return Constant(dtypes.int32, np.array(axis, np.int32))
+
+
+def axis_operand(axis: int) -> Tensor:
+    """For a gather. A worker must check an int64 axis, which would keep the op from being fused."""
+    return wrap(_axis(axis))
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    """`x` itself, if it has that dtype."""
+    handle = x._handle
+    if handle.dtype is dtype:
+        return x
+    if handle.device is None and handle.value is not None:
+        return wrap(literal(handle.value.astype(dtype.dtype), dtype))
+    if dtype is dtypes.bool and handle.dtype._kind == "complex":  # Cast reads only the real part.
+        return op("NotEqual", x, constant(0, handle.dtype), shape=handle.shape)
+    return op("Cast", x, shape=handle.shape, DstT=dtype)
+
+
+def context_of(*operands: Any) -> Backend:
+    for each in operands:
+        if isinstance(each, Tensor) and each._handle.device is not None:
+            return each._handle.device._context
+    return default_context()
+
+
+def beside(name: str, *tensors: Tensor) -> AbstractContextManager[None]:
+    """Keeps the steps of one function on the device where a single op on `tensors` would run."""
+    handles, wanted = [each._handle for each in tensors], current_scope().device
+    home = handles[0].device if handles and wanted is None else None
+    for handle in handles:
+        if handle.device is not home:
+            home = None
+    is_usual = home is not None and home._has_array_ops and type(handles[0]) is not VariableHandle
+    return DeviceScope(home if is_usual else place(name, handles, wanted))
+
+
+def composite(function: Function) -> Function:
+    """For a public function of several steps: runs them `beside` its tensor arguments.
+
+    Its results are plain tensors, whatever views or arguments the steps ended on, but for `out`.
+    """
+    name = function.__name__
+    rule = layouts.RULES.get(name)
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        tensors = []
+        for each in (*args, *kwargs.values()):
+            if isinstance(each, Tensor):
+                tensors.append(each)
+            elif isinstance(each, list | tuple):
+                tensors += [item for item in each if isinstance(item, Tensor)]
+        with beside(name, *tensors):
+            result = function(*args, **kwargs)
+            if kwargs and result is kwargs.get("out"):
+                return result
+            if not isinstance(result, Tensor):
+                return map_leaves(_detached, result)
+            result = _detached(result)
+        if rule is not None and any(each._permuted for each in tensors):
+            return layouts.follow(result, rule, *args, **kwargs)
+        return result
+
+    return run  # type: ignore[return-value]
+
+
+def _detached(x: Tensor) -> Tensor:
+    if x._handle.device is None:
+        return op("Identity", x, shape=known_shape(x))
+    return wrap(x._handle)
+
+
+def require(
+    x: Tensor,
+    condition: Tensor,
+    message: str,
+    error: type[InvalidArgumentError] = InvalidArgumentError,
+) -> Tensor:
+    """`x`, or an error in its place unless all of `condition` holds. This does not wait."""
+    good, bad = (constant(value, dtypes.float32) for value in (0, np.nan))
+    flags = op("SelectV2", condition, good, bad, shape=known_shape(condition))
+    text = f"{CHECK_PREFIX}{error.__name__}: {message}"
+    checked = op("CheckNumerics", flags, shape=known_shape(flags), message=text)
+    return ops("IdentityN", [x, checked], shapes=(known_shape(x), known_shape(flags)))[0]

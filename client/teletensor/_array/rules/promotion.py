@@ -1,0 +1,174 @@
+"""Which dtype operands meet in, and what Python and NumPy values become."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from teletensor._array.rules.ops import cast, context_of
+from teletensor._core.convert import PYTHON_KINDS, default_dtype, fits, to_array
+from teletensor._core.handle import Handle, literal
+from teletensor._core.tensor import Tensor, wrap
+from teletensor._wire import dtypes
+from teletensor._wire.dtypes import DType, as_dtype
+from teletensor._wire.errors import Error, InvalidTypeError
+
+OPERAND_TYPES = (
+    Tensor,
+    int,
+    float,
+    complex,
+    np.generic,
+    np.ndarray,
+    list,
+    tuple,
+    range,
+    str,
+    bytes,
+)
+
+_MAX_SCALARS = 4096
+_scalars: dict[tuple[type, Any, int], Handle] = {}
+
+
+@cache
+def _promote(first: DType, second: DType) -> DType | None:
+    if first is second:
+        return first
+    for narrow, other in ((first, second), (second, first)):
+        if narrow is dtypes.bfloat16 and other._in_numpy:
+            return narrow if other.itemsize == 1 else _promote(dtypes.float32, other)
+    if first._in_numpy and second._in_numpy:
+        return as_dtype(np.promote_types(first.dtype, second.dtype))
+    return None
+
+
+def promote(name: str, first: DType, *others: DType) -> DType:
+    """As NumPy does, which agrees with the Array API standard wherever that has a rule."""
+    for other in others:
+        promoted = _promote(first, other)
+        if promoted is None:
+            raise InvalidTypeError(f"{name}: {first} and {other} have no common dtype")
+        first = promoted
+    return first
+
+
+def complex_of(dtype: DType) -> DType:
+    return dtypes.complex128 if dtype in (dtypes.float64, dtypes.complex128) else dtypes.complex64
+
+
+def real_of(dtype: DType) -> DType:
+    return {"complex64": dtypes.float32, "complex128": dtypes.float64}.get(dtype.name, dtype)
+
+
+def check_numeric(name: str, dtype: DType, *, real: bool = False) -> None:
+    if dtype._kind not in ("bool", "int", "uint", "float", "float" if real else "complex"):
+        wanted = "real" if real else "numeric"
+        raise InvalidTypeError(f"{name}: the dtype must be {wanted}, not {dtype}")
+
+
+def inexact(name: str, x: Tensor, *, real: bool = False) -> Tensor:
+    """`x`, with integers and booleans as the default float."""
+    check_numeric(name, x.dtype, real=real)
+    return x if x.dtype._kind in ("float", "complex") else cast(x, context_of(x)._default_float)
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x`, with 16-bit floats as float32. They lack kernels, or sum too coarsely."""
+    return cast(x, dtypes.float32) if x.dtype._kind == "float" and x.dtype.itemsize < 4 else x
+
+
+def for_statistics(name: str, x: Tensor, *, real: bool = False) -> tuple[Tensor, DType]:
+    """`x` in a float that holds it exactly, as far as one can, and the dtype of the result.
+
+    In `float32`, 1700000000 and 1700000010 are the same number.
+    """
+    check_numeric(name, x.dtype, real=real)
+    if x.dtype._kind in ("float", "complex"):
+        return widened(x), x.dtype
+    result = context_of(x)._default_float
+    is_wide = x.dtype.itemsize > 2 or result is dtypes.float64
+    return cast(x, dtypes.float64 if is_wide else dtypes.float32), result
+
+
+def promoted(name: str, *values: Any) -> list[Tensor]:
+    """`values` as tensors of one dtype."""
+    if values and all(isinstance(x, Tensor) and x.dtype is values[0].dtype for x in values):
+        return list(values)
+    tensors, dtype = operands(name, *values)
+    return [cast(tensor, dtype) for tensor in tensors]
+
+
+def with_scalar(name: str, dtype: DType, value: Any, default_float: DType) -> DType:
+    """The dtype that a tensor of `dtype` and a Python or NumPy scalar meet in."""
+    if isinstance(value, np.generic):
+        own = as_dtype(value.dtype)
+        return dtype if fits(own._kind, dtype) else promote(name, dtype, own)
+    kind = next(kind for cls, kind in PYTHON_KINDS.items() if isinstance(value, cls))
+    if fits(kind, dtype):
+        return dtype
+    check_numeric(name, dtype)
+    return complex_of(dtype) if dtype._kind == "float" else default_dtype(kind, default_float)
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float | complex | np.generic) and not isinstance(
+        value, str | bytes
+    )
+
+
+def cached_scalar(value: Any, dtype: DType) -> Handle | None:
+    """The constant for a Python number that `dtype` can take as it is, or None."""
+    # 0.0 and -0.0 are one key, so the negative one goes by another.
+    negative_zero = type(value) is float and not value and math.copysign(1, value) < 0
+    key = (type(value), "-0" if negative_zero else value, dtype._code)
+    handle = _scalars.get(key)
+    if handle is None and fits(PYTHON_KINDS[type(value)], dtype):
+        try:
+            handle = literal(*to_array(value, dtype, dtypes.float32))
+        except Error:
+            return None
+        if len(_scalars) >= _MAX_SCALARS:
+            _scalars.clear()
+        _scalars[key] = handle
+    return handle
+
+
+def scalar_operand(value: Any, dtype: DType) -> Handle | None:
+    """The same for any value. A NumPy scalar counts as the Python number that it holds."""
+    if isinstance(value, np.number):
+        value = value.item()
+    return cached_scalar(value, dtype) if type(value) in PYTHON_KINDS else None
+
+
+def operands(name: str, *values: Any) -> tuple[list[Tensor], DType]:
+    """`values` as tensors, and the dtype that they meet in. They are not cast to it."""
+    if all(isinstance(value, Tensor) for value in values):
+        return list(values), promote(name, *(value.dtype for value in values))
+    default_float = context_of(*values)._default_float
+
+    def convert(value: Any, dtype: DType | None) -> Tensor:
+        if isinstance(value, Tensor):
+            return value
+        if dtype is not None and isinstance(value, np.generic):
+            value = value.item()  # So that a number out of range is an error, and does not wrap.
+        try:
+            return wrap(literal(*to_array(value, dtype, default_float)))
+        except Error as error:
+            error.args = (f"{name}: {error}",)
+            raise
+
+    tensors = {i: convert(value, None) for i, value in enumerate(values) if not is_scalar(value)}
+    tensors = tensors or {0: convert(values[0], None)}
+    dtype = promote(name, *(tensor.dtype for tensor in tensors.values()))
+    for i, tensor in tensors.items():
+        # A list's floats must not pass through the default float on their way to a wider dtype.
+        is_list = isinstance(values[i], list | tuple)
+        if is_list and tensor.dtype is not dtype and tensor.dtype._kind in ("float", "complex"):
+            tensors[i] = convert(values[i], dtype)
+    scalars = {i: value for i, value in enumerate(values) if i not in tensors}
+    for value in scalars.values():
+        dtype = with_scalar(name, dtype, value, default_float)
+    tensors |= {i: convert(value, dtype) for i, value in scalars.items()}
+    return [tensors[i] for i in range(len(values))], dtype

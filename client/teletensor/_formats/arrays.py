@@ -1,0 +1,63 @@
+"""What the formats that need no TensorFlow have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any, BinaryIO, NamedTuple
+
+from teletensor._formats.formats import damaged
+from teletensor._formats.locations import PIECE_BYTES, Location
+from teletensor._wire import codec
+from teletensor._wire.dtypes import DType
+from teletensor._wire.errors import InvalidTypeError
+
+UNNAMED = "tensor"  # The name of a tensor that is in no nest.
+
+
+class Entry(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return codec.least_size(self.dtype, self.shape)
+
+
+class Unreadable(NamedTuple):
+    """A tensor that a file lists, and that cannot be loaded. The file's others can."""
+
+    dtype: str  # As the file names it.
+    shape: tuple[int, ...] | None
+    message: str
+
+    def error(self) -> InvalidTypeError:
+        return InvalidTypeError(self.message)
+
+
+class ArrayFile(ABC):
+    """It is open only while it reads, and each array is the only copy that is made."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.entries: dict[str, Entry] = {}
+        self.unreadable: dict[str, Unreadable] = {}
+        self._version = location.version()
+
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        with self.location.reporting(), self.location.open() as file:
+            self.location.check_version(self._version)
+            yield file
+
+    @abstractmethod
+    def read(self, names: Iterable[str]) -> Generator[codec.Array]:
+        """Arrays that TensorFlow can adopt. The file is held until the generator is closed."""
+
+    def _fill(self, file: IO[bytes], array: codec.Array) -> None:
+        source: Any = file
+        view = array.reshape(-1).view("uint8").data
+        while view:
+            count = source.readinto(view[:PIECE_BYTES])  # Some files copy all that is asked for.
+            if not count:
+                raise damaged(self.location, f"it ends {len(view)} bytes early")
+            view = view[count:]

@@ -1,0 +1,1 @@
+"""One worker's numbered stream of instructions, and the waits on it. Nothing here does I/O."""

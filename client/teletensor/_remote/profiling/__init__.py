@@ -1,0 +1,1 @@
+"""`tt.profile` and its reports."""

@@ -1,0 +1,1 @@
+"""Values on workers: their handles and devices, and copying and fetching them."""

@@ -1,0 +1,128 @@
+"""Reading values, shapes and summaries from workers."""
+
+from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
+
+import numpy as np
+
+from teletensor._core.handle import Handle, Symbol
+from teletensor._remote.link.encoder import Instruction
+from teletensor._remote.link.ids import new_id
+from teletensor._remote.link.lane import Lane
+from teletensor._remote.link.reconnect import POLL_SECONDS
+from teletensor._remote.link.stalls import recorders
+from teletensor._remote.link.waits import Inquiry, Question, Waits
+from teletensor._remote.tensors.handles import RemoteHandle
+from teletensor._remote.tensors.worker import Worker
+from teletensor._wire import codec, dtypes, worker_pb2 as pb
+from teletensor._wire.codec import Array
+from teletensor._wire.errors import DeadlineExceededError, InvalidTypeError
+from teletensor._wire.protocol import CHUNK_BYTES
+from teletensor._wire.summary import MAX_BYTES, cut, summarize
+
+_REPR_SECONDS = 3.0
+
+
+def _question(opcode: int, handle: RemoteHandle) -> Question:
+    return Question(handle.device._link, opcode, handle.ref)
+
+
+class Fetch:
+    """Once `inquiry` is done, `finish` gives the arrays."""
+
+    def __init__(
+        self, waits: Waits, lanes: Sequence[Lane], handles: Sequence[Handle], timeout: float | None
+    ) -> None:
+        for handle in handles:
+            if isinstance(handle, Symbol):
+                raise handle.no_value()
+            if handle.dtype._kind == "opaque":
+                raise InvalidTypeError(
+                    f"a {handle.dtype} tensor cannot be fetched; only ops can use it"
+                )
+        self._handles = handles
+        self._remote = [handle for handle in handles if isinstance(handle, RemoteHandle)]
+        questions = [_question(pb.FETCH, handle) for handle in self._remote]
+        self.inquiry = Inquiry(waits, questions, lanes if questions else (), timeout)
+
+    @property
+    def downloads(self) -> bool:
+        """Whether `finish` has large values to wait for."""
+        return any(answer.value.bulk_size for answer in self.inquiry.answers())
+
+    def finish(self, check: Callable[[], None] | None = None) -> list[Array]:
+        """`check` is called during a download, and may raise to end it."""
+        arrays: dict[Handle, Array] = {}
+        large: dict[Worker, dict[RemoteHandle, int]] = {}
+        for handle, value in zip(self._remote, self.inquiry.values(), strict=True):
+            handle.shape = shape = tuple(value.shape)
+            if value.bulk_size:
+                large.setdefault(handle.device._worker, {})[handle] = value.bulk_size
+            else:
+                # The copy is writable, and lets go of the reply.
+                arrays[handle] = codec.decode(
+                    value.data, dtypes.from_code(value.dtype), shape
+                ).copy()
+        for worker, sizes in large.items():
+            refs = [handle.ref for handle in sizes]
+            downloaded = worker.bulk.download(
+                refs, sum(sizes.values()), check or self.inquiry.check_time
+            )
+            arrays.update(zip(sizes, downloaded, strict=True))
+        return [arrays[each] if each in arrays else np.array(each.value) for each in self._handles]
+
+
+def fetch_one(waits: Waits, lanes: Sequence[Lane], handle: RemoteHandle) -> Array | None:
+    """The commonest wait, in as few steps as can be. None if it is not that simple: use `Fetch`."""
+    link = handle.device._link
+    simple = handle.dtype._in_numpy and not recorders and link.ended is None
+    if not simple or any(lane.effects != lane.settled or lane.failed_effects for lane in lanes):
+        return None
+    if handle.shape is None or handle.known_bytes > CHUNK_BYTES or None in handle.shape:
+        return None
+    arrivals: SimpleQueue[pb.Answer] = SimpleQueue()
+    request, patience = new_id(), None
+    try:
+        link.requests[request] = arrivals.put
+        link.post(Instruction(pb.FETCH, (request, handle.ref)))
+        waits.flush()
+        waits.round_trips += 1
+        while True:
+            try:
+                value = arrivals.get(timeout=POLL_SECONDS).value
+                break
+            except Empty:
+                (patience := patience or waits.patience()).check([link])
+    finally:
+        link.requests.pop(request, None)
+    waits.failures.raise_effects(lanes)
+    if value.HasField("error"):
+        raise waits.failures.see(value.error)
+    if value.bulk_size or value.dtype != handle.dtype._code:  # It is not what its rule foretold.
+        return None
+    return np.ndarray(value.shape, handle.dtype.dtype, value.data).copy()
+
+
+def learn_shape(waits: Waits, lanes: Sequence[Lane], handle: Handle) -> None:
+    if isinstance(handle, RemoteHandle):
+        handle.shape = tuple(waits.values([_question(pb.DESCRIBE, handle)], lanes)[0].shape)
+
+
+def summary(waits: Waits, handle: Handle) -> str:
+    """The values in short, or why there are none. It neither raises nor waits for long."""
+    try:
+        if not isinstance(handle, RemoteHandle):
+            return "<traced>" if handle.value is None else summarize(handle.value)
+        value = waits.ask([_question(pb.SUMMARIZE, handle)], _REPR_SECONDS)[0].value
+        if value.HasField("error"):
+            return _shown(waits.failures.show(value.error))
+        handle.shape = tuple(value.shape)
+        return value.summary
+    except DeadlineExceededError:
+        return "<pending>"
+    except Exception as error:
+        return _shown(error)
+
+
+def _shown(error: Exception) -> str:
+    return f"<{type(error).__name__}: {cut(str(error), MAX_BYTES)}>"

@@ -1,0 +1,117 @@
+"""Fetches that do not block: one thread sees to all that a context has outstanding."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from teletensor._remote.link.reconnect import POLL_SECONDS
+from teletensor._remote.link.stalls import recorded
+from teletensor._remote.tensors.fetching import Fetch
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.codec import Array
+from teletensor._wire.errors import CancelledError
+
+_IDLE_SECONDS = 1.0  # Then the thread ends; the next fetch starts another.
+
+
+class _Result(Future[Any]):
+    def result(self, timeout: float | None = None) -> Any:
+        return recorded(None if self.done() else "fetch", partial(super().result, timeout))
+
+
+@dataclass(eq=False)
+class _Pending:
+    fetch: Fetch
+    then: Callable[[list[Array]], Any]
+    future: Future[Any] = field(default_factory=_Result)
+
+    def check(self) -> None:
+        if self.future.cancelled():
+            raise CancelledError
+        self.fetch.inquiry.check_time()
+
+    def finish(self) -> None:
+        try:
+            if self.future.cancelled():  # It must not use up an error that is owed to a wait.
+                raise CancelledError
+            result = self.then(self.fetch.finish(self.check))
+        except Exception as error:
+            self.fail(error)
+        else:
+            if self.future.set_running_or_notify_cancel():
+                self.future.set_result(result)
+
+    def fail(self, error: Exception) -> None:
+        self.fetch.inquiry.abandon()
+        with contextlib.suppress(InvalidStateError):
+            if self.future.set_running_or_notify_cancel():
+                self.future.set_exception(error)
+
+
+class Futures:
+    def __init__(self) -> None:
+        # A fetch with None is new.
+        self._events: SimpleQueue[tuple[_Pending, pb.Answer | None]] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._running = False
+
+    def start(self, fetch: Fetch, then: Callable[[list[Array]], Any]) -> Future[Any]:
+        pending = _Pending(fetch, then)
+        self._events.put((pending, None))
+        with self._lock:
+            if not self._running:
+                threading.Thread(target=self._run, name="teletensor-futures", daemon=True).start()
+                self._running = True
+        return pending.future
+
+    def _run(self) -> None:
+        waiting: set[_Pending] = set()
+        next_check = 0.0
+        while True:
+            try:
+                pause = max(next_check - time.monotonic(), 0) if waiting else _IDLE_SECONDS
+                self._handle(*self._events.get(timeout=pause), waiting)
+            except Empty:
+                with self._lock:
+                    if not waiting and self._events.empty():
+                        self._running = False
+                        return
+            if time.monotonic() >= next_check:
+                next_check = time.monotonic() + POLL_SECONDS
+                waiting = set(filter(_still_waiting, waiting))
+
+    def _handle(self, pending: _Pending, answer: pb.Answer | None, waiting: set[_Pending]) -> None:
+        inquiry = pending.fetch.inquiry
+        if answer is None:
+            try:
+                inquiry.post(lambda arrived: self._events.put((pending, arrived)))
+            except Exception as error:
+                pending.fail(error)
+                return
+            waiting.add(pending)
+        elif pending in waiting:
+            inquiry.take(answer)
+        if pending in waiting and inquiry.done:
+            waiting.remove(pending)
+            if pending.fetch.downloads:  # It must not hold up the small ones.
+                threading.Thread(
+                    target=pending.finish, name="teletensor-download", daemon=True
+                ).start()
+            else:
+                pending.finish()
+
+
+def _still_waiting(pending: _Pending) -> bool:
+    try:
+        pending.check()
+        pending.fetch.inquiry.check()
+    except Exception as error:
+        pending.fail(error)
+        return False
+    return True

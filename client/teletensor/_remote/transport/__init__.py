@@ -1,0 +1,1 @@
+"""What carries a link and large values to a worker: gRPC, behind an interface."""

@@ -1,0 +1,302 @@
+"""Large values, on a connection of their own."""
+
+import _thread
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import grpc
+
+from teletensor._remote.link.link import Link
+from teletensor._remote.link.reconnect import POLL_SECONDS, unreachable
+from teletensor._remote.link.stalls import recorded
+from teletensor._remote.link.waits import Waits
+from teletensor._remote.transport.progress import ProgressBar
+from teletensor._wire import chunks, codec, dtypes, worker_pb2 as pb
+from teletensor._wire.codec import Array
+from teletensor._wire.dtypes import DType
+from teletensor._wire.errors import Error, ResourceExhaustedError, decode_error, error_class
+from teletensor._wire.grpc_forks import fork_mark
+from teletensor._wire.grpc_stub import LINK_FAULTS, Stub, failure_reason
+from teletensor._wire.shortcut import WORTHWHILE_BYTES
+
+_ATTEMPTS = 12  # In a row, with no byte gained.
+# A fork ends the running attempt. It also ends the link's stream, which may interrupt the next.
+_ATTEMPTS_A_FORK_ENDS = 2
+
+
+class _ContextGone(Exception):
+    """The worker has lost the context. The link is about to learn that, and deals with it."""
+
+
+class _Attempt:
+    """One try at a transfer, on a thread of its own.
+
+    Ctrl-C inside gRPC's Python code can leave its locks held, so the program's thread only waits.
+    """
+
+    def __init__(self, work: Callable[["_Attempt"], object]) -> None:
+        self.moved = 0
+        self.start: int | None = None  # How far earlier attempts got, once that is known.
+        self._work = work
+        self._abandoned = False
+        self._outcome: SimpleQueue[Exception | None] = SimpleQueue()
+
+    def run(self, show: Callable[[int], None]) -> None:
+        try:
+            _thread.start_new_thread(self._run, ())  # Thread.start has locks of its own.
+            while True:
+                try:
+                    error = self._outcome.get(timeout=POLL_SECONDS)
+                    break
+                except Empty:
+                    show(self.moved)
+        finally:
+            self._abandoned = True
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error  # It would form a cycle with its traceback, and keep tensors alive.
+
+    def _run(self) -> None:
+        try:
+            self._work(self)
+        except Exception as error:
+            self._outcome.put(error)
+        else:
+            del self._work  # It holds the array.
+            self._outcome.put(None)
+
+    def watch(self, stream: Iterator[chunks.Chunk]) -> Iterator[chunks.Chunk]:
+        for chunk in stream:
+            if self._abandoned:
+                return
+            self.moved += len(chunk)
+            yield chunk
+
+
+class Bulk:
+    def __init__(self, link: Link, stub: Stub, waits: Waits) -> None:
+        self.bytes_sent = self.bytes_received = 0
+        self._link = link
+        self._stub = stub
+        self._waits = waits
+        self._calls: set[Any] = set()
+
+    def interrupt(self) -> None:
+        """Ends the running calls, which then wait for the link and start again."""
+        for call in self._calls.copy():
+            call.cancel()
+
+    def redirect(self, stub: Stub) -> None:
+        self._stub = stub  # The old one closes when its last call lets go of it.
+
+    def close(self) -> None:
+        self._stub.close()
+
+    def upload(self, handle: int, device: int, array: Array, dtype: DType) -> None:
+        link, resuming, size = self._link, False, codec.wire_size(array, dtype)
+
+        def work(attempt: _Attempt) -> None:
+            nonlocal resuming
+            header = pb.Header(context=link.key, handle=handle, device=device)
+            resuming, resumed = True, resuming
+            if not resumed or self._resume(header, attempt):
+                self._send(attempt.watch(chunks.write_value(header, array, dtype)), size)
+
+        self._waits.flush()  # Frees first, so that the old value and the new are not both held.
+        with ProgressBar(f"Uploading to {link.address}", size) as bar:
+            try:
+                recorded("upload", lambda: self._retry(work, link.ask_for_context, bar.show))
+            except ResourceExhaustedError as error:
+                where = f"an upload of {dtype} {array.shape} to {link.name} ({link.address})"
+                raise ResourceExhaustedError(f"{where}: {error}") from None
+        if link.loss is not None and link.loss.took(handle):  # It went to the next context.
+            link.loss.survivors.add(handle)
+
+    def _resume(self, header: pb.Header, attempt: _Attempt) -> bool:
+        """Sets the header's offset. Returns whether the worker wants any more."""
+        header.probe = True
+        reply = self._send(iter([chunks.header_chunk(header)]))
+        header.probe = False
+        header.offset = attempt.moved = attempt.start = reply.received
+        return not reply.complete
+
+    def download(
+        self, handles: Sequence[int], total: int, check: Callable[[], None]
+    ) -> list[Array]:
+        """`check` is called while it waits, and may raise to give up."""
+        arrays: list[Array] = []
+        unfinished: list[chunks.Assembly] = []
+
+        def work(attempt: _Attempt) -> None:
+            offset = sum(each.received for each in unfinished)
+            attempt.moved = attempt.start = sum(array.nbytes for array in arrays) + offset
+            request = pb.DownloadRequest(
+                context=self._link.key, handles=handles[len(arrays) :], offset=offset
+            )
+            with self._receiving(self._stub.download(request, self._is_nearby(total))) as received:
+                stream = attempt.watch(received)
+                for _ in request.handles:
+                    value = chunks.read_header(stream).value
+                    self._raise(value.error)
+                    if not unfinished:
+                        unfinished.append(chunks.Assembly(value))
+                    unfinished[0].fill(stream, unfinished[0].received)
+                    data = unfinished.pop().data
+                    arrays.append(codec.decode(data, dtypes.from_code(value.dtype), value.shape))
+
+        def prepare() -> None:
+            check()
+            for handle in handles:
+                if self._link.loss is not None and self._link.loss.took(handle):
+                    raise self._waits.failures.see(self._link.loss.error)
+
+        with ProgressBar(f"Downloading from {self._link.address}", total) as bar:
+            recorded("download", lambda: self._retry(work, prepare, bar.show))
+        return arrays
+
+    def relay(
+        self,
+        new_ticket: Callable[[], pb.Ticket],
+        target: "Bulk",
+        handle: int,
+        started: Callable[[], None],
+    ) -> None:
+        """Passes an exported value on to another worker, a chunk at a time."""
+
+        def work(attempt: _Attempt) -> None:
+            broke: list[grpc.RpcError] = []
+            header = pb.Header(context=target._link.key, handle=handle, relayed=True)
+
+            def rest(stream: Iterator[chunks.Chunk]) -> Iterator[chunks.Chunk]:
+                yield chunks.header_chunk(header)
+                try:
+                    yield from stream
+                except grpc.RpcError as error:
+                    broke.append(error)
+
+            if not target._resume(header, attempt):
+                return
+            ticket = new_ticket()
+            ticket.offset = header.offset
+            try:
+                with self._receiving(self._stub.pull(ticket)) as stream:
+                    header.value.CopyFrom(chunks.read_header(stream).value)
+                    started()
+                    try:
+                        target._send(rest(stream))
+                    except Error:
+                        if broke:
+                            raise broke[0] from None
+                        raise
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                    raise _ContextGone from None
+                raise
+
+        self._retry(work, new_ticket, other=target._link)
+
+    def fail(self, handle: int, error: pb.Error) -> None:
+        """Gives an imported handle an error in place of its value."""
+        header = pb.Header(context=self._link.key, handle=handle, relayed=True)
+        header.value.error.CopyFrom(error)
+        self._retry(
+            lambda _: self._send(iter([chunks.header_chunk(header)])),
+            lambda: self._link.check_handle(handle),
+        )
+
+    def _is_nearby(self, size: int) -> bool:
+        return size >= WORTHWHILE_BYTES and self._link.nearby
+
+    def _send(self, stream: Iterator[chunks.Chunk], size: int = 0) -> pb.UploadReply:
+        def counted() -> Iterator[chunks.Chunk]:
+            for chunk in stream:
+                self.bytes_sent += len(chunk)
+                yield chunk
+
+        with self._running(self._stub.upload(counted(), self._is_nearby(size))) as call:
+            reply: pb.UploadReply = call.result()
+        self._raise(reply.error)
+        return reply
+
+    @staticmethod
+    def _raise(error: pb.Error) -> None:
+        if error.kind == pb.Error.KIND_WORKER_LOST and not error.origin:
+            raise _ContextGone
+        if error.code:
+            raise decode_error(error)
+
+    @contextmanager
+    def _running(self, call: Any) -> Iterator[Any]:
+        self._calls.add(call)
+        try:
+            yield call
+        finally:
+            call.cancel()
+            self._calls.discard(call)
+
+    @contextmanager
+    def _receiving(self, call: Any) -> Iterator[Iterator[chunks.Chunk]]:
+        def counted() -> Iterator[chunks.Chunk]:
+            for chunk in call:
+                self.bytes_received += len(chunk)
+                yield chunk
+
+        with self._running(call):
+            yield counted()
+
+    def _retry(
+        self,
+        work: Callable[[_Attempt], object],
+        prepare: Callable[[], object],
+        show: Callable[[int], None] = lambda _: None,
+        other: Link | None = None,
+    ) -> None:
+        """`prepare` is called before each attempt and all the while, and may raise to give up."""
+        links = {self._link, other or self._link}
+        patience = self._waits.patience(quiet=other is not None)
+        furthest = failures = excused = 0
+
+        def poll(moved: int) -> None:
+            prepare()
+            patience.check(links)
+            show(moved)
+
+        while failures < _ATTEMPTS:
+            poll(furthest)
+            for _ in range(failures - 1):
+                time.sleep(POLL_SECONDS)
+                poll(furthest)
+            while any(link.down for link in links):
+                time.sleep(POLL_SECONDS / 5)
+                poll(furthest)
+            attempt, mark = _Attempt(work), fork_mark()
+            try:
+                attempt.run(poll)
+                return
+            except (grpc.FutureCancelledError, _ContextGone):
+                reason = "the link broke"
+            except grpc.RpcError as error:
+                reason = failure_reason(error)
+                if error.code() not in LINK_FAULTS:
+                    self._link.check()
+                    raise error_class(error.code().value[0])(
+                        f"worker {self._link.name} at {self._link.address}: {reason}"
+                    ) from None
+            except ValueError:  # gRPC's error for a closed channel.
+                for link in links:
+                    link.check()
+                raise
+            if attempt.start is not None and attempt.start > furthest:
+                furthest, failures = attempt.start, 0
+            if fork_mark() != mark:
+                excused = _ATTEMPTS_A_FORK_ENDS
+            if excused:
+                excused -= 1
+            else:
+                failures += 1
+        raise unreachable(self._link, f"a transfer failed {_ATTEMPTS} times ({reason})")
