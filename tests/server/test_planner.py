@@ -18,7 +18,8 @@ class Bench:
 
     def __init__(self, limit):
         from teletensor_server.engine.host.blocks import Cores
-        from teletensor_server.state import metering, ops, planner, quotas, slots, spares, window
+        from teletensor_server.state.execution import ops, planner, window
+        from teletensor_server.state.memory import buffer_pool as spares, metering, quotas, slots
 
         pools = [quotas.Pool("it", "the limit", limit) for _ in range(3)]
         self.account = quotas.Account(*pools, make_room=lambda *_: None)
@@ -31,7 +32,7 @@ class Bench:
         self._place, self._ids = ops.Place("CPU:0", "CPU:0", "", True), itertools.count(1)
 
     def value(self, array):
-        from teletensor_server.state.slots import Slot
+        from teletensor_server.state.memory.slots import Slot
 
         self.meter.keep(slot := Slot(), np.array(array))
         return slot
@@ -39,7 +40,7 @@ class Bench:
     def op(self, kind, run, *inputs):
         from teletensor_server.engine.host.kernel import HostKernel, Kind
         from teletensor_server.engine.kernels import Kernel
-        from teletensor_server.state.slots import Slot
+        from teletensor_server.state.memory.slots import Slot
 
         kernel = Kernel(kind, len(inputs), 1)
         kernel.host = HostKernel(Kind[kind], run, np.dtype("f8"), exact=True)
@@ -72,7 +73,7 @@ class Bench:
 
     def run(self):
         """Returns how each op ran."""
-        from teletensor_server.state.ops import release
+        from teletensor_server.state.execution.ops import release
 
         ways = {}
         while self.queue:

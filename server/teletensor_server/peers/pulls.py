@@ -19,7 +19,7 @@ from teletensor_server.engine.engine import explain
 from teletensor_server.peers.streams import Arrival
 from teletensor_server.policy.peers import PeerRule, permitted
 from teletensor_server.state.context import Context
-from teletensor_server.state.slots import CancelToken, Slot
+from teletensor_server.state.memory.slots import CancelToken, Slot
 
 _MAX_CONNECTIONS = 256
 # How long a pull that makes no progress is tried again. A source that has answered before has

@@ -6,7 +6,7 @@ from teletensor._wire import chunks, codec, dtypes, worker_pb2 as pb
 from teletensor._wire.errors import FailedPreconditionError
 from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.state.context import Context
-from teletensor_server.state.slots import Slot
+from teletensor_server.state.memory.slots import Slot
 
 
 def write_slot(engine: Engine, slot: Slot, offset: int = 0) -> Iterator[chunks.Chunk]:

@@ -26,15 +26,16 @@ from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.resources import Resources
 from teletensor_server.state.activity import Activity, Rate, Runner
-from teletensor_server.state.executor import Executor, Listener
+from teletensor_server.state.execution.executor import Executor, Listener
+from teletensor_server.state.execution.ops import Detail
+from teletensor_server.state.execution.window import Arrivals
 from teletensor_server.state.journal import Journal
-from teletensor_server.state.metering import Meter, size_of
-from teletensor_server.state.ops import Detail, Place
-from teletensor_server.state.quotas import Account, Contents, Pool
+from teletensor_server.state.memory.buffer_pool import Spares
+from teletensor_server.state.memory.metering import Meter, size_of
+from teletensor_server.state.memory.places import Place
+from teletensor_server.state.memory.quotas import Account, Contents, Pool
+from teletensor_server.state.memory.slots import CancelToken, Slot, VariableOrder
 from teletensor_server.state.shared import Shared
-from teletensor_server.state.slots import CancelToken, Slot, VariableOrder
-from teletensor_server.state.spares import Spares
-from teletensor_server.state.window import Arrivals
 
 _log = logging.getLogger(__name__)
 

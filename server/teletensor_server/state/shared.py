@@ -18,8 +18,8 @@ from teletensor._wire.errors import (
     OutOfRangeError,
 )
 from teletensor_server.policy.limits import MAX_SHARED_VALUE_BYTES
-from teletensor_server.state.quotas import SMALL_BYTES, Account, Charge
-from teletensor_server.state.slots import CancelToken, Slot
+from teletensor_server.state.memory.quotas import SMALL_BYTES, Account, Charge
+from teletensor_server.state.memory.slots import CancelToken, Slot
 
 _LOOK_SECONDS = 0.5  # How often a barrier looks for parties that have come back.
 

@@ -27,9 +27,9 @@ from teletensor_server.policy.settings import Settings
 from teletensor_server.state.activity import Activity
 from teletensor_server.state.context import Context, Identity, usage
 from teletensor_server.state.journal import Life, fingerprint
-from teletensor_server.state.quotas import Account, Pool
+from teletensor_server.state.memory.buffer_pool import Spares
+from teletensor_server.state.memory.quotas import Account, Pool
 from teletensor_server.state.shared import Shared
-from teletensor_server.state.spares import Spares
 
 _log = logging.getLogger(__name__)
 

@@ -25,17 +25,18 @@ from teletensor_server.policy.limits import (
     MAX_REQUESTS,
     MIN_SECRET_BYTES,
 )
-from teletensor_server.state import writes
-from teletensor_server.state.array_ops import ArrayKernel
+from teletensor_server.requests.array_ops import ArrayKernel
+from teletensor_server.requests.op_table import kernel_for
+from teletensor_server.requests.request import RequestKernel
 from teletensor_server.state.context import Context
-from teletensor_server.state.executor import Executor
+from teletensor_server.state.execution import writes
+from teletensor_server.state.execution.executor import Executor
+from teletensor_server.state.execution.ops import Marker
+from teletensor_server.state.execution.timings import after_timing
+from teletensor_server.state.execution.variable_locks import uses_of
 from teletensor_server.state.journal import CallSite, op_label
-from teletensor_server.state.native_ops import RequestKernel
-from teletensor_server.state.op_table import kernel_for
-from teletensor_server.state.ops import Marker, Place
-from teletensor_server.state.slots import Numbers, Slot
-from teletensor_server.state.timings import after_timing
-from teletensor_server.state.variable_locks import uses_of
+from teletensor_server.state.memory.places import Place
+from teletensor_server.state.memory.slots import Numbers, Slot
 
 _NO_SITE = CallSite(pb.Site())
 _NO_BATCH = pb.Batch()

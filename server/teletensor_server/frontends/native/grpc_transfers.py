@@ -12,7 +12,7 @@ from teletensor_server.frontends.native.grpc_access import caller_of
 from teletensor_server.peers.streams import Arrival, write_slot
 from teletensor_server.policy.access import Access
 from teletensor_server.state.context import Context
-from teletensor_server.state.slots import CancelToken, Slot
+from teletensor_server.state.memory.slots import CancelToken, Slot
 from teletensor_server.state.worker import Worker
 
 

@@ -12,8 +12,8 @@ from teletensor._wire.protocol import CHUNK_BYTES, MESSAGE_TARGET_BYTES
 from teletensor._wire.summary import summarize
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine, explain
-from teletensor_server.state.executor import Executor
-from teletensor_server.state.slots import Slot
+from teletensor_server.state.execution.executor import Executor
+from teletensor_server.state.memory.slots import Slot
 
 # Adds itself to a reply, and returns roughly how many bytes that took.
 _Item = Callable[[pb.Reply], int]

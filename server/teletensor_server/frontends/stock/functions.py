@@ -20,10 +20,10 @@ from teletensor_server.engine.stock.splitting import (
 )
 from teletensor_server.frontends.stock import stock_pb2 as spb
 from teletensor_server.frontends.stock.rendezvous import Parcel
-from teletensor_server.frontends.stock.tenant import Runner
+from teletensor_server.frontends.stock.stock_context import Runner
 from teletensor_server.frontends.stock.values import Away
 from teletensor_server.state.journal import op_label
-from teletensor_server.state.slots import Slot
+from teletensor_server.state.memory.slots import Slot
 
 
 class Exchange:

@@ -25,10 +25,10 @@ from teletensor_server.engine.stock.channels import Mailboxes
 from teletensor_server.frontends.stock import items, stock_pb2 as spb
 from teletensor_server.frontends.stock.grpc_peers import EAGER, WORKER
 from teletensor_server.frontends.stock.rendezvous import Parcel, Rendezvous
-from teletensor_server.frontends.stock.tenant import Runner, Tenant
+from teletensor_server.frontends.stock.stock_context import Runner, Tenant
 from teletensor_server.frontends.stock.watch import Watch
 from teletensor_server.policy.access import Caller
-from teletensor_server.state.slots import CancelToken
+from teletensor_server.state.memory.slots import CancelToken
 from teletensor_server.state.worker import Worker
 
 _CALLER = Caller("tensorflow", is_admin=False)

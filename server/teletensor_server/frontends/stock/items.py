@@ -22,10 +22,10 @@ from teletensor_server.engine.stock.tensors import serialize_shape
 from teletensor_server.frontends.stock import stock_pb2 as spb
 from teletensor_server.frontends.stock.functions import Exchange, call_function, run_component
 from teletensor_server.frontends.stock.rendezvous import Parcel
-from teletensor_server.frontends.stock.tenant import Runner, Tenant
+from teletensor_server.frontends.stock.stock_context import Runner, Tenant
 from teletensor_server.frontends.stock.values import Away, handle_of
 from teletensor_server.state.journal import op_label
-from teletensor_server.state.slots import Slot
+from teletensor_server.state.memory.slots import Slot
 
 _STEP_ENDED = pb.Error(code=AbortedError.code.value[0], message="the step has ended")
 

@@ -12,7 +12,7 @@ from teletensor_server.engine.stock import tensors
 from teletensor_server.frontends.stock import stock_pb2 as spb
 from teletensor_server.frontends.stock.cluster import Cluster
 from teletensor_server.state.context import Context
-from teletensor_server.state.slots import Slot
+from teletensor_server.state.memory.slots import Slot
 
 
 class Away(NamedTuple):

@@ -9,7 +9,7 @@ import grpc
 from teletensor._wire.errors import Error
 from teletensor_server.engine.stock.splitting import task_of
 from teletensor_server.frontends.stock.grpc_peers import Peer
-from teletensor_server.frontends.stock.tenant import Tenant
+from teletensor_server.frontends.stock.stock_context import Tenant
 
 _ASK_SECONDS = 1.0
 _ANSWER_SECONDS = 20.0

@@ -5,8 +5,8 @@ from typing import Any
 from teletensor._wire import dtypes
 from teletensor._wire.errors import PermissionDeniedError
 from teletensor_server.engine import private
+from teletensor_server.requests.request import Request
 from teletensor_server.state.context import Context
-from teletensor_server.state.native_ops import Request
 from teletensor_server.state.shared import Call, Parcel
 
 _VERBS = ("Publish", "Lookup", "Unpublish", "Set", "Get", "Delete", "Barrier")

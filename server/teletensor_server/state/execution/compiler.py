@@ -19,11 +19,11 @@ from teletensor_server.engine.engine import explain
 from teletensor_server.engine.private import Cancellation, EagerTensor
 from teletensor_server.engine.resources import Resources
 from teletensor_server.engine.traced import Traced
-from teletensor_server.state.chain import count_uses
-from teletensor_server.state.metering import Meter, size_of
-from teletensor_server.state.ops import Op, release
-from teletensor_server.state.slots import Numbers, Slot
-from teletensor_server.state.window import Window
+from teletensor_server.state.execution.chain import count_uses
+from teletensor_server.state.execution.ops import Op, release
+from teletensor_server.state.execution.window import Window
+from teletensor_server.state.memory.metering import Meter, size_of
+from teletensor_server.state.memory.slots import Numbers, Slot
 
 _SHORTEST, _LONGEST = 4, 512
 # A loop on small arrays is taken several turns at a time, so that this many ops pay for a call.

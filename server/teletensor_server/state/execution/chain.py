@@ -21,10 +21,10 @@ from teletensor_server.engine.host.reductions import (
     read_axes,
     spans_blocks,
 )
-from teletensor_server.state.buffers import is_same_view, overlap
-from teletensor_server.state.ops import Op
-from teletensor_server.state.slots import Slot
-from teletensor_server.state.window import Window
+from teletensor_server.state.execution.ops import Op
+from teletensor_server.state.execution.window import Window
+from teletensor_server.state.memory.buffers import is_same_view, overlap
+from teletensor_server.state.memory.slots import Slot
 
 MAX_OPS = 64
 # A matrix of this many elements is multiplied by a vector in blocks. BLAS's threads start sooner.

@@ -14,11 +14,16 @@ from teletensor_server.engine.host import routines
 from teletensor_server.engine.host.elementwise import is_square
 from teletensor_server.engine.host.kernel import Array, Shape, is_row_major
 from teletensor_server.engine.host.routine_code import Formula
-from teletensor_server.state.buffers import is_same_view, overlap
-from teletensor_server.state.chain import count_uses, joint_shape, may_overwrite, region_for
-from teletensor_server.state.metering import Meter
-from teletensor_server.state.ops import Op
-from teletensor_server.state.slots import Slot
+from teletensor_server.state.execution.chain import (
+    count_uses,
+    joint_shape,
+    may_overwrite,
+    region_for,
+)
+from teletensor_server.state.execution.ops import Op
+from teletensor_server.state.memory.buffers import is_same_view, overlap
+from teletensor_server.state.memory.metering import Meter
+from teletensor_server.state.memory.slots import Slot
 
 FEWEST_ELEMENTS = 1 << 15  # With fewer, the ops take less time one by one than judging them does.
 

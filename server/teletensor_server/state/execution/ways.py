@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from teletensor_server.state.ops import Op
+from teletensor_server.state.execution.ops import Op
 
 VIEW, COPY, IN_PLACE = "view", "copy", "in place"
 FUSED, XLA, TENSORFLOW = "fused", "XLA", "TensorFlow"

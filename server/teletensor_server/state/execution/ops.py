@@ -2,20 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.state.journal import CallSite
-from teletensor_server.state.slots import CancelToken, Slot
-
-
-class Place(NamedTuple):
-    """A device, as TensorFlow and as the client know it."""
-
-    local: str
-    name: str
-    address: str
-    is_cpu: bool
+from teletensor_server.state.memory.places import Place
+from teletensor_server.state.memory.slots import CancelToken, Slot
 
 
 @dataclass(slots=True)

@@ -8,10 +8,10 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import Error, NotFoundError
 from teletensor._wire.protocol import is_native
 from teletensor_server.engine.kernels import Kernel, RefusedKernel, prepare
-from teletensor_server.state import file_ops, model_ops, shared_ops
-from teletensor_server.state.array_ops import ArrayKernel
+from teletensor_server.requests import file_ops, model_ops, shared_ops
+from teletensor_server.requests.array_ops import ArrayKernel
+from teletensor_server.requests.request import Pick, Request, RequestKernel
 from teletensor_server.state.context import Context
-from teletensor_server.state.native_ops import Pick, Request, RequestKernel
 
 _REQUESTS: dict[str, Callable[[Context, Request], Any]] = {
     **{

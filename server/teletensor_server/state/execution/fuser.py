@@ -13,14 +13,14 @@ from teletensor_server.engine.host.blocks import WHOLE_ELEMENTS
 from teletensor_server.engine.host.chains import Program
 from teletensor_server.engine.host.kernel import Array, HostKernel, Kind, Shape
 from teletensor_server.engine.kernels import Kernel
-from teletensor_server.state import chain as chains
-from teletensor_server.state.chain import Chain, Placement, is_a_store, joint_shape
-from teletensor_server.state.metering import Meter
-from teletensor_server.state.ops import Op, release
-from teletensor_server.state.slots import Slot
-from teletensor_server.state.statement import FEWEST_ELEMENTS, Statement
-from teletensor_server.state.ways import FUSED, IN_PLACE, Companion
-from teletensor_server.state.window import Window
+from teletensor_server.state.execution import chain as chains
+from teletensor_server.state.execution.chain import Chain, Placement, is_a_store, joint_shape
+from teletensor_server.state.execution.ops import Op, release
+from teletensor_server.state.execution.statement import FEWEST_ELEMENTS, Statement
+from teletensor_server.state.execution.ways import FUSED, IN_PLACE, Companion
+from teletensor_server.state.execution.window import Window
+from teletensor_server.state.memory.metering import Meter
+from teletensor_server.state.memory.slots import Slot
 
 
 class Fuser:

@@ -10,20 +10,10 @@ import numpy as np
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import CancelledError, Error, InvalidArgumentError
 from teletensor_server.engine import private
-from teletensor_server.engine.kernels import Kernel
-from teletensor_server.state.slots import CancelToken, Slot
+from teletensor_server.state.execution.native_kernel import NativeKernel
+from teletensor_server.state.memory.slots import CancelToken, Slot
 
 _Thing = TypeVar("_Thing")
-
-
-class NativeKernel(Kernel):
-    """It works on slots, where other kernels work on their values."""
-
-    def perform(
-        self, device: str, inputs: Sequence[Slot], outputs: Sequence[Slot], token: CancelToken
-    ) -> None:
-        """Gives `outputs` their values."""
-        raise NotImplementedError
 
 
 def thing_in(slot: Slot, kind: type[_Thing]) -> _Thing:

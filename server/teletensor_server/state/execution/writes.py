@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import AbortedError, encode_error
-from teletensor_server.state.slots import Slot
+from teletensor_server.state.memory.slots import Slot
 
 _concluding = threading.RLock()
 

@@ -23,10 +23,10 @@ from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 from teletensor_server.engine import checkpoints, private
 from teletensor_server.engine.engine import Engine, describe
 from teletensor_server.engine.private import EagerTensor
+from teletensor_server.requests.folders import Folder
+from teletensor_server.requests.request import Request, thing_in
 from teletensor_server.state.context import Context
-from teletensor_server.state.folders import Folder
-from teletensor_server.state.native_ops import Request, thing_in
-from teletensor_server.state.slots import Slot
+from teletensor_server.state.memory.slots import Slot
 
 
 class Upload(Folder):

@@ -19,7 +19,7 @@ from teletensor_server.frontends.stock.rendezvous import Rendezvous
 from teletensor_server.frontends.stock.values import Values
 from teletensor_server.policy.peers import PeerRule
 from teletensor_server.state.context import Context
-from teletensor_server.state.slots import CancelToken, Slot
+from teletensor_server.state.memory.slots import CancelToken, Slot
 
 _MAX_KERNELS = 4096
 _GAP_SECONDS = 0.002  # Between two messages of a stream that were both on their way.

@@ -15,8 +15,8 @@ from enum import IntFlag
 from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.errors import CancelledError
 from teletensor._wire.graphs import CALL
-from teletensor_server.state.quotas import Contents
-from teletensor_server.state.slots import CancelToken
+from teletensor_server.state.memory.quotas import Contents
+from teletensor_server.state.memory.slots import CancelToken
 
 
 class Use(IntFlag):

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from teletensor_server.state.ops import Detail, Marker, Op
-from teletensor_server.state.slots import Slot
+from teletensor_server.state.execution.ops import Detail, Marker, Op
+from teletensor_server.state.memory.slots import Slot
 
 # A client sends its batches on a timer, so the rest of a statement, and the frees that end it, may
 # be a moment behind. These are the seconds of silence after which they are no longer expected.

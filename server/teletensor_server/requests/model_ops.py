@@ -13,12 +13,13 @@ from teletensor._wire.errors import InvalidArgumentError
 from teletensor_server.engine import foreign, meta_graphs, private, saved_models
 from teletensor_server.engine.calls import Call, call_of_registered
 from teletensor_server.engine.model_functions import Describer, Function
+from teletensor_server.requests.file_ops import bytes_in, open_upload
+from teletensor_server.requests.folders import Folder
+from teletensor_server.requests.request import Request, thing_in
 from teletensor_server.state.context import Context
-from teletensor_server.state.file_ops import bytes_in, open_upload
-from teletensor_server.state.folders import Folder
-from teletensor_server.state.native_ops import NativeKernel, Request, thing_in
-from teletensor_server.state.quotas import Contents
-from teletensor_server.state.slots import CancelToken, Slot
+from teletensor_server.state.execution.native_kernel import NativeKernel
+from teletensor_server.state.memory.quotas import Contents
+from teletensor_server.state.memory.slots import CancelToken, Slot
 
 
 def _folder(context: Context, request: Request, *, graph_only: bool = False) -> Folder:

@@ -18,11 +18,11 @@ from teletensor_server.engine.host.kernel import Array, Shape, aligned, inverse,
 from teletensor_server.engine.host.table import ANY, run_in_tensorflow
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.private import EagerTensor
-from teletensor_server.state.buffers import TRACKED_BYTES, Buffer
-from teletensor_server.state.ops import Place
-from teletensor_server.state.quotas import SMALL_BYTES, Account, Charge, Contents
-from teletensor_server.state.slots import Slot
-from teletensor_server.state.spares import Spares
+from teletensor_server.state.memory.buffer_pool import Spares
+from teletensor_server.state.memory.buffers import TRACKED_BYTES, Buffer
+from teletensor_server.state.memory.places import Place
+from teletensor_server.state.memory.quotas import SMALL_BYTES, Account, Charge, Contents
+from teletensor_server.state.memory.slots import Slot
 
 _value_of = attrgetter("value")
 _POOLED_BYTES = 4 << 20  # The C library reuses smaller blocks by itself.

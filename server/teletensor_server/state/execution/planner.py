@@ -17,17 +17,17 @@ from teletensor_server.engine.host.kernel import (
     is_dense,
     order_of,
 )
-from teletensor_server.state.buffers import TRACKED_BYTES, is_same_view, overlap
-from teletensor_server.state.chain import may_overwrite
-from teletensor_server.state.compiler import Compiler
-from teletensor_server.state.fuser import Fuser
-from teletensor_server.state.metering import Meter
-from teletensor_server.state.native_ops import NativeKernel
-from teletensor_server.state.ops import Op, outputs_of, release
-from teletensor_server.state.slots import Slot
-from teletensor_server.state.statement import FEWEST_ELEMENTS
-from teletensor_server.state.ways import COPY, IN_PLACE, TENSORFLOW, VIEW, XLA, Companion
-from teletensor_server.state.window import Window
+from teletensor_server.state.execution.chain import may_overwrite
+from teletensor_server.state.execution.compiler import Compiler
+from teletensor_server.state.execution.fuser import Fuser
+from teletensor_server.state.execution.native_kernel import NativeKernel
+from teletensor_server.state.execution.ops import Op, outputs_of, release
+from teletensor_server.state.execution.statement import FEWEST_ELEMENTS
+from teletensor_server.state.execution.ways import COPY, IN_PLACE, TENSORFLOW, VIEW, XLA, Companion
+from teletensor_server.state.execution.window import Window
+from teletensor_server.state.memory.buffers import TRACKED_BYTES, is_same_view, overlap
+from teletensor_server.state.memory.metering import Meter
+from teletensor_server.state.memory.slots import Slot
 
 # A slice up to this size is copied, so that it neither keeps its source nor holds up writes to it.
 _COPIED_SLICE_BYTES = 16 << 10

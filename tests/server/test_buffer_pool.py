@@ -1,7 +1,7 @@
 import time
 import weakref
 
-from teletensor_server.state.spares import Spares
+from teletensor_server.state.memory.buffer_pool import Spares
 
 SIZE = 2 << 20
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from teletensor._formats.locations import LocalLocation, Location
 from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError
 from teletensor._wire.summary import format_bytes, printable
-from teletensor_server.state.quotas import Pool
+from teletensor_server.state.memory.quotas import Pool
 
 
 class Folder:

@@ -17,16 +17,16 @@ from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.resources import Resources
 from teletensor_server.policy.limits import CREDIT
 from teletensor_server.state.activity import Activity
-from teletensor_server.state.compiler import Compiler
+from teletensor_server.state.execution.compiler import Compiler
+from teletensor_server.state.execution.ops import Detail, Marker, Op, outputs_of, release
+from teletensor_server.state.execution.planner import Planner
+from teletensor_server.state.execution.timings import Timer
+from teletensor_server.state.execution.variable_locks import Use, locks
+from teletensor_server.state.execution.window import Arrivals, Window
+from teletensor_server.state.execution.writes import Writes, all_concluded, fallback_inputs
 from teletensor_server.state.journal import IDLE
-from teletensor_server.state.metering import Meter, size_of
-from teletensor_server.state.ops import Detail, Marker, Op, outputs_of, release
-from teletensor_server.state.planner import Planner
-from teletensor_server.state.slots import CancelToken, Numbers, Slot
-from teletensor_server.state.timings import Timer
-from teletensor_server.state.variable_locks import Use, locks
-from teletensor_server.state.window import Arrivals, Window
-from teletensor_server.state.writes import Writes, all_concluded, fallback_inputs
+from teletensor_server.state.memory.metering import Meter, size_of
+from teletensor_server.state.memory.slots import CancelToken, Numbers, Slot
 
 _IDLE_SECONDS = 5.0  # Then the thread ends; new work starts another.
 _BLOCKED_SECONDS = 0.25  # A shorter wait is taken for ordinary work.

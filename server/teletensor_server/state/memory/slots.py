@@ -14,8 +14,8 @@ from teletensor_server.engine.calls import seconds_looping
 from teletensor_server.engine.engine import describe
 from teletensor_server.engine.host.kernel import Array
 from teletensor_server.engine.private import Cancellation, EagerTensor
-from teletensor_server.state.buffers import TRACKED_BYTES, Buffer
-from teletensor_server.state.quotas import Charge, Contents
+from teletensor_server.state.memory.buffers import TRACKED_BYTES, Buffer
+from teletensor_server.state.memory.quotas import Charge, Contents
 
 _watchers_lock = threading.Lock()
 

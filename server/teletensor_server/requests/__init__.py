@@ -1,0 +1,1 @@
+"""The worker's own ops, for arrays, files, models and sharing, and the table that finds them."""

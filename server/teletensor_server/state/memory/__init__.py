@@ -1,0 +1,1 @@
+"""Values and the memory that they take: slots, buffers, quotas and metering."""
