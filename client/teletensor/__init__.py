@@ -47,6 +47,7 @@ from teletensor._autodiff.rules import (
 from teletensor._autodiff.tape import GradientTape as GradientTape
 from teletensor._core.device import Device as Device
 from teletensor._core.fetch import fetch as fetch, fetch_async as fetch_async
+from teletensor._core.nest import register_nest as register_nest
 from teletensor._core.scope import device as device
 from teletensor._core.tensor import Tensor as Tensor
 from teletensor._devices.custom import CustomDevice as CustomDevice, DeviceOp as DeviceOp

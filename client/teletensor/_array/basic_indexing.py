@@ -16,7 +16,7 @@ from teletensor._array.views import View, base_of, boxed_view, free_old_views
 from teletensor._array.worker_ops import worker_op
 from teletensor._array.writes import Write, is_shared, perform, writer_of
 from teletensor._core.device import Device
-from teletensor._core.dispatch import VariableHandle, direct_device, dispatch_direct
+from teletensor._core.dispatch import direct_device, dispatch_direct
 from teletensor._core.handle import SMALL_BYTES, Dims, Handle, Shape
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
@@ -80,7 +80,7 @@ def update_small_view(x: View, operator: Callable[[Tensor, Any], Any], other: An
             is_plain, inputs = type(other) in (int, float), (base._handle, old, old)
         if not is_plain or old.dtype._kind != "float" or not 0 < old.known_bytes <= SMALL_BYTES:
             return False
-        if type(base._handle) is VariableHandle or direct_device(inputs) is None:
+        if base._handle.is_variable or direct_device(inputs) is None:
             return False
         new = operator(x, other)._handle
         _assign(base, path.cut.box, new)
@@ -150,7 +150,7 @@ def get_item(x: Tensor, key: Any) -> Tensor:
         part = _new(Tensor)
         part._handle = value
         may_fail = value.dtype._kind != "float"  # An operator can fail on an integer.
-    if may_fail or (type(source or handle) is VariableHandle and is_shared(base_of(x))):
+    if may_fail or ((source or handle).is_variable and is_shared(base_of(x))):
         note_read(part, x, key)
     return part
 
@@ -207,7 +207,7 @@ def _set_box(x: Tensor, key: Any, value: Any) -> bool:
         base, whole = x._base, cast(BoxCut, x._path.cut).shape
     else:
         whole = x._handle.shape
-    if (found := _find_box(whole, key)) is None or type(base._handle) is VariableHandle:
+    if (found := _find_box(whole, key)) is None or base._handle.is_variable:
         return False
     box, shape = found
     if (joined := box if outer is None else within(outer, box)) is None:

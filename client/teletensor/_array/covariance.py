@@ -28,7 +28,7 @@ def _result_dtype(name: str, tables: list[Tensor], dtype: Any) -> DType:
         check_numeric(name, each.dtype)
     if dtype is None:
         floats = [each.dtype for each in tables if each.dtype._kind in ("float", "complex")]
-        return promote(name, context_of(*tables)._default_float, *floats)
+        return promote(name, context_of(*tables).default_float, *floats)
     if as_dtype(dtype)._kind not in ("float", "complex"):
         raise InvalidTypeError(f"{name}: dtype must be floating, not {as_dtype(dtype)}")
     return as_dtype(dtype)

@@ -26,8 +26,8 @@ from teletensor._array.rules.sizes import (
 )
 from teletensor._core.convert import default_dtype, to_array
 from teletensor._core.device import Device
-from teletensor._core.dispatch import resolve
 from teletensor._core.handle import Shape, literal
+from teletensor._core.placement import resolve
 from teletensor._core.scope import DeviceScope, current_scope
 from teletensor._core.tensor import Tensor, as_array, move, wrap
 from teletensor._wire import dtypes
@@ -45,7 +45,7 @@ def create(device: Where, make: Callable[[DType], Tensor]) -> Tensor:
     target = target_device(device)
     context = target._context
     with DeviceScope(target if target._runs_ops else context.default_device):
-        return as_array(wrap(move(make(context._default_float)._handle, target)))
+        return as_array(wrap(move(make(context.default_float)._handle, target)))
 
 
 def _or(dtype: Any, default: DType) -> DType:

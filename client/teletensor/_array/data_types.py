@@ -74,7 +74,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     dtype = promote("result_type", *typed or [dtypes.bool])
     for value in scalars:
         dtype = with_scalar(
-            "result_type", dtype, value, context_of(*arrays_and_dtypes)._default_float
+            "result_type", dtype, value, context_of(*arrays_and_dtypes).default_float
         )
     return dtype
 
@@ -137,7 +137,7 @@ class NamespaceInfo:
         return tuple(default_context().devices)
 
     def default_dtypes(self, *, device: Device | str | None = None) -> dict[str, DType]:
-        real = target_device(device)._context._default_float
+        real = target_device(device)._context.default_float
         return {
             "real floating": real,
             "complex floating": default_dtype("complex", real),

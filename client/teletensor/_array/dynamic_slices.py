@@ -38,8 +38,8 @@ from teletensor._array.rules.sizes import (
 )
 from teletensor._array.slicing import BasicKey, Span, gathered, slice_updated, sliced
 from teletensor._array.updates import InPlace, scattered
+from teletensor._core.dispatch import current_handler
 from teletensor._core.handle import SMALL_BYTES, Dims
-from teletensor._core.scope import current_scope
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError
@@ -99,14 +99,14 @@ class Part:
         return not any(isinstance(item, Tensor | Window) for item in self._items)
 
     def read(self) -> Tensor:
-        x, handler = self._x, current_scope().handler
+        x = self._x
         if self._is_static():
             return sliced(x, self._key)
         if self._suits_xla():
             return self._gather()
         first, *rest = self._key
         is_row = isinstance(first, Tensor) and all(map(_is_whole, rest))
-        if is_row and handler is not None and handler.tracing:
+        if is_row and current_handler().lowering.as_function:
             # A slice would share the memory of `x`, so that the next write had to copy all of it.
             return gathered(x, counted_from_front(first, sizes(x)[0]), 0)
         items = list(self._items)

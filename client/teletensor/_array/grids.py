@@ -39,7 +39,7 @@ def _coordinates(name: str, key: Any) -> list[Tensor]:
         raise InvalidTypeError(f"{name}: needs at least one slice")
     if all(isinstance(number, int) for bounds in axes for number in bounds):
         return [arange(*bounds) for bounds in axes]
-    default_float = target_device(None)._context._default_float
+    default_float = target_device(None)._context.default_float
     return [cast(_spaced(*bounds), default_float) for bounds in axes]
 
 

@@ -190,7 +190,7 @@ def slice_view(x: Tensor, key: BasicKey) -> Tensor:
 def set_item(x: Tensor, key: Any, value: Any) -> None:
     items, arrays = _read_key(key)
     statement = statement_ended_by(x, key, value)
-    x = x._here("index", value)
+    x = x._update_target("index", value)
     if statement is not None and type(value) is View and base_of(value) is base_of(x):
         return  # Through a view, the operator has done it all.
     is_whole = not arrays and len(items) <= x.ndim and all(each in (..., Span()) for each in items)
@@ -216,7 +216,7 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
 def _as_value(x: Tensor, value: Any) -> Tensor:
     """What is to be stored in `x`, as it is now."""
     if not (isinstance(value, Tensor) or any(issubclass(t, Tensor) for t in leaf_types(value))):
-        return wrap(literal(*to_array(value, x.dtype, context_of(x)._default_float)))
+        return wrap(literal(*to_array(value, x.dtype, context_of(x).default_float)))
     value = as_tensor(value)
     if value.dtype._kind == "complex" and x.dtype._kind not in ("complex", "bool"):
         raise InvalidTypeError(f"cannot store {value.dtype} in a {x.dtype} tensor")

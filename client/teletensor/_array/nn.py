@@ -221,7 +221,7 @@ def one_hot(indices: Tensor, /, depth: int, *, dtype: Any = None, axis: int = -1
         _classes("one_hot", as_tensor(indices)),
         count("one_hot", "depth", depth, bits=32),
     )
-    wanted = context_of(indices)._default_float if dtype is None else as_dtype(dtype)
+    wanted = context_of(indices).default_float if dtype is None else as_dtype(dtype)
     shape = known_shape(indices)
     if shape is not None or axis != -1:
         axis = read_axis("one_hot", axis, indices.ndim + 1)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from teletensor._array.rules.ops import constant, known_shape, op, ops
 from teletensor._array.rules.sizes import Size, static, vector
 from teletensor._array.worker_ops import is_planned
-from teletensor._core.scope import current_scope
+from teletensor._core.dispatch import current_handler
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 
@@ -14,9 +14,11 @@ _PIECES_OF_A_SUM = 16
 
 
 def goes_to_xla() -> bool:
-    """XLA plans memory by itself, and takes far longer to compile many pieces than one."""
-    handler = current_scope().handler
-    return handler is not None and handler.for_xla
+    """Whether XLA will compile the ops queued now.
+
+    It plans memory by itself, and takes far longer to compile many pieces than one.
+    """
+    return current_handler().lowering.for_xla
 
 
 def lengths_of(total: Size, piece: Size, count: int) -> list[Size]:

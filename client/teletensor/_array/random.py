@@ -25,7 +25,7 @@ from teletensor._array.rules.sizes import Size, common_sizes, iota, sizes, stati
 from teletensor._array.slicing import Span, sliced
 from teletensor._array.sorting import argsort
 from teletensor._array.variable import Variable
-from teletensor._core.dispatch import resolve
+from teletensor._core.placement import resolve
 from teletensor._core.scope import current_scope
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes

@@ -171,7 +171,7 @@ def mean(
     x = x if dtype is None else cast(x, as_dtype(dtype))
     if x.dtype._kind in ("bool", "int", "uint") and not is_vague(known_shape(x)):
         total = _sum_of("mean", lambda part: cast(part, dtypes.float64), x, axis, keepdims)
-        return cast(total / _reduced_count("mean", x, axis), context_of(x)._default_float)
+        return cast(total / _reduced_count("mean", x, axis), context_of(x).default_float)
     x, wanted = for_statistics("mean", x)
     return cast(_reduce("mean", "Mean", x, axis, keepdims), wanted)
 

@@ -16,8 +16,7 @@ from teletensor._array.rules.sizes import (
     vector,
 )
 from teletensor._array.updates import scattered
-from teletensor._core.dispatch import dispatch
-from teletensor._core.scope import current_scope
+from teletensor._core.dispatch import current_handler, dispatch
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._wire import dtypes
@@ -37,7 +36,7 @@ def with_rows(x: Tensor, indices: list[Tensor], value: Tensor) -> Tensor:
     columns = [expanded(each, joint) for each in indices]
     table = reshaped(op("Pack", columns, shape=(*static(joint), count), axis=-1), [rows, count])
     values = reshaped(expanded(value, [*joint, *dims[count:]]), [rows, *dims[count:]])
-    if current_scope().handler is not None and x.dtype._kind in ("float", "complex"):
+    if current_handler().lowering.differentiable and x.dtype._kind in ("float", "complex"):
         inputs = [each._handle for each in (values, table, vector(dims[:count]))]
         signature = _last_only(x.dtype)
         values = wrap(dispatch(signature, inputs, [each.shape for each in inputs])[0])

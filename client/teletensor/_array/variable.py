@@ -112,7 +112,7 @@ class Variable(Tensor):
         return self.assign_sub(other)
 
     def _update(self, name: str, kernel: str, value: Any, **attrs: Any) -> Self:
-        default_float = self.device._context._default_float
+        default_float = self.device._context.default_float
         given = (
             value.dtype if isinstance(value, Tensor) else to_array(value, None, default_float)[1]
         )

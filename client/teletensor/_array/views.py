@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, Protocol
 from teletensor._array.rules.layouts import Strided, layout_of
 from teletensor._core import restorations
 from teletensor._core.device import Device
-from teletensor._core.dispatch import dispatch
+from teletensor._core.dispatch import EAGER, current_handler, dispatch, handled_by
 from teletensor._core.handle import Handle, Symbol
+from teletensor._core.handler import Handler
 from teletensor._core.restorations import is_outdated
-from teletensor._core.scope import current_scope, scoped
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, as_array, move, wrap
 from teletensor._wire.codec import Array
@@ -93,15 +93,12 @@ class View(Strided):
         return as_array(wrap(made))
 
     def _cut_again(self, current: Handle) -> Handle:
-        old, handler = self._held[0], current_scope().handler
-        assert self._base is not None
+        old, _ = self._held
+        assert self._base is not None and old.device is not None
         # A tape must see the cut as if it had been made at the write.
-        handler = getattr(getattr(self._base, "_writer", None), "handler", None) or handler
-        # A trace that merely reads a real view must not leave a symbol in it.
-        if handler is not None and handler.tracing and not isinstance(old, Symbol):
-            handler = handler if isinstance(current, Symbol) else None
-        assert old.device is not None
-        with scoped(device=old.device, handler=handler):
+        at_write = getattr(getattr(self._base, "_writer", None), "handler", None)
+        handler: Handler = at_write or current_handler()
+        with handled_by(handler if handler.may_update_view(old, current) else EAGER, old.device):
             value = move(read_through(wrap(current), self._cuts())._handle, old.device)
         self._held = value, weakref.ref(current)
         _note_if_large(self, self._base, value)

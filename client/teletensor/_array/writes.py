@@ -23,8 +23,9 @@ from teletensor._array.views import (
     write_through,
 )
 from teletensor._core.device import Device
-from teletensor._core.dispatch import Handler, VariableHandle, direct_device
-from teletensor._core.handle import SMALL_BYTES, Handle, Symbol
+from teletensor._core.dispatch import VariableHandle, current_handler, direct_device
+from teletensor._core.handle import SMALL_BYTES, Handle
+from teletensor._core.handler import Handler
 from teletensor._core.scope import DeviceScope, current_scope
 from teletensor._core.tensor import Tensor, move, wrap
 from teletensor._remote.link.ids import new_id
@@ -65,7 +66,7 @@ def writer_of(base: Tensor) -> Writer:
 def is_shared(x: Tensor) -> bool:
     """Whether it is a variable that other clients may be updating."""
     handle = x._handle
-    return type(handle) is VariableHandle and handle.resource.variable.shared
+    return isinstance(handle, VariableHandle) and handle.resource.variable.shared
 
 
 class Write(NamedTuple):
@@ -87,7 +88,7 @@ def perform(x: Tensor, write: Write) -> None:
     base = base_of(x)
     writer = writer_of(base)
     with writer.lock:
-        if type(base._handle) is VariableHandle:
+        if base._handle.is_variable:
             _write_variable(x, base, write)
         else:
             _write_tensor(x, base, write, writer)
@@ -99,9 +100,8 @@ def _cuts_to(x: Tensor, base: Tensor) -> list[AnyCut]:
 
 def _write_tensor(x: Tensor, base: Tensor, write: Write, writer: Writer) -> None:
     scope = current_scope()
-    old, handler, began = base._handle, scope.handler, new_id()
-    if handler is not None:
-        handler.check_write(old)
+    old, handler, began = base._handle, current_handler(), new_id()
+    handler.check_write(old)
     new = part = move(write.change(x)._handle, x.device)
     cuts = _cuts_to(x, base)
     if cuts:
@@ -117,13 +117,10 @@ def _write_tensor(x: Tensor, base: Tensor, write: Write, writer: Writer) -> None
         writer.guarded = True
         write.guard(old, new, began)
     base._handle = new
-    writer.handler = None if handler is None else handler.as_it_is_now()
+    writer.handler = handler.as_it_is_now()
     if cuts:
         x._handle = part
-    if handler is not None:
-        handler.note_write(old, new, part)
-    else:
-        free_old_views(base)
+    handler.finish_write(old, new, part, partial(free_old_views, base))
 
 
 def updated_in_pieces(x: Tensor, update: Callable[[Tensor, Any], object], other: Any) -> bool:
@@ -132,7 +129,7 @@ def updated_in_pieces(x: Tensor, update: Callable[[Tensor, Any], object], other:
     `other` must be a number, or broadcast along the first axis. Returns whether it has done it.
     """
     handle = x._handle
-    if type(handle) is not VariableHandle or direct_device([handle]) is None or is_shared(x):
+    if not handle.is_variable or direct_device([handle]) is None or is_shared(x):
         return False
     rank = other.ndim if isinstance(other, Tensor) else 0 if isinstance(other, Number) else x.ndim
     if rank >= x.ndim or not 0 < x.device._memory_limit < 3 * handle.known_bytes:
@@ -147,11 +144,10 @@ def updated_in_pieces(x: Tensor, update: Callable[[Tensor, Any], object], other:
 
 def _write_variable(x: Tensor, variable: Tensor, write: Write) -> None:
     cuts, scope = _cuts_to(x, variable), current_scope()
-    is_packed = cast(VariableHandle, variable._handle).choose is not None
-    is_traced = scope.handler is not None and scope.handler.tracing  # That is one op already.
+    follows_op, is_one_op = variable._handle.follows_op, current_handler().lowering.as_function
     update = partial(_update, x, variable, write)
-    with DeviceScope(scope.device if is_packed else variable.device):
-        if is_shared(variable) and write.marks is None and not (is_packed or is_traced):
+    with DeviceScope(scope.device if follows_op else variable.device):
+        if is_shared(variable) and write.marks is None and not (follows_op or is_one_op):
             # No other client's update may come between its read and its write.
             Writer.as_one_op(variable.device, update)
             part = read_through(wrap(variable._handle), cuts) if cuts else variable
@@ -168,10 +164,7 @@ def stop_sharing(part: View) -> None:
 
     A slice may share the memory of its base, and TensorFlow would then copy all of the base.
     """
-    base, handler = base_of(part), current_scope().handler
-    is_traced = handler is not None and handler.tracing
-    # A trace must not leave a symbol in a real view.
-    if isinstance(part._handle, Symbol) if is_traced else type(base._handle) is VariableHandle:
+    if current_handler().could_write_under(part._held[0], base_of(part)._handle):
         part._handle = own_copy(part)._handle
 
 
@@ -180,7 +173,7 @@ def _update(x: Tensor, variable: Tensor, write: Write) -> tuple[Tensor, Tensor]:
     cuts, handle = _cuts_to(x, variable), cast(VariableHandle, variable._handle)
     is_partial = bool(cuts or write.marks) and variable.ndim > 0
     # XLA updates a variable in place by itself.
-    in_place = is_partial and handle.choose is None and not goes_to_xla()
+    in_place = is_partial and not handle.follows_op and not goes_to_xla()
     whole = InPlace(variable) if in_place else wrap(handle) if cuts else variable
     old = read_through(whole, cuts)  # A view is a snapshot, and must not bring old values back.
     if in_place and cuts and not is_shared(variable):  # A shared one's reads are copies already.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from teletensor._array.variable import Variable
-from teletensor._core.nest_keys import Keys, Position
+from teletensor._core.nest import Keys, Position
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType
 

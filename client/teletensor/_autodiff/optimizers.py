@@ -11,9 +11,9 @@ from teletensor._array.variable import Variable
 from teletensor._autodiff.masters import following
 from teletensor._autodiff.optimizer_state import State, name_of, state_dtype
 from teletensor._core.device import Device
-from teletensor._core.nest import aligned, leaves
-from teletensor._core.nest_keys import Keys, keyed_leaves
-from teletensor._core.scope import DeviceScope, current_scope, scoped
+from teletensor._core.dispatch import current_handler
+from teletensor._core.nest import Keys, aligned, keyed_leaves, leaves
+from teletensor._core.scope import DeviceScope, scoped
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType
@@ -44,9 +44,8 @@ class Optimizer:
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
-        handler = current_scope().handler
-        if handler is not None and handler.tracing and hasattr(self, "_learning_rate"):
-            raise InvalidArgumentError("assign learning_rate outside the traced function")
+        if hasattr(self, "_learning_rate"):
+            current_handler().check_immediate("assign learning_rate outside the traced function")
         self._learning_rate = _setting("learning_rate", value)
         with scoped(handler=None):
             for rate in self._rates.values():
@@ -57,7 +56,7 @@ class Optimizer:
         keyed = list(keyed_leaves(variables))
         given = _in_order(gradients, variables, [keys for keys, _ in keyed])
         targets = [
-            each._here("apply", gradient)
+            each._update_target("apply", gradient)
             if isinstance(each, Variable) and gradient is not None
             else each
             for gradient, (_, each) in zip(given, keyed, strict=True)

@@ -56,7 +56,7 @@ class Recipe:
                     decode_shape(each.shape) if promised.get(number) is None else promised[number]
                     for number, each in zip(outputs, node.outputs, strict=True)
                 ]
-                step = _Step(context._catalog.signature(node), list(node.inputs), outputs, shapes)
+                step = _Step(context.catalog.signature(node), list(node.inputs), outputs, shapes)
                 self._steps.append(step)
         self.uses = {number for step in self._steps for number in step.inputs} | set(self._results)
         self._plans: dict[tuple[bool, ...], list[_Step]] = {}
@@ -96,7 +96,7 @@ def describe_inputs(
     ]
     for index, handle in enumerate(inputs):
         if handle.value is not None and handle.dtype._kind == "int":
-            args = context._catalog[signature.op].inputs
+            args = context.catalog[signature.op].inputs
             # Structural inputs come after any list, so count from the back if there is one.
             position = index - len(inputs) if any(map(is_list, args)) else index
             if position >= -len(args) and args[position].name in _STRUCTURAL:
@@ -122,11 +122,11 @@ def when_known(context: Backend, key: Key, then: Any) -> None:
             _learn(context, key, answer.graph)
 
     if not asked:
-        context._analyze_later(_task(key), arrived)
+        context.analyze_later(_task(key), arrived)
 
 
 def recipe_for(context: Backend, key: Key) -> Recipe:
-    return _recipes.get(key) or _learn(context, key, context._analyze(_task(key)).graph)
+    return _recipes.get(key) or _learn(context, key, context.analyze(_task(key)).graph)
 
 
 def _learn(context: Backend, key: Key, graph: pb.Graph) -> Recipe:

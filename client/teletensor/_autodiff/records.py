@@ -97,7 +97,7 @@ class Record:
                 raise
         # Some of TensorFlow's gradients need sizes, which are worth a wait.
         for handle in vague:
-            context._learn_shape(handle)
+            context.learn_shape(handle)
         inputs = recipes.describe_inputs(context, self.signature, self._kept[:count])
         outputs = tuple(each.shape for each in self._kept[count:])
         return recipes.recipe_for(context, key._replace(inputs=inputs, outputs=outputs))

@@ -11,11 +11,12 @@ from teletensor._array.creation import zeros_like
 from teletensor._array.rules.conversion import as_tensor
 from teletensor._array.rules.ops import known_shape, op
 from teletensor._core.device import Device
-from teletensor._core.dispatch import Handler, dispatch
+from teletensor._core.dispatch import current_handler, dispatch
 from teletensor._core.handle import Handle, Shape
+from teletensor._core.handler import Handler
 from teletensor._core.nest import leaves, map_leaves
 from teletensor._core.raw_ops import current_catalog
-from teletensor._core.scope import contexts, current_scope, scoped
+from teletensor._core.scope import contexts, scoped
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, snapshot, wrap
 from teletensor._wire import dtypes
@@ -129,7 +130,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         positions = [i for i, leaf in enumerate(leaves(args)) if isinstance(leaf, Tensor)]
         inputs = [snapshot(leaves(args)[i]) for i in positions]
         total = len(leaves(args))
-        with scoped(handler=_RefuseVariables(current_scope().handler)):
+        with scoped(handler=_RefuseVariables(current_handler())):
             returned = function(*args, **kwargs)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
             raise InvalidTypeError(

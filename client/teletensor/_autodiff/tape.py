@@ -14,10 +14,11 @@ from teletensor._autodiff.records import Record
 from teletensor._autodiff.rules import is_differentiable, is_trainable, registered
 from teletensor._autodiff.widening import Total
 from teletensor._core.device import Device
-from teletensor._core.dispatch import Handler
+from teletensor._core.dispatch import current_handler
 from teletensor._core.handle import Handle, Shape
+from teletensor._core.handler import Handler
 from teletensor._core.nest import aligned, leaves, map_leaves
-from teletensor._core.scope import Block, DeviceScope, current_scope, enter_scope
+from teletensor._core.scope import Block, DeviceScope, enter_scope
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._wire import dtypes
@@ -25,7 +26,7 @@ from teletensor._wire.errors import FailedPreconditionError, InvalidArgumentErro
 
 
 class _Recording(Handler):
-    def __init__(self, outer: Handler | None, tape: "GradientTape") -> None:
+    def __init__(self, outer: Handler, tape: "GradientTape") -> None:
         super().__init__(outer)
         self._tape = tape
 
@@ -42,14 +43,14 @@ class _Recording(Handler):
         return outputs
 
     def as_it_is_now(self) -> Handler:
-        outer = None if self.outer is None else self.outer.as_it_is_now()
+        outer = self.outer.as_it_is_now() or self.outer
         return _LateRecording(outer, None if self._tape._paused else weakref.ref(self._tape))
 
 
 class _LateRecording(Handler):
     """For an op that belongs at an earlier moment: a view's cut of what was written then."""
 
-    def __init__(self, outer: Handler | None, tape: "weakref.ref[GradientTape] | None") -> None:
+    def __init__(self, outer: Handler, tape: "weakref.ref[GradientTape] | None") -> None:
         super().__init__(outer)
         self._tape = tape
 
@@ -82,7 +83,7 @@ class GradientTape(Block):
         self._paused = self._used = False
 
     def __enter__(self) -> Self:
-        enter_scope(handler=_Recording(current_scope().handler, self))
+        enter_scope(handler=_Recording(current_handler(), self))
         return self
 
     def watch(self, tensors: Any) -> None:

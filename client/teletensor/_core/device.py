@@ -2,55 +2,74 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from teletensor._core.handle import Handle, Shape
+from teletensor._core.opdefs import Catalog
 from teletensor._core.signature import Signature
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.codec import Array
 from teletensor._wire.device_names import parse_device_name
 from teletensor._wire.dtypes import DType
 
-if TYPE_CHECKING:
-    from teletensor._core.opdefs import Catalog
-
 
 class Backend(Protocol):
-    """A context, as far as the core knows it."""
+    """The working part of a context, as the library sees it. A program sees only `Context`."""
 
-    _default_float: DType
-    _catalog: "Catalog"
-    _warned_of_fetch: bool
-    _closed: Any
+    default_float: DType
+    catalog: Catalog  # The definitions of its workers' ops.
+    warned_of_fetch: bool  # NumPy has been seen to fetch a large tensor.
+
+    @property
+    def closed(self) -> bool: ...
+
+    @property
+    def devices(self) -> Sequence["Device"]: ...
 
     @property
     def default_device(self) -> "Device": ...
-
-    def _adopt(self, device: "Device", name: str) -> None: ...
-
-    def _find_device(self, name: str) -> "Device": ...
 
     @property
     def host_device(self) -> "Device": ...
 
     @property
-    def devices(self) -> list["Device"]: ...
+    def has_lost(self) -> bool:
+        """Whether any tensor or device may have gone. If not, `is_lost` need not be asked."""
 
-    def _fetch(self, handles: Sequence[Handle], timeout: float | None = None) -> list[Array]: ...
+    def is_lost(self, handle: Handle) -> bool:
+        """Whether the value went with a worker that restarted or was removed."""
 
-    def _fetch_async(
+    def find_device(self, name: str) -> "Device":
+        """The first device that a full or partial name matches."""
+
+    def adopt(self, device: "Device", name: str) -> None:
+        """Gives a custom device a name, for as long as the program keeps it."""
+
+    def fetch(self, handles: Sequence[Handle], timeout: float | None = None) -> list[Array]:
+        """Waits for the values, in one round trip."""
+
+    def fetch_async(
         self, handles: Sequence[Handle], timeout: float | None, then: Callable[[list[Array]], Any]
-    ) -> Future[Any]: ...
+    ) -> Future[Any]:
+        """A future of what `then` makes of the values."""
 
-    def _learn_shape(self, handle: Handle) -> None: ...
+    def learn_shape(self, handle: Handle) -> None:
+        """Waits for the shape, and sets it on `handle`."""
 
-    def _analyze(self, task: pb.GraphTask) -> pb.Answer: ...
+    def summarize(self, handle: Handle) -> str:
+        """The values in short, or why there are none. It neither raises nor waits for long."""
 
-    def _analyze_later(self, task: pb.GraphTask, then: Callable[[pb.Answer], None]) -> None: ...
+    def settle(self, timeout: float | None = None) -> float | None:
+        """Waits for the current executor's updates, and returns what is left of `timeout`."""
 
-    def _drop(self, signature: Signature) -> None: ...
+    def analyze(self, task: pb.GraphTask) -> pb.Answer:
+        """Has a worker do what needs TensorFlow's graph code, and waits for it."""
 
-    def _summarize(self, handle: Handle) -> str: ...
+    def analyze_later(self, task: pb.GraphTask, then: Callable[[pb.Answer], None]) -> None:
+        """As `analyze`, without waiting. `then` runs on a link's thread, and must not block."""
+
+    def drop(self, signature: Signature) -> None:
+        """Frees what workers have made of a signature. A finalizer may call this."""
 
 
 class Device:

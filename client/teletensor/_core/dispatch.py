@@ -1,23 +1,23 @@
-"""The one function that every op goes through, and where it places them."""
+"""The one point that every op and request goes through, on its way to handlers and a device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from teletensor._core.device import Backend, Device
+from teletensor._core.device import Device
 from teletensor._core.handle import Constant, Handle, Shape, Symbol
-from teletensor._core.scope import check_device_type, current_scope, default_context
+from teletensor._core.handler import Handler, Lowering
+from teletensor._core.placement import place, resolve
+from teletensor._core.scope import current_scope, scoped
 from teletensor._core.signature import Signature
-from teletensor._wire import dtypes
-from teletensor._wire.errors import InvalidArgumentError
+
+_T = TypeVar("_T")
 
 
-class Handler:
-    """Takes the ops of a scope. Unless it ends the chain, it passes them on to `outer`."""
+class _Eager(Handler):
+    """The end of every chain of handlers. It hands each op to its device."""
 
-    def __init__(self, outer: "Handler | None") -> None:
-        self.outer = outer
-        self.tracing: bool = outer is not None and outer.tracing  # Ops are noted, and not run.
-        self.for_xla: bool = outer is not None and outer.for_xla  # XLA is to compile them.
+    def __init__(self) -> None:
+        self.lowering = Lowering()
 
     def run(
         self,
@@ -26,57 +26,83 @@ class Handler:
         shapes: Sequence[Shape],
         device: Device | str | None,
     ) -> Sequence[Handle]:
-        if self.outer is not None:
-            return self.outer.run(signature, inputs, shapes, device)
-        target = place(signature.op, inputs, device)
+        target = place(signature.op, inputs, device, is_driven=signature.driver is not None)
         return target._execute(current_scope().executor, signature, inputs, shapes)
 
+    def request(
+        self,
+        signature: Signature,
+        inputs: Sequence[Handle],
+        shapes: Sequence[Shape],
+        device: Device,
+        executor: Any,
+    ) -> Sequence[Handle]:
+        return device._execute(executor, signature, inputs, shapes)
+
+    def call(self, whole: Callable[[], _T], op_by_op: Callable[[], _T]) -> _T:
+        return whole()
+
+    def check_immediate(self, complaint: str) -> None:
+        pass
+
+    def copy_on_host(self, handle: Handle) -> Handle:
+        assert handle.value is not None
+        return Handle(handle.device, handle.dtype, handle.value.copy())  # It may be borrowed.
+
     def check_write(self, handle: Handle) -> None:
-        """Raises unless the tensor with this handle may be given a new value."""
-        if self.outer is not None:
-            self.outer.check_write(handle)
+        pass
 
-    def as_it_is_now(self) -> "Handler":
-        """A handler that will take an op later as this one would now."""
-        return self
+    def could_write_under(self, view: Handle, base: Handle) -> bool:
+        return base.is_variable  # For other tensors, the worker's planner sees to it.
 
-    def note_write(self, old: Handle, new: Handle, part: Handle) -> None:
-        """A tensor went from `old` to `new`, through a view or itself, whose value is `part`."""
-        if self.outer is not None:
-            self.outer.note_write(old, new, part)
+    def finish_write(
+        self, old: Handle, new: Handle, part: Handle, free_old_views: Callable[[], None]
+    ) -> None:
+        free_old_views()
+
+    def may_update_view(self, view: Handle, base: Handle) -> bool:
+        return True
+
+    def as_it_is_now(self) -> None:
+        return None
+
+
+# A scope has None in its place, which lets `dispatch` skip a call.
+EAGER: Handler = _Eager()
+
+
+def current_handler() -> Handler:
+    """The innermost handler of this thread or task."""
+    return current_scope().handler or EAGER
+
+
+def handled_by(handler: Handler, device: Device) -> scoped:
+    """Gives the ops of a `with` block to `handler`, for `device`."""
+    return scoped(handler=None if handler is EAGER else handler, device=device)
 
 
 class VariableHandle(Handle):
     """A variable where a value is expected. Each op that takes it reads it afresh."""
 
-    __slots__ = ("choose", "read", "resource")
+    __slots__ = ("read", "resource")
+    is_variable = True
 
     def __init__(self, resource: Handle, read: Signature) -> None:
         self.resource, self.read = resource, read
         self.device, self.ref = resource.device, resource.ref
         self.dtype, self.shape, *_ = resource.variable
         self.value = self.mirrors = None
-        # For a packed variable: gives the one to use on a device.
-        self.choose: Callable[[Device | str | None], VariableHandle] | None = None
 
     def current(self) -> Handle:
-        if self.choose is not None:
-            return self.choose(current_scope().device).current()
         return dispatch(self.read, (self.resource,), (self.shape,), self.device)[0]
 
 
-_STAND_INS = (VariableHandle, Symbol)
-
-
-def _is_packed(handle: Handle) -> bool:
-    return type(handle) is VariableHandle and handle.choose is not None
-
-
-def _read_variables(op: str, inputs: Sequence[Any], device: Device | str | None) -> list[Handle]:
+def _read_variables(op: str, inputs: Sequence[Handle], device: Device | str | None) -> list[Handle]:
+    """The inputs, with each variable's value now in its place."""
     for handle in inputs:
-        if type(handle) is VariableHandle and handle.choose is not None:
+        if handle.follows_op:
             target = place(op, inputs, device)
-            inputs = [each.choose(target) if _is_packed(each) else each for each in inputs]
+            inputs = [each.part_for(target) for each in inputs]
             break
     return [each.current() for each in inputs]
 
@@ -94,7 +120,7 @@ def dispatch(
     # The common case: the inputs are all on one device, and no other is asked for.
     shared, mixed = None, False
     for handle in inputs:
-        if type(handle) is VariableHandle:
+        if handle.is_variable:
             return dispatch(
                 signature, _read_variables(signature.op, inputs, device), shapes, device
             )
@@ -110,12 +136,15 @@ def dispatch(
         or not shared._runs_ops
         or (device is not None and device is not shared)
     ):
-        shared = place(signature.op, inputs, device)
+        return EAGER.run(signature, inputs, shapes, device)
     return shared._execute(scope.executor, signature, inputs, shapes)
 
 
 def direct_device(inputs: Sequence[Handle]) -> Device | None:
-    """The device that an op on `inputs` would go straight to, if that has the array ops."""
+    """The device that can take one of a worker's own array ops on `inputs`, if there is one.
+
+    Handlers know only TensorFlow's ops, so there is none unless the op would go straight to it.
+    """
     scope, device = current_scope(), inputs[0].device
     if scope.handler is not None or device is None or not device._has_array_ops:
         return None
@@ -123,7 +152,7 @@ def direct_device(inputs: Sequence[Handle]) -> Device | None:
         kind = type(handle)
         if (handle.device is not device and kind is not Constant) or kind is Symbol:
             return None
-        if kind is VariableHandle and _is_packed(handle):
+        if handle.follows_op:
             return None
     wanted = scope.device
     if wanted is None or wanted is device or resolve(wanted, device._context) is device:
@@ -134,14 +163,21 @@ def direct_device(inputs: Sequence[Handle]) -> Device | None:
 def dispatch_direct(
     signature: Signature | None, inputs: Sequence[Handle], shape: Shape, numbers: Sequence[int]
 ) -> Handle | None:
-    """Queues one of a worker's own array ops. None if it cannot, or there is no `signature`."""
+    """Queues one of a worker's own array ops, with `numbers` in its instruction.
+
+    Returns None if there is no `signature` or no `direct_device`. The caller then has another way.
+    """
     scope, device = current_scope(), inputs[0].device
     if signature is None or device is None or not device._has_array_ops or scope.handler:
         return None
     is_usual = scope.device is None or scope.device is device
     for handle in inputs:
         kind = type(handle)
-        if kind in _STAND_INS or (handle.device is not device and kind is not Constant):
+        if (
+            kind is Symbol
+            or handle.is_variable
+            or (handle.device is not device and kind is not Constant)
+        ):
             is_usual = False
     if not is_usual:
         if direct_device(inputs) is None:
@@ -150,50 +186,12 @@ def dispatch_direct(
     return device._execute(scope.executor, signature, inputs, (shape,), numbers)[0]  # type: ignore[call-arg]
 
 
-def place(op: str, inputs: Sequence[Handle], wanted: Device | str | None) -> Device:
-    """With its resource; else on `wanted`; else on an input's custom device; else with its largest
-    input; else on the default."""
-    context: Backend | None = None
-    pinned: Device | None = None
-    custom: Device | None = None
-    for handle in inputs:
-        device = handle.device
-        if device is None:
-            continue
-        if context is not None and device._context is not context:
-            raise InvalidArgumentError(
-                f"{op}: its inputs belong to two different contexts; "
-                "move one with tt.asarray(x.numpy(), device=y.device)"
-            )
-        context = device._context
-        if handle.dtype is dtypes.resource and pinned is None:
-            pinned = device
-        if device._is_custom and op != "ParallelPack":
-            if custom is not None and device is not custom:
-                raise InvalidArgumentError(
-                    f"{op}: its inputs are on two custom devices, {custom} and {device}"
-                )
-            custom = device
-    if pinned is not None:
-        return pinned
-    if wanted is not None:
-        return resolve(wanted, context)
-    if custom is not None:
-        return custom
-    largest, most = None, -2
-    for handle in inputs:
-        if handle.device is not None and handle.device._runs_ops:
-            size = -1 if _is_packed(handle) else handle.known_bytes  # It is wherever the op is.
-            if size > most:
-                largest, most = handle.device, size
-    return largest or (context or default_context()).default_device
-
-
-def resolve(device: Device | str, context: Backend | None = None) -> Device:
-    """The device that a name selects, in `context` or else the default one."""
-    if isinstance(device, str):
-        return (context or default_context())._find_device(device)
-    check_device_type(device)
-    if context is not None and device._context is not context:
-        raise InvalidArgumentError(f"{device} belongs to a different context than the tensor")
-    return device
+def dispatch_request(
+    signature: Signature,
+    inputs: Sequence[Handle],
+    shapes: Sequence[Shape],
+    device: Device,
+    executor: Any,
+) -> Sequence[Handle]:
+    """Queues a request: one of the ops by which a worker serves files, models and sharing."""
+    return current_handler().request(signature, inputs, shapes, device, executor)

@@ -9,6 +9,7 @@ from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import TracedValueError
 
+# The one circle of imports: a handle names its device, and a device takes and makes handles.
 if TYPE_CHECKING:
     from teletensor._core.device import Device
 
@@ -43,6 +44,8 @@ class Handle:
     mirrors: dict[Any, Any] | None  # Copies on other workers, which die with this handle.
     ref: Any  # What an instruction calls it. Unless it is a Constant, no other handle has it.
     variable: "VariableInfo"  # Set only on the resource of a Variable.
+    is_variable = False  # It stands for a variable, which an op reads with `current`.
+    follows_op = False  # It is on several devices, and an op takes the `part_for` its own.
 
     def __init__(self, device: "Device | None", dtype: DType, value: Array) -> None:
         self.device = device
@@ -54,6 +57,10 @@ class Handle:
 
     def current(self) -> "Handle":
         """The value now. Only for a variable is that another handle."""
+        return self
+
+    def part_for(self, where: "Device | str | None") -> "Handle":
+        """What an op on that device uses. Only for a handle that `follows_op` is that another."""
         return self
 
     @property

@@ -70,7 +70,7 @@ class _Converter:
         types = leaf_types(item)
         if any(issubclass(each, Tensor) for each in types):
             return self._pack(item, dtype or _first_dtype(item))
-        default_float = self._context._default_float
+        default_float = self._context.default_float
         if dtype is not None and types:
             kind = python_kind(types) or to_array(item, None, default_float)[1]._kind
             if not fits(kind, dtype):
@@ -85,14 +85,14 @@ class _Converter:
             return self._literal(item, dtype)
         parts = [self._pack(each, dtype) for each in item]
         codes = tuple(part.dtype._code for part in parts)
-        return dispatch(bind(self._context._catalog["Pack"], (codes,), ()), parts, (None,))[0]
+        return dispatch(bind(self._context.catalog["Pack"], (codes,), ()), parts, (None,))[0]
 
     def _infer(self, attr: str) -> DType:
         """The dtype of a tensor or array that shares `attr`, or else one that the values fit."""
         peers = self._peers[attr]
         if dtype := _first_dtype(peers):
             return dtype
-        default_float = self._context._default_float
+        default_float = self._context.default_float
         types = leaf_types(peers)
         kind = python_kind(types)
         if kind is None:

@@ -125,7 +125,7 @@ def as_written(value: Any) -> Any:
 def current_catalog() -> Catalog:
     if not contexts.open and Catalog.latest is not None:
         return Catalog.latest
-    return default_context()._catalog
+    return default_context().catalog
 
 
 @lru_cache(maxsize=4096)

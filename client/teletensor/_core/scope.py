@@ -10,10 +10,8 @@ from operator import attrgetter, not_
 from typing import TYPE_CHECKING, Any
 
 from teletensor._core.device import Backend, Device
+from teletensor._core.handler import Handler
 from teletensor._wire.errors import FailedPreconditionError, InvalidTypeError, UnknownDeviceError
-
-if TYPE_CHECKING:
-    from teletensor._core.dispatch import Handler
 
 
 @dataclass(slots=True, eq=False)
@@ -23,7 +21,7 @@ class Scope:
     context: Backend | None
     device: Device | str | None
     executor: Any
-    handler: "Handler | None"
+    handler: Handler | None  # Read it with `dispatch.current_handler`.
     outer: "Scope" = field(init=False, repr=False)
 
 
@@ -148,7 +146,7 @@ def device(name: Device | str | None) -> DeviceScope:
         check_device_type(name)
     if isinstance(name, str):
         try:
-            default_context()._find_device(name)
+            default_context().find_device(name)
         except UnknownDeviceError:
             # The block's ops may take tensors of an older context, and then run there.
             if not any(_has_device(context, name) for context in contexts.open):
@@ -158,7 +156,7 @@ def device(name: Device | str | None) -> DeviceScope:
 
 def _has_device(context: Backend, name: str) -> bool:
     try:
-        context._find_device(name)
+        context.find_device(name)
     except UnknownDeviceError:
         return False
     return True

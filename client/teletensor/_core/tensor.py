@@ -9,10 +9,10 @@ import numpy as np
 
 from teletensor._core.callers import warn
 from teletensor._core.device import Device
-from teletensor._core.dispatch import dispatch, resolve
+from teletensor._core.dispatch import current_handler, dispatch
 from teletensor._core.handle import Handle, Symbol
 from teletensor._core.notebook import html_table
-from teletensor._core.scope import current_scope
+from teletensor._core.placement import resolve
 from teletensor._core.signature import Signature
 from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
@@ -23,11 +23,13 @@ from teletensor._wire.summary import format_bytes
 
 if TYPE_CHECKING:
     from teletensor._core.tensor_api import TensorApi
+
+    _Operators = TensorApi["Tensor"]
 else:
-    TensorApi = object
+    _Operators = object
 
 
-class Tensor(TensorApi):
+class Tensor(_Operators):
     """An array that lives on a device. Make one with `asarray`.
 
     Operations on it are queued and return at once. `.numpy()` waits for its value.
@@ -71,7 +73,7 @@ class Tensor(TensorApi):
         """
         handle = self._handle
         if handle.shape is None or None in handle.shape:
-            self.device._context._learn_shape(handle)
+            self.device._context.learn_shape(handle)
         return cast(tuple[int, ...], handle.shape)
 
     @property
@@ -100,8 +102,8 @@ class Tensor(TensorApi):
             raise AttributeError("only a traced tensor has a name")
         return self._handle.name
 
-    def _here(self, what: str, value: object) -> Self:
-        """What an update with `value` goes to. Only for a packed variable is that another."""
+    def _update_target(self, what: str, value: object) -> Self:
+        """What an update with `value` goes to: itself, unless it is on several devices."""
         return self
 
     def __hash__(self) -> int:
@@ -110,7 +112,7 @@ class Tensor(TensorApi):
 
     def numpy(self, *, timeout: float | None = None) -> Array:
         """Waits for the value, for `timeout` seconds at most, and returns it as a new array."""
-        return self.device._context._fetch([self._handle.current()], timeout)[0]
+        return self.device._context.fetch([self._handle.current()], timeout)[0]
 
     def item(self) -> Any:
         """Waits for the only element, and returns it as a Python value."""
@@ -128,14 +130,14 @@ class Tensor(TensorApi):
             (handle,) = dispatch(
                 copy_signature(handle.dtype), (handle,), (handle.shape,), self.device
             )
-        elif handle.value is not None and current_scope().handler is None:
-            handle = Handle(handle.device, handle.dtype, handle.value.copy())  # It may be borrowed.
+        elif handle.value is not None:
+            handle = current_handler().copy_on_host(handle)
         return as_array(wrap(handle))
 
     def __await__(self) -> Generator[Any, None, Array]:
         import asyncio
 
-        future = self.device._context._fetch_async(
+        future = self.device._context.fetch_async(
             [self._handle.current()], None, lambda arrays: arrays[0]
         )
         return asyncio.wrap_future(future).__await__()
@@ -150,8 +152,8 @@ class Tensor(TensorApi):
         if copy is False:
             raise InvalidArgumentError("a tensor cannot become a NumPy array without a copy")
         value, context = self.numpy(), self.device._context
-        if value.nbytes > CHUNK_BYTES and self.device._runs_ops and not context._warned_of_fetch:
-            context._warned_of_fetch = True
+        if value.nbytes > CHUNK_BYTES and self.device._runs_ops and not context.warned_of_fetch:
+            context.warned_of_fetch = True
             warn(
                 f"np.asarray fetched {format_bytes(value.nbytes)} from {self.device}. If a library "
                 "did that, it computes here and not on the worker; if you did, call x.numpy()",
@@ -210,7 +212,7 @@ class Tensor(TensorApi):
 
     def __repr__(self) -> str:
         handle = self._handle
-        values = self.device._context._summarize(handle.current())
+        values = self.device._context.summarize(handle.current())
         shape = "<unknown>" if handle.shape is None else handle.shape
         return (
             f'{self._kind}({values}, shape={shape}, dtype={handle.dtype}, device="{handle.device}")'
@@ -218,7 +220,7 @@ class Tensor(TensorApi):
 
     def _repr_html_(self) -> str:
         handle = self._handle
-        values = self.device._context._summarize(handle.current()).replace(
+        values = self.device._context.summarize(handle.current()).replace(
             "\n" + " " * len("Tensor("), "\n"
         )
         shape = "unknown" if handle.shape is None else handle.shape

@@ -123,7 +123,7 @@ def _narrowed(total: Tensor, x: Tensor) -> Tensor:
     """A mean of integers is the default float."""
     if total.dtype is x.dtype:
         return total
-    return cast(total, x.dtype if x.dtype._kind == "float" else x.device._context._default_float)
+    return cast(total, x.dtype if x.dtype._kind == "float" else x.device._context.default_float)
 
 
 def _leaders(parts: Sequence[Tensor]) -> list[Device]:

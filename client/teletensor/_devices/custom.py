@@ -86,7 +86,7 @@ class CustomDevice(Device, Block):
     def summarize(self, value: Any) -> str:
         """What `repr` shows of a tensor."""
         plain = self.copy_from(value, None)._handle
-        return self._context._summarize(plain)
+        return self._context.summarize(plain)
 
     def tensor(self, value: Any, dtype: Any, shape: Sequence[int | None] | None = None) -> Tensor:
         """A tensor on this device that stands for `value`."""
@@ -115,7 +115,7 @@ class CustomDevice(Device, Block):
 
     def _join(self, context: Backend) -> None:
         space = context.host_device.address_space
-        context._adopt(self, f"{space}/device:{self._type}:{1000 + next(_ordinals)}")
+        context.adopt(self, f"{space}/device:{self._type}:{1000 + next(_ordinals)}")
 
     def _execute(
         self, executor: Any, signature: Signature, inputs: Sequence[Handle], shapes: Sequence[Shape]

@@ -5,21 +5,31 @@ from typing import Any, Self
 
 from teletensor._array.variable import Variable, variable_of
 from teletensor._core.device import Device
-from teletensor._core.dispatch import VariableHandle, resolve
-from teletensor._core.handle import new_local_ref
+from teletensor._core.dispatch import VariableHandle
+from teletensor._core.handle import Handle, new_local_ref
+from teletensor._core.placement import resolve
 from teletensor._core.scope import current_scope
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._devices.parallel import ParallelDevice
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 
-class _Chooser:
-    def __init__(self, parts: list[VariableHandle], ref: int) -> None:
+class _PackedHandle(VariableHandle):
+    """Stands for whichever of several variables is where an op runs."""
+
+    __slots__ = ("_parallel", "_parts")
+    follows_op = True
+
+    def __init__(self, parts: list[VariableHandle]) -> None:
+        super().__init__(parts[0].resource, parts[0].read)
+        self.ref = new_local_ref()
         self._parts = parts
-        self._ref = ref
         self._parallel: dict[Device, VariableHandle] = {}
 
-    def __call__(self, where: Device | str | None) -> VariableHandle:
+    def current(self) -> Handle:
+        return self.part_for(current_scope().device).current()
+
+    def part_for(self, where: Device | str | None) -> VariableHandle:
         first = self._parts[0]
         if where is None:
             return first
@@ -39,34 +49,33 @@ class _Chooser:
 
     def _on_parallel(self, device: ParallelDevice) -> VariableHandle:
         if device not in self._parallel:
-            parts = [self(each).resource for each in device.devices]
+            parts = [self.part_for(each).resource for each in device.devices]
             resource = device._resource(parts, parts[0].variable)
-            resource.ref = self._ref  # So that a tape takes it for the packed variable.
+            resource.ref = self.ref  # So that a tape takes it for the packed variable.
             self._parallel[device] = VariableHandle(resource, self._parts[0].read)
         return self._parallel[device]
 
 
 class _PackedVariable(Variable):
     __slots__ = ()
+    _stand_in: _PackedHandle
 
     @property
     def _resource(self) -> Tensor:
-        assert self._stand_in.choose is not None
-        return wrap(self._stand_in.choose(current_scope().device).resource)
+        return wrap(self._stand_in.part_for(current_scope().device).resource)
 
-    def _here(self, what: str, value: object) -> Any:
+    def _update_target(self, what: str, value: object) -> Any:
         beside = value.device if isinstance(value, Tensor) and value.device._runs_ops else None
         where = current_scope().device or beside
         if where is None:
             raise InvalidArgumentError(
                 f"{what}: say which component of the packed variable, with tt.device"
             )
-        assert self._stand_in.choose is not None
-        resource = self._stand_in.choose(where).resource
+        resource = self._stand_in.part_for(where).resource
         return variable_of(resource, resource.variable)
 
     def _update(self, name: str, kernel: str, value: Any, **attrs: Any) -> Self:
-        self._here(name, value)._update(name, kernel, value, **attrs)
+        self._update_target(name, value)._update(name, kernel, value, **attrs)
         return self
 
 
@@ -85,9 +94,6 @@ def pack(variables: Sequence[Variable]) -> Variable:
         raise InvalidArgumentError(f"pack: the variables' dtypes or shapes differ: {kinds}")
     if len({each.device for each in variables}) < len(variables):
         raise InvalidArgumentError("pack: two of the variables are on one device")
-    first = variables[0]._stand_in
     packed = object.__new__(_PackedVariable)
-    packed._stand_in = handle = VariableHandle(first.resource, first.read)
-    handle.ref = new_local_ref()
-    handle.choose = _Chooser([each._stand_in for each in variables], handle.ref)
+    packed._stand_in = _PackedHandle([each._stand_in for each in variables])
     return packed

@@ -11,8 +11,9 @@ from teletensor._array.rules.ops import ints, known_shape, ops
 from teletensor._array.rules.shapes import read_axis
 from teletensor._autodiff.rules import ForwardOp
 from teletensor._core.device import Device
-from teletensor._core.dispatch import dispatch, resolve
+from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Constant, Handle, Shape, Symbol, VariableInfo
+from teletensor._core.placement import resolve
 from teletensor._core.scope import DeviceScope
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, copy_signature, move, wrap
@@ -112,7 +113,7 @@ class ParallelDevice(CustomDevice):
 
     def summarize(self, value: Any) -> str:
         pairs = zip(self._components, value, strict=True)
-        rows = (f'"{device}": {self._context._summarize(part)}' for device, part in pairs)
+        rows = (f'"{device}": {self._context.summarize(part)}' for device, part in pairs)
         return "{" + ",\n        ".join(rows) + "}"
 
     def _execute(

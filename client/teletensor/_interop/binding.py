@@ -1,8 +1,6 @@
 """Matching a call's arguments to one of the traces that a SavedModel has of a function."""
 
-from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +8,7 @@ import numpy as np
 from teletensor._array.rules.shapes import incompatible
 from teletensor._core.convert import fits, to_array
 from teletensor._core.handle import Handle, Shape, literal
+from teletensor._core.nest_json import decode_nest
 from teletensor._core.opdefs import suggestion
 from teletensor._core.tensor import Tensor
 from teletensor._interop.calls import RemoteFunction
@@ -28,24 +27,9 @@ def spec_text(code: int, dims: list[int | None] | None) -> str:
     return f"{dtype} {'of any shape' if shape is None else shape}"
 
 
-@lru_cache
-def _named_tuple(*fields: str) -> Any:
-    return namedtuple("Result", fields, rename=True)
-
-
-def _build(part: Any, tensor: Callable[[list[Any]], Any]) -> Any:
-    match part:
-        case {"dict": items}:
-            return {key: _build(item, tensor) for key, item in items}
-        case {"list": items}:
-            return [_build(item, tensor) for item in items]
-        case {"tuple": items, "fields": fields}:
-            return _named_tuple(*fields)(*(_build(item, tensor) for item in items))
-        case {"tuple": items}:
-            return tuple(_build(item, tensor) for item in items)
-        case {"tensor": about}:
-            return tensor(about)
-    return part["value"]
+def _build(form: Any, tensor: Callable[[list[Any]], Any]) -> Any:
+    """The nest that a worker has described, whose leaves are tensors and fixed values."""
+    return decode_nest(form, lambda x: tensor(x["tensor"]) if "tensor" in x else x["value"])
 
 
 class _Unquoted(str):

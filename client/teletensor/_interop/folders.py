@@ -43,4 +43,4 @@ class WorkerFolder:
                     device, "Folder.Read", [self.handle], name=name, offset=file.tell()
                 )
                 piece = pick(device, bundle, 0, dtypes.uint8, (size,))
-                file.write(device._context._fetch([piece])[0].data)
+                file.write(device._context.fetch([piece])[0].data)

@@ -14,7 +14,7 @@ from teletensor._core.tensor import Tensor
 from teletensor._formats.arrays import UNNAMED, Entry, Unreadable
 from teletensor._interop.names import named_leaves
 from teletensor._interop.optimizer_states import StoredState
-from teletensor._interop.paths import PathLike, path_text, refuse_tracing
+from teletensor._interop.paths import PathLike, check_immediate, path_text
 from teletensor._interop.readers import CheckpointReader
 from teletensor._wire.errors import AbortedError, InvalidArgumentError
 
@@ -39,7 +39,7 @@ def load(
             missing or differs in shape or dtype, the error names each, and none is assigned.
     """
     text = path_text("load", path, remote)
-    refuse_tracing("load")
+    check_immediate("load")
     targets, states = named_leaves("load", into)
     variables = [each for each in targets.values() if isinstance(each, Variable)]
     if device is None and current_scope().device is None and variables:

@@ -6,7 +6,7 @@ from typing import Any
 from teletensor._array.random import Generator
 from teletensor._autodiff.optimizer_state import State
 from teletensor._autodiff.optimizers import Optimizer
-from teletensor._core.nest_keys import keyed_items
+from teletensor._core.nest import split
 from teletensor._formats.arrays import UNNAMED
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
@@ -29,11 +29,11 @@ def named_leaves(what: str, nest: Any) -> tuple[dict[str, Any], dict[str, State]
 def _walk(what: str, part: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
     if isinstance(part, Optimizer | Generator):
         part = part.state
-    if (items := keyed_items(part)) is None:
+    if (level := split(part)) is None:
         yield from [(path, part)] * (part is not None)
         return
     yield from [(path, part)] * isinstance(part, State)
-    for key, item in items:
+    for key, item in level.keyed():
         if not isinstance(key, str | int):
             raise InvalidTypeError(f"{what}: a dict's keys must be strings or ints, not {key!r}")
         yield from _walk(what, item, (*path, str(key)))

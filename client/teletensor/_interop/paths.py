@@ -7,7 +7,7 @@ from pathlib import PureWindowsPath
 
 from teletensor._array.rules.conversion import target_device
 from teletensor._core.device import Device
-from teletensor._core.scope import current_scope
+from teletensor._core.dispatch import current_handler
 from teletensor._formats.connections import is_uri
 from teletensor._formats.locations import LocalLocation, Location
 from teletensor._formats.uris import uri_location
@@ -46,7 +46,6 @@ def worker_device(device: Device | str | None) -> RemoteDevice:
     raise InvalidArgumentError(f"{target} is not a worker's device")
 
 
-def refuse_tracing(what: str) -> None:
-    handler = current_scope().handler
-    if handler is not None and handler.tracing:
-        raise InvalidArgumentError(f"{what} cannot be used inside a traced function")
+def check_immediate(what: str) -> None:
+    """Raises if `what` would happen now while the ops around it are put off, as in a trace."""
+    current_handler().check_immediate(f"{what} cannot be used inside a traced function")

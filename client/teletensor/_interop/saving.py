@@ -5,8 +5,8 @@ from typing import Any
 
 from teletensor._core.convert import to_array
 from teletensor._core.device import Device
-from teletensor._core.dispatch import place
 from teletensor._core.handle import Handle
+from teletensor._core.placement import place
 from teletensor._core.scope import contexts, current_scope, scoped
 from teletensor._core.tensor import Tensor, move, wrap
 from teletensor._formats.array_io import save_arrays
@@ -19,9 +19,9 @@ from teletensor._interop.names import named_leaves
 from teletensor._interop.optimizer_states import tensors_beside
 from teletensor._interop.paths import (
     PathLike,
+    check_immediate,
     own_location,
     path_text,
-    refuse_tracing,
     worker_device,
 )
 from teletensor._remote.cluster.context import Context
@@ -42,7 +42,7 @@ def save(path: PathLike, nest: Any, remote: bool = False) -> None:
             largest tensor. Then no tensor passes through this process.
     """
     text = path_text("save", path, remote)
-    refuse_tracing("save")
+    check_immediate("save")
     with scoped(handler=None):
         handles = {name: _handle(name, leaf) for name, leaf in _to_write(nest).items()}
         if not handles:
@@ -83,7 +83,7 @@ def _to_write(nest: Any) -> dict[str, Any]:
 def _handle(name: str, leaf: Any) -> Handle:
     if not isinstance(leaf, Tensor):
         try:
-            default_float = contexts.open[-1]._default_float if contexts.open else dtypes.float32
+            default_float = contexts.open[-1].default_float if contexts.open else dtypes.float32
             array, dtype = to_array(leaf, None, default_float)
         except Error as error:
             raise type(error)(f"save: {name!r}: {error}") from None
@@ -117,7 +117,7 @@ def _fetch(handles: Any) -> Iterator[Array]:
     for handle in [*handles, None]:
         if group and (handle is None or handle.device is not group[0].device or size > PIECE_BYTES):
             device = group[0].device
-            arrays: Any = device._context._fetch(group) if device else [x.value for x in group]
+            arrays: Any = device._context.fetch(group) if device else [x.value for x in group]
             group, size = [], 0
             while arrays:
                 yield arrays.pop(0)

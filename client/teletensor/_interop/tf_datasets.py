@@ -13,7 +13,7 @@ from teletensor._core.raw_ops import find
 from teletensor._core.scope import scoped
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._interop.folders import put_bytes
-from teletensor._interop.paths import refuse_tracing
+from teletensor._interop.paths import check_immediate
 from teletensor._remote.cluster.requests import ask, pick
 from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._wire import dtypes
@@ -66,7 +66,7 @@ class RemoteDataset:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        refuse_tracing("a dataset")
+        check_immediate("a dataset")
         iterator = self._run("AnonymousIteratorV3", **self._attrs)
         self._run("MakeIterator", dataset=self._dataset, iterator=iterator)
         optional, present = self._ask_for_next(iterator)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from teletensor._core.device import Device
+from teletensor._core.dispatch import current_handler
 from teletensor._core.handle import Handle
-from teletensor._core.scope import current_scope
 from teletensor._remote.cluster.requests import ask_all
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
@@ -24,9 +24,7 @@ def call_all(
     devices: Sequence[Device], verb: str, inputs: Sequence[Handle] = (), **request: Any
 ) -> list[tuple[Any, Handle]]:
     """Each worker's answer, and a handle to the tensors that came with it."""
-    handler = current_scope().handler
-    if handler is not None and handler.tracing:
-        raise InvalidArgumentError("what clients share cannot be used inside a traced function")
+    current_handler().check_immediate("what clients share cannot be used inside a traced function")
     return ask_all(devices, f"Shared.{verb}", inputs, **request)
 
 

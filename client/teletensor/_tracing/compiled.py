@@ -3,13 +3,12 @@
 import itertools
 import weakref
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from teletensor._core.device import Device
-from teletensor._core.dispatch import dispatch
+from teletensor._core.dispatch import current_handler, dispatch
 from teletensor._core.handle import Handle, Shape
-from teletensor._core.scope import current_scope
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import move
 from teletensor._tracing.program import Program, free_handles
@@ -41,8 +40,11 @@ class Compiled:
         self._jit_compile = jit_compile
 
     def __call__(self, values: Sequence[Handle]) -> list[Handle]:
-        if current_scope().handler is not None:
-            return self.program.replay(values)
+        return current_handler().call(
+            partial(self._call_whole, values), partial(self.program.replay, values)
+        )
+
+    def _call_whole(self, values: Sequence[Handle]) -> list[Handle]:
         known = dict(zip(self.program.arguments, values, strict=True))
         for part, device, signature, shapes, moved in self._segments:
             inputs = [known.get(each, each) for each in part.arguments]
@@ -91,7 +93,7 @@ class Compiled:
         signature = call_signature(
             graph.SerializeToString(), inputs, outputs, effect=part.has_effect
         )
-        weakref.finalize(self, device._context._drop, signature).atexit = False
+        weakref.finalize(self, device._context.drop, signature).atexit = False
         return signature
 
 

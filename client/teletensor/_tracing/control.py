@@ -7,9 +7,10 @@ from teletensor._array.rearranging import reshape
 from teletensor._array.rules.conversion import as_tensor
 from teletensor._array.rules.ops import cast, known_shape
 from teletensor._array.rules.shapes import common_shape, differ, incompatible
-from teletensor._core.dispatch import dispatch, place
+from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Handle
-from teletensor._core.nest import aligned, leaves, map_leaves
+from teletensor._core.nest import aligned, leaves, map_leaves, split
+from teletensor._core.placement import place
 from teletensor._core.scope import current_scope, scoped
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, snapshot, wrap
@@ -31,12 +32,14 @@ def _predicate(name: str, value: Any) -> Tensor:
 
 
 def form_of(nest: Any) -> Any:
-    """The nest's structure. Lists and tuples count as the same."""
-    if isinstance(nest, list | tuple):
-        return [form_of(item) for item in nest]
-    if isinstance(nest, dict):
-        return {key: form_of(item) for key, item in nest.items()}
-    return None if nest is None else len(leaves(nest))
+    """The nest's structure, for comparing and printing. Lists and tuples count as the same."""
+    if (level := split(nest)) is None:
+        return None if nest is None else 1
+    if level.keys is None or isinstance(nest, tuple):
+        form: Any = [form_of(item) for item in level.items]
+    else:
+        form = {key: form_of(item) for key, item in level.keyed()}
+    return form if level.static is None else (form, level.static)
 
 
 def _values(nest: Any) -> list[Tensor]:

@@ -9,11 +9,11 @@ from teletensor._array.rules.promotion import widened
 from teletensor._array.variable import value_of
 from teletensor._autodiff.rules import ForwardOp, is_differentiable, with_gradient
 from teletensor._autodiff.tape import GradientTape
+from teletensor._core.dispatch import current_handler
 from teletensor._core.handle import Handle
-from teletensor._core.scope import current_scope
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._tracing.program import Program
-from teletensor._tracing.trace import Trace
+from teletensor._tracing.trace import current_trace
 from teletensor._wire import dtypes
 from teletensor._wire.errors import UnimplementedError
 
@@ -24,7 +24,7 @@ def _positions(tensors: Sequence[Tensor]) -> list[int]:
 
 def as_of_now(captures: Sequence[Handle]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
     """A function that replaces the variables among the last of some inputs by their values now."""
-    taped = not isinstance(current_scope().handler, Trace)
+    taped = current_handler() is not current_trace()  # Only a tape can stand inside the trace.
     values = [wrap(value_of(x)) if taped and hasattr(x, "variable") else None for x in captures]
 
     def replace(inputs: Sequence[Tensor]) -> list[Tensor]:

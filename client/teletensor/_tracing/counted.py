@@ -22,8 +22,9 @@ from teletensor._array.slicing import Span, gathered, sliced
 from teletensor._array.updates import scattered
 from teletensor._core import formulas
 from teletensor._core.device import Device
-from teletensor._core.dispatch import dispatch, place
+from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Handle
+from teletensor._core.placement import place
 from teletensor._core.scope import current_scope, scoped
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, snapshot, wrap

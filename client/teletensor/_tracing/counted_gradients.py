@@ -20,9 +20,10 @@ from teletensor._array.slicing import slice_updated
 from teletensor._autodiff.rules import ForwardOp, is_differentiable
 from teletensor._autodiff.tape import GradientTape
 from teletensor._core.device import Device
-from teletensor._core.dispatch import Handler
+from teletensor._core.dispatch import current_handler
 from teletensor._core.handle import Handle, Shape
-from teletensor._core.scope import current_scope, scoped
+from teletensor._core.handler import Handler
+from teletensor._core.scope import scoped
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._tracing.control_gradients import as_of_now, check_repeatable
@@ -62,7 +63,7 @@ class _PartReads(Handler):
     """Makes the parts that are read from `wholes` into sources of their own for `tape`."""
 
     def __init__(self, tape: GradientTape, wholes: Tensors) -> None:
-        super().__init__(current_scope().handler)
+        super().__init__(current_handler())
         self.reads: list[_Read] = []
         self._tape, self._wholes = tape, {each._handle for each in wholes}
 
@@ -83,7 +84,8 @@ class _PartReads(Handler):
 
     def _takes_part(self, signature: Signature, inputs: Sequence[Handle]) -> bool:
         if signature.op == "StridedSlice":
-            return not self.for_xla and bool(inputs[0].shape)  # XLA takes no steps in a write.
+            # XLA takes no steps in a write.
+            return not self.lowering.for_xla and bool(inputs[0].shape)
         if signature.op not in ("GatherNd", "GatherV2") or inputs[1].shape is None:
             return False
         if signature.op == "GatherNd":

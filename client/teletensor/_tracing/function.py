@@ -1,12 +1,11 @@
 """`tt.function`."""
 
-import dataclasses
 import functools
 import inspect
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from teletensor._array.variable import Variable
 from teletensor._core.callers import warn
 from teletensor._core.device import Device
 from teletensor._core.handle import Handle, Shape, Symbol
-from teletensor._core.nest import map_leaves
+from teletensor._core.nest import Structure, flatten, map_leaves, split
 from teletensor._core.scope import current_scope, default_context, scoped
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._tracing.compiled import Compiled
@@ -59,16 +58,12 @@ def _describe(value: Any, handles: list[Handle]) -> Any:
         tensor = value if isinstance(value, Tensor) else asarray(value)
         handle = tensor._handle
         if handle.shape is None:  # Too little to trace with, so this is worth a wait.
-            tensor.device._context._learn_shape(handle)
+            tensor.device._context.learn_shape(handle)
         handles.append(handle)
         return handle.dtype._code, handle.shape and len(handle.shape), id(handle.device)
-    if isinstance(value, list | tuple | deque):
-        return type(value), *[_describe(item, handles) for item in value]
-    if isinstance(value, Mapping):
-        return type(value), *[(key, _describe(item, handles)) for key, item in value.items()]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
-        return type(value), _describe(fields, handles)
+    if (level := split(value)) is not None:
+        static = None if level.static is None else _describe(level.static, handles)
+        return type(value), level.keys, static, *[_describe(item, handles) for item in level.items]
     if isinstance(value, float):
         return value.hex()  # It tells -0.0 from 0.0, and NaN equals itself.
     return type(value), value if getattr(value, "__hash__", None) else _Identity(value)
@@ -82,7 +77,8 @@ class _Key(NamedTuple):
 
 class _Traced(NamedTuple):
     compiled: Compiled
-    results: Any
+    structure: Structure  # Of its results.
+    results: list[Any]  # Their leaves, with a `_Place` for each tensor.
     context: Any
     captured: list[Handle]
     names: list[tuple[Device, str]]  # The devices that it runs on, as they were called.
@@ -91,8 +87,8 @@ class _Traced(NamedTuple):
     def usable(self) -> bool:
         """Only tracing can replace a constant that a worker has lost, or a device that has gone."""
         context = self.context
-        return not context._has_lost or not (
-            any(map(context._is_lost, self.captured))
+        return not context.has_lost or not (
+            any(map(context.is_lost, self.captured))
             or any(device._removed or str(device) != name for device, name in self.names)
         )
 
@@ -148,13 +144,15 @@ class Function:
             bound = inspect.signature(target).bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
         handles: list[Handle] = []
-        described = _describe((args, kwargs), handles)
+        # Apart, since most calls have no keywords and each container costs a microsecond.
+        described = [_describe(each, handles) for each in args]
+        keywords = _describe(kwargs, handles) if kwargs else None
         context = handles[0].device._context if handles and handles[0].device else default_context()
-        kind = described, current_scope().device, goes_to_xla()
+        kind = *described, keywords, current_scope().device, goes_to_xla()
 
         def find(with_sizes: bool) -> _Traced:
             for handle in _of_unknown_size(handles) if with_sizes else ():
-                context._learn_shape(handle)
+                context.learn_shape(handle)
             key = _Key(kind, tuple([each.shape for each in handles]), context)
             return self._find(target, traces, key, (args, kwargs), handles)
 
@@ -167,9 +165,8 @@ class Function:
             traced = find(with_sizes=True)
             self._needs_sizes = True
         made = traced.compiled(handles)
-        return map_leaves(
-            lambda x: wrap(made[x.position]) if isinstance(x, _Place) else x, traced.results
-        )
+        results = [wrap(made[x.position]) if type(x) is _Place else x for x in traced.results]
+        return traced.structure.fill(iter(results))
 
     def _find(
         self,
@@ -238,14 +235,15 @@ class Function:
 
         args, kwargs = map_leaves(symbolic, inputs)
         with scoped(handler=trace, context=context):
-            structure = map_leaves(place, target(*args, **kwargs))
+            returned, structure = flatten(target(*args, **kwargs))
+            returned = list(map(place, returned))
         warn_of_lost_writes(getattr(self, "__name__", repr(target)), trace, results)
         program = Program(arguments, trace.nodes, results)
         compiled = Compiled(program, jit_compile=self._jit_compile)
         captured = free_handles(trace.nodes, results, arguments)
         names = [(device, str(device)) for device in program.devices]
-        traced = _Traced(compiled, structure, context, captured, names)
-        for old in [each for each, value in traces.items() if value.context._closed] + list(traces)[
+        traced = _Traced(compiled, structure, returned, context, captured, names)
+        for old in [each for each, value in traces.items() if value.context.closed] + list(traces)[
             :-_MAX_TRACES
         ]:
             traces.pop(old, None)

@@ -73,7 +73,7 @@ class Graph(Block):
     ) -> Tensor:
         """An input, which `run` is fed. None stands for an unknown size, or an unknown rank."""
         device = target_device(None)
-        kinds = device._context._catalog["Placeholder"].attrs
+        kinds = device._context.catalog["Placeholder"].attrs
         attrs: Any = {
             key: read_attr("placeholder", kinds[key], each)
             for key, each in (("dtype", dtype), ("shape", shape))
@@ -201,10 +201,10 @@ class Graph(Block):
         captures = free_handles(nodes, ())
         with scoped(handler=None):
             current = [value_of(each) if hasattr(each, "variable") else each for each in captures]
-            values = zip(captures, current, context._fetch(current), strict=True)
+            values = zip(captures, current, context.fetch(current), strict=True)
             frozen = {each: Handle(None, now.dtype, value) for each, now, value in values}
         program = Program((), [_frozen_node(node, frozen) for node in nodes], ())
-        return context._analyze(pb.GraphTask(to_graph_def=program.message(named=True))).value.data
+        return context.analyze(pb.GraphTask(to_graph_def=program.message(named=True))).value.data
 
     @classmethod
     def from_graph_def(cls, graph_def: Any) -> "Graph":
@@ -218,11 +218,11 @@ class Graph(Block):
         graph, device = cls(), target_device(None)
         context = device._context
         values: list[Handle] = []
-        for node in context._analyze(pb.GraphTask(from_graph_def=bytes(graph_def))).graph.nodes:
+        for node in context.analyze(pb.GraphTask(from_graph_def=bytes(graph_def))).graph.nodes:
             inputs = [values[number] for number in node.inputs]
             shapes = [decode_shape(each.shape) for each in node.outputs]
             values += graph._trace.add(
-                context._catalog.signature(node), inputs, shapes, device, node.name
+                context.catalog.signature(node), inputs, shapes, device, node.name
             ).outputs
         return graph
 

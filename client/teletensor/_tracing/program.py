@@ -8,9 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from teletensor._core.device import Device
-from teletensor._core.dispatch import Handler, dispatch
+from teletensor._core.dispatch import current_handler, dispatch
 from teletensor._core.handle import Constant, Handle, Shape
-from teletensor._core.scope import DeviceScope, current_scope, scoped
+from teletensor._core.handler import Handler
+from teletensor._core.scope import DeviceScope, scoped
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._tracing.trace import Node, replayed_site
@@ -182,7 +183,7 @@ def replay_node(node: Node, inputs: list[Handle], known: dict[Handle, Handle]) -
 
 
 class _Substituting(Handler):
-    def __init__(self, outer: Handler | None, known: dict[Handle, Handle]) -> None:
+    def __init__(self, outer: Handler, known: dict[Handle, Handle]) -> None:
         super().__init__(outer)
         self._known = known
 
@@ -202,7 +203,7 @@ def _substituted(rule: Callable[..., Any], known: dict[Handle, Handle]) -> Calla
     """A custom gradient closes over traced tensors, and must get this replay's values for them."""
 
     def gradient(*args: Any) -> list[Any]:
-        with scoped(handler=_Substituting(current_scope().handler, known)):
+        with scoped(handler=_Substituting(current_handler(), known)):
             found = rule(*args)
         return [
             wrap(known.get(x._handle, x._handle)) if isinstance(x, Tensor) else x for x in found

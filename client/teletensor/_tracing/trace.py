@@ -1,7 +1,7 @@
 """The handler that notes ops in place of running them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,8 +9,10 @@ from typing import NamedTuple
 from teletensor._core import formulas
 from teletensor._core.callers import program_frame
 from teletensor._core.device import Device
-from teletensor._core.dispatch import Handler, place
+from teletensor._core.dispatch import EAGER, current_handler
 from teletensor._core.handle import SMALL_BYTES, Constant, Handle, Shape, Symbol, new_local_ref
+from teletensor._core.handler import Handler, Lowering
+from teletensor._core.placement import place
 from teletensor._core.scope import current_scope
 from teletensor._core.signature import Signature
 from teletensor._remote.link.ids import new_id
@@ -45,9 +47,9 @@ class Trace(Handler):
         self, parent: "Trace | None" = None, *, strict: bool = False, for_xla: bool = False
     ) -> None:
         """With `strict`, a raw op whose shapes do not fit raises here and not when it runs."""
-        super().__init__(None)
-        self.tracing = True
-        self.for_xla = for_xla or (parent is not None and parent.for_xla)
+        super().__init__(EAGER)  # It keeps every op. Only requests go on, and so run just once.
+        for_xla = for_xla or (parent is not None and parent.lowering.for_xla)
+        self.lowering = Lowering(differentiable=True, as_function=True, for_xla=for_xla)
         self.nodes: list[Node] = []
         self.argument_writes: list[ArgumentWrite] = []
         self._argument_values: set[Handle] = set()  # As they came, and after each write.
@@ -72,7 +74,7 @@ class Trace(Handler):
         shapes: Sequence[Shape],
         device: Device | str | None,
     ) -> Sequence[Handle]:
-        target = place(signature.op, inputs, device)
+        target = place(signature.op, inputs, device, is_driven=signature.driver is not None)
         if (
             None in shapes
             and not (signature.driver or is_native(signature.op))
@@ -97,7 +99,19 @@ class Trace(Handler):
                 "variable, or a .copy()"
             )
 
-    def note_write(self, old: Handle, new: Handle, part: Handle) -> None:
+    def check_immediate(self, complaint: str) -> None:
+        raise InvalidArgumentError(complaint)
+
+    def could_write_under(self, view: Handle, base: Handle) -> bool:
+        return self.may_update_view(view, base)  # A function writes to any tensor in place.
+
+    def may_update_view(self, view: Handle, base: Handle) -> bool:
+        # A trace that merely reads a real view must not leave a symbol in it.
+        return isinstance(view, Symbol) or isinstance(base, Symbol)
+
+    def finish_write(
+        self, old: Handle, new: Handle, part: Handle, free_old_views: Callable[[], None]
+    ) -> None:
         if old in self._argument_values:
             self._argument_values.add(new)
             frame = program_frame(1)
@@ -184,12 +198,15 @@ def _ask_shapes(signature: Signature, inputs: Sequence[Handle], device: Device) 
         for x in inputs
     ]
     graph = graphs.one_op(nodes, signature.op, signature.message.attrs)
-    answer = device._context._analyze(pb.GraphTask(infer_shapes=graph))
+    answer = device._context.analyze(pb.GraphTask(infer_shapes=graph))
     return [decode_shape(each.shape) for each in answer.graph.nodes[0].outputs]
 
 
 def current_trace() -> Trace | None:
-    handler = current_scope().handler
-    while handler is not None and not isinstance(handler, Trace):
+    """The innermost trace, for the function, branch or loop that is to be traced inside it."""
+    handler = current_handler()
+    while not isinstance(handler, Trace):
+        if handler is EAGER:
+            return None
         handler = handler.outer
     return handler

@@ -49,7 +49,7 @@ class _Function:
 
     def _run(self, inputs: list[Tensor], dtype: DType) -> Tensor:
         if self._floating and dtype._kind in ("bool", "int", "uint"):
-            dtype = context_of(*inputs)._default_float
+            dtype = context_of(*inputs).default_float
         kernel = self._kernels.get(dtype.name) or self._kernels.get(dtype._kind)
         if kernel is None:
             kinds = [key.rstrip("0123456789").replace("bfloat", "float") for key in self._kernels]

@@ -8,8 +8,8 @@ from teletensor._array.rules.ops import cast, context_of, known_shape, op
 from teletensor._array.rules.promotion import operands
 from teletensor._core.convert import leaf_types, to_array
 from teletensor._core.device import Device
-from teletensor._core.dispatch import resolve
 from teletensor._core.nest import leaves
+from teletensor._core.placement import resolve
 from teletensor._core.scope import current_scope, default_context, scoped
 from teletensor._core.tensor import Tensor, as_array, move, wrap
 from teletensor._wire.dtypes import DType, as_dtype
@@ -42,7 +42,7 @@ def asarray(
         if copy is False:
             raise CopyNeededError("asarray: data cannot reach a device without a copy")
         target = target_device(device)
-        array, wanted = to_array(data, wanted, target._context._default_float)
+        array, wanted = to_array(data, wanted, target._context.default_float)
         made = wrap(target._put(current_scope().executor, array, wanted))
         return as_array(keeping_order(made, array))
     result = converted("asarray", data, wanted, device)

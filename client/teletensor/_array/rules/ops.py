@@ -10,10 +10,11 @@ import numpy as np
 from teletensor._array.rules import layouts
 from teletensor._core.attr_values import read_attr
 from teletensor._core.device import Backend, Device
-from teletensor._core.dispatch import VariableHandle, dispatch, place
+from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Constant, Handle, Shape, literal
 from teletensor._core.nest import map_leaves
 from teletensor._core.opdefs import InputCodes, bind
+from teletensor._core.placement import place
 from teletensor._core.raw_ops import current_catalog
 from teletensor._core.scope import DeviceScope, current_scope, default_context
 from teletensor._core.signature import Signature
@@ -126,7 +127,7 @@ def beside(name: str, *tensors: Tensor) -> AbstractContextManager[None]:
     for handle in handles:
         if handle.device is not home:
             home = None
-    is_usual = home is not None and home._has_array_ops and type(handles[0]) is not VariableHandle
+    is_usual = home is not None and home._has_array_ops and not handles[0].is_variable
     return DeviceScope(home if is_usual else place(name, handles, wanted))
 
 

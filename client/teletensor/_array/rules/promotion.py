@@ -71,7 +71,7 @@ def check_numeric(name: str, dtype: DType, *, real: bool = False) -> None:
 def inexact(name: str, x: Tensor, *, real: bool = False) -> Tensor:
     """`x`, with integers and booleans as the default float."""
     check_numeric(name, x.dtype, real=real)
-    return x if x.dtype._kind in ("float", "complex") else cast(x, context_of(x)._default_float)
+    return x if x.dtype._kind in ("float", "complex") else cast(x, context_of(x).default_float)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ def for_statistics(name: str, x: Tensor, *, real: bool = False) -> tuple[Tensor,
     check_numeric(name, x.dtype, real=real)
     if x.dtype._kind in ("float", "complex"):
         return widened(x), x.dtype
-    result = context_of(x)._default_float
+    result = context_of(x).default_float
     is_wide = x.dtype.itemsize > 2 or result is dtypes.float64
     return cast(x, dtypes.float64 if is_wide else dtypes.float32), result
 
@@ -146,7 +146,7 @@ def operands(name: str, *values: Any) -> tuple[list[Tensor], DType]:
     """`values` as tensors, and the dtype that they meet in. They are not cast to it."""
     if all(isinstance(value, Tensor) for value in values):
         return list(values), promote(name, *(value.dtype for value in values))
-    default_float = context_of(*values)._default_float
+    default_float = context_of(*values).default_float
 
     def convert(value: Any, dtype: DType | None) -> Tensor:
         if isinstance(value, Tensor):

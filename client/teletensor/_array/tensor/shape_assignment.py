@@ -8,7 +8,7 @@ from teletensor._array.rules.ops import known_shape, op
 from teletensor._array.rules.sizes import shape_vector
 from teletensor._array.views import Cut, View, _Path, base_of, views_of
 from teletensor._array.writes import writer_of
-from teletensor._core.dispatch import VariableHandle
+from teletensor._core.dispatch import current_handler
 from teletensor._core.scope import DeviceScope, current_scope
 from teletensor._core.tensor import Tensor, as_array, move
 from teletensor._wire.errors import CopyNeededError, FixedShapeError
@@ -16,10 +16,9 @@ from teletensor._wire.errors import CopyNeededError, FixedShapeError
 
 def set_shape(x: Tensor, shape: Any) -> None:
     """Gives `x` another shape, if NumPy could do that without a copy."""
-    if type(x._handle) is VariableHandle:
+    if x._handle.is_variable:
         raise FixedShapeError("a variable's shape cannot be assigned: use x.reshape(shape)")
-    if (handler := current_scope().handler) is not None:
-        handler.check_write(base_of(x)._handle)
+    current_handler().check_write(base_of(x)._handle)
     home = x.device if x.device._runs_ops else current_scope().device
     with writer_of(base_of(x)).lock, DeviceScope(home):
         try:

@@ -14,10 +14,10 @@ from typing import Any, ClassVar, Self
 
 from teletensor._core.callers import warn
 from teletensor._core.device import Device
-from teletensor._core.dispatch import resolve
 from teletensor._core.handle import Handle
 from teletensor._core.notebook import html_table
 from teletensor._core.opdefs import Catalog
+from teletensor._core.placement import resolve
 from teletensor._core.scope import contexts, current_scope, scoped
 from teletensor._core.signature import Signature
 from teletensor._remote.cluster.members import Members
@@ -89,8 +89,8 @@ class Context:
     _make_sharing: ClassVar[Callable[["Context"], Any]]  # The package `_sharing` sets it.
 
     def __init__(self, opened: Sequence[Opened], catalog: Catalog, options: Options) -> None:
-        self._catalog = Catalog.latest = catalog
-        self._default_float = options.default_float
+        self.catalog = Catalog.latest = catalog
+        self.default_float = options.default_float
         self._placement = options.placement
         self._waits = Waits(options.reconnect_timeout)
         self._copies = Copies()
@@ -98,7 +98,7 @@ class Context:
         self._spare_executors: list[Executor] = []
         self._known_lost: set[Worker] = set()
         self._futures = Futures()
-        self._warned_of_fetch = False
+        self.warned_of_fetch = False
         self._closed: Callable[[], Error] | None = None
         self._closing = threading.RLock()
         self._on_close: list[Callable[[], None]] = []
@@ -349,16 +349,25 @@ class Context:
         return html_table(("device", "address", "state", ""), rows, text=totals)
 
     @property
-    def _has_lost(self) -> bool:
+    def has_lost(self) -> bool:
         return self._listener.any_lost or self._members.changed
 
-    def _is_lost(self, handle: Handle) -> bool:
+    def is_lost(self, handle: Handle) -> bool:
         if not isinstance(handle, RemoteHandle):
             return handle.device is not None and any(
-                map(self._is_lost, handle.device._parts(handle))
+                map(self.is_lost, handle.device._parts(handle))
             )
         loss = handle.device._link.loss
         return handle.device._removed or (loss is not None and loss.took(handle.ref))
+
+    @property
+    def closed(self) -> bool:
+        return self._closed is not None
+
+    def settle(self, timeout: float | None = None) -> float | None:
+        from teletensor._remote.cluster.requests import settle
+
+        return settle(self, timeout)
 
     def _check_open(self) -> None:
         if self._closed is not None:
@@ -377,10 +386,10 @@ class Context:
     def _devices(self) -> list[RemoteDevice]:
         return self._members.devices
 
-    def _find_device(self, name: str) -> Device:
+    def find_device(self, name: str) -> Device:
         return self._members.find(name)
 
-    def _adopt(self, device: Device, name: str) -> None:
+    def adopt(self, device: Device, name: str) -> None:
         self._members.register(device, name, keep=False)
 
     @cached_property
@@ -394,7 +403,7 @@ class Context:
         executor: Executor = current_scope().executor or self._executor
         return executor._lanes_of(self._waits)
 
-    def _fetch(self, handles: Sequence[Handle], timeout: float | None = None) -> list[Array]:
+    def fetch(self, handles: Sequence[Handle], timeout: float | None = None) -> list[Array]:
         self._check_open()
         lanes = self._current_lanes()
         if timeout is None and len(handles) == 1 and type(only := handles[0]) is RemoteHandle:
@@ -405,14 +414,14 @@ class Context:
         fetch.inquiry.wait()
         return fetch.finish()
 
-    def _fetch_async(
+    def fetch_async(
         self, handles: Sequence[Handle], timeout: float | None, then: Callable[[list[Array]], Any]
     ) -> Future[Any]:
         self._check_open()
         fetch = fetching.Fetch(self._waits, self._current_lanes(), _plain(handles), timeout)
         return self._futures.start(fetch, then)
 
-    def _learn_shape(self, handle: Handle) -> None:
+    def learn_shape(self, handle: Handle) -> None:
         if handle.device is not None and handle.device._is_custom:
             handle.device._learn_shape(handle)
         else:
@@ -423,7 +432,7 @@ class Context:
         links = self._waits.links
         return next((link for link in links if not (link.ended or link.down)), links[0])
 
-    def _analyze(self, task: pb.GraphTask) -> pb.Answer:
+    def analyze(self, task: pb.GraphTask) -> pb.Answer:
         if task.ByteSize() > MAX_MESSAGE_BYTES // 2:
             raise InvalidArgumentError(
                 f"the graph takes {task.ByteSize()} bytes; the limit is {MAX_MESSAGE_BYTES // 2}"
@@ -433,17 +442,17 @@ class Context:
             raise decode_error(answer.value.error)
         return answer
 
-    def _analyze_later(self, task: pb.GraphTask, then: Callable[[pb.Answer], None]) -> None:
+    def analyze_later(self, task: pb.GraphTask, then: Callable[[pb.Answer], None]) -> None:
         link, request = self._analyst(), new_id()
         link.requests[request] = then
         link.post(Instruction(pb.ANALYZE, (request,), task=task))
 
-    def _drop(self, signature: Signature) -> None:
+    def drop(self, signature: Signature) -> None:
         """Frees what workers have made of it. A finalizer may call this."""
         for link in self._waits.links:
             link.post(signature)
 
-    def _summarize(self, handle: Handle) -> str:
+    def summarize(self, handle: Handle) -> str:
         if handle.device is not None and handle.device._is_custom:
             return handle.device._summarize(handle)
         return fetching.summary(self._waits, handle)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from teletensor._core.device import Device
+from teletensor._core.dispatch import dispatch_request
 from teletensor._core.handle import Handle, Shape, literal
 from teletensor._core.scope import current_scope
 from teletensor._core.signature import Signature
@@ -47,7 +48,9 @@ def ask_all(
     given = [text(json.dumps(request).encode()), *inputs]
     signature = _signature(op, len(given), (dtypes.string, dtypes.bool))
     try:
-        made = [device._execute(executor, signature, given, [(), ()]) for device in devices]
+        made = [
+            dispatch_request(signature, given, [(), ()], device, executor) for device in devices
+        ]
         fetch = Fetch(context._waits, (), [answer for answer, _ in made], None)
         fetch.inquiry.wait()
         answers = fetch.finish()
@@ -68,9 +71,8 @@ def pick(device: Device, bundle: Handle, number: int, dtype: dtypes.DType, shape
     """One of a bundle's things. A resource is that of an unnamed variable."""
     op = "Bundle.Variable" if dtype is dtypes.resource else "Bundle.Tensor"
     inputs = [bundle, literal(np.array(number, np.int64), dtypes.int64)]
-    return device._execute(current_scope().executor, _signature(op, 2, (dtype,)), inputs, [shape])[
-        0
-    ]
+    signature = _signature(op, 2, (dtype,))
+    return dispatch_request(signature, inputs, [shape], device, current_scope().executor)[0]
 
 
 def settle(context: Context, timeout: float | None = None) -> float | None:

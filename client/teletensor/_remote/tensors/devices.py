@@ -64,7 +64,7 @@ class HostDevice(Device):
                 f"{signature.op}: {self} is the client's own device, which holds data and runs "
                 "no ops; choose one of ctx.devices"
             )
-        return [Handle(self, inputs[0].dtype, self._context._fetch(inputs)[0])]
+        return [Handle(self, inputs[0].dtype, self._context.fetch(inputs)[0])]
 
     def _put(self, executor: Executor | None, array: Array, dtype: DType) -> Handle:
         self._context._check_open()
@@ -224,7 +224,7 @@ class RemoteDevice(Device):
                 and mirror.known_bytes <= CHUNK_BYTES
                 and mirror.ref < self._worker.waits.failures.last_shortage
             )
-        return spoilt or self._context._is_lost(mirror)
+        return spoilt or self._context.is_lost(mirror)
 
     def _allow_implicit_copy(self, handle: Handle, op: str) -> None:
         if handle.dtype is dtypes.resource:
