@@ -1,4 +1,4 @@
-"""`teletensor certs`."""
+"""`teletensor certs`: makes a certificate authority, and certificates for workers and clients."""
 
 import datetime
 import ipaddress
@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from pathlib import Path
+from typing import NamedTuple
 
 from teletensor._wire.addresses import parse_address
 from teletensor._wire.errors import InvalidArgumentError, MissingExtraError
@@ -21,13 +22,25 @@ except ImportError:
     ) from None
 
 _AUTHORITY_DAYS = 3650
-_ALWAYS = ["localhost", "127.0.0.1", "::1"]  # So that a tunnel, or a check on the machine, works.
-_Pair = tuple[x509.Certificate, ec.EllipticCurvePrivateKey]
+# Every worker's certificate has these, so that a tunnel, or a check on the machine, works.
+_LOCAL_HOSTS = ["localhost", "127.0.0.1", "::1"]
+
+
+class _Identity(NamedTuple):
+    """A certificate and its private key."""
+
+    certificate: x509.Certificate
+    key: ec.EllipticCurvePrivateKey
 
 
 def make_certificates(folder: Path, hosts: list[str], clients: list[str], days: int) -> None:
+    """Writes certificates and keys into `folder`, and prints how to use them.
+
+    An authority that is already there is kept. With one, asking only for clients leaves the
+    workers' certificate as it is.
+    """
     hosts = " ".join(hosts).replace(",", " ").split()
-    names = list(dict.fromkeys(map(_host_name, [*hosts, *_ALWAYS])))
+    names = list(dict.fromkeys(map(_host_name, [*hosts, *_LOCAL_HOSTS])))
     for client in clients:
         if client in ("ca", "server") or not re.fullmatch(r"\w[\w.@-]{0,62}", client, re.ASCII):
             raise InvalidArgumentError(f"--client: {client!r} cannot be the name of a certificate")
@@ -35,13 +48,15 @@ def make_certificates(folder: Path, hosts: list[str], clients: list[str], days: 
         folder.mkdir(parents=True, exist_ok=True)
         fresh = not (folder / "ca.pem").exists()
         if fresh:
-            authority = _save(folder, "ca", _issue("Teletensor CA", None, _AUTHORITY_DAYS))
+            authority = _issue("Teletensor CA", None, _AUTHORITY_DAYS)
+            _save(folder, "ca", authority)
         else:
             authority = _load_authority(folder)
         if hosts or fresh or not clients:
-            # A worker is a client too, when it pulls from a peer.
             _save(folder, "server", _issue("worker", authority, days, names))
-        for client in clients or ["client"] * fresh:
+        if fresh and not clients:
+            clients = ["client"]
+        for client in clients:
             _save(folder, client, _issue(client, authority, days))
     except OSError as error:
         raise InvalidArgumentError(f"{error.filename}: {error.strerror}") from None
@@ -52,46 +67,62 @@ def make_certificates(folder: Path, hosts: list[str], clients: list[str], days: 
 
 
 def _host_name(text: str) -> x509.GeneralName:
+    """Reads an IP address or a host name, which may have a port or start with `*.`."""
     try:
         return x509.IPAddress(ipaddress.ip_address(text))
     except ValueError:
-        wildcard = "*." * text.startswith("*.")
-        host = parse_address(text.removeprefix(wildcard)).host
-    return x509.DNSName(wildcard + host.lower()) if wildcard or host == text else _host_name(host)
+        host = parse_address(text.removeprefix("*.")).host
+    if text.startswith("*."):
+        return x509.DNSName(f"*.{host.lower()}")
+    if host == text:
+        return x509.DNSName(host.lower())
+    return _host_name(host)  # Without its port or brackets, it may be an IP address.
 
 
 def _issue(
-    name: str, authority: _Pair | None, days: int, hosts: list[x509.GeneralName] | None = None
-) -> _Pair:
+    name: str, authority: _Identity | None, days: int, hosts: list[x509.GeneralName] | None = None
+) -> _Identity:
+    """Makes a key and a certificate that `authority` signs. With none, it makes an authority."""
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
-    issuer, signer = (authority[0].subject, authority[1]) if authority else (subject, key)
-    now, is_authority = datetime.datetime.now(datetime.UTC), authority is None
+    issuer, signer = (authority.certificate.subject, authority.key) if authority else (subject, key)
+    now = datetime.datetime.now(datetime.UTC)
+    is_authority = authority is None
+    constraints = x509.BasicConstraints(ca=is_authority, path_length=0 if is_authority else None)
     usage = x509.KeyUsage(
-        True, False, False, False, False, is_authority, is_authority, False, False
+        digital_signature=True,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=is_authority,
+        crl_sign=is_authority,
+        encipher_only=False,
+        decipher_only=False,
     )
     builder = (
         x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number())
         .not_valid_before(now - datetime.timedelta(days=1))  # Clocks differ.
         .not_valid_after(now + datetime.timedelta(days=days))
-        .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), True)
-        .add_extension(usage, True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
+        .add_extension(constraints, critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
         .add_extension(
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False
         )
     )
     if not is_authority:
-        purposes = [ExtendedKeyUsageOID.CLIENT_AUTH] + [ExtendedKeyUsageOID.SERVER_AUTH] * bool(
-            hosts
-        )
-        builder = builder.add_extension(x509.ExtendedKeyUsage(purposes), False)
+        # A worker is a client too, when it pulls from a peer.
+        purposes = [ExtendedKeyUsageOID.CLIENT_AUTH]
+        if hosts:
+            purposes.append(ExtendedKeyUsageOID.SERVER_AUTH)
+        builder = builder.add_extension(x509.ExtendedKeyUsage(purposes), critical=False)
     if hosts:
-        builder = builder.add_extension(x509.SubjectAlternativeName(hosts), False)
-    return builder.sign(signer, hashes.SHA256()), key
+        builder = builder.add_extension(x509.SubjectAlternativeName(hosts), critical=False)
+    return _Identity(builder.sign(signer, hashes.SHA256()), key)
 
 
-def _load_authority(folder: Path) -> _Pair:
+def _load_authority(folder: Path) -> _Identity:
     try:
         certificate = x509.load_pem_x509_certificate((folder / "ca.pem").read_bytes())
         key = serialization.load_pem_private_key((folder / "ca.key").read_bytes(), None)
@@ -99,21 +130,22 @@ def _load_authority(folder: Path) -> _Pair:
             isinstance(key, ec.EllipticCurvePrivateKey)
             and key.public_key() == certificate.public_key()
         ):
-            return certificate, key
+            return _Identity(certificate, key)
     except (ValueError, TypeError):
         pass
     raise InvalidArgumentError(f"{folder} has an authority that this command did not make")
 
 
-def _save(folder: Path, name: str, pair: _Pair) -> _Pair:
+def _save(folder: Path, name: str, identity: _Identity) -> None:
+    """Writes NAME.pem, and NAME.key, which only its owner can read."""
     pem = serialization.Encoding.PEM
-    key = pair[1].private_bytes(
+    key = identity.key.private_bytes(
         pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    for suffix, data, mode in (("key", key, 0o600), ("pem", pair[0].public_bytes(pem), 0o644)):
+    certificate = identity.certificate.public_bytes(pem)
+    for suffix, data, mode in (("key", key, 0o600), ("pem", certificate, 0o644)):
         path = folder / f"{name}.{suffix}"
         path.unlink(missing_ok=True)  # A file that is there would keep its mode.
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)
         print(f"wrote {path}")
-    return pair

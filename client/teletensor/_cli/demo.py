@@ -1,4 +1,4 @@
-"""`teletensor demo`."""
+"""`teletensor demo`: runs a small network across two local workers, and shows each step's cost."""
 
 import time
 from collections.abc import Iterator
@@ -17,28 +17,31 @@ _CHAIN = 10_000
 
 
 def run_demo() -> None:
+    """Starts two workers, runs the demo on them, and stops them."""
     require_server("teletensor demo")
     print("Starting two workers ...", flush=True)
     with tt.local(workers=2) as context:
         for device, address in zip(context.devices, context.addresses, strict=True):
             print(f"  {device} at {address}")
-        _network(context)
-        _chain(context)
+        _run_network(context)
+        _run_chain(context)
     print("\nBoth workers have stopped.")
 
 
-def _network(context: tt.Context) -> None:
+def _run_network(context: tt.Context) -> None:
     first, second = context.devices[0], context.devices[-1]
     rng = np.random.default_rng(0)
     inputs, weights1, weights2 = (
         rng.standard_normal(shape, np.float32)
         for shape in ((_BATCH, _WIDTH), (_WIDTH, _WIDTH), (_WIDTH, _CLASSES))
     )
-    with _costed(context, "Upload a two-layer network, a layer to each worker"):
+    with _measured_step(context, "Upload a two-layer network, a layer to each worker"):
         x, w1 = tt.asarray(inputs, device=first), tt.asarray(weights1, device=first)
         w2 = tt.asarray(weights2, device=second)
         context.sync()
-    with _costed(context, "Run it. `hidden` goes from worker to worker, not through this process"):
+    with _measured_step(
+        context, "Run it. `hidden` goes from worker to worker, not through this process"
+    ):
         hidden = tt.raw_ops.Relu(features=x @ w1)
         with tt.device(second):
             scores = hidden @ w2
@@ -59,9 +62,9 @@ def _network(context: tt.Context) -> None:
         print(f"  worker {address} (pid {status['pid']}) holds {held}")
 
 
-def _chain(context: tt.Context) -> None:
+def _run_chain(context: tt.Context) -> None:
     total = tt.asarray(0, device=context.devices[-1])
-    with _costed(context, f"Count to {_CHAIN:,} on the second worker, one op at a time"):
+    with _measured_step(context, f"Count to {_CHAIN:,} on the second worker, one op at a time"):
         for _ in range(_CHAIN):
             total = total + 1
         result = int(total)
@@ -69,7 +72,8 @@ def _chain(context: tt.Context) -> None:
 
 
 @contextmanager
-def _costed(context: tt.Context, title: str) -> Iterator[None]:
+def _measured_step(context: tt.Context, title: str) -> Iterator[None]:
+    """Prints `title`, and after the block, its time, ops, round trips and bytes."""
     print(f"\n{title}", flush=True)
     before, started = context.stats(), time.perf_counter()
     yield

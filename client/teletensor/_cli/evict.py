@@ -1,4 +1,4 @@
-"""`teletensor evict`."""
+"""`teletensor evict`: frees contexts on workers."""
 
 import sys
 
@@ -13,8 +13,12 @@ from teletensor._wire.summary import format_bytes, printable
 def evict_contexts(
     addresses: list[str] | None, request: pb.EvictRequest, credentials: Credentials, timeout: float
 ) -> bool:
-    """Returns whether every worker answered, and every context that was named is gone."""
-    workers, problems = named_workers(addresses), []
+    """Sends `request` to each worker, and prints what it evicted.
+
+    Returns whether every worker answered, and every context that was named is gone.
+    """
+    workers = named_workers(addresses)
+    problems = []
     if request.contexts and len(workers) > 1:
         raise InvalidArgumentError("each worker numbers its own contexts: name one with --context")
     for address in workers:

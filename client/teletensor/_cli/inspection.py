@@ -1,4 +1,4 @@
-"""`teletensor inspect`."""
+"""`teletensor inspect`: lists what a file of tensors or a SavedModel holds."""
 
 import os
 import sys
@@ -22,6 +22,7 @@ from teletensor._wire.summary import format_bytes
 def inspect_path(
     path: str, remote: bool, cluster: str | None, token: str | None, tls: TLS | None
 ) -> None:
+    """Prints a SavedModel's signatures, or a file's tensors. It uses a worker only if it must."""
     path = path_text("inspect", path, remote)
     with ExitStack() as stack:
         if remote or _needs_worker(path):
@@ -40,12 +41,15 @@ def inspect_path(
         _print(f"signature {name}")
         for side, tensors in sides.items():
             for key, spec in tensors.items():
-                _print(f"  {side[:-1]:6}  {key}  {spec_text(*spec)}")
+                _print(f"  {side.removesuffix('s'):6}  {key}  {spec_text(*spec)}")
     _print(f"a SavedModel with {_count(len(signatures), 'signature')}")
 
 
 def _needs_worker(path: str) -> bool:
-    """It raises for what is plainly wrong, before a worker is started."""
+    """Whether a path is in one of TensorFlow's formats, which only a worker can read.
+
+    It raises for what is plainly wrong, before a worker is started.
+    """
     location = own_location(path)
     if is_model(location):
         return bool(find_model(location, graph_only=True))
@@ -74,10 +78,10 @@ def _show_tensors(reader: CheckpointReader) -> None:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _print(line: str) -> None:
-    """A file's names are anyone's text, and must not steer the terminal."""
+    """Prints a line with control characters escaped, as a file's names could steer the terminal."""
     shown = "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
     print(shown.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))

@@ -48,8 +48,8 @@ _Cert = Annotated[Path | None, typer.Option(metavar="FILE", help="A client certi
 _Key = Annotated[Path | None, typer.Option(metavar="FILE", help="Its key.")]
 
 
-def _credentials(token: str | None, *files: Path | None) -> Credentials:
-    return Credentials.find(token, TLS(*files) if any(files) else None)
+def _tls(ca: Path | None, cert: Path | None, key: Path | None) -> TLS | None:
+    return TLS(ca, cert, key) if ca or cert or key else None
 
 
 # Its flags, and their help, come from the server's table of settings.
@@ -81,7 +81,7 @@ def status(
     """Show what workers hold. Exits with 1 if one does not answer."""
     from teletensor._cli.status import show_status
 
-    credentials = _credentials(token, tls_ca, tls_cert, tls_key)
+    credentials = Credentials.find(token, _tls(tls_ca, tls_cert, tls_key))
     raise typer.Exit(0 if show_status(addresses, credentials, timeout, as_json, contexts) else 1)
 
 
@@ -115,7 +115,7 @@ def evict(
         silent_seconds=idle,
         connected=everything or bool(context) or idle is not None,
     )
-    credentials = _credentials(token, tls_ca, tls_cert, tls_key)
+    credentials = Credentials.find(token, _tls(tls_ca, tls_cert, tls_key))
     raise typer.Exit(0 if evict_contexts(addresses, request, credentials, timeout) else 1)
 
 
@@ -158,8 +158,7 @@ def inspect(
     """List a SavedModel's signatures, or the tensors of a checkpoint or another file."""
     from teletensor._cli.inspection import inspect_path
 
-    files = tls_ca, tls_cert, tls_key
-    inspect_path(path, remote, cluster, token, TLS(*files) if any(files) else None)
+    inspect_path(path, remote, cluster, token, _tls(tls_ca, tls_cert, tls_key))
 
 
 @app.command()
@@ -192,7 +191,9 @@ def bench(
 
 
 def main() -> None:
+    """Runs the command line, and reports any of our errors as one line."""
     if sys.argv[1:2] == ["serve"] and (variables := start_variables()):
+        # The system reads these only as a process starts, so start again with them.
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | variables)
     try:
         app(prog_name="teletensor")

@@ -1,4 +1,4 @@
-"""`teletensor status`."""
+"""`teletensor status`: shows what workers hold."""
 
 import json
 import os
@@ -19,12 +19,14 @@ from teletensor._wire.summary import format_bytes, printable
 
 
 def named_workers(addresses: list[str] | None) -> list[Address]:
+    """Returns the workers that the command line names, or else `TELETENSOR_CLUSTER`."""
     if not addresses and not os.environ.get(CLUSTER_VARIABLE, "").strip():
         raise InvalidArgumentError(f"name a worker, as HOST:PORT, or set {CLUSTER_VARIABLE}")
     return list(read_target(",".join(addresses) if addresses else None).values())
 
 
 def worker_status(address: Address, credentials: Credentials, timeout: float) -> dict[str, Any]:
+    """Asks a worker for its status, and returns that, or the error, as `--json` prints it."""
     try:
         reply = grpc_calls.status(address, credentials, timeout)
     except Error as error:
@@ -68,19 +70,27 @@ def _print_table(columns: list[str], rows: list[list[Any]]) -> None:
 
 
 def _print_workers(workers: list[dict[str, Any]]) -> None:
-    keys = ["address", "pid", "contexts", "live_tensors"]
     rows = [
-        [*map(each.get, keys), format_bytes(each["live_bytes"]), " ".join(each["devices"])]
-        for each in workers
+        [
+            worker["address"],
+            worker["pid"],
+            worker["contexts"],
+            worker["live_tensors"],
+            format_bytes(worker["live_bytes"]),
+            " ".join(worker["devices"]),
+        ]
+        for worker in workers
     ]
-    _print_table([*keys[:3], "tensors", "memory", "devices"], rows)
+    _print_table(["address", "pid", "contexts", "tensors", "memory", "devices"], rows)
 
 
 def _print_contexts(workers: list[dict[str, Any]]) -> None:
     rows = [
         [
             worker["address"],
-            *map(each.get, ("context", "user", "client")),
+            each["context"],
+            each["user"],
+            each["client"],
             format_bytes(each["live_bytes"]),
             "connected" if each["connected"] else f"gone for {each['silent_seconds']:.0f} s",
         ]
@@ -97,7 +107,7 @@ def show_status(
     as_json: bool,
     contexts: bool,
 ) -> bool:
-    """Returns whether every worker answered."""
+    """Asks all the workers at once, and prints their status. Returns whether every one answered."""
     cluster = named_workers(addresses)
     with ThreadPoolExecutor(len(cluster)) as pool:
         workers = list(pool.map(lambda each: worker_status(each, credentials, timeout), cluster))

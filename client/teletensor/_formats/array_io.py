@@ -11,6 +11,7 @@ from teletensor._wire.errors import InvalidArgumentError
 
 
 def open_arrays(location: Location, format: Format) -> ArrayFile:
+    """Opens a .safetensors, .npy or .npz file, reading only the list of its tensors."""
     if format == "safetensors":
         return safetensors_files.SafetensorsFile(location)
     return numpy_files.NumpyFile(location, zipped=format == "npz")
@@ -22,7 +23,10 @@ def save_arrays(
     entries: Mapping[str, Entry],
     read: Callable[[list[str]], Iterator[Array]],
 ) -> None:
-    """`read` gives the arrays with these names. If it raises, the file stays as it was."""
+    """Writes a .safetensors, .npy or .npz file, and puts it at `location` in one step.
+
+    `read` takes names, and yields those arrays in order. If it raises, the file stays as it was.
+    """
     if format == "npy" and len(entries) != 1:
         raise InvalidArgumentError(
             f"{location}: a .npy file holds one tensor, not {len(entries)}; a .npz holds more"
@@ -34,7 +38,8 @@ def save_arrays(
     else:
         numpy_files.check_entries(location, entries)
     with location.parent.staging() as folder:
-        with location.reporting(), (staged := folder / "file").open("wb") as file:
+        staged = folder / "file"
+        with location.reporting(), staged.open("wb") as file:
             if format == "safetensors":
                 safetensors_files.write(file, {name: entries[name] for name in names}, read(names))
             elif format == "npz":

@@ -15,11 +15,14 @@ UNNAMED = "tensor"  # The name of a tensor that is in no nest.
 
 
 class Entry(NamedTuple):
+    """A tensor that a file lists."""
+
     dtype: DType
     shape: tuple[int, ...]
 
     @property
     def size(self) -> int:
+        """The bytes of its elements. For strings, it counts only their lengths."""
         return codec.least_size(self.dtype, self.shape)
 
 
@@ -35,7 +38,10 @@ class Unreadable(NamedTuple):
 
 
 class ArrayFile(ABC):
-    """It is open only while it reads, and each array is the only copy that is made."""
+    """A file of named arrays, whose list is read at once and whose data is read on request.
+
+    It is open only while it reads, and each array is the only copy that is made.
+    """
 
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -45,15 +51,20 @@ class ArrayFile(ABC):
 
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
+        """Opens the file, and raises if it has been replaced since its list was read."""
         with self.location.reporting(), self.location.open() as file:
             self.location.check_version(self._version)
             yield file
 
     @abstractmethod
     def read(self, names: Iterable[str]) -> Generator[codec.Array]:
-        """Arrays that TensorFlow can adopt. The file is held until the generator is closed."""
+        """Yields the named arrays, aligned so that TensorFlow can adopt them.
+
+        The file stays open until the generator is closed.
+        """
 
     def _fill(self, file: IO[bytes], array: codec.Array) -> None:
+        """Reads from the file's present position until a contiguous array is full."""
         source: Any = file
         view = array.reshape(-1).view("uint8").data
         while view:

@@ -1,4 +1,9 @@
-"""Which files make up a TensorFlow checkpoint, and how to replace them as one."""
+"""Finds the files that make up a TensorFlow checkpoint, and replaces them as one.
+
+A checkpoint is `PREFIX.index`, which lists the tensors, and shards named
+`PREFIX.data-00000-of-00002` and so on. One in the old format has no index: it is `PREFIX`, or
+shards named `PREFIX-00000-of-00002`. A text file called `checkpoint` may name a folder's latest.
+"""
 
 import codecs
 import itertools
@@ -20,7 +25,7 @@ INDEX, DATA = f"{PREFIX}.index", f"{PREFIX}.data-00000-of-00001"
 
 _SHARD = r"\.data-\d{5}-of-\d{5}"
 _OLD_SHARD = r"-\d{5}-of-\d{5}"
-_PART = re.compile(rf"(\.index|\.meta|{_SHARD}|-[\d?]{{5}}-of-[\d?]{{5}})$")
+_PART_SUFFIX = re.compile(rf"(\.index|\.meta|{_SHARD}|-[\d?]{{5}}-of-[\d?]{{5}})$")
 _LATEST = re.compile(rb'^(?:\xef\xbb\xbf)?\s*model_checkpoint_path:\s*"(.*)"', re.M)
 _MAX_GUESSED_SHARDS = 16
 # An index's first entry has no key, and starts with the number of shards. In an old one, a few
@@ -30,7 +35,7 @@ _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 
 
 class CheckpointFiles(NamedTuple):
-    """Each by the name that it has for TensorFlow."""
+    """The files of one checkpoint. Each dict is keyed by the names that TensorFlow is shown."""
 
     prefix: Location
     listing: dict[str, Location]  # What says which tensors there are.
@@ -39,7 +44,10 @@ class CheckpointFiles(NamedTuple):
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """If a save has come in between, that is the error, whatever else went wrong."""
+        """Wraps a read, and raises at its end if a save has replaced the checkpoint meanwhile.
+
+        That error takes the place of any other, as it is the cause.
+        """
         try:
             yield
         finally:
@@ -47,18 +55,20 @@ class CheckpointFiles(NamedTuple):
 
 
 def find_checkpoint(location: Location) -> CheckpointFiles:
-    """`location` is its prefix, one of its files, or its folder."""
+    """Finds and checks a checkpoint's files, given its prefix, one of its files, or its folder."""
     kind = location.kind()
     if kind == "folder":
-        location = _in_folder(location)
-    elif location.name == "checkpoint" and kind == "file" and (latest := _latest(location)):
+        location = _prefix_in_folder(location)
+    elif location.name == "checkpoint" and kind == "file" and (latest := _latest_name(location)):
         location = location.parent / latest
     folder, whole = location.parent, location.name
     names = _names_near(location)
-    prefix = whole if f"{whole}.index" in names else _PART.sub("", whole)
+    prefix = whole if f"{whole}.index" in names else _PART_SUFFIX.sub("", whole)
     listing = _with_suffix(folder, names, prefix, r"\.index")
-    listing = listing or _with_suffix(folder, names, prefix, _OLD_SHARD)
-    listing = listing or _with_suffix(folder, names, prefix, "")
+    if not listing:  # The old format, in shards or as one file.
+        listing = _with_suffix(folder, names, prefix, _OLD_SHARD)
+    if not listing:
+        listing = _with_suffix(folder, names, prefix, "")
     if not listing:
         raise (folder / f"{prefix}.index" if kind else location).missing()
     first = next(iter(listing.values()))
@@ -76,9 +86,13 @@ def find_checkpoint(location: Location) -> CheckpointFiles:
 
 
 def _names_near(location: Location) -> list[str]:
-    """The files of its folder, or its own if the folder gives no list, as on many web servers."""
+    """Lists the files in a checkpoint's folder.
+
+    If the folder gives no list, as on many web servers, it tries the names that the checkpoint's
+    own files would have.
+    """
     folder = location.parent
-    prefix = _PART.sub("", location.name)
+    prefix = _PART_SUFFIX.sub("", location.name)
     names = folder.names()
     if any(name.startswith(prefix) for name in names):
         return names
@@ -92,7 +106,7 @@ def _names_near(location: Location) -> list[str]:
 
 
 def _check_table(file: Location, *, is_index: bool, has_data: bool) -> None:
-    """An index, and a checkpoint in the old format, end with a number that says so."""
+    """Raises unless `file` ends with the magic number of an index or an old-format checkpoint."""
     with file.reporting(), file.open() as opened:
         opened.seek(0, os.SEEK_END)  # Not `file.size()`: a save may have replaced it by now.
         opened.seek(max(opened.tell() - len(_TABLE_MAGIC), 0))
@@ -114,12 +128,16 @@ def _check_table(file: Location, *, is_index: bool, has_data: bool) -> None:
 def _with_suffix(
     folder: Location, names: list[str], prefix: str, suffix: str
 ) -> dict[str, Location]:
+    """Finds the files named `prefix` and then the pattern `suffix`, keyed by TensorFlow's names."""
     matches = (re.fullmatch(f"{re.escape(prefix)}({suffix})", name) for name in names)
     return {PREFIX + match[1]: folder / match[0] for match in matches if match}
 
 
-def _latest(state: Location) -> str | None:
-    """Only the name counts, as the folder may have been moved since."""
+def _latest_name(state: Location) -> str | None:
+    """Reads the latest checkpoint's name from a `checkpoint` file, if it gives one.
+
+    The rest of the path is dropped, as the folder may have been moved since.
+    """
     with state.reporting(), state.open() as file:
         match = _LATEST.search(file.read(1 << 16))
     if match is None:
@@ -128,15 +146,16 @@ def _latest(state: Location) -> str | None:
     return re.split(r"[/\\]", path)[-1]
 
 
-def _in_folder(folder: Location) -> Location:
+def _prefix_in_folder(folder: Location) -> Location:
+    """Picks a folder's checkpoint: its latest, its only one, or a SavedModel's."""
     names = folder.names()
     refuse_keras_folder(folder, names)
     state = folder / "checkpoint"
-    latest = _latest(state) if state.kind() == "file" else None
-    if latest and any(_PART.sub("", name) == _PART.sub("", latest) for name in names):
+    latest = _latest_name(state) if state.kind() == "file" else None
+    if latest and any(_PART_SUFFIX.sub("", name) == _PART_SUFFIX.sub("", latest) for name in names):
         return folder / latest
-    parts = [name for name in names if _PART.search(name) or name.endswith(".ckpt")]
-    prefixes = sorted({_PART.sub("", name) for name in parts})
+    parts = [name for name in names if _PART_SUFFIX.search(name) or name.endswith(".ckpt")]
+    prefixes = sorted({_PART_SUFFIX.sub("", name) for name in parts})
     if not prefixes and "variables" in names and (folder / "variables").kind() == "folder":
         return folder / "variables" / "variables"
     if len(prefixes) == 1:
@@ -159,12 +178,13 @@ def replace_checkpoint(prefix: Location, staged: Path) -> None:
         return folder / (name + suffix)
 
     with folder.exclusive():
-        old = _with_suffix(folder, names := folder.names(), name, _SHARD)
+        names = folder.names()
+        old = _with_suffix(folder, names, name, _SHARD)
         if DATA in old:
-            count = next(n for n in itertools.count(2) if f"{DATA[:-5]}{n:05}" not in old)
+            count = next(n for n in itertools.count(2) if PREFIX + _first_shard(n) not in old)
             bridge = staged / "bridge"
             bridge.write_bytes(_claiming_shards((staged / INDEX).read_bytes(), count))
-            old["bridge"] = at(f".data-00000-of-{count:05}")
+            old["bridge"] = at(_first_shard(count))
             old["bridge"].adopt(staged / DATA)
             at(".index").adopt(bridge)
         at(DATA.removeprefix(PREFIX)).adopt(staged / DATA)
@@ -172,18 +192,27 @@ def replace_checkpoint(prefix: Location, staged: Path) -> None:
         old.pop(DATA, None)
         for each in old.values():
             each.remove()
-        if "checkpoint" in names or any(n.endswith(".index") and n[:-6] != name for n in names):
-            _name_latest(folder / "checkpoint", name, staged / "state")
+        has_others = any(each.endswith(".index") and each != f"{name}.index" for each in names)
+        if "checkpoint" in names or has_others:
+            _record_latest(folder / "checkpoint", name, staged / "state")
 
 
-def _name_latest(state: Location, name: str, staged: Path) -> None:
-    """In TensorFlow's file for that. Its other lines stay, and so does a file of another kind."""
+def _first_shard(count: int) -> str:
+    """Returns the suffix of the first of `count` data files."""
+    return f".data-00000-of-{count:05}"
+
+
+def _record_latest(state: Location, name: str, staged: Path) -> None:
+    """Names the latest checkpoint in TensorFlow's `checkpoint` file.
+
+    The file's other lines stay, and a file of another kind with that name is left alone.
+    """
     escaped = "".join(
         chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in os.fsencode(name)
     )
     line, rest = f'model_checkpoint_path: "{escaped}"'.encode(), b"\n"
     if (kind := state.kind()) is not None:
-        if kind != "file" or _latest(state) is None:
+        if kind != "file" or _latest_name(state) is None:
             return
         with state.reporting(), state.open() as file:
             rest = b"\n" + _LATEST.sub(b"", file.read()).lstrip()
@@ -192,7 +221,11 @@ def _name_latest(state: Location, name: str, staged: Path) -> None:
 
 
 def _claiming_shards(index: bytes, count: int) -> bytes:
-    """An index is a LevelDB table. Its first entry has no key, and starts with that number."""
+    """Returns a copy of a one-shard index that claims `count` shards.
+
+    An index is a LevelDB table. Its first entry has no key, and starts with that number. The first
+    block's checksum must change too, and is found by where the running checksum matches.
+    """
     if index[:2] != b"\0\0" or index[3:5] != b"\x08\x01" or count > 0x7F:
         raise InternalError("TensorFlow wrote a checkpoint's index in an unknown form")
     changed = index[:4] + bytes([count]) + index[5:]
@@ -201,20 +234,21 @@ def _claiming_shards(index: bytes, count: int) -> bytes:
     for end, (old, new) in enumerate(zip(index, changed, strict=True), 1):
         before = table[(before ^ old) & 0xFF] ^ before >> 8
         after = table[(after ^ new) & 0xFF] ^ after >> 8
-        if old == 0 and index[end : end + 4] == _stored(before):  # The first block ends here.
-            return changed[:end] + _stored(after) + changed[end + 4 :]
+        if old == 0 and index[end : end + 4] == _masked_crc(before):  # The first block ends here.
+            return changed[:end] + _masked_crc(after) + changed[end + 4 :]
     raise InternalError("a checkpoint's index has no valid checksum")
 
 
 @cache
 def _crc_table() -> list[int]:
-    """For CRC-32C."""
+    """Makes the table for computing CRC-32C a byte at a time."""
     table = list(range(256))
     for _ in range(8):
-        table = [each >> 1 ^ 0x82F63B78 * (each & 1) for each in table]
+        table = [(each >> 1) ^ 0x82F63B78 if each & 1 else each >> 1 for each in table]
     return table
 
 
-def _stored(state: int) -> bytes:
+def _masked_crc(state: int) -> bytes:
+    """Turns a running CRC-32C into the four bytes that LevelDB stores."""
     crc = state ^ 0xFFFFFFFF
     return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")

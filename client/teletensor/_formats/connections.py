@@ -24,6 +24,7 @@ _SCHEME = re.compile(r"([A-Za-z][\w+.-]+)://")
 
 
 def is_uri(path: str) -> bool:
+    """Whether `path` is for fsspec: it has a scheme, or starts a chain."""
     if _SCHEME.match(path):
         return True
     if "::" not in path:
@@ -34,7 +35,7 @@ def is_uri(path: str) -> bool:
 
 
 def schemes_of(uri: str) -> list[str]:
-    """The scheme of each link of the chain, the outermost first."""
+    """Returns the scheme of each link of the chain, the outermost first."""
     *outer, last = uri.split("::")
     schemes = [link.partition("://")[0] for link in outer]
     return [*schemes, match[1] if (match := _SCHEME.match(last)) else "file"]
@@ -51,13 +52,14 @@ def without_idle_caches(uri: str) -> str:
 
 
 def _is_lasting(cache: str) -> bool:
+    """Whether fsspec's settings give this cache a folder, so that it outlasts a connection."""
     import fsspec
 
     return "cache_storage" in fsspec.config.conf.get(cache, {})
 
 
 def plugin_for(scheme: str, shown: str) -> Any:
-    """The class of a scheme's file system."""
+    """Returns the class of a scheme's file system. `shown` names the path in errors."""
     import fsspec
 
     try:
@@ -81,7 +83,7 @@ class Connection:
         direct: The same, less a block cache, which could describe a file only from a listing.
         path: The URI's path in it.
         keeps_files: Whether it has a cache that fsspec's settings give a lasting folder.
-        turn: To hold while it is used, as several threads may have one reader.
+        lock: To hold while it is used, as several threads may have one reader.
     """
 
     def __init__(self, uri: str, shown: str, *, download: bool = False) -> None:
@@ -108,7 +110,7 @@ class Connection:
         self.system, path = fsspec.core.url_to_fs(uri, **options)
         self.direct = self.system.fs if self.schemes[0] in BLOCK_CACHES else self.system
         self.path = str(path).rstrip("/")
-        self.turn: AbstractContextManager[Any] = (
+        self.lock: AbstractContextManager[Any] = (
             nullcontext() if plugin_for(self.schemes[0], shown).async_impl else threading.RLock()
         )
         if self.schemes[-1] in SFTP:  # Its thread would keep it open for good.
@@ -116,14 +118,14 @@ class Connection:
 
     @cached_property
     def scratch(self) -> Path:
-        """A folder for local copies."""
+        """A folder for local copies, which is removed with the connection."""
         folder = tempfile.mkdtemp(prefix="teletensor-copies-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         return Path(folder)
 
 
 def _innermost(system: Any) -> Any:
-    """The last file system of a chain. An archive reaches the next through `of`."""
+    """Returns the last file system of a chain. An archive reaches the next through `of`."""
     while inner := vars(vars(system).get("of", system)).get("fs"):
         system = inner
     return system

@@ -16,6 +16,7 @@ _LFS = b"version https://git-lfs"
 
 
 def format_to_write(location: Location) -> Format:
+    """Picks the format to save in from the file's suffix. With none of ours, it is a checkpoint."""
     if suffix_of(location) in kinds.FOREIGN_SUFFIXES:
         raise InvalidArgumentError(
             f"{location}: cannot write a {suffix_of(location)} file. Name it .safetensors, .npy or "
@@ -30,7 +31,7 @@ def format_to_write(location: Location) -> Format:
 
 
 def format_to_read(location: Location) -> Format:
-    """Its content decides. What has none of the other formats may be part of a checkpoint."""
+    """Tells a file's format from its content. Anything unknown may be part of a checkpoint."""
     kind, named = location.kind(), _BY_SUFFIX.get(suffix_of(location))
     if kind != "file":
         if named and kind is None:
@@ -46,6 +47,7 @@ def format_to_read(location: Location) -> Format:
 
 
 def _format_of(start: bytes) -> Format | None:
+    """Tells the format from a file's first bytes, if it is one that needs no TensorFlow."""
     if start.startswith(_NPY):
         return "npy"
     if start.startswith(kinds.ZIP):
@@ -55,7 +57,7 @@ def _format_of(start: bytes) -> Format | None:
 
 
 def check_file(location: Location, *, any_format: bool = False) -> bytes:
-    """Raises for a file that is missing or a stand-in, and returns its first bytes.
+    """Returns a file's first bytes, and raises if it is missing or is a Git LFS pointer.
 
     Without `any_format`, it also raises for one that is known to be of a kind that is not read.
     """
@@ -75,7 +77,7 @@ def check_file(location: Location, *, any_format: bool = False) -> bytes:
 
 
 def wrong_kind(location: Location, expected: str) -> Error:
-    """The error for a file that is not `expected`, with what is known of what it is."""
+    """Makes the error for a file that is not `expected`, with what is known of what it is."""
     start = check_file(location, any_format=True)
     if not start:
         return damaged(location, "it is empty")
@@ -97,9 +99,11 @@ def wrong_kind(location: Location, expected: str) -> Error:
 
 
 def refuse_keras_folder(location: Location, names: list[str]) -> None:
+    """Raises, with advice, if a folder that holds `names` is a model in Keras's own format."""
     if kinds.is_keras(names):
         raise InvalidArgumentError(f"{location} {kinds.KERAS}")
 
 
 def damaged(location: object, why: object) -> DataLossError:
+    """Makes the error for a file that is truncated or corrupt."""
     return DataLossError(f"{location} is truncated or corrupt ({why}): copy or save it again")

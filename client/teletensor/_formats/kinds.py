@@ -1,4 +1,7 @@
-"""Recognising the kinds of file that cannot be read, so as to say what to do with each."""
+"""Recognises the kinds of file that cannot be read, so as to say what to do with each.
+
+A "kind" here is the rest of a sentence that starts with the file's name.
+"""
 
 import os
 import re
@@ -29,11 +32,11 @@ _PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".joblib")
 FOREIGN_SUFFIXES = (".keras", ".h5", ".hdf5", *_PICKLE_SUFFIXES)
 
 
-def _data(kind: str, library: str) -> str:
+def _needs_library(kind: str, library: str) -> str:
     return f"is {kind}, which cannot be read here. Read it with {library}, and call tt.asarray"
 
 
-def _packed(kind: str) -> str:
+def _needs_unpacking(kind: str) -> str:
     return f"is {kind}. Unpack it first"
 
 
@@ -43,33 +46,35 @@ _BY_START = {
     # The field ir_version, and then another of a ModelProto's. A SavedModel starts \x08\x01.
     rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a]": _ONNX,
     rb"....TFL3": "is a TensorFlow Lite model, which cannot be read here. Use its SavedModel",
-    rb"GGUF": _data("a GGUF file", "gguf"),
-    rb"PAR1": _data("a Parquet file", "pyarrow"),
-    rb"ARROW1": _data("an Arrow file", "pyarrow"),
-    rb"MATLAB \d": _data("a MATLAB file", "scipy.io or h5py"),
-    rb"CDF[\x01\x02\x05]": _data("a NetCDF file", "netCDF4"),
-    rb"SIMPLE  =": _data("a FITS file", "astropy"),
-    rb"SQLite format": _data("an SQLite database", "sqlite3"),
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*": _data("an image", "Pillow"),
-    rb"\x1f\x8b\x08": _packed("compressed with gzip"),
-    rb"BZh[1-9]": _packed("compressed with bzip2"),
-    rb"\xfd7zXZ": _packed("compressed with xz"),
-    rb"\x28\xb5\x2f\xfd": _packed("compressed with Zstandard"),
-    rb".{257}ustar": _packed("a tar archive"),
+    rb"GGUF": _needs_library("a GGUF file", "gguf"),
+    rb"PAR1": _needs_library("a Parquet file", "pyarrow"),
+    rb"ARROW1": _needs_library("an Arrow file", "pyarrow"),
+    rb"MATLAB \d": _needs_library("a MATLAB file", "scipy.io or h5py"),
+    rb"CDF[\x01\x02\x05]": _needs_library("a NetCDF file", "netCDF4"),
+    rb"SIMPLE  =": _needs_library("a FITS file", "astropy"),
+    rb"SQLite format": _needs_library("an SQLite database", "sqlite3"),
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*": _needs_library("an image", "Pillow"),
+    rb"\x1f\x8b\x08": _needs_unpacking("compressed with gzip"),
+    rb"BZh[1-9]": _needs_unpacking("compressed with bzip2"),
+    rb"\xfd7zXZ": _needs_unpacking("compressed with xz"),
+    rb"\x28\xb5\x2f\xfd": _needs_unpacking("compressed with Zstandard"),
+    rb".{257}ustar": _needs_unpacking("a tar archive"),
     rb"\x80[\x02\x03][(\]}c)X]|\x80[\x04\x05]\x95": f"is {_PICKLE}",
     rb"(?i)\s*<(!doctype )?html": "is a web page, and not the file itself. Check its address",
     rb'\s*\{.*"weight_map"': "is the JSON index of a model's shards. Load each file that it names",
 }
 # An HDF5 file may start with a block of its user's, of 512 bytes times a power of two.
-_HDF5, _HDF5_OFFSETS = b"\x89HDF\r\n\x1a\n", (0, *(512 << power for power in range(7)))
+_HDF5_OFFSETS = (0, *(512 << power for power in range(7)))
+_HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
 def suffix_of(location: Location) -> str:
+    """Returns a file's suffix in lower case, with its dot."""
     return os.path.splitext(location.name)[1].lower()
 
 
 def known_kind(location: Location, start: bytes) -> str | None:
-    """The rest of a sentence that says what the file is, if its content shows that."""
+    """Says what a file is, if its content shows that. `start` is its first bytes."""
     for pattern, kind in _BY_START.items():
         if re.match(pattern, start, re.S):
             return kind
@@ -82,7 +87,10 @@ def known_kind(location: Location, start: bytes) -> str | None:
 
 
 def likely_kind(location: Location, start: bytes) -> str | None:
-    """The same, from weaker signs. It is for a file that is known not to be what was meant."""
+    """Guesses what a file is from its name, or from its being text.
+
+    These signs are weak, so it is only for a file that is known not to be what was meant.
+    """
     if suffix_of(location) in _PICKLE_SUFFIXES:
         return f"is named like {_PICKLE}"
     if suffix_of(location) == ".onnx":
@@ -94,12 +102,13 @@ def likely_kind(location: Location, start: bytes) -> str | None:
 
 
 def _hdf5_kind(start: bytes) -> str:
-    """From the names of its first attributes and groups, which are stored as plain text."""
+    """Says whether an HDF5 file is Keras's, from the names of its first attributes and groups."""
+    # Those names are stored as plain text.
     if b"keras_version\0" in start and b"model_config\0" in start:
         return KERAS
     if b"keras_version\0" in start or (b"vars\0" in start and b"layers\0" in start):
         return _KERAS_WEIGHTS
-    return _data("an HDF5 file", "h5py")
+    return _needs_library("an HDF5 file", "h5py")
 
 
 def _names_in_zip(file: BinaryIO) -> list[str]:
@@ -116,11 +125,11 @@ def is_keras(names: list[str]) -> bool:
 
 
 def zip_kind(names: list[str]) -> str | None:
-    """What a zip file with these members is, unless it may be a .npz."""
+    """Says what a zip file with these members is, or returns None if it may be a .npz."""
     if is_keras(names):
         return KERAS
     if any(name.endswith("/data.pkl") for name in names):
         return _PYTORCH
     if names and not any(name.endswith(".npy") for name in names):
-        return _packed(f"a zip file with no .npy in it, but {names[0]}")
+        return _needs_unpacking(f"a zip file with no .npy in it, but {names[0]}")
     return None

@@ -1,4 +1,8 @@
-"""What is asked of any file or folder, and those of this machine."""
+"""`Location`, the interface to any file or folder, and its implementation for this machine.
+
+A save writes its files into a folder from `staging`, and `adopt` then moves each into place in one
+step, so that no reader sees half a file.
+"""
 
 import errno
 import os
@@ -21,9 +25,9 @@ from teletensor._wire.errors import (
     ResourceExhaustedError,
 )
 
-PIECE_BYTES = 8 << 20
+PIECE_BYTES = 8 << 20  # How much is read or copied at a time.
 
-STAGING = ".teletensor-saving-"
+STAGING = ".teletensor-saving-"  # Starts the name of whatever a save has yet to finish.
 
 Kind = Literal["file", "folder"] | None
 
@@ -46,7 +50,7 @@ def reporting(shown: str) -> Iterator[None]:
 
 
 class Location(ABC):
-    """`str` gives its path as the user wrote it."""
+    """A file or folder, which need not exist. `str` gives its path as the user wrote it."""
 
     def __init__(self, path: str, shown: str) -> None:
         self.path = path
@@ -67,6 +71,7 @@ class Location(ABC):
         return self._at(os.path.dirname(self.path), os.path.dirname(self._shown.rstrip("/")))
 
     def missing(self) -> Error:
+        """Makes the error that says that this does not exist."""
         return MissingFileError(f"{self}: {NO_SUCH_FILE}")
 
     def reporting(self) -> AbstractContextManager[None]:
@@ -74,28 +79,33 @@ class Location(ABC):
         return reporting(str(self))
 
     @abstractmethod
-    def _at(self, path: str, shown: str) -> "Location": ...
+    def _at(self, path: str, shown: str) -> "Location":
+        """Makes a location for another path on the same file system."""
 
     @abstractmethod
-    def kind(self) -> Kind: ...
+    def kind(self) -> Kind:
+        """Says whether this is a file or a folder, or returns None if it does not exist."""
 
     @abstractmethod
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """Returns the file's size in bytes."""
 
     @abstractmethod
     def version(self) -> object:
-        """It is another once the file has been replaced."""
+        """Returns a value that changes when the file is replaced."""
 
     def check_version(self, version: object) -> None:
+        """Raises if the file has been replaced since it had `version`."""
         if self.version() != version:
             raise AbortedError(f"{self} has been replaced since it was opened: open it again")
 
     @abstractmethod
     def names(self) -> list[str]:
-        """Of what this folder holds, sorted. There are none if it does not exist."""
+        """Lists what this folder holds, sorted. The list is empty if it does not exist."""
 
     @abstractmethod
-    def open(self) -> BinaryIO: ...
+    def open(self) -> BinaryIO:
+        """Opens the file for reading. The result can seek."""
 
     @abstractmethod
     def provide(self, file: Path) -> None:
@@ -104,14 +114,15 @@ class Location(ABC):
     @abstractmethod
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """A folder on this machine, in which to write files for this folder to `adopt`."""
+        """Gives a temporary local folder, for files that will be adopted into this one."""
 
     @abstractmethod
     def adopt(self, file: Path) -> None:
-        """Replaces this file with a staged one, in one step. That one stays too."""
+        """Replaces this file with a staged one, in one step. The staged file stays too."""
 
     @abstractmethod
-    def remove(self) -> None: ...
+    def remove(self) -> None:
+        """Deletes this file, if it exists."""
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -119,15 +130,19 @@ class Location(ABC):
         yield
 
 
-def _as_it_is(path: str, writing: bool) -> str:
+def _resolve_anywhere(path: str, writing: bool) -> str:
     return os.path.realpath(path)
 
 
 class LocalLocation(Location):
-    """`resolve` takes a path and whether it is to be written. It gives the real one, or raises."""
+    """A file or folder on this machine.
+
+    `resolve` takes a path and whether it is to be written, and gives the real path or raises. A
+    worker uses it to keep clients inside its data root.
+    """
 
     def __init__(
-        self, path: str, shown: str, resolve: Callable[[str, bool], str] = _as_it_is
+        self, path: str, shown: str, resolve: Callable[[str, bool], str] = _resolve_anywhere
     ) -> None:
         super().__init__(path.rstrip("/") or "/", shown)
         self._resolve = resolve
@@ -143,7 +158,9 @@ class LocalLocation(Location):
         with self.reporting():
             if real.exists() and not (real.is_file() or real.is_dir()):  # A pipe would block.
                 raise InvalidArgumentError(f"{self} is neither a file nor a folder")
-            return "folder" if real.is_dir() else "file" if real.exists() else None
+            if real.is_dir():
+                return "folder"
+            return "file" if real.exists() else None
 
     def size(self) -> int:
         with self.reporting():
@@ -172,11 +189,9 @@ class LocalLocation(Location):
         with self.reporting(), ExitStack() as stack:
             folder.mkdir(parents=True, exist_ok=True)
             with self.exclusive():
-                for left in folder.glob(f"{STAGING}*"):  # By saves that were killed.
-                    with suppress(OSError), _locked(left, wait=False) as held:
-                        if held:
-                            shutil.rmtree(left)
-                (staged := folder / f"{STAGING}{secrets.token_hex(8)}").mkdir()
+                _remove_abandoned_saves(folder)
+                staged = folder / f"{STAGING}{secrets.token_hex(8)}"
+                staged.mkdir()
                 stack.enter_context(_locked(staged, wait=False))
             stack.callback(shutil.rmtree, staged, ignore_errors=True)
             yield staged
@@ -207,7 +222,16 @@ class LocalLocation(Location):
             yield
 
 
+def _remove_abandoned_saves(folder: Path) -> None:
+    """Removes the staging folders of saves that were killed. A live save holds its own locked."""
+    for staged in folder.glob(f"{STAGING}*"):
+        with suppress(OSError), _locked(staged, wait=False) as held:
+            if held:
+                shutil.rmtree(staged)
+
+
 def _flush(path: Path) -> None:
+    """Waits until a file or folder is on the disk."""
     descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
     try:
         os.fsync(descriptor)
@@ -217,13 +241,14 @@ def _flush(path: Path) -> None:
 
 @contextmanager
 def _locked(folder: Path, *, wait: bool) -> Iterator[bool]:
-    """Gives whether it has the lock. Some systems have none for folders."""
+    """Tries to lock a folder, and gives whether it did. Some systems have no locks for folders."""
     with ExitStack() as stack:
         try:
             import fcntl
 
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB * (not wait))
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             held = True
         except (ImportError, OSError):
             held = False

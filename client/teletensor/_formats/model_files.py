@@ -1,4 +1,4 @@
-"""Which files make up a SavedModel."""
+"""Finds the files that make up a SavedModel."""
 
 from collections.abc import Iterator
 
@@ -13,13 +13,14 @@ _MAX_DEPTH = 8  # Links may form a loop.
 
 
 def is_model(location: Location) -> bool:
+    """Whether `location` is a SavedModel's folder, or its graph file."""
     if location.kind() == "folder":
         return bool(set(GRAPH_FILES) & set(location.names()))
     return location.name in GRAPH_FILES
 
 
 def find_model(location: Location, *, graph_only: bool = False) -> dict[str, Location]:
-    """Each of its files, by its path in the model's folder."""
+    """Finds and checks a SavedModel's files, and returns them by their paths in its folder."""
     if location.kind() != "folder":
         check_file(location)
         if location.name not in GRAPH_FILES:
@@ -55,7 +56,10 @@ def find_model(location: Location, *, graph_only: bool = False) -> dict[str, Loc
 
 
 def _walk(folder: Location, path: str) -> Iterator[tuple[str, Location]]:
-    for name in folder.names() if path.count("/") < _MAX_DEPTH else ():
+    """Yields every file under `folder`, with its path in the model. `path` is the folder's."""
+    if path.count("/") >= _MAX_DEPTH:
+        return
+    for name in folder.names():
         child, inside = folder / name, f"{path}/{name}"
         if child.kind() == "folder":
             yield from _walk(child, inside)

@@ -30,14 +30,19 @@ _ADVICE = {
 
 
 class Header(NamedTuple):
+    """How the array in a .npy file is laid out."""
+
     stored: np.dtype[Any]
     shape: tuple[int, ...]
     fortran: bool
-    size: int  # The elements follow it.
+    size: int  # The header's own, in bytes. The elements follow it.
 
 
 def read_header(what: str, file: IO[bytes]) -> Header | Unreadable:
-    """`file` is at its start, and `what` names it in messages."""
+    """Reads the header of a .npy, or says why its array cannot be loaded.
+
+    `file` is at its start, and `what` names it in messages.
+    """
     start = file.read(npy.MAGIC_LEN)
     if not start.startswith(npy.MAGIC_PREFIX):
         return Unreadable("?", None, f"{what} is not a NumPy array")
@@ -70,7 +75,11 @@ def read_header(what: str, file: IO[bytes]) -> Header | Unreadable:
 
 
 def _parse(what: str, text: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """The versions differ only in how they store the length and the names of fields."""
+    """Parses a header's text into the shape, whether it is in Fortran order, and the dtype.
+
+    One parser serves every version, as they differ only in how they store the length and the names
+    of fields.
+    """
     parse: Any = npy.read_array_header_2_0
     try:
         shape, fortran, stored = parse(io.BytesIO(len(text).to_bytes(4, "little") + text))
@@ -80,11 +89,13 @@ def _parse(what: str, text: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]
 
 
 def _shape_in(text: bytes) -> tuple[int, ...] | None:
+    """Finds the shape in a header that NumPy will not parse."""
     shape = re.search(rb"'shape': *\(([\d, ]{0,999})\),? *\}", text)
     return tuple(map(int, re.findall(rb"\d+", shape[1]))) if shape else None
 
 
 def _why_no_tensor(stored: np.dtype[Any], shape: tuple[int, ...]) -> str | None:
+    """Says why such an array cannot be a tensor, or returns None if it can."""
     if stored.hasobject:
         return _PICKLED
     if len(shape) > codec.MAX_RANK:

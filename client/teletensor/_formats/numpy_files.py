@@ -1,4 +1,4 @@
-"""NumPy's .npy and .npz. Nothing is ever unpickled."""
+"""Reads and writes NumPy's .npy and .npz. Nothing is ever unpickled."""
 
 import math
 import zipfile
@@ -30,6 +30,8 @@ class _Member(NamedTuple):
 
 
 class NumpyFile(ArrayFile):
+    """A .npy file, or with `zipped`, a .npz."""
+
     def __init__(self, location: Location, *, zipped: bool) -> None:
         super().__init__(location)
         self._zipped = zipped
@@ -41,6 +43,7 @@ class NumpyFile(ArrayFile):
 
     @contextmanager
     def _members(self) -> Iterator[dict[str, _Member]]:
+        """Opens the file, and gives its arrays' members by name."""
         with self._opened() as file:
             if not self._zipped:
                 yield {UNNAMED: _Member(lambda: nullcontext(file), self._size)}
@@ -67,6 +70,7 @@ class NumpyFile(ArrayFile):
         }
 
     def _add(self, name: str, member: _Member) -> None:
+        """Reads a member's header, and lists it as an entry or as unreadable."""
         what = f"{self.location}: {name!r}" if self._zipped else str(self.location)
         with member.open() as file:
             header = read_header(what, file)
@@ -112,9 +116,10 @@ class NumpyFile(ArrayFile):
         return np.array(encoded, object).reshape(array.shape)
 
     def _fill_strided(self, file: IO[bytes], target: codec.Array) -> None:
-        """A piece at a time, so that there is no second whole copy."""
+        """Fills an array that is not contiguous, in pieces, so there is no second whole copy."""
         if target.nbytes <= PIECE_BYTES or not target.ndim:
-            self._fill(file, piece := np.empty(target.shape, target.dtype))
+            piece = np.empty(target.shape, target.dtype)
+            self._fill(file, piece)
             target[...] = piece
         elif len(target) == 1:
             self._fill_strided(file, target[0, ...])
@@ -124,6 +129,7 @@ class NumpyFile(ArrayFile):
 
 
 def check_entries(location: Location, entries: Mapping[str, Entry]) -> None:
+    """Raises if a tensor has a dtype that NumPy could not read back."""
     for name, entry in entries.items():
         if not (entry.dtype._in_numpy or entry.dtype is dtypes.string):
             raise InvalidTypeError(
@@ -133,6 +139,7 @@ def check_entries(location: Location, entries: Mapping[str, Entry]) -> None:
 
 
 def write_npy(file: IO[bytes], array: codec.Array) -> None:
+    """Writes one array as a .npy. Strings are stored at a fixed width, so as not to be pickled."""
     if array.dtype == object:
         if any(each.endswith(b"\0") for each in array.flat):
             raise InvalidArgumentError(
@@ -144,6 +151,7 @@ def write_npy(file: IO[bytes], array: codec.Array) -> None:
 
 
 def write_npz(file: BinaryIO, names: Iterable[str], arrays: Iterator[codec.Array]) -> None:
+    """Writes an uncompressed .npz, taking one array at a time."""
     with zipfile.ZipFile(file, "w") as archive:
         for name in names:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

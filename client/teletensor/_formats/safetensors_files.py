@@ -38,6 +38,8 @@ _METADATA = "__metadata__"
 
 
 class SafetensorsFile(ArrayFile):
+    """A .safetensors file."""
+
     def __init__(self, location: Location) -> None:
         super().__init__(location)
         self._starts: dict[str, int] = {}
@@ -61,13 +63,15 @@ class SafetensorsFile(ArrayFile):
         return header
 
     def _add(self, name: str, about: Any, file_size: int) -> None:
-        (start, end), shape, stored = about["data_offsets"], tuple(about["shape"]), about["dtype"]
+        """Checks what the header says about a tensor, and lists it as an entry or as unreadable."""
+        start, end = about["data_offsets"]
+        shape, stored = tuple(about["shape"]), about["dtype"]
         if not all(type(n) is int and n >= 0 for n in (start, end, *shape)):
             raise ValueError
-        first = 8 + len(self._header)
-        if first + end > file_size:
+        data_start = 8 + len(self._header)
+        if data_start + end > file_size:
             raise damaged(
-                self.location, f"it has {file_size} bytes; {name!r} ends at {first + end}"
+                self.location, f"it has {file_size} bytes; {name!r} ends at {data_start + end}"
             )
         if stored not in _DTYPES or len(shape) > codec.MAX_RANK:
             why = (
@@ -81,7 +85,7 @@ class SafetensorsFile(ArrayFile):
         entry = self.entries[name] = Entry(_DTYPES[stored], shape)
         if end - start != (size := _stored_size(entry)):
             raise damaged(self.location, f"{name!r} has {end - start} bytes, not {size}")
-        self._starts[name] = first + start
+        self._starts[name] = data_start + start
 
     def read(self, names: Iterable[str]) -> Generator[codec.Array]:
         with self._opened() as file:
@@ -89,15 +93,17 @@ class SafetensorsFile(ArrayFile):
                 dtype, shape = self.entries[name]
                 file.seek(self._starts[name])
                 fill = self._fill_float4 if dtype is _FLOAT4 else self._fill
-                fill(file, array := codec.aligned_array(shape, dtype.dtype))
+                array = codec.aligned_array(shape, dtype.dtype)
+                fill(file, array)
                 yield array
-                del array
+                del array  # So that it can be freed before the next is made.
 
     def _fill_float4(self, file: BinaryIO, array: codec.Array) -> None:
         elements = array.reshape(-1).view(np.uint8)
         for start in range(0, elements.size, PIECE_BYTES):
             piece = elements[start : start + PIECE_BYTES]
-            self._fill(file, pairs := np.empty((piece.size + 1) // 2, np.uint8))
+            pairs = np.empty((piece.size + 1) // 2, np.uint8)
+            self._fill(file, pairs)
             piece[::2], piece[1::2] = pairs & 0xF, pairs[: piece.size // 2] >> 4
 
 
@@ -106,6 +112,7 @@ def _stored_size(entry: Entry) -> int:
 
 
 def check_entries(location: Location, entries: Mapping[str, Entry]) -> None:
+    """Raises if a tensor's name, dtype or size is one that the format cannot hold."""
     for name, entry in entries.items():
         if entry.dtype not in _NAMES or name == _METADATA:
             raise InvalidTypeError(
@@ -120,14 +127,19 @@ def check_entries(location: Location, entries: Mapping[str, Entry]) -> None:
 
 
 def write_order(entries: Mapping[str, Entry]) -> list[str]:
-    """The widest elements go first, so that each tensor is aligned for those who map the file."""
+    """Returns the names in the order to write them: those with the widest elements first.
+
+    Each tensor is then aligned for those who map the file.
+    """
     return sorted(entries, key=lambda name: -entries[name].dtype.itemsize)
 
 
 def write(file: BinaryIO, entries: Mapping[str, Entry], arrays: Iterator[codec.Array]) -> None:
+    """Writes a whole file, taking one array at a time, in the order of `entries`."""
     header, end = {}, 0
     for name, entry in entries.items():
-        offsets = [end, end := end + _stored_size(entry)]
+        offsets = [end, end + _stored_size(entry)]
+        end += _stored_size(entry)
         header[name] = {"dtype": _NAMES[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -140,6 +152,7 @@ def write(file: BinaryIO, entries: Mapping[str, Entry], arrays: Iterator[codec.A
 
 
 def _float4_pieces(array: codec.Array) -> Iterator[memoryview]:
+    """Yields the elements packed two to a byte, a piece at a time."""
     elements = array.reshape(-1).view(np.uint8)
     for start in range(0, elements.size, PIECE_BYTES):
         piece = elements[start : start + PIECE_BYTES]

@@ -31,8 +31,10 @@ class PipelinedFile(io.RawIOBase):
             (start, min(_REQUEST_BYTES, end - start))
             for start in range(self._position, end, _REQUEST_BYTES)
         ]
+        if not requests:
+            return 0
         count = 0
-        for piece in self._file.readv(requests) if requests else ():
+        for piece in self._file.readv(requests):
             buffer[count : count + len(piece)] = piece
             count += len(piece)
         self._position += count

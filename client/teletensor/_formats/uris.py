@@ -1,4 +1,4 @@
-"""Files and folders behind fsspec."""
+"""`Location` for files and folders that fsspec reaches, such as those on S3 or the web."""
 
 import hashlib
 import io
@@ -53,7 +53,10 @@ def _is_web(schemes: list[str]) -> bool:
 
 
 def _connect(uri: str, shown: str) -> Connection:
-    """An archive on a web server that gives no ranges is downloaded, as it is read by seeking."""
+    """Opens the file system of `uri`.
+
+    An archive on a web server that gives no ranges is downloaded, as it is read by seeking.
+    """
     schemes = schemes_of(uri)
     if schemes[-1] not in _WEB or _is_web(schemes) or schemes[-2] in FILE_CACHES:
         return Connection(uri, shown)
@@ -71,6 +74,7 @@ def _connect(uri: str, shown: str) -> Connection:
 
 @contextmanager
 def _reporting(shown: str) -> Iterator[None]:
+    """Does as `reporting`, and turns a plugin's own exceptions into `UnavailableError`."""
     try:
         with reporting(shown):
             yield
@@ -81,6 +85,8 @@ def _reporting(shown: str) -> Iterator[None]:
 
 
 class _UriLocation(Location):
+    """A file or folder on one of fsspec's file systems."""
+
     def __init__(self, connection: Connection, path: str, shown: str, read_only: bool) -> None:
         super().__init__(path, shown)
         self._connection = connection
@@ -92,10 +98,11 @@ class _UriLocation(Location):
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        with self._connection.turn, _reporting(str(self)):
+        with self._connection.lock, _reporting(str(self)):
             yield
 
     def _info(self) -> dict[str, Any]:
+        """Asks the file system for this file's type, size and version, past any cache."""
         self._system.invalidate_cache()  # Some answer from a listing that they have kept.
         about: dict[str, Any] = self._connection.direct.info(self.path)
         return about
@@ -174,7 +181,7 @@ class _UriLocation(Location):
 
 
 class _WebLocation(_UriLocation):
-    """A web server may give no ranges, no sizes and no listings."""
+    """A file or folder on a web server, which may give no ranges, no sizes and no listings."""
 
     def _info(self) -> dict[str, Any]:
         try:
@@ -191,14 +198,14 @@ class _WebLocation(_UriLocation):
         return about | {"type": "directory"} if about.get("url", "").endswith("/") else about
 
     def names(self) -> list[str]:
-        """From the links of the folder's page, if the server gives one."""
+        """Lists the links of the folder's page, if the server gives one."""
         try:
             return sorted(map(unquote, super().names()))
         except UnavailableError:
             return []
 
     def open(self) -> BinaryIO:
-        """From a local copy if the server gives no ranges, as every format needs to seek."""
+        """Opens the file, or a local copy if the server gives no ranges, as every format seeks."""
         if self._connection.schemes[0] in FILE_CACHES:
             return super().open()
         with self.reporting():
@@ -213,6 +220,7 @@ class _WebLocation(_UriLocation):
             return copy.open("rb")
 
     def has_ranges(self) -> bool:
+        """Whether the server can send a part of this file."""
         with self._connection.direct.open(self.path, "rb", cache_type="none") as file:
             try:
                 file.seek(1)

@@ -1,4 +1,4 @@
-"""Network addresses, as people type them."""
+"""Parses network addresses, as people type them."""
 
 import ipaddress
 import os
@@ -17,11 +17,13 @@ _ADDRESS = re.compile(
 # With only digits after it, "unix" is a host.
 _UNIX = re.compile(r"unix:(?!\d+$)(?://(?=/))?(?P<path>[^\0]+)", re.I)
 # `::1:7100` is a valid IPv6 address, but more likely one and a port that lack their brackets.
-_PORT = re.compile(r"[^:]:\d{4}$")
+_ENDS_IN_PORT = re.compile(r"[^:]:\d{4}$")
 _MAX_SOCKET_PATH = 107 if sys.platform == "linux" else 103
 
 
 class Address(NamedTuple):
+    """Where a worker listens: a host and a port, or a Unix socket."""
+
     host: str  # Or the absolute path of a Unix socket.
     port: int
     name: str = ""  # What its certificate is for, if not `host`.
@@ -37,6 +39,7 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
+        """Whether this is a loopback address, `localhost` or a Unix socket."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
@@ -55,7 +58,9 @@ def parse_address(text: str, *, listening: bool = False) -> Address:
                 f"{path} is too long for a socket: the limit is {_MAX_SOCKET_PATH} bytes"
             )
         return Address(path, 0)
-    match = _ADDRESS.fullmatch(f"[{bare}]" if _is_ipv6(bare) and not _PORT.search(bare) else bare)
+    if _is_ipv6(bare) and not _ENDS_IN_PORT.search(bare):
+        bare = f"[{bare}]"
+    match = _ADDRESS.fullmatch(bare)
     # Resolvers read a bare number as an IP address, but it is a port without its host.
     if match is None or (match["host"] or "").isdigit() or not _is_ipv6(match["ipv6"] or "::"):
         raise InvalidArgumentError(
@@ -63,7 +68,8 @@ def parse_address(text: str, *, listening: bool = False) -> Address:
             f"[::1]:{DEFAULT_PORT}, or unix:PATH"
         )
     port = int(match["port"] or DEFAULT_PORT)
-    if not (0 if listening else 1) <= port <= 65535:
+    lowest_port = 0 if listening else 1
+    if not lowest_port <= port <= 65535:
         raise InvalidArgumentError(f"the port in {text!r} must be between 1 and 65535")
     return Address(match["ipv6"] or match["host"], port)
 

@@ -1,4 +1,4 @@
-"""Attr values: hashable Python forms, and their `Attr` messages."""
+"""Converts an op's attrs between hashable Python values and `Attr` messages."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,16 +10,22 @@ from teletensor._wire.errors import InvalidArgumentError, UnimplementedError
 
 @dataclass(frozen=True)
 class ShapeAttr:
+    """An attr that is a shape. None stands for an unknown dimension, or an unknown rank."""
+
     dims: tuple[int | None, ...] | None
 
 
 @dataclass(frozen=True)
 class TensorAttr:
+    """An attr that is a tensor, such as the value of a `Const`."""
+
     message: bytes  # A serialized pb.TensorAttr.
 
 
 @dataclass(frozen=True)
 class FunctionAttr:
+    """An attr that is a function, such as the body of a `While`."""
+
     message: bytes  # A serialized pb.Graph.
     source: Any = field(default=None, compare=False)  # On the client, what it was made from.
 
@@ -29,11 +35,17 @@ AttrValue = AttrElement | tuple[AttrElement, ...]
 
 
 def split_kind(kind: str) -> tuple[str, bool]:
-    """The element kind, and whether it is a list: `list(int)` gives `("int", True)`."""
-    return (kind[5:-1], True) if kind.startswith("list(") else (kind, False)
+    """Splits an attr's kind into its elements' kind and whether it is a list.
+
+    For example, `list(int)` gives `("int", True)`.
+    """
+    if kind.startswith("list("):
+        return kind.removeprefix("list(").removesuffix(")"), True
+    return kind, False
 
 
 def encode_attr(name: str, value: AttrValue) -> pb.Attr:
+    """Makes the message for an attr. A tuple becomes a list attr."""
     attr = pb.Attr(name=name)
     for element in value if isinstance(value, tuple) else (value,):
         match element:
@@ -57,7 +69,7 @@ def encode_attr(name: str, value: AttrValue) -> pb.Attr:
 
 
 def decode_attr(attr: pb.Attr, kind: str) -> Any:
-    """The value of `attr`, read as `kind`."""
+    """Reads the value of `attr` as `kind`, which is from the op's definition."""
     element_kind, is_list = split_kind(kind)
     elements: tuple[AttrElement, ...]
     match element_kind:
@@ -81,8 +93,10 @@ def decode_attr(attr: pb.Attr, kind: str) -> Any:
 
 
 def encode_shape(dims: tuple[int | None, ...] | None) -> pb.Shape:
+    """Makes the message for a shape, in which an unknown dimension is -1."""
     return pb.Shape(unknown_rank=dims is None, dims=[-1 if n is None else n for n in dims or ()])
 
 
 def decode_shape(shape: pb.Shape) -> tuple[int | None, ...] | None:
+    """Reads a shape, with None for an unknown dimension or rank."""
     return None if shape.unknown_rank else tuple(None if dim < 0 else dim for dim in shape.dims)

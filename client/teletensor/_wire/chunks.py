@@ -1,6 +1,7 @@
-"""Large values as streams of serialized `Chunk` messages.
+"""Sends and receives large values as streams of `Chunk` messages.
 
-Data chunks are framed here, not by protobuf, which would copy each twice more in either direction.
+A stream is a header and then the data, in pieces. The header holds a small value whole. Data chunks
+are framed here, not by protobuf, which would copy each twice more in either direction.
 """
 
 import threading
@@ -19,16 +20,17 @@ _DATA_TAG = 0x0A  # Field 1, length-delimited.
 
 
 # gRPC allocates and frees buffers for each chunk, and glibc would give each back to the system, to
-# be faulted in again. It keeps twice the largest block that it has seen freed.
+# be faulted in again. It keeps twice the largest block that it has seen freed, so free a large one.
 np.empty(8 * CHUNK_BYTES, np.uint8)
 
 
 def header_chunk(header: pb.Header) -> bytes:
+    """Serializes the chunk that starts a stream."""
     return pb.Chunk(header=header).SerializeToString()
 
 
 def write_value(header: pb.Header, array: codec.Array, dtype: dtypes.DType) -> Iterator[Chunk]:
-    """The chunks of one value, from `header.offset` on. This sets `header.value`."""
+    """Yields the chunks of one value, from `header.offset` on. It sets `header.value`."""
     size = codec.wire_size(array, dtype)
     if size <= CHUNK_BYTES:
         header.value.CopyFrom(codec.encode_value(array, dtype))
@@ -40,6 +42,7 @@ def write_value(header: pb.Header, array: codec.Array, dtype: dtypes.DType) -> I
 
 
 def write_data(array: codec.Array, dtype: dtypes.DType, offset: int) -> Iterator[Chunk]:
+    """Yields an array's data with no header, leaving out the first `offset` bytes."""
     for piece in codec.encode_pieces(array, dtype):
         if offset < len(piece):
             yield piece[offset:]
@@ -47,11 +50,12 @@ def write_data(array: codec.Array, dtype: dtypes.DType, offset: int) -> Iterator
 
 
 def serialize(piece: Chunk) -> bytes:
+    """Frames bare data as a `Chunk` message, for gRPC. A message is returned as it is."""
     if isinstance(piece, bytes):
         return piece
     prefix = bytearray([_DATA_TAG])
     size = len(piece)
-    while size > 0x7F:
+    while size > 0x7F:  # Protobuf's varint: seven bits to a byte, the lowest first.
         prefix.append(size & 0x7F | 0x80)
         size >>= 7
     prefix.append(size)
@@ -59,6 +63,7 @@ def serialize(piece: Chunk) -> bytes:
 
 
 def read_header(chunks: Iterator[Chunk]) -> pb.Header:
+    """Takes the first chunk of a stream, and returns the header that it must hold."""
     try:
         chunk = pb.Chunk.FromString(bytes(next(chunks, b"")))
     except DecodeError:
@@ -69,7 +74,13 @@ def read_header(chunks: Iterator[Chunk]) -> pb.Header:
 
 
 class Assembly:
-    """The elements of one value as they arrive. A stream that breaks can be taken up by another."""
+    """Collects the data of one value as it arrives. If a stream breaks, another can go on.
+
+    Attributes:
+        value: The value's dtype and shape, from the header.
+        received: How many bytes of a large value have come, and so where to resume.
+        data: The encoded elements, which are whole once `fill` has returned.
+    """
 
     def __init__(self, value: pb.Value) -> None:
         self.value = value
@@ -81,6 +92,7 @@ class Assembly:
             self.data = self._buffer = self._allocate(size)
 
     def _allocate(self, size: int) -> codec.Bytes:
+        """Makes the buffer for a large value. A subclass may take it from elsewhere."""
         return codec.aligned_array((size,), dtypes.uint8.dtype)
 
     def fill(self, chunks: Iterator[Chunk], position: int) -> None:
@@ -106,6 +118,7 @@ class Assembly:
 
 
 def _chunk_data(chunk: Chunk) -> codec.Bytes:
+    """Returns the data in a chunk, with no copy. It undoes `serialize`."""
     if isinstance(chunk, memoryview):
         return np.frombuffer(chunk, np.uint8)
     if chunk[:1] == bytes([_DATA_TAG]):

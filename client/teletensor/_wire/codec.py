@@ -1,4 +1,4 @@
-"""Arrays to bytes and back."""
+"""Converts arrays to the bytes that go on the wire, and back."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,18 +20,23 @@ ALIGNMENT = 64  # TensorFlow adopts a buffer with this alignment, and copies any
 
 
 def aligned_array(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Makes an uninitialised array that TensorFlow can adopt with no copy."""
     size = math.prod(shape) * dtype.itemsize
     padded = np.empty(size + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, padded.data, -padded.ctypes.data % ALIGNMENT)
 
 
 def wire_size(array: Array, dtype: DType) -> int:
+    """Returns how many bytes `encode` would give."""
     size = array.size * dtype.itemsize
     return size + sum(map(len, array.flat)) if dtype is dtypes.string else size
 
 
 def encode(array: Array, dtype: DType) -> bytes:
-    """The elements as `dtype`. For strings: every length as a uint64, then every string."""
+    """Returns the bytes of the elements as `dtype`, in C order.
+
+    For strings, that is every length as a uint64, and then every string.
+    """
     if dtype is dtypes.string:
         lengths = np.fromiter(map(len, array.flat), "<u8", array.size)
         return b"".join((lengths.data, *array.flat))
@@ -39,11 +44,12 @@ def encode(array: Array, dtype: DType) -> bytes:
 
 
 def encode_value(array: Array, dtype: DType) -> pb.Value:
+    """Makes a `Value` message that holds the whole array."""
     return pb.Value(dtype=dtype._code, shape=array.shape, data=encode(array, dtype))
 
 
 def encode_pieces(array: Array, dtype: DType) -> Iterator[memoryview]:
-    """What `encode` gives, a piece at a time. Each is valid until the next is asked for."""
+    """Yields what `encode` gives, a piece at a time. Each is valid until the next is asked for."""
     if dtype is dtypes.string:
         flat = np.frombuffer(encode(array, dtype), np.uint8)
     elif array.flags.c_contiguous and array.dtype == dtype.dtype:
@@ -66,11 +72,12 @@ def encode_pieces(array: Array, dtype: DType) -> Iterator[memoryview]:
 
 
 def least_size(dtype: DType, shape: Sequence[int]) -> int:
-    """The size on the wire, which only strings and variants can exceed."""
+    """Returns a tensor's size on the wire, which only strings and variants can exceed."""
     return math.prod(shape) * dtype.itemsize
 
 
 def check_rank(shape: Sequence[int]) -> None:
+    """Raises if a shape has more axes than NumPy allows."""
     if len(shape) > MAX_RANK:
         raise InvalidArgumentError(f"rank {len(shape)} is over the limit of {MAX_RANK}")
 
@@ -88,7 +95,7 @@ def check_size(dtype: DType, shape: Sequence[int], size: int) -> None:
 
 
 def decode(data: bytes | Bytes, dtype: DType, shape: Sequence[int]) -> Array:
-    """The array that `data` holds. It shares `data`'s memory, unless it is of strings."""
+    """Returns the array that `data` holds. It shares `data`'s memory, unless it is of strings."""
     check_size(dtype, shape, len(data))
     if dtype is dtypes.string:
         flat = _decode_strings(np.frombuffer(data, np.uint8), math.prod(shape))

@@ -1,4 +1,4 @@
-"""What a caller shows to a worker, and what it trusts."""
+"""The token and certificates that a caller shows to a worker, and the authority that it trusts."""
 
 import os
 import ssl
@@ -46,7 +46,10 @@ class Certificates:
 
     @classmethod
     def read(cls, tls: TLS) -> Self:
-        """gRPC would take a wrong file, and then fail each connection with no reason."""
+        """Reads and checks the files.
+
+        gRPC would take a wrong file, and then fail each connection with no reason.
+        """
         ca = _read_pem(tls.ca, "the CA certificate", "CERTIFICATE")
         cert = _read_pem(tls.cert, "the certificate", "CERTIFICATE")
         key = _read_pem(tls.key, "the key", "PRIVATE KEY")
@@ -71,6 +74,7 @@ class Certificates:
 
 
 def _read_pem(path: PathLike | None, what: str, label: str) -> bytes | None:
+    """Reads a file that must have a PEM block with `label`. `what` names it in errors."""
     if path is None:
         return None
     text = read_text(path, what)
@@ -81,27 +85,29 @@ def _read_pem(path: PathLike | None, what: str, label: str) -> bytes | None:
 
 @dataclass(frozen=True)
 class Credentials:
+    """What a connection to a worker needs: a token, certificates, both or neither."""
+
     token: str | None = field(default=None, repr=False)  # As `wire_token` gives it.
     tls: Certificates | None = None
 
     @classmethod
     def find(cls, token: str | None = None, tls: TLS | None = None) -> Self:
-        """Those given, or else those that the environment names."""
+        """Makes credentials from the arguments, or else from the environment's variables."""
         if not isinstance(token, str | None):
             raise InvalidTypeError(f"token must be a str, not {type(token).__name__}")
         if not isinstance(tls, TLS | None):
             raise InvalidTypeError(f"tls must be a tt.TLS, not {type(tls).__name__}")
         if token is None:
             token = os.environ.get(TOKEN_VARIABLE, "")
-        if tls is None and _variable("CA"):
-            tls = TLS(_variable("CA"), _variable("CERT"), _variable("KEY"))
+        if tls is None and _tls_variable("CA"):
+            tls = TLS(_tls_variable("CA"), _tls_variable("CERT"), _tls_variable("KEY"))
         return cls(wire_token(token) or None, None if tls is None else Certificates.read(tls))
 
 
-def _variable(name: str) -> str | None:
+def _tls_variable(name: str) -> str | None:
     return os.environ.get(f"TELETENSOR_TLS_{name}", "").strip() or None
 
 
 def wire_token(token: str) -> str:
-    """`token` without what a file or a paste adds to it, in the ASCII that a header takes."""
+    """Returns `token` in the ASCII that a header takes, less what a file or a paste adds to it."""
     return quote(token.lstrip("\ufeff").strip(), string.punctuation + " ", errors="surrogateescape")

@@ -1,4 +1,4 @@
-"""TensorFlow's device names, whole or partial."""
+"""Parses TensorFlow's device names, whole or partial."""
 
 import re
 from typing import NamedTuple
@@ -16,7 +16,7 @@ _DEVICE = re.compile(
 
 
 class DeviceName(NamedTuple):
-    """A parsed name. A field that is None matches anything."""
+    """A parsed device name. A field that is None matches anything."""
 
     job: str | None = None
     replica: int | None = None
@@ -25,10 +25,12 @@ class DeviceName(NamedTuple):
     ordinal: int | None = None
 
     def matches(self, other: "DeviceName") -> bool:
+        """Whether `other` agrees with every field that this name gives."""
         return all(mine is None or mine == theirs for mine, theirs in zip(self, other, strict=True))
 
 
 def address_space(job: str, task: int) -> str:
+    """Returns the name of a task, with which the names of all its devices start."""
     return f"/job:{job}/replica:0/task:{task}"
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from teletensor._wire.errors import InvalidTypeError
 
 Kind = Literal["bool", "int", "uint", "float", "complex", "quantized", "string", "opaque"]
+NUMERIC_KINDS = ("bool", "int", "uint", "float", "complex")
 
 _BY_CODE: dict[int, "DType"] = {}
 _BY_NAME: dict[str, "DType"] = {}
@@ -18,11 +19,12 @@ class DType:
     """The type of a tensor's elements. It equals the NumPy dtype of the same name."""
 
     def __init__(self, name: str, code: int, kind: Kind, itemsize: int) -> None:
-        self.name = self.__name__ = name  # `np.float32` has the second.
+        self.name = name
+        self.__name__ = name  # For code that expects a type such as `np.float32`.
         self.itemsize = itemsize
-        self._code = code
+        self._code = code  # TensorFlow's number for it, which is also the wire's.
         self._kind = kind
-        self._in_numpy: builtins.bool = kind in _NUMPY_KINDS and hasattr(np, name)
+        self._in_numpy: builtins.bool = kind in NUMERIC_KINDS and hasattr(np, name)
         self._hash = hash(np.dtype(name) if self._in_numpy else name)
         _BY_CODE[code] = _BY_NAME[name] = self
 
@@ -68,8 +70,6 @@ class DType:
         return f"teletensor.{self.name}"
 
 
-_NUMPY_KINDS = ("bool", "int", "uint", "float", "complex")
-
 bool = DType("bool", 10, "bool", 1)
 int8 = DType("int8", 6, "int", 1)
 int16 = DType("int16", 5, "int", 2)
@@ -107,11 +107,12 @@ DType("int2", 31, "int", 1)
 DType("uint2", 32, "uint", 1)
 DType("float4_e2m1fn", 33, "float", 1)
 
-# `np.dtype.name` takes microseconds.
+# A quicker way than `_BY_NAME` for NumPy's own dtypes, as `np.dtype.name` takes microseconds.
 _BY_NUMPY = {dtype.dtype: dtype for dtype in _BY_CODE.values() if dtype._in_numpy}
 
 
 def from_code(code: int) -> DType:
+    """Returns the dtype that has this number in TensorFlow and on the wire."""
     try:
         return _BY_CODE[code]
     except KeyError:
@@ -119,11 +120,12 @@ def from_code(code: int) -> DType:
 
 
 def is_known(code: int) -> builtins.bool:
+    """Whether `from_code` has a dtype for this number."""
     return code in _BY_CODE
 
 
 def as_dtype(value: Any) -> DType:
-    """The dtype that `value` names: ours, NumPy's, TensorFlow's, or a name."""
+    """Returns the dtype that `value` stands for: ours, NumPy's, TensorFlow's, or a name."""
     if isinstance(value, DType):
         return value
     if isinstance(value, np.dtype):
@@ -149,6 +151,3 @@ def as_dtype(value: Any) -> DType:
         except (TypeError, ValueError, SyntaxError):
             pass
     raise InvalidTypeError(f"{value!r} is not a dtype")
-
-
-NUMERIC_KINDS = ("bool", "int", "uint", "float", "complex")

@@ -1,4 +1,8 @@
-"""The error classes, and their form on the wire."""
+"""The error classes, and their form on the wire.
+
+There is a public class for each gRPC status code. A message carries only the code, so the finer
+classes below are told apart by their text when `decode_error` reads it.
+"""
 
 import re
 from typing import Any, ClassVar
@@ -116,6 +120,8 @@ _BY_NUMBER = {cls.code.value[0]: cls for cls in Error.__subclasses__()}
 
 
 class _WorkerError(UnavailableError):
+    """An error about one worker, whose address it keeps."""
+
     def __init__(self, message: str, address: str) -> None:
         super().__init__(message)
         self.address = address
@@ -180,7 +186,10 @@ class UnknownOpError(NotFoundError, AttributeError):
 
 
 class MissingFileError(NotFoundError, FileNotFoundError):
-    """Its message has `NO_SUCH_FILE` in it, by which a worker's is known."""
+    """A file or folder that does not exist.
+
+    Its message must contain `NO_SUCH_FILE`, which is how the client recognises one from a worker.
+    """
 
 
 NO_SUCH_FILE = "no such file or folder"
@@ -204,8 +213,9 @@ _WORKER_KINDS: dict[pb.Error.Kind, type[_WorkerError]] = {
 
 # A check that runs on the worker starts its message with this and a class's name.
 CHECK_PREFIX = "teletensor check "
-_CHECK = re.compile(rf"{CHECK_PREFIX}(\w+): (.*?)(?: : Tensor had.*)?$", re.S)
+_CHECK = re.compile(rf"{CHECK_PREFIX}(?P<cls>\w+): (?P<text>.*?)(?: : Tensor had.*)?$", re.S)
 _CHECK_CLASSES = {cls.__name__: cls for cls in InvalidArgumentError.__subclasses__()}
+# The finer classes for an invalid argument, by what TensorFlow's kernels say.
 _KERNEL_MESSAGES = {
     LinAlgError: re.compile("not invertible|decomposition was not successful"),
     InvalidIndexError: re.compile(r"is not in \[|does not index into|slice index .* out of bounds"),
@@ -213,12 +223,15 @@ _KERNEL_MESSAGES = {
 
 
 def error_class(number: int) -> type[Error]:
-    """The class for a gRPC status number."""
+    """Returns the class for a gRPC status number."""
     return _BY_NUMBER.get(number, UnknownError)
 
 
 def encode_error(error: Exception) -> pb.Error:
-    """The wire form of any exception."""
+    """Makes the message for any exception. One that is not ours is taken for an internal error.
+
+    A `MemoryError`, though, becomes `ResourceExhaustedError`.
+    """
     if isinstance(error, MemoryError) and not isinstance(error, Error):
         error = ResourceExhaustedError(str(error) or "out of memory")
     elif not isinstance(error, Error):
@@ -231,14 +244,19 @@ def encode_error(error: Exception) -> pb.Error:
 
 
 def decode_error(error: pb.Error) -> Error:
-    """A new exception at each call, so that tracebacks do not pile up on one."""
+    """Makes the exception for a message, naming the op, its device and the user's line.
+
+    Each call makes a new one, so that tracebacks do not pile up on it.
+    """
     if error.kind in _WORKER_KINDS:
         return _WORKER_KINDS[error.kind](error.message, error.address)
     cls = error_class(error.code)
     if check := _CHECK.match(error.message):  # Its own op and inputs would mean nothing to a user.
-        cls, lines = _CHECK_CLASSES.get(check[1], cls), [check[2]]
+        cls = _CHECK_CLASSES.get(check["cls"], cls)
+        lines = [check["text"]]
     elif is_native(error.op):
-        cls = MissingFileError if cls is NotFoundError and NO_SUCH_FILE in error.message else cls
+        if cls is NotFoundError and NO_SUCH_FILE in error.message:
+            cls = MissingFileError
         lines = [error.message]
     else:
         if cls is InvalidArgumentError:
@@ -255,5 +273,5 @@ def decode_error(error: pb.Error) -> Error:
 
 
 def wire_text(text: str) -> str:
-    """`text` without the lone surrogates that file names can hold and protobuf refuses."""
+    """Escapes the lone surrogates in `text`, which file names can hold and protobuf refuses."""
     return text.encode(errors="backslashreplace").decode()

@@ -1,4 +1,8 @@
-"""The parts of a `Graph` message."""
+"""Builds and rewrites `Graph` messages.
+
+A graph is a list of nodes in the order in which they run. Their outputs are numbered from 0 in that
+order, and a node's inputs and the graph's results are such numbers.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,22 +16,25 @@ CALL = "StatefulPartitionedCall"  # The op that runs the graph in its attr `f`.
 
 
 def tensor_type(dtype: DType, shape: Shape) -> pb.TensorType:
+    """Makes the message that describes one output of a node."""
     return pb.TensorType(dtype=dtype._code, shape=encode_shape(shape))
 
 
 def placeholder_node(dtype: DType, shape: Shape) -> pb.Node:
+    """Makes a node that stands for one of the graph's arguments."""
     attrs = [encode_attr("dtype", dtype), encode_attr("shape", ShapeAttr(shape))]
     return pb.Node(op="Placeholder", attrs=attrs, outputs=[tensor_type(dtype, shape)])
 
 
 def constant_node(array: codec.Array, dtype: DType) -> pb.Node:
+    """Makes a `Const` node that holds `array`."""
     value = pb.Attr(name="value", tensors=[pb.TensorAttr(value=codec.encode_value(array, dtype))])
     outputs = [tensor_type(dtype, array.shape)]
     return pb.Node(op="Const", attrs=[encode_attr("dtype", dtype), value], outputs=outputs)
 
 
 def constant_value(node: pb.Node) -> tuple[codec.Array, DType]:
-    """The inverse of `constant_node`."""
+    """Returns the array that a `Const` node holds, and its dtype."""
     value = next(attr for attr in node.attrs if attr.name == "value").tensors[0].value
     dtype = dtypes.from_code(value.dtype)
     return codec.decode(value.data, dtype, value.shape), dtype
@@ -39,7 +46,7 @@ def one_op(
     attrs: Iterable[pb.Attr],
     outputs: Sequence[pb.TensorType] = (),
 ) -> pb.Graph:
-    """A graph of `inputs`, which have an output each, and an op that takes them in order."""
+    """Makes a graph of `inputs`, which have an output each, and an op that takes them in order."""
     first = len(inputs)
     node = pb.Node(op=op, attrs=attrs, inputs=range(first), outputs=outputs)
     return pb.Graph(nodes=[*inputs, node], results=range(first, first + len(outputs)))
@@ -65,8 +72,12 @@ class Rewriter:
     def rewrite(
         self, graph: pb.Graph, replace: Callable[[pb.Node, list[int]], list[int] | None]
     ) -> pb.Graph:
-        """`replace` takes a node and its inputs. It adds others in its place, or returns None."""
-        numbers: list[int] = []
+        """Copies `graph`, letting `replace` put other nodes in the place of each.
+
+        `replace` takes a node and its inputs. It adds nodes and returns the values that stand for
+        the node's outputs, or returns None to keep the node.
+        """
+        numbers: list[int] = []  # For each value of the old graph, its number in the new.
         for node in graph.nodes:
             inputs = [numbers[each] for each in node.inputs]
             numbers += replace(node, inputs) or self.add(node, inputs)

@@ -49,7 +49,7 @@ class Channel:
             _channels.add(self)
 
     def start_call(self, start: Callable[[grpc.Channel], Any]) -> Any:
-        """Returns what `start` does with the gRPC channel. A fork waits until then."""
+        """Calls `start` with the gRPC channel, and returns its result. A fork waits until then."""
         with self._lock:
             if self._closed:
                 raise ValueError("the channel is closed")  # As gRPC does.
@@ -58,17 +58,20 @@ class Channel:
             return start(self._current)
 
     def close(self) -> None:
+        """Closes the channel for good."""
         with self._lock:
             self._closed = True
             self._hang_up()
 
     def _hang_up(self) -> None:
+        """Closes the present gRPC channel, if there is one. The caller holds the lock."""
         if self._current is not None:
             current, self._current = self._current, None
             current.close()  # It cancels the calls, and returns when they have all ended.
 
 
 def check_not_forked() -> None:
+    """Raises in a process that was forked from one that had made a channel."""
     if _first_pid not in (None, os.getpid()):
         raise FailedPreconditionError(
             "this process was forked from one that had connected to a worker, and gRPC's threads "
@@ -77,7 +80,10 @@ def check_not_forked() -> None:
 
 
 def fork_mark() -> int:
-    """A number that changes as our channels are closed for a fork, and again when it is over."""
+    """Returns a number that changes as our channels are closed for a fork, and again after it.
+
+    A caller compares it to tell whether a fork is what broke its call.
+    """
     return _fork_mark
 
 
@@ -85,7 +91,8 @@ def _start_grpc(dial: Callable[[], grpc.Channel]) -> grpc.Channel:
     """Makes our first channel, and arranges for forks."""
     global _first_pid, _idle_channel
     _first_pid = os.getpid()
-    chosen, decided = os.environ.get(_VARIABLE), _has_decided()
+    chosen = os.environ.get(_VARIABLE)
+    decided = _has_decided()
     if chosen is None and not decided:
         os.environ[_VARIABLE] = "0"
         try:
@@ -104,6 +111,7 @@ def _start_grpc(dial: Callable[[], grpc.Channel]) -> grpc.Channel:
 
 
 def _has_decided() -> bool:
+    """Whether gRPC's core has already read its variable about fork handlers."""
     version = tuple(int(part) for part in grpc.__version__.split(".")[:2])
     # gRPC imports these modules as it makes its first channel or server.
     return version < (1, 86) or "grpc._channel" in sys.modules or "grpc._server" in sys.modules
@@ -120,6 +128,7 @@ def _before_fork() -> None:
 
 
 def _after_fork() -> None:
+    """Lets the channels be dialled again."""
     global _fork_mark
     _fork_mark += 1
     _held_for_fork.pop_all().close()  # Emptied first, as another thread may be waiting to fork.

@@ -1,4 +1,8 @@
-"""A call whose stream takes the shortcut. It acts as the gRPC call that it stands in for."""
+"""The caller's end of the shortcut (see `shortcut.py`), in the shape of a gRPC call.
+
+The caller starts a `Shortcut` call, whose first reply offers a socket and a secret. It connects,
+each side shows half of the secret, and the stream then goes through a `Pipe`.
+"""
 
 import hmac
 import os
@@ -19,12 +23,20 @@ _HELLO_SECONDS = 5.0
 
 
 class ShortcutCall:
-    """`call` is that of `Shortcut`. After `give_up`, the caller's next try should use gRPC."""
+    """Stands in for a gRPC call: an iterator of replies, or for an upload, a future.
+
+    Args:
+        call: The `Shortcut` call, which stays open beside the pipe.
+        give_up: Called if the pipe cannot be made. The caller's next try should then use gRPC.
+        outgoing: What to send, if anything.
+    """
 
     def __init__(
         self, call: Any, give_up: Callable[[], None], outgoing: Iterator[Chunk] | None = None
     ) -> None:
-        self._call, self._give_up, self._outgoing = call, give_up, outgoing
+        self._call = call
+        self._give_up = give_up
+        self._outgoing = outgoing
         self._incoming: Iterator[Chunk] | None = None
 
     def cancel(self) -> None:
@@ -32,6 +44,7 @@ class ShortcutCall:
         self._incoming = None  # A reader may have left off before the end.
 
     def _open(self) -> Pipe:
+        """Waits for the worker's offer, and connects to it."""
         offer: pb.ShortcutReply | None = next(self._call, None)
         if offer is None:
             raise BrokenShortcut
@@ -48,10 +61,12 @@ class ShortcutCall:
         return pipe
 
     def _take_outgoing(self) -> Iterator[Chunk]:
+        """Returns what is to be sent, and drops this call's reference to it."""
         outgoing, self._outgoing = self._outgoing, None
         return outgoing or iter(())
 
     def result(self) -> pb.UploadReply:
+        """Sends an upload, and returns the worker's reply."""
         self._open().send_all(self._take_outgoing())
         for reply in self._call:
             found: pb.UploadReply = reply.uploaded
@@ -68,6 +83,7 @@ class ShortcutCall:
         return next(incoming)
 
     def _receive(self) -> Iterator[Chunk]:
+        """Yields what comes through the pipe, while another thread sends what is outgoing."""
         pipe = self._open()
         if self._outgoing is not None:
             threading.Thread(
@@ -84,7 +100,10 @@ class ShortcutCall:
 
 
 def _connect(offer: pb.ShortcutReply) -> Pipe:
-    """Raises OSError if the worker has declined, or either side is out of file descriptors."""
+    """Connects to the socket that a worker has offered, and checks that it knows the secret.
+
+    It raises OSError if the worker has declined, or either side is out of file descriptors.
+    """
     if not offer.socket:
         raise ConnectionRefusedError
     with ExitStack() as on_failure, ExitStack() as always:
@@ -106,6 +125,6 @@ def _connect(offer: pb.ShortcutReply) -> Pipe:
 
 
 def _shut_if_failed(shut: Callable[[], None], call: Any) -> None:
-    """After a clean end there may still be data to read."""
+    """Shuts the pipe if its call has failed. After a clean end there may still be data to read."""
     if call.cancelled() or call.code() != grpc.StatusCode.OK:
         shut()

@@ -1,4 +1,7 @@
-"""How to dial a worker. Links and bulk data are bytes here; their callers own the encoding."""
+"""Dials a worker, and gives a method for each of its gRPC calls.
+
+Links and bulk data are bytes here; their callers own the encoding.
+"""
 
 import contextlib
 import os
@@ -24,14 +27,17 @@ SERVICE = "teletensor.v1.Worker"
 PING_SECONDS = 4  # How long a link's ping may go unanswered.
 # A call that ends with one of these may succeed if it is made again.
 LINK_FAULTS = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL}
+# Texts from `failure_reason` that its callers look for.
 TLS_FAILED = "TLS failed"
 NO_DESCRIPTORS = "this process has too many open files: raise its `ulimit -n`"
 NO_PING = "it stopped answering pings"
+# Options for a connection that carries bulk data.
 LARGE_READS = [
     ("grpc.experimental.tcp_min_read_chunk_size", 1 << 18),
     ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
 ]
 _SHORTCUT_PAUSE_SECONDS = 30
+_SERVING = b"\x08\x01"  # A serialized HealthCheckResponse with the status SERVING.
 _TLS_CAUSES = {
     "CERTIFICATE_VERIFY_FAILED": "its certificate has expired, or is not from the given CA",
     "not in peer certificate|Hostname Verification": "its certificate is for another host name",
@@ -40,7 +46,10 @@ _TLS_CAUSES = {
 
 
 def link_options(keepalive_seconds: float, timeout_seconds: float) -> list[tuple[str, Any]]:
-    """Options for either end. gRPC's defaults would leave a dead link unnoticed for hours."""
+    """Returns gRPC's options for either end of a link, with pings at the given pace.
+
+    Its defaults would leave a dead link unnoticed for hours.
+    """
     return [
         ("grpc.keepalive_time_ms", int(keepalive_seconds * 1000)),
         ("grpc.keepalive_timeout_ms", int(timeout_seconds * 1000)),
@@ -51,6 +60,8 @@ def link_options(keepalive_seconds: float, timeout_seconds: float) -> list[tuple
 
 
 class _Method:
+    """One gRPC method. It is bound anew for each call, as a fork may replace the channel."""
+
     def __init__(
         self, channel: Channel, bind: Callable[[grpc.Channel], Any], token: str | None = None
     ) -> None:
@@ -70,7 +81,11 @@ class _Method:
 
 
 class Stub:
-    """One connection to a worker, shared with no other stub."""
+    """One connection to a worker, shared with no other stub.
+
+    With `bulk` it is tuned for large transfers. A method that is given `nearby` takes the shortcut,
+    unless that has lately failed.
+    """
 
     def __init__(self, address: Address, credentials: Credentials, *, bulk: bool = False) -> None:
         options = [
@@ -86,13 +101,14 @@ class Stub:
             # A restarted container has a new IP address, and the default is to ask every 30 s.
             ("grpc.dns_min_time_between_resolutions_ms", 1000),
         ]
-        options += LARGE_READS * bulk
+        if bulk:
+            options += LARGE_READS
         target = dial_target(address)
-        name = address.name or "localhost" * address.is_unix
         if (tls := credentials.tls) is None:
             self._channel = Channel(partial(grpc.insecure_channel, target, options))
         else:
-            options += [("grpc.ssl_target_name_override", name)] * bool(name)
+            if address.name or address.is_unix:
+                options.append(("grpc.ssl_target_name_override", address.name or "localhost"))
             trust = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert)
             self._channel = Channel(partial(grpc.secure_channel, target, trust, options))
 
@@ -122,31 +138,33 @@ class Stub:
         self._shortcut = method("unary_stream", "Shortcut", pb.ShortcutRequest, pb.ShortcutReply)
         self._shortcut_paused_until = 0.0
 
-    # With `nearby`, these take the shortcut.
-
     def link(self, messages: Iterator[bytes], nearby: bool = False) -> Any:
-        return self._short(nearby, messages, link=True) or self._link(messages)
+        """Starts a link's stream. The call that it returns yields the serialized replies."""
+        return self._try_shortcut(nearby, messages, link=True) or self._link(messages)
 
     def upload(self, stream: Iterator[Chunk], nearby: bool = False) -> Any:
-        """A future."""
-        return self._short(nearby, stream, upload=True) or self._upload.future(stream)
+        """Starts to send a value, and returns a future of the worker's reply."""
+        return self._try_shortcut(nearby, stream, upload=True) or self._upload.future(stream)
 
     def download(self, request: pb.DownloadRequest, nearby: bool = False) -> Any:
-        return self._short(nearby, None, download=request) or self._download(request)
+        """Starts to fetch a value. The call that it returns yields the chunks."""
+        return self._try_shortcut(nearby, None, download=request) or self._download(request)
 
     def pull(self, ticket: pb.Ticket) -> Any:
-        return self._short(ticket.nearby, None, pull=ticket) or self._pull(ticket)
+        """Starts to fetch the value that `ticket` names, for a peer. The call yields the chunks."""
+        return self._try_shortcut(ticket.nearby, None, pull=ticket) or self._pull(ticket)
 
-    def _short(
+    def _try_shortcut(
         self, nearby: bool, outgoing: Iterator[Chunk] | None, **method: Any
     ) -> ShortcutCall | None:
+        """Starts `method` through the shortcut, or returns None if plain gRPC must do."""
         if not nearby or time.monotonic() < self._shortcut_paused_until:
             return None
         call = self._shortcut(pb.ShortcutRequest(**method))
         return ShortcutCall(call, self._pause_shortcut, outgoing)
 
     def _pause_shortcut(self) -> None:
-        """Not for good, as the cause may pass: a shortage of file descriptors does."""
+        """Avoids the shortcut for a while, as a cause such as a lack of descriptors may pass."""
         self._shortcut_paused_until = time.monotonic() + _SHORTCUT_PAUSE_SECONDS
 
     def close(self) -> None:
@@ -154,16 +172,20 @@ class Stub:
 
 
 def dial_target(address: Address) -> str:
-    """With the scheme spelt out, a host called "unix" is a host."""
+    """Returns gRPC's name for an address to dial.
+
+    The scheme is spelt out, so that a host called "unix" is taken for a host.
+    """
     return socket_target(address) if address.is_unix else f"dns:///{quote(str(address), '[]:')}"
 
 
 def socket_target(address: Address) -> str:
+    """Returns gRPC's name for a Unix socket, to dial or to listen on."""
     return "unix:" + quote(os.fsencode(address.host))
 
 
 def failure_reason(error: grpc.RpcError) -> str:
-    """Why a call failed, without gRPC's wrapping."""
+    """Says why a call failed, in plain words and without gRPC's wrapping."""
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return "no answer"
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
@@ -186,13 +208,14 @@ def failure_reason(error: grpc.RpcError) -> str:
 
 
 def close_context(stub: Stub, key: pb.ContextKey, timeout: float = 2) -> None:
-    """Tries briefly. If the worker does not answer, the lease frees the context instead."""
+    """Asks a worker to free a context, and waits only briefly. If it fails, the lease frees it."""
     with contextlib.suppress(grpc.RpcError):
         stub.close_context(key, timeout=timeout)
 
 
 def is_serving(stub: Stub, timeout: float) -> bool:
+    """Whether the worker answers gRPC's health check, and says that it is serving."""
     try:
-        return bool(stub.health(b"", timeout=timeout) == b"\x08\x01")  # status: SERVING
+        return bool(stub.health(b"", timeout=timeout) == _SERVING)
     except grpc.RpcError:
         return False

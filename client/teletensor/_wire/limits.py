@@ -13,6 +13,7 @@ from teletensor._wire.protocol import (
 
 
 def check_signature(signature: pb.Signature) -> None:
+    """Raises if an op has too many inputs or outputs, or its attrs or functions are too large."""
     op = signature.op
     if max(signature.inputs, signature.outputs) > MAX_ARITY:
         raise InvalidArgumentError(f"{op}: an op may have {MAX_ARITY} inputs or outputs at most")
@@ -28,6 +29,7 @@ def check_signature(signature: pb.Signature) -> None:
 
 
 def _count_ops(op: str, attrs: Iterable[pb.Attr], depth: int) -> int:
+    """Counts the ops of the functions in `attrs`, and raises if they are nested too deep."""
     count = 0
     for attr in attrs:
         for graph in attr.funcs:

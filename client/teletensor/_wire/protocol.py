@@ -1,11 +1,11 @@
-"""The numbers that both ends of the protocol go by."""
+"""The versions and limits that both ends of the protocol go by."""
 
 RELEASE = "0.1.0"
 
 MIN_VERSION = 1
 MAX_VERSION = 3
 UNDOES_WRITES = 2  # The first version with REPLACE and RESTORE.
-HAS_ARRAY_OPS = 3
+HAS_ARRAY_OPS = 3  # The first version with the worker's own `Array.` ops.
 
 DEFAULT_PORT = 7100
 

@@ -36,7 +36,7 @@ _SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW = 1, 2, 4
 
 
 def machine() -> str:
-    """The same for processes that can reach each other's abstract sockets.
+    """Returns an id that is the same for processes that can reach each other's abstract sockets.
 
     It is empty where there is no shortcut: off Linux, and in builds of Python that lack memfds.
     """
@@ -51,10 +51,13 @@ def machine() -> str:
 
 @lru_cache(maxsize=1024)
 def is_direct(dialled_text: str, listen: str) -> bool:
-    """For a worker on this machine: whether the address that was dialled is its own."""
+    """Whether an address that led to a worker on this machine is the one that it listens on.
+
+    If it is not, a proxy or a tunnel lies between.
+    """
     dialled, own = parse_address(dialled_text), parse_address(listen, listening=True)
     if dialled.port != own.port or dialled.host == own.host or own.is_unix or dialled.is_unix:
-        return dialled[:2] == own[:2]
+        return (dialled.host, dialled.port) == (own.host, own.port)
     with contextlib.suppress(OSError, UnicodeError):
         for family, *_, target in socket.getaddrinfo(dialled.host, 0, type=socket.SOCK_STREAM):
             if own.host in ("0.0.0.0", "::", target[0]):
@@ -83,7 +86,11 @@ def new_ring() -> Iterator[int]:
 
 
 class Pipe:
-    """Messages go both ways. With a ring they go one way, and a byte comes back for each slot.
+    """One end of a shortcut: a socket for messages, and perhaps a ring for bulk data.
+
+    Each chunk is announced by a frame on the socket. A message follows its frame there, and bare
+    data is in the ring's next slot. With no ring, messages go both ways. With one they go one way,
+    and a byte comes back for each slot that is free again.
 
     It takes over `connection`. The caller may close `ring` at once.
     """
@@ -93,7 +100,7 @@ class Pipe:
         self._socket = connection
         weakref.finalize(self, connection.close).atexit = False
         self._read = open(connection.fileno(), "rb", 1 << 16, closefd=False).read  # noqa: SIM115
-        self._used = 0
+        self._slots_used = 0
         self.complete = False  # What came in has ended, and was not cut short.
         if ring is not None:
             memory = mmap.mmap(ring, _RING_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE)
@@ -103,7 +110,7 @@ class Pipe:
         self._socket.close()  # The finalizer does nothing once the interpreter has begun to exit.
 
     def send_all(self, chunks: Iterator[Chunk]) -> None:
-        """It stops if the other end has gone."""
+        """Sends every chunk and then the end of the stream. It stops if the other end has gone."""
         try:
             with contextlib.suppress(OSError):
                 for chunk in chunks:
@@ -123,18 +130,22 @@ class Pipe:
             self.shut()
 
     def send(self, chunk: Chunk) -> None:
+        """Sends one chunk. Bare data first waits for a free slot of the ring."""
         in_ring = type(chunk) is memoryview
         if in_ring:
-            if self._used >= _SLOTS and not self._read(1):
+            if self._slots_used >= _SLOTS and not self._read(1):
                 raise BrokenPipeError
             # NumPy releases the GIL while it copies.
-            self._ring[self._used % _SLOTS, : len(chunk)] = np.frombuffer(chunk, np.uint8)
-            self._used += 1
+            self._ring[self._slots_used % _SLOTS, : len(chunk)] = np.frombuffer(chunk, np.uint8)
+            self._slots_used += 1
         frame = _FRAME.pack(len(chunk), in_ring)
         self._socket.sendall(frame if in_ring else frame + chunk, socket.MSG_NOSIGNAL)
 
     def __iter__(self) -> Iterator[Chunk]:
-        """Data in the ring is valid until the next is asked for. It ends if the other end goes."""
+        """Yields the chunks that arrive, until the stream ends or the other end goes.
+
+        Data in the ring is valid until the next chunk is asked for.
+        """
         with contextlib.suppress(OSError):
             while len(frame := self._read(_FRAME.size)) == _FRAME.size:
                 if frame == _END:
@@ -142,8 +153,8 @@ class Pipe:
                     return
                 size, in_ring = _FRAME.unpack(frame)
                 if in_ring and hasattr(self, "_ring"):
-                    yield self._ring[self._used % _SLOTS, :size].data
-                    self._used += 1
+                    yield self._ring[self._slots_used % _SLOTS, :size].data
+                    self._slots_used += 1
                     with contextlib.suppress(OSError):  # The sender may have finished and left.
                         self._socket.send(b"\0", socket.MSG_NOSIGNAL)
                 elif size <= MAX_MESSAGE_BYTES and len(message := self._read(size)) == size:
@@ -152,17 +163,26 @@ class Pipe:
                     return
 
     def shut(self, how: int = socket.SHUT_RDWR) -> None:
+        """Shuts the socket down, which wakes any thread that is blocked on it."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(how)
 
     def shutter(self) -> Callable[[], None]:
-        """For a gRPC callback, which may be kept long after the pipe should have been closed."""
+        """Returns a function that shuts this pipe, and does not keep it alive.
+
+        It is for a gRPC callback, which may be kept long after the pipe should have been closed.
+        """
         reference = weakref.ref(self)
-        return lambda: pipe.shut() if (pipe := reference()) else None
+
+        def shut() -> None:
+            if pipe := reference():
+                pipe.shut()
+
+        return shut
 
 
 class BrokenShortcut(grpc.RpcError):
-    """A fault of the link, after which a call is worth making again."""
+    """The shortcut broke. It reads as gRPC's UNAVAILABLE, so the call is worth making again."""
 
     def code(self) -> grpc.StatusCode:
         return grpc.StatusCode.UNAVAILABLE

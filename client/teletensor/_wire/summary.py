@@ -1,4 +1,4 @@
-"""Short texts for values of any size."""
+"""Makes short texts for people to read, from arrays, sizes and strings of any length."""
 
 import math
 
@@ -12,8 +12,8 @@ _STRING_BYTES = 40
 
 
 def summarize(array: Array) -> str:
-    """What NumPy would print, cut to `MAX_BYTES`. It reads only the elements that it shows."""
-    edge = next((edge for edge in (3, 2, 1) if _shown(array, edge) <= _WHOLE), None)
+    """Returns what NumPy would print, cut to `MAX_BYTES`. It reads only the elements shown."""
+    edge = next((edge for edge in (3, 2, 1) if _elements_shown(array, edge) <= _WHOLE), None)
     if array.size == 0:
         return "[]"
     if edge is None:  # So many axes that even the corners are too much.
@@ -31,10 +31,12 @@ def summarize(array: Array) -> str:
 
 
 def cut(text: str, limit: int) -> str:
+    """Cuts `text` to `limit` characters, and marks the cut with an ellipsis."""
     return text if len(text) <= limit else text[:limit] + " ..."
 
 
 def format_bytes(size: float) -> str:
+    """Writes a size with a binary unit, such as `1.5 MiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
@@ -42,7 +44,8 @@ def format_bytes(size: float) -> str:
     return f"{size:.1f} TiB"
 
 
-def _shown(array: Array, edge: int) -> int:
+def _elements_shown(array: Array, edge: int) -> int:
+    """Counts the elements that are printed with `edge` of them at each end of every axis."""
     return math.prod(min(dim, 2 * edge) for dim in array.shape)
 
 
@@ -52,5 +55,5 @@ def _short_string(value: object) -> str:
 
 
 def printable(text: str, limit: int = 200) -> str:
-    """Another party's `text` as one short line, with nothing in it that a terminal would obey."""
+    """Makes another party's `text` one short line, with nothing that a terminal would obey."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in cut(text, limit))

@@ -1,4 +1,4 @@
-"""Small text files, as editors on any system save them."""
+"""Reads small text files, as editors on any system save them."""
 
 import codecs
 import os
@@ -10,7 +10,7 @@ PathLike = str | os.PathLike[str]
 
 
 def read_text(path: PathLike, what: str) -> str:
-    """The text, with no byte order mark and with plain newlines. `what` names it in errors."""
+    """Reads a file, less any byte order mark and with plain newlines. `what` names it in errors."""
     try:
         data = Path(path).expanduser().read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>`.

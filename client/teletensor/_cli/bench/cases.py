@@ -28,35 +28,39 @@ class Contestant:
     name: str
     remote = True  # If not, it has no transfers to time.
     far = False  # Its workers are behind the long link, and it runs only the cases for that.
-    trains = False  # It has the three methods for training.
+    trains = False  # It has `variable`, `function` and `sgd_step`.
     add: Callable[[Any, Any], Any]
 
     def on(self, worker: int) -> AbstractContextManager[Any]:
-        """Where `add` runs, for those that need telling."""
+        """Returns a scope in which `add` runs on `worker`, for contestants that need telling."""
         return nullcontext()
 
     def put(self, array: Array, worker: int) -> Any:
+        """Uploads an array to `worker`."""
         raise NotImplementedError
 
     def get(self, x: Any) -> Array:
+        """Downloads a tensor."""
         raise NotImplementedError
 
     def move(self, x: Any, worker: int) -> Any:
+        """Copies a tensor to `worker`."""
         raise NotImplementedError
 
     def last(self, x: Any, worker: int) -> float:
-        """The last element of a vector on `worker`. It is how a case waits for a transfer."""
+        """Fetches the last element of a vector on `worker`, so as to wait for a transfer."""
         raise NotImplementedError
 
     def variable(self, array: Array) -> Any:
-        """On worker 0. It has `read_value`."""
+        """Makes a variable on worker 0. It must have `read_value`."""
         raise NotImplementedError
 
     def function(self, python_function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a function so that it is traced."""
         raise NotImplementedError
 
     def sgd_step(self, weights: list[Any], rate: float) -> Callable[[Any, Any], Any]:
-        """A function of a batch that updates a two-layer network's weights, and gives the loss."""
+        """Returns a function that trains a two-layer network on a batch, and gives the loss."""
         raise NotImplementedError
 
 
@@ -105,7 +109,10 @@ def _upload(contestant: Contestant) -> float:
 
 
 def _computed_on_worker(contestant: Contestant) -> tuple[Any, Array]:
-    """A finished tensor that the client has never held, so that no cache can serve it."""
+    """Makes a large tensor on worker 0, and returns it with the values that it should have.
+
+    It is finished, and the client has never held it, so no cache can serve it.
+    """
     data = _bulk_data()
     x = contestant.put(data, 0)
     with contestant.on(0):
@@ -154,6 +161,7 @@ def _training(contestant: Contestant, *, traced: bool, steps: int = _STEPS) -> f
 
 
 def _repeated(contestant: Contestant, *, reads: bool) -> float:
+    """Times a variable's read, or without `reads`, the call of a traced function that adds 0."""
     with contestant.on(0):
         variable = contestant.variable(np.ones(4, np.float32))
         x, empty = variable.read_value(), contestant.function(lambda x: x + 0)
@@ -183,6 +191,8 @@ def _matmul(contestant: Contestant) -> float:
 
 
 class Case(NamedTuple):
+    """One row of the benchmark. `run` returns seconds, and the flags say who can take part."""
+
     title: str
     run: Callable[[Contestant], float]
     transfer: bool = False
@@ -209,7 +219,11 @@ CASES = {
 
 
 def compete(start: Callable[[], AbstractContextManager[Contestant]]) -> None:
-    """Says its name, then answers each case's name on stdin with seconds, or with nothing."""
+    """Runs a contestant's process, for `runner.py`.
+
+    It prints the contestant's name. Then it answers each case's name on stdin with the seconds that
+    it took, or with an empty line if the case is not for this contestant.
+    """
     # Libraries print too, and must not get into the answers.
     with os.fdopen(os.dup(1), "w", buffering=1) as answers:
         os.dup2(2, 1)
@@ -217,6 +231,12 @@ def compete(start: Callable[[], AbstractContextManager[Contestant]]) -> None:
             print(contestant.name, file=answers)
             for line in sys.stdin:
                 case = CASES[line.strip()]
-                runs = contestant.remote >= case.transfer and contestant.trains >= case.training
-                runs &= contestant.far == case.far
-                print(case.run(contestant) if runs else "", file=answers)
+                print(case.run(contestant) if _takes_part(contestant, case) else "", file=answers)
+
+
+def _takes_part(contestant: Contestant, case: Case) -> bool:
+    if case.transfer and not contestant.remote:
+        return False
+    if case.training and not contestant.trains:
+        return False
+    return contestant.far == case.far

@@ -10,7 +10,10 @@ ROUND_TRIP_SECONDS = 0.02
 
 
 def delayed(stack: ExitStack, address: str) -> str:
-    """The address of a proxy for `address`. It is a process, so that it has a GIL of its own."""
+    """Starts a proxy for `address`, which lasts as long as `stack`, and returns its address.
+
+    It is a process, so that it has a GIL of its own.
+    """
     command = [sys.executable, "-P", __file__, address]
     proxy = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     stack.callback(proxy.kill)
@@ -19,6 +22,7 @@ def delayed(stack: ExitStack, address: str) -> str:
 
 
 async def _carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Passes on one direction's bytes, each half a round trip late."""
     loop = asyncio.get_running_loop()
     with contextlib.suppress(OSError):
         while data := await reader.read(1 << 16):
@@ -29,8 +33,8 @@ async def _carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
 async def _serve(host: str, port: str) -> None:
     async def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
-            back, forth = await asyncio.open_connection(host, port)
-            await asyncio.gather(_carry(reader, forth), _carry(back, writer))
+            from_worker, to_worker = await asyncio.open_connection(host, port)
+            await asyncio.gather(_carry(reader, to_worker), _carry(from_worker, writer))
 
     server = await asyncio.start_server(connected, "127.0.0.1", 0)
     print(server.sockets[0].getsockname()[1], flush=True)

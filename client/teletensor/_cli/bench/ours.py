@@ -15,6 +15,8 @@ from teletensor._wire.codec import Array
 
 
 class Teletensor(Contestant):
+    """The contestant that runs on a context's workers."""
+
     trains = True
 
     def __init__(self, context: tt.Context) -> None:
@@ -56,12 +58,15 @@ class Teletensor(Contestant):
 def _start(mode: str = "") -> Iterator[Contestant]:
     with ExitStack() as stack:
         if mode == "far":
-            stack.callback((worker := WorkerProcess(token := secrets.token_hex(16))).stop)
+            token = secrets.token_hex(16)
+            worker = WorkerProcess(token)
+            stack.callback(worker.stop)
             context = tt.connect(delayed(stack, worker.address()), token=token)
         else:
             context = tt.local(workers=2, shared_memory=mode != "tcp")
         contestant = Teletensor(stack.enter_context(context))
-        contestant.name, contestant.far = OVER_TCP if mode == "tcp" else OURS, mode == "far"
+        contestant.name = OVER_TCP if mode == "tcp" else OURS
+        contestant.far = mode == "far"
         yield contestant
 
 

@@ -38,7 +38,7 @@ _TARGETS = [
 
 
 def faster_modes(results: dict[str, float]) -> dict[str, float]:
-    """With one figure for TensorFlow's sync and async clients: the better."""
+    """Merges the figures of TensorFlow's sync and async clients, keeping the better."""
     merged: dict[str, float] = {}
     for name, value in results.items():
         name = name.removesuffix(" sync").removesuffix(" async")
@@ -47,28 +47,33 @@ def faster_modes(results: dict[str, float]) -> dict[str, float]:
 
 
 def print_table(rows: list[list[str]]) -> None:
+    """Prints a Markdown table, whose first row is the heading."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in (rows[0], ["-" * width for width in widths], *rows[1:]):
         print("|", " | ".join(map(str.ljust, row, widths)), "|")
 
 
 def print_report(medians: Medians, rounds: int) -> None:
+    """Prints every contestant's figures, and then whether each target was met."""
     medians = {case: faster_modes(results) for case, results in medians.items()}
     others = [*dict.fromkeys(name for each in medians.values() for name in each if name != OURS)]
     rows = [["case", OURS, *others]]
     for case, results in medians.items():
-        show, ours = format_bytes if case == IMPORT_MEMORY else format_seconds, results[OURS]
+        show = format_bytes if case == IMPORT_MEMORY else format_seconds
+        ours = results[OURS]
         rows.append([TITLES[case], show(ours)])
         for theirs in map(results.get, others):
-            rows[-1].append("" if theirs is None else f"{show(theirs)} ({times(theirs / ours)})")
+            rows[-1].append(
+                "" if theirs is None else f"{show(theirs)} ({format_ratio(theirs / ours)})"
+            )
     print_table(rows)
     rows = [["case", "of", "against", "ratio", "target"]]
     for case, own, other, target in _TARGETS:
         if case in medians:
             ratio = medians[case][other] / medians[case][own]
             verdict = f"{target:.3g}x {'met' if ratio >= target else 'MISSED'}"
-            rows.append([TITLES[case], own, other, times(ratio), verdict])
-    if rows[1:]:
+            rows.append([TITLES[case], own, other, format_ratio(ratio), verdict])
+    if len(rows) > 1:
         print()
         print_table(rows)
     print(
@@ -80,11 +85,12 @@ def print_report(medians: Medians, rounds: int) -> None:
     )
 
 
-def times(ratio: float) -> str:
+def format_ratio(ratio: float) -> str:
     return f"{ratio:.1f}x" if ratio >= 2 else f"{ratio:.2f}x"
 
 
 def format_seconds(seconds: float) -> str:
+    """Writes a time in seconds, milliseconds or microseconds."""
     if seconds >= 1:
         return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.0f} ms" if seconds >= 0.01 else f"{seconds * 1e6:.0f} µs"

@@ -35,6 +35,8 @@ _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3"}
 
 
 class _Process:
+    """A Python process that answers in lines. Its stderr is shown only if it fails."""
+
     def __init__(self, *arguments: str) -> None:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115  `stop` closes it.
         self._process = subprocess.Popen(
@@ -47,6 +49,7 @@ class _Process:
         )
 
     def read(self) -> str:
+        """Returns the next line, and raises if the process has ended."""
         assert self._process.stdout is not None
         line: str = self._process.stdout.readline()
         if not line:
@@ -57,6 +60,7 @@ class _Process:
         return line.strip()
 
     def run(self, case: str) -> float | None:
+        """Has a contestant run a case. Returns the seconds, or None if it does not take part."""
         started = time.monotonic()
         print(case, file=self._process.stdin, flush=True)
         if answer := self.read():
@@ -72,7 +76,10 @@ class _Process:
 
 
 def _let_settle(at_most: float) -> None:
-    """Stock and PyTorch go on freeing tensors after a result, the longer the more they ran."""
+    """Waits until the machine is idle, for `at_most` seconds.
+
+    Stock and PyTorch go on freeing tensors after a result, the longer the more they ran.
+    """
 
     def busy_ticks() -> int:
         with open("/proc/stat") as counts:
@@ -90,6 +97,7 @@ def _let_settle(at_most: float) -> None:
 def run_benchmark(
     rounds: int, cases: Sequence[str], peers: Sequence[Path], as_json: bool, save: Path | None
 ) -> None:
+    """Runs the named cases, or else all, and prints the medians. `peers` are more contestants."""
     known = [*CASES, "import"]
     if unknown := set(cases) - set(known):
         raise InvalidArgumentError(f"no case {unknown.pop()!r}; there are {', '.join(known)}")
@@ -100,11 +108,11 @@ def run_benchmark(
     near += [(str(peer),) for peer in peers]
     far = [(*ours, "far"), (*stock, "sync", "far"), (*stock, "async", "far")]
     medians: Medians = {}
-    for commands in (near, far):
-        if timed := [c for c in chosen if c in CASES and CASES[c].far == (commands is far)]:
+    for commands, is_far in ((near, False), (far, True)):
+        if timed := [case for case in chosen if case in CASES and CASES[case].far == is_far]:
             medians |= interleave(commands, timed, rounds)
     if "import" in chosen:
-        medians |= _imports(rounds)
+        medians |= _measure_imports(rounds)
     if as_json:
         print(json.dumps(medians, indent=2))
     else:
@@ -114,7 +122,10 @@ def run_benchmark(
 
 
 def interleave(commands: Sequence[Sequence[str]], cases: Sequence[str], rounds: int) -> Medians:
-    """Each command is the arguments for a Python that calls `compete`."""
+    """Times each case with the contestants taking turns, and returns the medians.
+
+    Each command is the arguments for a Python that calls `compete`.
+    """
     medians: Medians = {}
     with contextlib.ExitStack() as stack:
         contestants = {}
@@ -138,23 +149,25 @@ def interleave(commands: Sequence[Sequence[str]], cases: Sequence[str], rounds: 
     return medians
 
 
-def _imports(rounds: int) -> Medians:
+def _measure_imports(rounds: int) -> Medians:
+    """Measures the time and memory of each import, and the time to a first result."""
     _say("imports")
     statements = {
         OURS: "import teletensor",
         "stock": "import tensorflow",
         START: "import teletensor as tt; tt.local(); assert float(tt.ones(()) + 1) == 2",
     }
-    samples: dict[str, list[list[float]]] = {name: [] for name in statements}
+    time_samples: dict[str, list[float]] = {name: [] for name in statements}
+    size_samples: dict[str, list[float]] = {name: [] for name in statements}
     for _ in range(rounds):
         for name, statement in statements.items():
             process = _Process("-c", _IMPORT.format(statement=statement))
-            samples[name].append([float(word) for word in process.read().split()])
+            elapsed, size = map(float, process.read().split())
+            time_samples[name].append(elapsed)
+            size_samples[name].append(size)
             process.stop()
-    seconds, sizes = (
-        {name: statistics.median(row[column] for row in rows) for name, rows in samples.items()}
-        for column in range(2)
-    )
+    seconds = {name: statistics.median(each) for name, each in time_samples.items()}
+    sizes = {name: statistics.median(each) for name, each in size_samples.items()}
     del sizes[START]
     start = {OURS: seconds.pop(START), "stock": seconds["stock"]}
     return {IMPORT_TIME: seconds, IMPORT_MEMORY: sizes, START: start}

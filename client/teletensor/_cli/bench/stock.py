@@ -23,6 +23,8 @@ from teletensor._wire.codec import Array
 
 
 class TensorFlow(Contestant):
+    """The contestant that runs TensorFlow's own client."""
+
     trains = True
 
     def __init__(self, mode: str, served: bool) -> None:
@@ -79,6 +81,7 @@ def _free_addresses(count: int) -> list[str]:
 
 
 def _serve(stack: ExitStack, addresses: list[str], task: int, served: bool) -> None:
+    """Starts one task's server: TensorFlow's, or if `served`, a Teletensor worker."""
     command = [__spec__.name, "server", str(task), *addresses]
     if served:
         command = ["teletensor", "serve", "--listen", "127.0.0.1:0", "--tf-listen", addresses[task]]
@@ -104,6 +107,7 @@ def _start(mode: str, served: bool, far: bool) -> Iterator[Contestant]:
 
 
 def main(mode: str, *arguments: str) -> None:
+    """Runs as a contestant, or in the mode `server`, as one of TensorFlow's servers."""
     if mode == "server":
         cluster = tf.train.ClusterSpec({"worker": list(arguments[1:])})
         _server = tf.distribute.Server(cluster, "worker", int(arguments[0]))
