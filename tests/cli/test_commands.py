@@ -26,6 +26,18 @@ def test_status(ctx, cluster):
     assert "800 B" in run("status", cluster[0]).stdout
 
 
+def test_status_with_no_address_reads_the_variables_that_connect_does(cluster, monkeypatch):
+    def addresses():
+        return [worker["address"] for worker in json.loads(run("status", "--json").stdout)]
+
+    monkeypatch.delenv("TF_CONFIG", raising=False)
+    assert "set TELETENSOR_CLUSTER or TF_CONFIG" in run("status").stderr
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": {"worker": list(cluster)}}))
+    assert addresses() == list(cluster)
+    monkeypatch.setenv("TELETENSOR_CLUSTER", cluster[1])
+    assert addresses() == [cluster[1]]
+
+
 def test_status_of_an_absent_worker(cluster):
     absent = unused_address()
     result = run("status", absent, cluster[0], "--json")

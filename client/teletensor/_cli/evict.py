@@ -3,6 +3,7 @@
 import sys
 
 from teletensor._cli.status import named_workers
+from teletensor._remote.cluster.targets import CLUSTER_VARIABLE
 from teletensor._remote.transport import grpc_calls
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.credentials import Credentials
@@ -17,7 +18,7 @@ def evict_contexts(
 
     Returns whether every worker answered, and every context that was named is gone.
     """
-    workers = named_workers(addresses)
+    workers = named_workers(addresses, [CLUSTER_VARIABLE])
     problems = []
     if request.contexts and len(workers) > 1:
         raise InvalidArgumentError("each worker numbers its own contexts: name one with --context")

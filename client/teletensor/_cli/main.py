@@ -37,10 +37,6 @@ def _common(
     pass
 
 
-_Addresses = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="ADDRESS...", help="Workers. Default: TELETENSOR_CLUSTER."),
-]
 _Timeout = Annotated[float, typer.Option(min=0, max=3600, metavar="SECONDS")]
 _Token = Annotated[str | None, typer.Option(metavar="SECRET", help="Default: TELETENSOR_TOKEN.")]
 _Ca = Annotated[Path | None, typer.Option(metavar="FILE", help="Use TLS, and trust this CA.")]
@@ -69,7 +65,12 @@ def serve(command: typer.Context) -> None:
 
 @app.command()
 def status(
-    addresses: _Addresses = None,
+    addresses: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="ADDRESS...", help="Workers. Default: TELETENSOR_CLUSTER, or else TF_CONFIG."
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
     contexts: Annotated[bool, typer.Option("--contexts", help="List the contexts too.")] = False,
     timeout: _Timeout = 5,
@@ -87,7 +88,10 @@ def status(
 
 @app.command()
 def evict(
-    addresses: _Addresses = None,
+    addresses: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="ADDRESS...", help="Workers. Default: TELETENSOR_CLUSTER."),
+    ] = None,
     context: Annotated[
         list[int] | None,
         typer.Option(

@@ -18,11 +18,16 @@ from teletensor._wire.errors import Error, InvalidArgumentError
 from teletensor._wire.summary import format_bytes, printable
 
 
-def named_workers(addresses: list[str] | None) -> list[Address]:
-    """Returns the workers that the command line names, or else `TELETENSOR_CLUSTER`."""
-    if not addresses and not os.environ.get(CLUSTER_VARIABLE, "").strip():
-        raise InvalidArgumentError(f"name a worker, as HOST:PORT, or set {CLUSTER_VARIABLE}")
-    return list(read_target(",".join(addresses) if addresses else None).values())
+def named_workers(addresses: list[str] | None, variables: list[str]) -> list[Address]:
+    """Returns the workers that the command line names, or else those that the environment does.
+
+    With no address, one of `variables` must be set.
+    """
+    if addresses:
+        return list(read_target(",".join(addresses)).values())
+    if not any(os.environ.get(name, "").strip() for name in variables):
+        raise InvalidArgumentError(f"name a worker, as HOST:PORT, or set {' or '.join(variables)}")
+    return list(read_target(None).values())
 
 
 def worker_status(address: Address, credentials: Credentials, timeout: float) -> dict[str, Any]:
@@ -108,7 +113,7 @@ def show_status(
     contexts: bool,
 ) -> bool:
     """Asks all the workers at once, and prints their status. Returns whether every one answered."""
-    cluster = named_workers(addresses)
+    cluster = named_workers(addresses, [CLUSTER_VARIABLE, "TF_CONFIG"])
     with ThreadPoolExecutor(len(cluster)) as pool:
         workers = list(pool.map(lambda each: worker_status(each, credentials, timeout), cluster))
     answered = [worker for worker in workers if "error" not in worker]
