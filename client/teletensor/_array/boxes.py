@@ -1,8 +1,10 @@
-"""Basic keys for a known shape, as flat lists of integers. One box of another is again a box.
+"""Encodes a basic key for a known shape as a *box*: a flat list of integers that an op can carry.
 
 A box has a start, a stop and a step for each item of the key, and leaves out trailing axes that
 are whole. With a step of 0, the item is the integer `start`, or a new axis if `stop` is 1. A
 slice's bounds are within its axis, except that a backward one may stop at -1.
+
+One box of another is again a box, so a view of a view is still a single op.
 """
 
 from typing import Any
@@ -20,7 +22,7 @@ _NOTHING = (0, 0, 1)
 
 
 def read_box(shape: Any, key: Any) -> tuple[Box, tuple[int, ...]] | None:
-    """The box and the shape of `x[key]`. None if the key is of another kind, or is wrong."""
+    """Returns the box and the shape of `x[key]`, or None if the key is not basic, or is wrong."""
     box: Box = []
     result: list[int] = []
     axis = 0
@@ -33,11 +35,11 @@ def read_box(shape: Any, key: Any) -> tuple[Box, tuple[int, ...]] | None:
                     return None
                 if type(item.step) not in _BOUNDS:
                     return None
-                bounds = item.indices(shape[axis])
-                length = bounds[1] - bounds[0] if bounds[2] == 1 else len(range(*bounds))
+                start, stop, step = bounds = item.indices(shape[axis])
+                length = stop - start if step == 1 else len(range(start, stop, step))
                 result.append(length if length > 0 else 0)
                 if length <= 1:  # Its step, which may be huge, does not matter.
-                    bounds = (bounds[0], bounds[0] + 1, 1) if length == 1 else _NOTHING
+                    bounds = (start, start + 1, 1) if length == 1 else _NOTHING
                 box += bounds
             elif kind is int or kind in _INTEGERS:
                 size = shape[axis]
@@ -65,7 +67,7 @@ def read_box(shape: Any, key: Any) -> tuple[Box, tuple[int, ...]] | None:
 
 
 def _axes_skipped(shape: Any, key: Any) -> int:
-    """By the key's ellipsis. It is negative if the key is wrong."""
+    """Returns how many axes the key's ellipsis stands for. It is negative if the key is wrong."""
     items = key if type(key) is tuple else (key,)
     if sum([item is ... for item in items]) > 1:
         return -1
@@ -73,15 +75,20 @@ def _axes_skipped(shape: Any, key: Any) -> int:
 
 
 def _items(box: Box) -> list[tuple[int, ...]]:
+    """Splits a box into a start, a stop and a step for each item."""
     return [tuple(box[at : at + 3]) for at in range(0, len(box), 3)]
 
 
 def within(outer: Box, inner: Box) -> Box | None:
-    """The box of `x[outer][inner]`. None for an empty slice of a new axis, which has none."""
+    """Returns the box of `x[outer][inner]`.
+
+    An empty slice of a new axis has none, and gives None.
+    """
     box: Box = []
     rest = _items(inner)[::-1]
     for item in _items(outer):
-        is_integer = not item[2] and not item[1]
+        outer_start, outer_stop, outer_step = item
+        is_integer = not outer_step and not outer_stop
         while rest and rest[-1] == _NEW_AXIS and not is_integer:
             box += rest.pop()
         if is_integer or not rest:
@@ -91,26 +98,30 @@ def within(outer: Box, inner: Box) -> Box | None:
         if item == _NEW_AXIS:
             if step and start == stop:
                 return None
-            box += _NEW_AXIS if step else ()
+            if step:  # An integer would drop the new axis again.
+                box += _NEW_AXIS
         elif not step:
-            box += (item[0] + start * item[2], 0, 0)
+            box += (outer_start + start * outer_step, 0, 0)
         elif start == stop:
             box += _NOTHING
         else:
-            first, stride = item[0] + start * item[2], step * item[2]
+            first, stride = outer_start + start * outer_step, step * outer_step
             last = first + (len(range(start, stop, step)) - 1) * stride
-            box += (
-                (first, first + 1, 1)
-                if first == last
-                else (first, last + stride // abs(stride), stride)
-            )
+            if first == last:
+                box += (first, first + 1, 1)
+            else:
+                box += (first, last + 1 if stride > 0 else last - 1, stride)
     for item in reversed(rest):
         box += item
     return box
 
 
 def as_key(box: Box) -> BasicKey:
-    return tuple(
-        Span(start, None if stop < 0 else stop, step) if step else None if stop else start
-        for start, stop, step in _items(box)
-    )
+    """Converts a box back to a key, for a device that has only TensorFlow's ops."""
+    key: list[int | Span | None] = []
+    for start, stop, step in _items(box):
+        if step:
+            key.append(Span(start, None if stop < 0 else stop, step))
+        else:
+            key.append(None if stop else start)
+    return tuple(key)

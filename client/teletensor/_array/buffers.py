@@ -1,4 +1,4 @@
-"""Sharing memory with other libraries."""
+"""Shares memory with other libraries, through the buffer protocol and DLPack."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,15 +21,18 @@ from teletensor._wire.errors import CopyNeededError, InvalidArgumentError, Inval
 DLPACK_CPU = dlpack.CPU
 
 
-class _Loan:
-    """The base of every array over a borrowed buffer, so that it dies with the last of them."""
+class _BorrowedBuffer:
+    """Holds the program's buffer, and calls its deleter when the last array over it has gone.
+
+    It is the base of every such array, so it dies with the last of them.
+    """
 
     def __init__(self, memory: Array, deleter: Callable[[], object] | None) -> None:
         self.__array_interface__ = memory.__array_interface__
-        weakref.finalize(self, _give_back, [memory], deleter)
+        weakref.finalize(self, _release, [memory], deleter)
 
 
-def _give_back(held: list[Array], deleter: Callable[[], object] | None) -> None:
+def _release(held: list[Array], deleter: Callable[[], object] | None) -> None:
     held.clear()  # First, so that the deleter can close or resize the buffer.
     if deleter is not None:
         deleter()
@@ -38,7 +41,7 @@ def _give_back(held: list[Array], deleter: Callable[[], object] | None) -> None:
 def from_buffer(
     buffer: Any, dtype: Any, shape: int | Sequence[int], deleter: Callable[[], object] | None = None
 ) -> Tensor:
-    """A tensor on `ctx.host_device` over existing memory, which is not copied.
+    """Makes a tensor on `ctx.host_device` over existing memory, which is not copied.
 
     Do not change the memory while the tensor lives: a worker copies it only once. `deleter` is
     called once, with no arguments, after the last use. It is not called if this raises.
@@ -64,14 +67,14 @@ def from_buffer(
         raise InvalidArgumentError(
             f"from_buffer: {element} of shape {dims} takes {needed} bytes, not {size}"
         )
-    loan = _Loan(np.frombuffer(buffer, np.uint8), deleter)
-    return wrap(Handle(host, element, np.asarray(loan).view(element.dtype).reshape(dims)))
+    borrowed = _BorrowedBuffer(np.frombuffer(buffer, np.uint8), deleter)
+    return wrap(Handle(host, element, np.asarray(borrowed).view(element.dtype).reshape(dims)))
 
 
 def from_dlpack(
     x: Any, /, *, device: Device | str | None = None, copy: bool | None = None
 ) -> Tensor:
-    """A tensor with the values of another library's array.
+    """Makes a tensor with the values of another library's array.
 
     Only `device=ctx.host_device` can share its memory, so any other refuses `copy=False`.
     """
@@ -100,7 +103,10 @@ def to_dlpack(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> Any:
-    """A DLPack capsule in CPU memory. A remote tensor is fetched, so it refuses `copy=False`."""
+    """Exports `x` as a DLPack capsule in CPU memory, for `Tensor.__dlpack__`.
+
+    A remote tensor is fetched, so it refuses `copy=False`.
+    """
     if dl_device is not None and tuple(dl_device) != DLPACK_CPU:
         raise CopyNeededError(f"__dlpack__: can export only to the CPU, not to device {dl_device}")
     if not dlpack.can_export(x.dtype):

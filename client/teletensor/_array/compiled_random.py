@@ -22,11 +22,13 @@ _LEAST_UNIFORM = 1e-7  # Its logarithm is taken.
 
 
 def _philox(dims: list[Size], key: Tensor, counter: Tensor, dtype: DType) -> Tensor:
+    """Makes random integers with the Philox generator, from this key and counter."""
     inputs = vector(dims), key, counter, constant(PHILOX, dtypes.int32)
     return op("StatelessRandomUniformFullIntV2", *inputs, shape=static(dims), dtype=dtype)
 
 
 def _bits(dims: list[Size], seed: Tensor, dtype: DType) -> Tensor:
+    """Makes random integers, with the key and the counter that TensorFlow derives from `seed`."""
     words = op("Bitcast", seed, shape=(2,), type=dtypes.uint64)
     mixed = _philox([2], constant([_SEEDING_KEY], dtypes.uint64), words, dtypes.uint64)
     counter = mixed * constant([0, 1], dtypes.uint64)
@@ -34,17 +36,18 @@ def _bits(dims: list[Size], seed: Tensor, dtype: DType) -> Tensor:
 
 
 def _uniform(dims: list[Size], seed: Tensor, dtype: DType) -> Tensor:
+    """Makes uniform numbers from 0 up to 1, with random bits as their fraction."""
     count = _FRACTION_BITS[dtype]
     if dtype is dtypes.float64:  # The first of its two words is the high one.
         bits = _bits(dims, seed, dtypes.uint64)
         bits, working = (bits << 32) | (bits >> 32), dtypes.float64
     else:
         bits, working = _bits(dims, seed, dtypes.uint32), dtypes.float32
-    return cast(cast(bits & (1 << count) - 1, working) * 2.0**-count, dtype)
+    return cast(cast(bits & (2**count - 1), working) * 2.0**-count, dtype)
 
 
 def _normal(dims: list[Size], seed: Tensor, dtype: DType) -> Tensor:
-    """By the Box-Muller transform, which makes two normal numbers of two uniform ones."""
+    """Makes normal numbers by the Box-Muller transform, which turns two uniform ones into two."""
     total = math.prod(dims)
     working = dtype if dtype is dtypes.float64 else dtypes.float32
     pairs = _uniform([(total + 1) // 2, 2], seed, working)

@@ -8,7 +8,14 @@ from teletensor._array.joining import concat
 from teletensor._array.linalg.matrices import diagonal
 from teletensor._array.rules.composed import imaginary_part, make_complex, real_part
 from teletensor._array.rules.conversion import as_tensor, asarray
-from teletensor._array.rules.ops import cast, composite, context_of, known_shape, require
+from teletensor._array.rules.ops import (
+    cast,
+    composite,
+    context_of,
+    known_shape,
+    known_size,
+    require,
+)
 from teletensor._array.rules.promotion import (
     check_numeric,
     for_statistics,
@@ -35,7 +42,7 @@ def _result_dtype(name: str, tables: list[Tensor], dtype: Any) -> DType:
 
 
 def _observations(name: str, m: Any, y: Any, rowvar: bool, dtype: Any) -> tuple[Tensor, int, DType]:
-    """All the data as one matrix, the axis along which it has observations, and the result's dtype.
+    """Returns the data as one matrix, the axis of its observations, and the result's dtype.
 
     The matrix keeps the orientation that it came in, since a transpose may be a copy.
     """
@@ -45,7 +52,7 @@ def _observations(name: str, m: Any, y: Any, rowvar: bool, dtype: Any) -> tuple[
     for each in tables:
         if each.ndim > 2:
             raise InvalidArgumentError(f"{name}: needs two axes at most, not {known_shape(each)}")
-        is_row = each.ndim == 2 and (known_shape(each) or ())[0] == 1
+        is_row = each.ndim == 2 and known_size(each, 0) == 1
         # A vector is one variable. In NumPy so is a `y` of one row, whatever `rowvar` says.
         if each.ndim < 2 or (matrices and is_row and not rowvar):
             length = math.prod(sizes(each))
@@ -55,7 +62,7 @@ def _observations(name: str, m: Any, y: Any, rowvar: bool, dtype: Any) -> tuple[
         else:  # Large integers need a wider float than the result's, until the mean is taken off.
             exact = for_statistics(name, each)[0]
             matrices.append(cast(exact, promote(name, exact.dtype, wanted)))
-    counts = [(known_shape(each) or ())[axis] for each in matrices]
+    counts = [known_size(each, axis) for each in matrices]
     if differ(counts[0], counts[-1]):
         raise InvalidArgumentError(
             f"{name}: the two have {counts[0]} and {counts[-1]} observations, which must be equal"
@@ -63,11 +70,11 @@ def _observations(name: str, m: Any, y: Any, rowvar: bool, dtype: Any) -> tuple[
     return matrices[0] if y is None else concat(matrices, 1 - axis), axis, wanted
 
 
-def _weights(what: str, given: Any, data: Tensor, axis: int) -> Tensor:
+def _checked_weights(what: str, given: Any, data: Tensor, axis: int) -> Tensor:
     weights = given if isinstance(given, Tensor) else asarray(given, real_of(data.dtype))
     check_numeric("cov", weights.dtype, real=True)
-    count = (known_shape(data) or ())[axis]
-    if weights.ndim != 1 or differ((known_shape(weights) or ())[0], count):
+    count = known_size(data, axis)
+    if weights.ndim != 1 or differ(known_size(weights, 0), count):
         raise InvalidArgumentError(
             f"cov: {what} needs one number for each of {count} observations, "
             f"not shape {known_shape(weights)}"
@@ -79,28 +86,32 @@ def _weights(what: str, given: Any, data: Tensor, axis: int) -> Tensor:
     return require(weights, ~(weights < 0), f"cov: {what} cannot be negative")
 
 
-def _scatter(centred: Tensor, weighted: Tensor, axis: int) -> Tensor:
-    """For each pair of variables, the sum of their products over the observations."""
+def _sums_of_products(centred: Tensor, weighted: Tensor, axis: int) -> Tensor:
+    """Sums the products of each pair of variables over the observations."""
     if weighted.dtype._kind == "complex":
         weighted = elementwise.conj(weighted)
     return centred @ weighted.T if axis else centred.T @ weighted
 
 
-def _divided(scatter: Tensor, freedom: Any) -> Tensor:
-    """With no degrees of freedom left, the result is infinite or NaN."""
+def _per_degree_of_freedom(sums: Tensor, freedom: Any) -> Tensor:
+    """Divides by the degrees of freedom. With none left, the result is infinite or NaN."""
     if isinstance(freedom, Tensor):
-        return scatter * (1 / elementwise.maximum(cast(freedom, real_of(scatter.dtype)), 0))
-    return scatter * (1 / freedom if freedom > 0 else math.inf)
+        return sums * (1 / elementwise.maximum(cast(freedom, real_of(sums.dtype)), 0))
+    return sums * (1 / freedom if freedom > 0 else math.inf)
 
 
-def _unweighted(data: Tensor, axis: int, ddof: int) -> Tensor:
+def _unweighted_covariance(data: Tensor, axis: int, ddof: int) -> Tensor:
     centred = data - reductions.mean(data, axis, keepdims=True)
-    return _divided(_scatter(centred, centred, axis), sizes(data)[axis] - ddof)
+    return _per_degree_of_freedom(
+        _sums_of_products(centred, centred, axis), sizes(data)[axis] - ddof
+    )
 
 
-def _weighted(data: Tensor, axis: int, ddof: int, fweights: Any, aweights: Any) -> Tensor:
-    importance = None if aweights is None else _weights("aweights", aweights, data, axis)
-    weights = importance if fweights is None else _weights("fweights", fweights, data, axis)
+def _weighted_covariance(
+    data: Tensor, axis: int, ddof: int, fweights: Any, aweights: Any
+) -> Tensor:
+    importance = None if aweights is None else _checked_weights("aweights", aweights, data, axis)
+    weights = importance if fweights is None else _checked_weights("fweights", fweights, data, axis)
     assert weights is not None
     if fweights is not None and importance is not None:
         weights = weights * importance
@@ -109,11 +120,11 @@ def _weighted(data: Tensor, axis: int, ddof: int, fweights: Any, aweights: Any) 
     lost = ddof if importance is None else ddof * reductions.sum(weights * importance) / total
     weights = with_axis(weights, 1 - axis)
     centred = data - reductions.sum(data * weights, axis, keepdims=True) / total
-    return _divided(_scatter(centred, centred * weights, axis), total - lost)
+    return _per_degree_of_freedom(_sums_of_products(centred, centred * weights, axis), total - lost)
 
 
 def _squeezed(matrix: Tensor) -> Tensor:
-    """The result for a single variable is a scalar."""
+    """Turns the 1 by 1 result for a single variable into a scalar."""
     return reshaped(matrix, []) if matrix.shape == (1, 1) else matrix
 
 
@@ -129,7 +140,7 @@ def cov(
     *,
     dtype: Any = None,
 ) -> Tensor:
-    """The covariance of each pair of rows of `m` and `y`, or of columns if `rowvar` is false.
+    """Returns the covariance of each pair of rows of `m` and `y`, or of columns without `rowvar`.
 
     Sums are divided by the count less `ddof`, which is 1 by default, or 0 with `bias`. `fweights`
     says how often each observation was made, and `aweights` how much it matters. The result is at
@@ -141,17 +152,17 @@ def cov(
         ddof = integer("cov", "ddof", ddof)
     data, axis, wanted = _observations("cov", m, y, rowvar, dtype)
     if fweights is None and aweights is None:
-        matrix = _unweighted(data, axis, int(ddof))
+        matrix = _unweighted_covariance(data, axis, int(ddof))
     else:
-        matrix = _weighted(data, axis, int(ddof), fweights, aweights)
+        matrix = _weighted_covariance(data, axis, int(ddof), fweights, aweights)
     return _squeezed(cast(matrix, wanted))
 
 
 @composite
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Tensor:
-    """Pearson's correlation of each pair of variables, which are given as to `cov`."""
+    """Returns Pearson's correlation of each pair of variables, which are given as to `cov`."""
     data, axis, wanted = _observations("corrcoef", x, y, rowvar, dtype)
-    matrix = _unweighted(data, axis, 1)
+    matrix = _unweighted_covariance(data, axis, 1)
     spread = elementwise.sqrt(elementwise.real(diagonal(matrix)))
     matrix = matrix / with_axis(spread, 1) / spread
     # Rounding can take a coefficient just beyond 1.

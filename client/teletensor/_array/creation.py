@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from teletensor._array.rules.broadcasting import select
-from teletensor._array.rules.conversion import as_tensor, asarray, target_device
+from teletensor._array.rules.conversion import as_tensor, asarray, compute_device, target_device
 from teletensor._array.rules.layouts import keeping_order, ordered_as
 from teletensor._array.rules.ops import cast, composite, constant, ints, known_shape, op, ops
 from teletensor._array.rules.promotion import complex_of, is_scalar
@@ -35,24 +35,27 @@ from teletensor._wire.dtypes import DType, as_dtype
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 Dimensions = int | Sequence[int]
-Where = Device | str | None
+DeviceLike = Device | str | None
 
 _LARGE_ELEMENTS = 1 << 24
 
 
-def create(device: Where, make: Callable[[DType], Tensor]) -> Tensor:
-    """Runs `make`, given the default float, for a result on `device`."""
+def create(device: DeviceLike, make: Callable[[DType], Tensor]) -> Tensor:
+    """Makes a new tensor on `device` by calling `make`, which is given the default float.
+
+    For the host, which runs no ops, it is made on the default device and then copied.
+    """
     target = target_device(device)
-    context = target._context
-    with DeviceScope(target if target._runs_ops else context.default_device):
-        return as_array(wrap(move(make(context.default_float)._handle, target)))
+    with DeviceScope(compute_device(target)):
+        return as_array(wrap(move(make(target._context.default_float)._handle, target)))
 
 
-def _or(dtype: Any, default: DType) -> DType:
+def _dtype_or(dtype: Any, default: DType) -> DType:
     return default if dtype is None else as_dtype(dtype)
 
 
 def _fill(dims: Tensor, shape: Shape, value: Any, dtype: Any, default_float: DType) -> Tensor:
+    """Fills the shape `dims` with `value`, which is a scalar or an array that broadcasts to it."""
     wanted = None if dtype is None else as_dtype(dtype)
     if is_scalar(value) or isinstance(value, str | bytes):
         return op("Fill", dims, wrap(literal(*to_array(value, wanted, default_float))), shape=shape)
@@ -61,51 +64,54 @@ def _fill(dims: Tensor, shape: Shape, value: Any, dtype: Any, default_float: DTy
     return op("BroadcastTo", tensor, dims, shape=shape)
 
 
-def _full(name: str, shape: Dimensions, value: Any, dtype: Any, device: Where) -> Tensor:
+def _full(name: str, shape: Dimensions, value: Any, dtype: Any, device: DeviceLike) -> Tensor:
+    """Implements `full` and its relatives. A `value` of None is zero, or the empty string."""
     dims = read_shape(name, shape)
 
     def make(default_float: DType) -> Tensor:
-        wanted = dtype if name == "full" else _or(dtype, default_float)
+        wanted = dtype if name == "full" else _dtype_or(dtype, default_float)
         return _fill(
-            vector(dims), dims, _blank(wanted) if value is None else value, wanted, default_float
+            vector(dims), dims, _zero_of(wanted) if value is None else value, wanted, default_float
         )
 
     return create(device, make)
 
 
-def _blank(dtype: DType) -> Any:
+def _zero_of(dtype: DType) -> Any:
     return b"" if dtype is dtypes.string else 0
 
 
-def _full_like(x: Tensor, value: Any, dtype: Any, device: Where) -> Tensor:
+def _full_like(x: Tensor, value: Any, dtype: Any, device: DeviceLike) -> Tensor:
     x = as_tensor(x)
-    wanted = _or(dtype, x.dtype)
-    value = _blank(wanted) if value is None else value
+    wanted = _dtype_or(dtype, x.dtype)
+    value = _zero_of(wanted) if value is None else value
     target = resolve(device or current_scope().device or x.device, x.device._context)
     dims = shape_vector(x)
     result = create(target, lambda default: _fill(dims, known_shape(x), value, wanted, default))
     return keeping_order(result, x)
 
 
-def full(shape: Dimensions, fill_value: Any, dtype: Any = None, *, device: Where = None) -> Tensor:
-    """A tensor with `fill_value` everywhere. Its dtype is that of the value by default."""
+def full(
+    shape: Dimensions, fill_value: Any, dtype: Any = None, *, device: DeviceLike = None
+) -> Tensor:
+    """Makes a tensor with `fill_value` everywhere. Its dtype is that of the value by default."""
     if fill_value is None:
         raise InvalidTypeError("full: fill_value cannot be None")
     return _full("full", shape, fill_value, dtype, device)
 
 
-def zeros(shape: Dimensions, dtype: Any = None, *, device: Where = None) -> Tensor:
-    """A tensor of zeros."""
+def zeros(shape: Dimensions, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
+    """Makes a tensor of zeros."""
     return _full("zeros", shape, None, dtype, device)
 
 
-def ones(shape: Dimensions, dtype: Any = None, *, device: Where = None) -> Tensor:
-    """A tensor of ones."""
+def ones(shape: Dimensions, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
+    """Makes a tensor of ones."""
     return _full("ones", shape, 1, dtype, device)
 
 
-def empty(shape: Dimensions, dtype: Any = None, *, device: Where = None) -> Tensor:
-    """A tensor whose values are not to be relied on."""
+def empty(shape: Dimensions, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
+    """Makes a tensor whose values are not to be relied on."""
     return _full("empty", shape, None, dtype, device)
 
 
@@ -125,7 +131,12 @@ class ndarray(metaclass=_AnyTensor):
     __class_getitem__: Any = classmethod(GenericAlias)  # For annotations such as `ndarray[...]`.
 
     def __new__(  # type: ignore[misc]
-        cls, shape: Dimensions, dtype: Any = None, *, order: str | None = None, device: Where = None
+        cls,
+        shape: Dimensions,
+        dtype: Any = None,
+        *,
+        order: str | None = None,
+        device: DeviceLike = None,
     ) -> Tensor:
         if order not in (None, "C", "F"):
             raise InvalidArgumentError(f'ndarray: order must be "C" or "F", not {order!r}')
@@ -135,27 +146,30 @@ class ndarray(metaclass=_AnyTensor):
         return result
 
 
-def full_like(x: Tensor, /, fill_value: Any, dtype: Any = None, *, device: Where = None) -> Tensor:
-    """As `full`, with the shape, dtype and device of `x`."""
+def full_like(
+    x: Tensor, /, fill_value: Any, dtype: Any = None, *, device: DeviceLike = None
+) -> Tensor:
+    """Makes a tensor with the shape, dtype and device of `x`, and `fill_value` everywhere."""
     return _full_like(x, fill_value, dtype, device)
 
 
-def zeros_like(x: Tensor, /, dtype: Any = None, *, device: Where = None) -> Tensor:
-    """As `zeros`, with the shape, dtype and device of `x`."""
+def zeros_like(x: Tensor, /, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
+    """Makes a tensor of zeros with the shape, dtype and device of `x`."""
     return _full_like(x, None, dtype, device)
 
 
-def ones_like(x: Tensor, /, dtype: Any = None, *, device: Where = None) -> Tensor:
-    """As `ones`, with the shape, dtype and device of `x`."""
+def ones_like(x: Tensor, /, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
+    """Makes a tensor of ones with the shape, dtype and device of `x`."""
     return _full_like(x, 1, dtype, device)
 
 
-def empty_like(x: Tensor, /, dtype: Any = None, *, device: Where = None) -> Tensor:
-    """As `empty`, with the shape, dtype and device of `x`."""
+def empty_like(x: Tensor, /, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
+    """Makes a tensor with the shape, dtype and device of `x`, and values not to be relied on."""
     return _full_like(x, None, dtype, device)
 
 
 def _number(name: str, value: Any) -> Any:
+    """Reads an argument that must be a number. A tensor is fetched."""
     value = value.item() if isinstance(value, Tensor | np.generic | np.ndarray) else value
     if not isinstance(value, int | float | complex):
         raise InvalidTypeError(f"{name}: expected a number, not {value!r:.60}")
@@ -169,9 +183,9 @@ def arange(
     step: float = 1,
     dtype: Any = None,
     *,
-    device: Where = None,
+    device: DeviceLike = None,
 ) -> Tensor:
-    """Numbers from `start` up to but not including `stop`, or from 0 to `start`."""
+    """Makes the numbers from `start` up to but not including `stop`, or from 0 up to `start`."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
     first, last, stride = (_number("arange", each) for each in bounds)
     whole = all(isinstance(each, int) for each in (first, last, stride))
@@ -180,9 +194,10 @@ def arange(
     size = max(-((first - last) // stride) if whole else math.ceil((last - first) / stride), 0)
 
     def make(default_float: DType) -> Tensor:
-        wanted = _or(dtype, dtypes.int64 if whole else default_float)
+        wanted = _dtype_or(dtype, dtypes.int64 if whole else default_float)
         if whole and wanted._kind in ("int", "uint"):
-            to_array([first, first + (size - 1) * stride][: 2 * bool(size)], wanted, default_float)
+            ends = [first, first + (size - 1) * stride] if size else []
+            to_array(ends, wanted, default_float)  # An error, if the dtype cannot hold them.
             # Wrapping arithmetic gives the right bits for uint64 too.
             offset, scale = ((each + 2**63) % 2**64 - 2**63 for each in (first, stride))
             steps = iota(size)
@@ -199,10 +214,10 @@ def linspace(
     num: int = 50,
     *,
     dtype: Any = None,
-    device: Where = None,
+    device: DeviceLike = None,
     endpoint: bool = True,
 ) -> Tensor:
-    """`num` evenly spaced numbers from `start` to `stop`. The two may be scalar tensors."""
+    """Makes `num` evenly spaced numbers from `start` to `stop`. The two may be scalar tensors."""
     size = count("linspace", "num", num)
     ends = [
         each if isinstance(each, Tensor) else _number("linspace", each) for each in (start, stop)
@@ -211,19 +226,19 @@ def linspace(
 
     def make(default_float: DType) -> Tensor:
         imaginary = any(
-            isinstance(e, complex) or (isinstance(e, Tensor) and e.dtype._kind == "complex")
-            for e in ends
+            end.dtype._kind == "complex" if isinstance(end, Tensor) else isinstance(end, complex)
+            for end in ends
         )
         natural = default_dtype("complex" if imaginary else "float", default_float)
         exact = complex_of(dtypes.float64) if imaginary else dtypes.float64
         first, last = (
-            cast(e, exact) if isinstance(e, Tensor) else constant(e, exact) for e in ends
+            cast(end, exact) if isinstance(end, Tensor) else constant(end, exact) for end in ends
         )
-        steps, intervals = iota(size), max(size - bool(endpoint), 1)
+        steps, intervals = iota(size), max(size - 1 if endpoint else size, 1)
         # Each end is divided first, since their difference can overflow.
         values = first + cast(steps, exact) * (last / intervals - first / intervals)
         values = select(steps == 0, first, select(steps == intervals, last, values))
-        wanted = _or(dtype, natural)
+        wanted = _dtype_or(dtype, natural)
         if wanted._kind in ("int", "uint"):
             values = op("Floor", values, shape=(size,))
         return cast(values, wanted)
@@ -238,17 +253,17 @@ def eye(
     k: int = 0,
     dtype: Any = None,
     *,
-    device: Where = None,
+    device: DeviceLike = None,
 ) -> Tensor:
-    """A matrix with ones on the `k`th diagonal, and zeros elsewhere."""
+    """Makes a matrix with ones on the `k`th diagonal, and zeros elsewhere."""
     rows = count("eye", "n_rows", n_rows)
     columns = rows if n_cols is None else count("eye", "n_cols", n_cols)
     offset = max(-rows, min(integer("eye", "k", k), columns))
 
     def make(default_float: DType) -> Tensor:
-        wanted, shape = _or(dtype, default_float), (rows, columns)
+        wanted, shape = _dtype_or(dtype, default_float), (rows, columns)
         if not rows * columns:
-            return filled(shape, _blank(wanted), wanted)
+            return filled(shape, _zero_of(wanted), wanted)
         down, across = _iotas_if_it_fits(shape, wanted)
         return cast(with_axis(down + offset, 1) == across, wanted)
 
@@ -256,38 +271,43 @@ def eye(
 
 
 def _iotas_if_it_fits(shape: tuple[int, int], dtype: DType) -> list[Tensor]:
-    """The positions along each axis. They fail, and are not made, if such a matrix would."""
+    """Returns the positions along each axis of a matrix.
+
+    For a large one, they depend on a matrix of that size. So if the worker has no room for it, they
+    fail before they are made.
+    """
     if math.prod(shape) < _LARGE_ELEMENTS:
         return list(map(iota, shape))
-    dims = op("Shape", filled(shape, _blank(dtype), dtype), shape=(2,), out_type=dtypes.int64)
+    dims = op("Shape", filled(shape, _zero_of(dtype), dtype), shape=(2,), out_type=dtypes.int64)
     limits = zip(ops("Unpack", dims, shapes=[(), ()], num=2), shape, strict=True)
     return [op("Range", ints(0), limit, ints(1), shape=(size,)) for limit, size in limits]
 
 
 def _triangle(name: str, x: Tensor, k: int, *, lower: bool) -> Tensor:
+    """Implements `tril` and `triu`."""
     x, offset = as_tensor(x), max(-(2**62), min(integer(name, "k", k), 2**62))
     if x.ndim < 2:
         raise InvalidArgumentError(f"{name}: needs two axes or more, not shape {x.shape}")
     rows, columns = sizes(x)[-2:]
     edge, positions = with_axis(iota(rows) + offset, 1), iota(columns)
-    return select(positions <= edge if lower else positions >= edge, x, _blank(x.dtype))
+    return select(positions <= edge if lower else positions >= edge, x, _zero_of(x.dtype))
 
 
 @composite
 def tril(x: Tensor, /, k: int = 0) -> Tensor:
-    """`x` with zeros above its `k`th diagonal."""
+    """Returns `x` with zeros above its `k`th diagonal."""
     return _triangle("tril", x, k, lower=True)
 
 
 @composite
 def triu(x: Tensor, /, k: int = 0) -> Tensor:
-    """`x` with zeros below its `k`th diagonal."""
+    """Returns `x` with zeros below its `k`th diagonal."""
     return _triangle("triu", x, k, lower=False)
 
 
 @composite
 def meshgrid(*arrays: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
-    """The coordinate grids of some vectors. With "xy" the first two axes are exchanged."""
+    """Returns the coordinate grids of some vectors. With "xy" the first two axes are exchanged."""
     if indexing not in ("xy", "ij"):
         raise InvalidArgumentError(f'meshgrid: indexing must be "xy" or "ij", not {indexing!r}')
     vectors = [flattened(as_tensor(each)) for each in arrays]

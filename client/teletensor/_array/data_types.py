@@ -1,4 +1,4 @@
-"""Questions about dtypes, and about the namespace itself."""
+"""Converts between dtypes, and answers questions about them and about the namespace itself."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +32,8 @@ complex128"""
 
 @dataclass(frozen=True)
 class FloatInfo:
+    """The limits of a floating dtype, as `finfo` gives them."""
+
     bits: int
     eps: float
     max: float
@@ -41,11 +43,14 @@ class FloatInfo:
 
     @property
     def tiny(self) -> float:
+        """NumPy's other name for `smallest_normal`."""
         return self.smallest_normal
 
 
 @dataclass(frozen=True)
 class IntegerInfo:
+    """The limits of an integer dtype, as `iinfo` gives them."""
+
     bits: int
     max: int
     min: int
@@ -59,14 +64,14 @@ def _dtype_of(value: Any) -> DType:
 def astype(
     x: Tensor, dtype: Any, /, *, copy: bool = True, device: Device | str | None = None
 ) -> Tensor:
-    """`x` as another dtype. With `copy=False`, it is `x` itself if nothing changes."""
+    """Casts `x` to another dtype. With `copy=False`, it returns `x` itself if nothing changes."""
     x, wanted = as_tensor(x), as_dtype(dtype)
     result = converted("astype", x, wanted, device)
     return result.__copy__() if copy and result is x else result
 
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
-    """The dtype that an operator gives for these tensors, dtypes and scalars."""
+    """Returns the dtype that an operator gives for these tensors, dtypes and scalars."""
     typed = [_dtype_of(each) for each in arrays_and_dtypes if not is_scalar(each)]
     scalars = [each for each in arrays_and_dtypes if is_scalar(each)]
     if not typed and not scalars:
@@ -80,7 +85,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:
-    """Whether promotion takes `from_`, a dtype or tensor, to the dtype `to`."""
+    """Returns whether promotion takes `from_`, a dtype or tensor, to the dtype `to`."""
     source, target = _dtype_of(from_), as_dtype(to)
     try:
         return promote("can_cast", source, target) is target
@@ -89,7 +94,7 @@ def can_cast(from_: Any, to: Any, /) -> bool:
 
 
 def finfo(type: Any, /) -> FloatInfo:
-    """The limits of a floating dtype, or of the parts of a complex one."""
+    """Returns the limits of a floating dtype, or of the parts of a complex one."""
     dtype = real_of(_dtype_of(type))
     if dtype._kind != "float":
         raise InvalidTypeError(f"finfo: the dtype must be floating, not {dtype}")
@@ -105,7 +110,7 @@ def finfo(type: Any, /) -> FloatInfo:
 
 
 def iinfo(type: Any, /) -> IntegerInfo:
-    """The limits of an integer dtype."""
+    """Returns the limits of an integer dtype."""
     dtype = _dtype_of(type)
     if dtype._kind not in ("int", "uint") or not dtype._in_numpy:
         raise InvalidTypeError(f"iinfo: the dtype must be an integer, not {dtype}")
@@ -114,7 +119,10 @@ def iinfo(type: Any, /) -> IntegerInfo:
 
 
 def isdtype(dtype: Any, kind: Any) -> bool:
-    """Whether `dtype` is `kind`: a dtype, a name such as "real floating", or a tuple of those."""
+    """Returns whether `dtype` is of this `kind`.
+
+    `kind` is a dtype, a name such as "real floating", or a tuple of those.
+    """
     if isinstance(kind, tuple):
         return any(isdtype(dtype, each) for each in kind)
     if not isinstance(kind, str):
@@ -125,18 +133,22 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 
 
 class NamespaceInfo:
-    """What the Array API standard lets a library ask. Devices are the default context's."""
+    """Answers what the Array API standard lets a library ask. Devices are the default context's."""
 
     def capabilities(self) -> dict[str, Any]:
+        """Returns which of the standard's optional features are supported."""
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
 
     def default_device(self) -> Device:
+        """Returns the device that a new tensor goes to."""
         return target_device(None)
 
     def devices(self) -> tuple[Device, ...]:
+        """Returns the devices of the default context."""
         return tuple(default_context().devices)
 
     def default_dtypes(self, *, device: Device | str | None = None) -> dict[str, DType]:
+        """Returns the dtype that each kind of number has by default on `device`."""
         real = target_device(device)._context.default_float
         return {
             "real floating": real,
@@ -146,6 +158,7 @@ class NamespaceInfo:
         }
 
     def dtypes(self, *, device: Device | str | None = None, kind: Any = None) -> dict[str, DType]:
+        """Returns the standard's dtypes by name: all of them, or those of one `kind`."""
         every = {name: as_dtype(name) for name in _STANDARD.split()}
         return {
             name: dtype for name, dtype in every.items() if kind is None or isdtype(dtype, kind)
@@ -153,7 +166,7 @@ class NamespaceInfo:
 
 
 def __array_namespace_info__() -> NamespaceInfo:
-    """The namespace's capabilities, devices and dtypes."""
+    """Returns an object that tells the namespace's capabilities, devices and dtypes."""
     return NamespaceInfo()
 
 

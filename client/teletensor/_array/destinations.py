@@ -1,4 +1,4 @@
-"""The `out` argument, which names an existing array that is to take a function's result."""
+"""Handles the `out` argument, which names an existing array to take a function's result."""
 
 from typing import Any, cast
 

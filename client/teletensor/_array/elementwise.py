@@ -24,6 +24,8 @@ from teletensor._wire.errors import ValueOverflowError
 
 
 class _BinaryFunction(Protocol):
+    """A function of two operands that has the method `outer`, as NumPy's ufuncs do."""
+
     def __call__(self, x1: Any, x2: Any, /, out: Any = None) -> Tensor: ...
     def outer(self, x1: Any, x2: Any, /, *, out: Any = None) -> Tensor: ...
 
@@ -32,7 +34,10 @@ def _with_outer(function: Callable[[Any, Any, Any], Tensor]) -> _BinaryFunction:
     """Gives a function of two operands the method `outer` of NumPy's ufuncs."""
 
     def outer(x1: Any, x2: Any, /, *, out: Any = None) -> Tensor:
-        """The function of each element of `x1` with each of `x2`. It has the axes of both."""
+        """Applies the function to each element of `x1` with each of `x2`.
+
+        The result has the axes of both.
+        """
         if not (is_scalar(x1) or is_scalar(x2)):
             (x1, x2), _ = operands(function.__name__, x1, x2)
             x1 = reshaped(x1, sizes(x1) + [1] * x2.ndim)
@@ -44,361 +49,361 @@ def _with_outer(function: Callable[[Any, Any, Any], Tensor]) -> _BinaryFunction:
 
 
 def abs(x: Any, /, out: Any = None) -> Tensor:
-    """The absolute value, or a complex number's magnitude."""
+    """Returns the absolute value, or a complex number's magnitude."""
     return into("abs", out, kernels.ABS.apply(x))
 
 
 def acos(x: Any, /, out: Any = None) -> Tensor:
-    """The inverse cosine."""
+    """Returns the inverse cosine."""
     return into("acos", out, kernels.ACOS.apply(x))
 
 
 def acosh(x: Any, /, out: Any = None) -> Tensor:
-    """The inverse hyperbolic cosine."""
+    """Returns the inverse hyperbolic cosine."""
     return into("acosh", out, kernels.ACOSH.apply(x))
 
 
 def asin(x: Any, /, out: Any = None) -> Tensor:
-    """The inverse sine."""
+    """Returns the inverse sine."""
     return into("asin", out, kernels.ASIN.apply(x))
 
 
 def asinh(x: Any, /, out: Any = None) -> Tensor:
-    """The inverse hyperbolic sine."""
+    """Returns the inverse hyperbolic sine."""
     return into("asinh", out, kernels.ASINH.apply(x))
 
 
 def atan(x: Any, /, out: Any = None) -> Tensor:
-    """The inverse tangent."""
+    """Returns the inverse tangent."""
     return into("atan", out, kernels.ATAN.apply(x))
 
 
 def atanh(x: Any, /, out: Any = None) -> Tensor:
-    """The inverse hyperbolic tangent."""
+    """Returns the inverse hyperbolic tangent."""
     return into("atanh", out, kernels.ATANH.apply(x))
 
 
 def bitwise_invert(x: Any, /, out: Any = None) -> Tensor:
-    """Each bit flipped: `~x`."""
+    """Flips each bit, as `~x` does."""
     return into("bitwise_invert", out, kernels.BITWISE_INVERT.apply(x))
 
 
 def ceil(x: Any, /, out: Any = None) -> Tensor:
-    """The least whole number that is not below `x`."""
+    """Returns the least whole number that is not below `x`."""
     return into("ceil", out, kernels.CEIL.apply(x))
 
 
 def conj(x: Any, /, out: Any = None) -> Tensor:
-    """The complex conjugate."""
+    """Returns the complex conjugate."""
     return into("conj", out, kernels.CONJ.apply(x))
 
 
 def cos(x: Any, /, out: Any = None) -> Tensor:
-    """The cosine."""
+    """Returns the cosine."""
     return into("cos", out, kernels.COS.apply(x))
 
 
 def cosh(x: Any, /, out: Any = None) -> Tensor:
-    """The hyperbolic cosine."""
+    """Returns the hyperbolic cosine."""
     return into("cosh", out, kernels.COSH.apply(x))
 
 
 def exp(x: Any, /, out: Any = None) -> Tensor:
-    """e to the power `x`."""
+    """Returns e to the power `x`."""
     return into("exp", out, kernels.EXP.apply(x))
 
 
 def expm1(x: Any, /, out: Any = None) -> Tensor:
-    """`exp(x) - 1`, accurate near 0."""
+    """Returns `exp(x) - 1`, accurate near 0."""
     return into("expm1", out, kernels.EXPM1.apply(x))
 
 
 def floor(x: Any, /, out: Any = None) -> Tensor:
-    """The greatest whole number that is not above `x`."""
+    """Returns the greatest whole number that is not above `x`."""
     return into("floor", out, kernels.FLOOR.apply(x))
 
 
 def imag(x: Any, /) -> Tensor:
-    """The imaginary part."""
+    """Returns the imaginary part."""
     return kernels.IMAGINARY_PART.apply(x)
 
 
 def isfinite(x: Any, /, out: Any = None) -> Tensor:
-    """Whether `x` is neither infinite nor NaN."""
+    """Returns whether `x` is neither infinite nor NaN."""
     return into("isfinite", out, kernels.ISFINITE.apply(x))
 
 
 def isinf(x: Any, /, out: Any = None) -> Tensor:
-    """Whether `x` is infinite."""
+    """Returns whether `x` is infinite."""
     return into("isinf", out, kernels.ISINF.apply(x))
 
 
 def isnan(x: Any, /, out: Any = None) -> Tensor:
-    """Whether `x` is NaN."""
+    """Returns whether `x` is NaN."""
     return into("isnan", out, kernels.ISNAN.apply(x))
 
 
 def log(x: Any, /, out: Any = None) -> Tensor:
-    """The natural logarithm."""
+    """Returns the natural logarithm."""
     return into("log", out, kernels.LOG.apply(x))
 
 
 def log1p(x: Any, /, out: Any = None) -> Tensor:
-    """`log(1 + x)`, accurate near 0."""
+    """Returns `log(1 + x)`, accurate near 0."""
     return into("log1p", out, kernels.LOG1P.apply(x))
 
 
 def log2(x: Any, /, out: Any = None) -> Tensor:
-    """The logarithm to base 2."""
+    """Returns the logarithm to base 2."""
     return into("log2", out, kernels.LOG2.apply(x))
 
 
 def log10(x: Any, /, out: Any = None) -> Tensor:
-    """The logarithm to base 10."""
+    """Returns the logarithm to base 10."""
     return into("log10", out, kernels.LOG10.apply(x))
 
 
 def logical_not(x: Any, /, out: Any = None) -> Tensor:
-    """Whether `x` is false."""
+    """Returns whether `x` is false."""
     return into("logical_not", out, kernels.LOGICAL_NOT.apply(x))
 
 
 def negative(x: Any, /, out: Any = None) -> Tensor:
-    """`-x`."""
+    """Returns `-x`."""
     return into("negative", out, kernels.NEGATIVE.apply(x))
 
 
 def positive(x: Any, /, out: Any = None) -> Tensor:
-    """`+x`."""
+    """Returns `+x`."""
     return into("positive", out, kernels.POSITIVE.apply(x))
 
 
 def real(x: Any, /) -> Tensor:
-    """The real part."""
+    """Returns the real part."""
     return kernels.REAL_PART.apply(x)
 
 
 def reciprocal(x: Any, /, out: Any = None) -> Tensor:
-    """`1 / x`."""
+    """Returns `1 / x`."""
     return into("reciprocal", out, kernels.RECIPROCAL.apply(x))
 
 
 def sign(x: Any, /, out: Any = None) -> Tensor:
-    """-1, 0 or 1, or for a complex number `x / abs(x)`."""
+    """Returns -1, 0 or 1, or for a complex number `x / abs(x)`."""
     return into("sign", out, kernels.SIGN.apply(x))
 
 
 def signbit(x: Any, /, out: Any = None) -> Tensor:
-    """Whether the sign bit is set, as it is in -0.0."""
+    """Returns whether the sign bit is set, as it is in -0.0."""
     return into("signbit", out, kernels.SIGNBIT.apply(x))
 
 
 def sin(x: Any, /, out: Any = None) -> Tensor:
-    """The sine."""
+    """Returns the sine."""
     return into("sin", out, kernels.SIN.apply(x))
 
 
 def sinh(x: Any, /, out: Any = None) -> Tensor:
-    """The hyperbolic sine."""
+    """Returns the hyperbolic sine."""
     return into("sinh", out, kernels.SINH.apply(x))
 
 
 def sqrt(x: Any, /, out: Any = None) -> Tensor:
-    """The square root."""
+    """Returns the square root."""
     return into("sqrt", out, kernels.SQRT.apply(x))
 
 
 def square(x: Any, /, out: Any = None) -> Tensor:
-    """`x * x`."""
+    """Returns `x * x`."""
     return into("square", out, kernels.SQUARE.apply(x))
 
 
 def tan(x: Any, /, out: Any = None) -> Tensor:
-    """The tangent."""
+    """Returns the tangent."""
     return into("tan", out, kernels.TAN.apply(x))
 
 
 def tanh(x: Any, /, out: Any = None) -> Tensor:
-    """The hyperbolic tangent."""
+    """Returns the hyperbolic tangent."""
     return into("tanh", out, kernels.TANH.apply(x))
 
 
 def trunc(x: Any, /, out: Any = None) -> Tensor:
-    """`x` rounded towards zero."""
+    """Rounds towards zero."""
     return into("trunc", out, kernels.TRUNC.apply(x))
 
 
 @_with_outer
 def add(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 + x2`."""
+    """Returns `x1 + x2`."""
     return into("add", out, kernels.ADD.apply(x1, x2))
 
 
 @_with_outer
 def atan2(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """The angle of the point with y = `x1` and x = `x2`, from -pi to pi."""
+    """Returns the angle of the point with y = `x1` and x = `x2`, from -pi to pi."""
     return into("atan2", out, kernels.ATAN2.apply(x1, x2))
 
 
 @_with_outer
 def bitwise_and(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 & x2`."""
+    """Returns `x1 & x2`."""
     return into("bitwise_and", out, kernels.BITWISE_AND.apply(x1, x2))
 
 
 @_with_outer
 def bitwise_left_shift(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 << x2`."""
+    """Returns `x1 << x2`."""
     return into("bitwise_left_shift", out, kernels.LEFT_SHIFT.apply(x1, x2))
 
 
 @_with_outer
 def bitwise_or(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 | x2`."""
+    """Returns `x1 | x2`."""
     return into("bitwise_or", out, kernels.BITWISE_OR.apply(x1, x2))
 
 
 @_with_outer
 def bitwise_right_shift(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 >> x2`."""
+    """Returns `x1 >> x2`."""
     return into("bitwise_right_shift", out, kernels.RIGHT_SHIFT.apply(x1, x2))
 
 
 @_with_outer
 def bitwise_xor(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 ^ x2`."""
+    """Returns `x1 ^ x2`."""
     return into("bitwise_xor", out, kernels.BITWISE_XOR.apply(x1, x2))
 
 
 @_with_outer
 def copysign(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """The magnitude of `x1` with the sign of `x2`."""
+    """Returns the magnitude of `x1` with the sign of `x2`."""
     return into("copysign", out, kernels.COPYSIGN.apply(x1, x2))
 
 
 @_with_outer
 def divide(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 / x2`."""
+    """Returns `x1 / x2`."""
     return into("divide", out, kernels.DIVIDE.apply(x1, x2))
 
 
 @_with_outer
 def equal(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 == x2`."""
+    """Returns `x1 == x2`."""
     return into("equal", out, kernels.EQUAL.apply(x1, x2))
 
 
 @_with_outer
 def floor_divide(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 // x2`."""
+    """Returns `x1 // x2`."""
     return into("floor_divide", out, kernels.FLOOR_DIVIDE.apply(x1, x2))
 
 
 @_with_outer
 def greater(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 > x2`."""
+    """Returns `x1 > x2`."""
     return into("greater", out, kernels.GREATER.apply(x1, x2))
 
 
 @_with_outer
 def greater_equal(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 >= x2`."""
+    """Returns `x1 >= x2`."""
     return into("greater_equal", out, kernels.GREATER_EQUAL.apply(x1, x2))
 
 
 @_with_outer
 def hypot(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`sqrt(x1**2 + x2**2)`, without overflow on the way."""
+    """Returns `sqrt(x1**2 + x2**2)`, without overflow on the way."""
     return into("hypot", out, kernels.HYPOT.apply(x1, x2))
 
 
 @_with_outer
 def less(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 < x2`."""
+    """Returns `x1 < x2`."""
     return into("less", out, kernels.LESS.apply(x1, x2))
 
 
 @_with_outer
 def less_equal(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 <= x2`."""
+    """Returns `x1 <= x2`."""
     return into("less_equal", out, kernels.LESS_EQUAL.apply(x1, x2))
 
 
 @_with_outer
 def logaddexp(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`log(exp(x1) + exp(x2))`, without overflow on the way."""
+    """Returns `log(exp(x1) + exp(x2))`, without overflow on the way."""
     return into("logaddexp", out, kernels.LOGADDEXP.apply(x1, x2))
 
 
 @_with_outer
 def logical_and(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """Whether both are true."""
+    """Returns whether both operands are true."""
     return into("logical_and", out, kernels.LOGICAL_AND.apply(x1, x2))
 
 
 @_with_outer
 def logical_or(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """Whether either is true."""
+    """Returns whether either operand is true."""
     return into("logical_or", out, kernels.LOGICAL_OR.apply(x1, x2))
 
 
 @_with_outer
 def logical_xor(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """Whether exactly one is true."""
+    """Returns whether exactly one operand is true."""
     return into("logical_xor", out, kernels.LOGICAL_XOR.apply(x1, x2))
 
 
 @_with_outer
 def maximum(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """The larger of the two, or NaN if either is."""
+    """Returns the larger of the two, or NaN if either is."""
     return into("maximum", out, kernels.MAXIMUM.apply(x1, x2))
 
 
 @_with_outer
 def minimum(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """The smaller of the two, or NaN if either is."""
+    """Returns the smaller of the two, or NaN if either is."""
     return into("minimum", out, kernels.MINIMUM.apply(x1, x2))
 
 
 @_with_outer
 def multiply(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 * x2`."""
+    """Returns `x1 * x2`."""
     return into("multiply", out, kernels.MULTIPLY.apply(x1, x2))
 
 
 @_with_outer
 def nextafter(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """The next float after `x1` in the direction of `x2`."""
+    """Returns the next float after `x1` in the direction of `x2`."""
     return into("nextafter", out, kernels.NEXTAFTER.apply(x1, x2))
 
 
 @_with_outer
 def not_equal(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 != x2`."""
+    """Returns `x1 != x2`."""
     return into("not_equal", out, kernels.NOT_EQUAL.apply(x1, x2))
 
 
 @_with_outer
 def pow(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 ** x2`."""
+    """Returns `x1 ** x2`."""
     return into("pow", out, kernels.POW.apply(x1, x2))
 
 
 @_with_outer
 def remainder(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 % x2`, which has the sign of `x2`."""
+    """Returns `x1 % x2`, which has the sign of `x2`."""
     return into("remainder", out, kernels.REMAINDER.apply(x1, x2))
 
 
 @_with_outer
 def subtract(x1: Any, x2: Any, /, out: Any = None) -> Tensor:
-    """`x1 - x2`."""
+    """Returns `x1 - x2`."""
     return into("subtract", out, kernels.SUBTRACT.apply(x1, x2))
 
 
 @composite
 def round(x: Any, /, decimals: int = 0, *, out: Any = None) -> Tensor:
-    """The nearest number with so many decimals. A half goes to the even one."""
+    """Rounds to the nearest number with so many decimals. A half goes to the even one."""
     return into("round", out, _rounded(x, decimals))
 
 
@@ -417,14 +422,16 @@ def _rounded(x: Any, decimals: int) -> Tensor:
 
 @composite
 def clip(x: Any, /, min: Any = None, max: Any = None, *, out: Any = None) -> Tensor:
-    """`x` kept between the bounds. A bound of None is no bound."""
+    """Limits `x` to lie between the bounds. A bound of None is no bound."""
     x = result = as_tensor(x)
     check_numeric("clip", x.dtype, real=True)
+    if x.dtype._kind in ("int", "uint"):
+        # An integer beyond the dtype's range is no bound at all.
+        if type(min) is int and min < np.iinfo(x.dtype.dtype).min:
+            min = None
+        if type(max) is int and max > np.iinfo(x.dtype.dtype).max:
+            max = None
     for bound, limit in ((min, maximum), (max, minimum)):
-        if type(bound) is int and x.dtype._kind in ("int", "uint"):
-            # It may be outside the dtype, and then be no bound at all.
-            info = np.iinfo(x.dtype.dtype)
-            bound = None if (bound < info.min if limit is maximum else bound > info.max) else bound
         if bound is not None:
             bound = bound if is_scalar(bound) else as_tensor(bound)
             broadcast("clip", known_shape(result), () if is_scalar(bound) else known_shape(bound))
@@ -439,7 +446,10 @@ def where(condition: Any, /) -> tuple[Tensor, ...]: ...
 def where(condition: Any, x1: Any, x2: Any, /) -> Tensor: ...
 @composite
 def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
-    """`x1` where `condition` is true, and `x2` elsewhere. Without the two, it is `nonzero`."""
+    """Picks `x1` where `condition` is true, and `x2` elsewhere.
+
+    Without the two, it is `nonzero`.
+    """
     if x1 is None and x2 is None:
         return tuple(true_positions(cast(as_tensor(condition), dtypes.bool)))
     inputs = [cast(as_tensor(condition), dtypes.bool), *promoted("where", x1, x2)]

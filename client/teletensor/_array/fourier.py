@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from teletensor._array import elementwise
-from teletensor._array.creation import Where, create
+from teletensor._array.creation import DeviceLike, create
 from teletensor._array.joining import concat, roll
 from teletensor._array.rules.conversion import as_tensor
-from teletensor._array.rules.ops import cast, composite, constant, known_shape, op
+from teletensor._array.rules.ops import cast, composite, constant, known_shape, known_size, op
 from teletensor._array.rules.promotion import complex_of, inexact, real_of, widened
 from teletensor._array.rules.shapes import (
     Axes,
@@ -31,12 +31,13 @@ _EXPONENTS = {"backward": 0.0, None: 0.0, "ortho": -0.5, "forward": -1.0}
 
 
 def _length(x: Tensor, axis: int) -> int:
-    size = (known_shape(x) or ())[axis]
+    """Returns the size of an axis. It waits if only the worker knows it."""
+    size = known_size(x, axis)
     return x.shape[axis] if size is None else size
 
 
 def _resized(x: Tensor, size: int) -> Tensor:
-    """`x` cut or padded with zeros, along its last axis."""
+    """Cuts `x` or pads it with zeros, to `size` along its last axis."""
     length = sizes(x)[-1]
     if static([length]) == (size,):
         return x
@@ -45,6 +46,7 @@ def _resized(x: Tensor, size: int) -> Tensor:
 
 
 def _transform(name: str, kernel: str, x: Tensor, n: int | None, axis: int, norm: Any) -> Tensor:
+    """Runs the one-dimensional transform `kernel` along `axis`, and scales it as `norm` says."""
     if norm not in _EXPONENTS:
         raise InvalidArgumentError(
             f'{name}: norm must be "backward", "ortho" or "forward", not {norm!r}'
@@ -69,8 +71,10 @@ def _transform(name: str, kernel: str, x: Tensor, n: int | None, axis: int, norm
     return moved(x * n**exponent if exponent else x, -1, axis)
 
 
-def _plan(name: str, x: Tensor, s: Lengths, axes: Lengths) -> list[tuple[int | None, int]]:
-    """The length and the axis of each one-dimensional transform."""
+def _lengths_and_axes(
+    name: str, x: Tensor, s: Lengths, axes: Lengths
+) -> list[tuple[int | None, int]]:
+    """Returns the length and the axis of each one-dimensional transform."""
     lengths = None if s is None else integers(name, "a length", s)
     if axes is None:
         axes = range(x.ndim) if lengths is None else range(-len(lengths), 0)
@@ -84,9 +88,12 @@ def _plan(name: str, x: Tensor, s: Lengths, axes: Lengths) -> list[tuple[int | N
     ]
 
 
-def _each(name: str, kernel: str, x: Tensor, s: Lengths, axes: Lengths, norm: Any) -> Tensor:
+def _transform_axes(
+    name: str, kernel: str, x: Tensor, s: Lengths, axes: Lengths, norm: Any
+) -> Tensor:
+    """Runs a transform over several axes, as a one-dimensional transform along each."""
     x = as_tensor(x)
-    plan = _plan(name, x, s, axes)
+    plan = _lengths_and_axes(name, x, s, axes)
     steps = [("IFFT" if kernel.startswith("I") else "FFT", *step) for step in plan]
     if "R" in kernel:
         if not plan:
@@ -98,7 +105,8 @@ def _each(name: str, kernel: str, x: Tensor, s: Lengths, axes: Lengths, norm: An
     return x
 
 
-def _opposite(norm: Any) -> Any:
+def _opposite_norm(norm: Any) -> Any:
+    """Returns the `norm` that scales an inverse transform as `norm` scales a forward one."""
     return {"backward": "forward", None: "forward", "forward": "backward"}.get(norm, norm)
 
 
@@ -106,7 +114,7 @@ def _opposite(norm: Any) -> Any:
 def fft(
     x: Tensor, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
 ) -> Tensor:
-    """The transform along `axis`, cut or padded to length `n`."""
+    """Returns the Fourier transform along `axis`, of `x` cut or padded to length `n`."""
     return _transform("fft", "FFT", x, n, axis, norm)
 
 
@@ -114,15 +122,15 @@ def fft(
 def fftn(
     x: Tensor, /, s: Lengths = None, axes: Lengths = None, norm: str | None = "backward"
 ) -> Tensor:
-    """The transform along `axes`, or all, cut or padded to the lengths `s`."""
-    return _each("fftn", "FFT", x, s, axes, norm)
+    """Returns the Fourier transform along `axes`, or all, of `x` cut or padded to lengths `s`."""
+    return _transform_axes("fftn", "FFT", x, s, axes, norm)
 
 
 @composite
 def ifft(
     x: Tensor, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
 ) -> Tensor:
-    """The inverse of `fft`."""
+    """Computes the inverse of `fft`."""
     return _transform("ifft", "IFFT", x, n, axis, norm)
 
 
@@ -130,15 +138,15 @@ def ifft(
 def ifftn(
     x: Tensor, /, s: Lengths = None, axes: Lengths = None, norm: str | None = "backward"
 ) -> Tensor:
-    """The inverse of `fftn`."""
-    return _each("ifftn", "IFFT", x, s, axes, norm)
+    """Computes the inverse of `fftn`."""
+    return _transform_axes("ifftn", "IFFT", x, s, axes, norm)
 
 
 @composite
 def rfft(
     x: Tensor, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
 ) -> Tensor:
-    """The transform of real input, without its negative frequencies."""
+    """Returns the transform of real input, without its negative frequencies."""
     return _transform("rfft", "RFFT", x, n, axis, norm)
 
 
@@ -146,15 +154,15 @@ def rfft(
 def rfftn(
     x: Tensor, /, s: Lengths = None, axes: Lengths = None, norm: str | None = "backward"
 ) -> Tensor:
-    """The transform of real input, without the last axis's negative frequencies."""
-    return _each("rfftn", "RFFT", x, s, axes, norm)
+    """Returns the transform of real input, without the last axis's negative frequencies."""
+    return _transform_axes("rfftn", "RFFT", x, s, axes, norm)
 
 
 @composite
 def irfft(
     x: Tensor, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
 ) -> Tensor:
-    """The inverse of `rfft`. `n` is the length of the result."""
+    """Computes the inverse of `rfft`. `n` is the length of the result."""
     return _transform("irfft", "IRFFT", x, n, axis, norm)
 
 
@@ -162,27 +170,28 @@ def irfft(
 def irfftn(
     x: Tensor, /, s: Lengths = None, axes: Lengths = None, norm: str | None = "backward"
 ) -> Tensor:
-    """The inverse of `rfftn`. `s` has the lengths of the result."""
-    return _each("irfftn", "IRFFT", x, s, axes, norm)
+    """Computes the inverse of `rfftn`. `s` has the lengths of the result."""
+    return _transform_axes("irfftn", "IRFFT", x, s, axes, norm)
 
 
 @composite
 def hfft(
     x: Tensor, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
 ) -> Tensor:
-    """The real transform of a signal with Hermitian symmetry, given its first half."""
-    return _transform("hfft", "IRFFT", elementwise.conj(x), n, axis, _opposite(norm))
+    """Returns the real transform of a signal with Hermitian symmetry, given its first half."""
+    return _transform("hfft", "IRFFT", elementwise.conj(x), n, axis, _opposite_norm(norm))
 
 
 @composite
 def ihfft(
     x: Tensor, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
 ) -> Tensor:
-    """The inverse of `hfft`."""
-    return elementwise.conj(_transform("ihfft", "RFFT", x, n, axis, _opposite(norm)))
+    """Computes the inverse of `hfft`."""
+    return elementwise.conj(_transform("ihfft", "RFFT", x, n, axis, _opposite_norm(norm)))
 
 
-def _frequencies(name: str, n: int, d: float, dtype: Any, device: Where) -> Tensor:
+def _frequencies(name: str, n: int, d: float, dtype: Any, device: DeviceLike) -> Tensor:
+    """Implements "fftfreq" or "rfftfreq", as `name` says."""
     if (n := integer(name, "n", n)) < 1:
         raise InvalidArgumentError(f"{name}: the length must be at least 1, not {n}")
 
@@ -194,13 +203,13 @@ def _frequencies(name: str, n: int, d: float, dtype: Any, device: Where) -> Tens
     return create(device, make)
 
 
-def fftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Where = None) -> Tensor:
-    """The frequency of each element of `fft`, for `n` samples `d` apart."""
+def fftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    """Returns the frequency of each element of `fft`, for `n` samples `d` apart."""
     return _frequencies("fftfreq", n, d, dtype, device)
 
 
-def rfftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Where = None) -> Tensor:
-    """The frequency of each element of `rfft`, for `n` samples `d` apart."""
+def rfftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    """Returns the frequency of each element of `rfft`, for `n` samples `d` apart."""
     return _frequencies("rfftfreq", n, d, dtype, device)
 
 
@@ -212,13 +221,13 @@ def _shifted(name: str, x: Tensor, axes: Axes | None, direction: int) -> Tensor:
 
 @composite
 def fftshift(x: Tensor, /, axes: Axes | None = None) -> Tensor:
-    """`x` with the zero frequency moved to the middle."""
+    """Moves the zero frequency to the middle."""
     return _shifted("fftshift", x, axes, 1)
 
 
 @composite
 def ifftshift(x: Tensor, /, axes: Axes | None = None) -> Tensor:
-    """The inverse of `fftshift`."""
+    """Moves the zero frequency back to the start, which undoes `fftshift`."""
     return _shifted("ifftshift", x, axes, -1)
 
 

@@ -15,7 +15,7 @@ from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 
 def _bounds(name: str, item: Any) -> tuple[Any, Any, Any]:
-    """A slice's start, stop and step, as Python numbers."""
+    """Returns a slice's start, stop and step, as Python numbers."""
     if isinstance(item, slice):
         given = (item.start, item.stop, item.step)
         start, stop, step = (
@@ -33,7 +33,7 @@ def _bounds(name: str, item: Any) -> tuple[Any, Any, Any]:
 
 
 def _coordinates(name: str, key: Any) -> list[Tensor]:
-    """A vector for each slice. All are integers, or all are of the default float."""
+    """Makes a vector for each slice. All are integers, or all are of the default float."""
     axes = [_bounds(name, item) for item in (key if isinstance(key, tuple) else (key,))]
     if not axes:
         raise InvalidTypeError(f"{name}: needs at least one slice")
@@ -44,6 +44,7 @@ def _coordinates(name: str, key: Any) -> list[Tensor]:
 
 
 def _spaced(start: float, stop: float, step: float | complex) -> Tensor:
+    """Makes the `float64` coordinates of one slice. An imaginary step is a number of points."""
     if not isinstance(step, complex):
         return arange(start, stop, step, dtypes.float64)
     count = int(abs(step))
@@ -51,6 +52,7 @@ def _spaced(start: float, stop: float, step: float | complex) -> Tensor:
 
 
 def _on_own_axes(vectors: list[Tensor]) -> list[Tensor]:
+    """Reshapes each vector to lie along an axis of its own, so that together they broadcast."""
     axes = range(len(vectors))
     return [
         reshaped(each, [len(each) if other == axis else 1 for other in axes])
@@ -73,7 +75,7 @@ class _DenseGrid:
 
 
 class _OpenGrid:
-    """As `mgrid`, but a tensor for each axis, which has size 1 along the others."""
+    """`ogrid[0:2, 0:3]` is like `mgrid`, but gives a tensor for each axis: (2, 1) and (1, 3)."""
 
     def __getitem__(self, key: slice | tuple[slice, ...]) -> Any:
         vectors = _coordinates("ogrid", key)

@@ -26,13 +26,13 @@ _TOO_NARROW = "histogram: the range is too narrow for so many bins"
 _WIDEST = {"float": dtypes.float64, "complex": dtypes.complex128}
 
 
-def _floating(*operands: Any) -> DType:
-    """The float that NumPy computes these dtypes and scalars in."""
+def _numpy_float(*operands: Any) -> DType:
+    """Returns the float that NumPy computes these dtypes and scalars in."""
     return as_dtype(np.result_type(*operands, 0.0))
 
 
 def _edges_between_numbers(low: Any, high: Any, bins: int, dtype: DType) -> Tensor:
-    """Equal bins for data of `dtype`, in a range that the client knows."""
+    """Makes the edges of equal bins for data of `dtype`, in a range that the client knows."""
     if not (np.isfinite([float(low), float(high)]).all() and low <= high):
         raise InvalidArgumentError(f"{_BAD_RANGE}, not from {low} to {high}")
     try:
@@ -42,7 +42,10 @@ def _edges_between_numbers(low: Any, high: Any, bins: int, dtype: DType) -> Tens
 
 
 def _edges_between_tensors(low: Tensor, high: Tensor, bins: int, dtype: DType) -> Tensor:
-    """Equal bins in `dtype`. Each step rounds as it does in `np.linspace`, so the bits agree."""
+    """Makes the edges of equal bins in `dtype`, in a range that is on the worker.
+
+    Each step rounds as it does in `np.linspace`, so the bits agree.
+    """
     is_sound = elementwise.isfinite(low) & elementwise.isfinite(high) & (low <= high)
     low = require(low, is_sound, _BAD_RANGE)
     margin = cast(low == high, low.dtype) * 0.5
@@ -54,8 +57,8 @@ def _edges_between_tensors(low: Tensor, high: Tensor, bins: int, dtype: DType) -
 
 
 def _extremes(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The least and the greatest value as floats, or 0 and 1 if there are none."""
-    dtype, (size,) = _floating(values.dtype.dtype), sizes(values)
+    """Returns the least and the greatest value as floats, or 0 and 1 if there are none."""
+    dtype, (size,) = _numpy_float(values.dtype.dtype), sizes(values)
     low, high = (cast(op(name, values, ints([0]), shape=()), dtype) for name in ("Min", "Max"))
     if isinstance(size, Tensor):
         return select(size == 0, 0, low), select(size == 0, 1, high)
@@ -63,6 +66,7 @@ def _extremes(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _equal_edges(values: Tensor, bins: int, limits: Any) -> Tensor:
+    """Makes the edges of equal bins across `limits`, or else across the range of `values`."""
     if bins < 1:
         raise InvalidArgumentError(f"histogram: needs at least one bin, not {bins}")
     within_limit("histogram", "the number of edges", bins + 1, 32)
@@ -76,10 +80,10 @@ def _equal_edges(values: Tensor, bins: int, limits: Any) -> Tensor:
         raise InvalidTypeError(f"histogram: range must be two real numbers, not {limits!r:.60}")
     if all(map(is_scalar, ends)):
         return _edges_between_numbers(ends[0], ends[1], bins, values.dtype)
-    ends = [each if is_scalar(each) else _comparable(as_tensor(each)) for each in ends]
+    ends = [each if is_scalar(each) else _in_binnable_dtype(as_tensor(each)) for each in ends]
     kinds = [each if is_scalar(each) else each.dtype.dtype for each in ends]
-    low, high = (asarray(each, _floating(*kinds)) for each in ends)
-    return _edges_between_tensors(low, high, bins, _floating(values.dtype.dtype, *kinds))
+    low, high = (asarray(each, _numpy_float(*kinds)) for each in ends)
+    return _edges_between_tensors(low, high, bins, _numpy_float(values.dtype.dtype, *kinds))
 
 
 def _is_real_number(value: Any) -> bool:
@@ -91,6 +95,7 @@ def _is_real_number(value: Any) -> bool:
 
 
 def _given_edges(bins: Any) -> Tensor:
+    """Converts the edges that the program gave to a tensor, and checks them."""
     # A list's floats must not be rounded to the default float, which would move the edges.
     has_tensors = any(issubclass(each, Tensor) for each in leaf_types(bins))
     edges = as_tensor(bins if has_tensors else to_array(bins, None, dtypes.float64)[0])
@@ -103,8 +108,8 @@ def _given_edges(bins: Any) -> Tensor:
     return require(edges, ~is_falling, "histogram: the edges in bins must not decrease")
 
 
-def _totals(places: Tensor, bins: Size, weights: Tensor | None) -> Tensor:
-    """The count or the weight of each bin. `places` has each value's bin, or -1 if it has none."""
+def _bin_totals(places: Tensor, bins: Size, weights: Tensor | None) -> Tensor:
+    """Returns the count or the weight of each bin. `places` has each value's bin, or else -1."""
     if weights is None:
         terms = op("OnesLike", places, shape=known_shape(places))
     else:
@@ -114,7 +119,7 @@ def _totals(places: Tensor, bins: Size, weights: Tensor | None) -> Tensor:
 
 
 def _count_in_equal_bins(values: Tensor, edges: Tensor, weights: Tensor | None) -> Tensor:
-    """The total of each bin: an int64 count, or a sum in the dtype of `weights`.
+    """Returns the total of each bin: an int64 count, or a sum in the dtype of `weights`.
 
     All three are vectors. The edges are evenly spaced floats, and values are cast to their dtype.
     """
@@ -131,17 +136,20 @@ def _count_in_equal_bins(values: Tensor, edges: Tensor, weights: Tensor | None) 
     is_below = values < gathered(edges, guess, 0)
     is_above = (values >= gathered(along(edges, 0, 1), guess, 0)) & (guess < bins - 1)
     places = cast(guess - is_below + is_above, dtypes.int64)
-    return _totals(select((values >= edges[0]) & (values <= edges[-1]), places, -1), bins, weights)
+    return _bin_totals(
+        select((values >= edges[0]) & (values <= edges[-1]), places, -1), bins, weights
+    )
 
 
 def _count_in_any_bins(values: Tensor, edges: Tensor, weights: Tensor | None) -> Tensor:
+    """Returns the total of each bin, for edges with any spacing."""
     bins = sizes(edges)[0] - 1
     places = searchsorted(along(edges, 0, None, -1), values, "right") - 1
-    return _totals(select(values <= edges[-1], places, -1), bins, weights)
+    return _bin_totals(select(values <= edges[-1], places, -1), bins, weights)
 
 
-def _comparable(x: Tensor) -> Tensor:
-    """`x` in a dtype that NumPy can make bins for."""
+def _in_binnable_dtype(x: Tensor) -> Tensor:
+    """Returns `x` in a dtype that NumPy can make bins for."""
     check_numeric("histogram", x.dtype, real=True)
     if x.dtype is dtypes.bool:
         return cast(x, dtypes.uint8)
@@ -152,13 +160,13 @@ def _comparable(x: Tensor) -> Tensor:
 def histogram(
     a: Any, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """How many elements of `a` lie in each bin, and the edges of the bins.
+    """Counts the elements of `a` that lie in each bin, and returns the counts and the bins' edges.
 
     `bins` is the edges, or a number of equal bins across `range`, which by default is that of the
     data. A bin includes its left edge, and the last includes both. With `weights`, an element adds
     its weight in place of 1. With `density`, the result is scaled to have an area of 1.
     """
-    a = _comparable(as_tensor(a))
+    a = _in_binnable_dtype(as_tensor(a))
     if weights is not None:
         weights = as_tensor(weights)
         check_numeric("histogram", weights.dtype)

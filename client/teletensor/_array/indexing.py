@@ -1,4 +1,16 @@
-"""`x[key]` and `x[key] = value`, by NumPy's rules."""
+"""The general form of `x[key]` and `x[key] = value`, by NumPy's rules.
+
+`basic_indexing.py` handles the usual keys itself, and calls `get_item` and `set_item` for the rest.
+These read the key into a `Key`, and pick a way by what is in it:
+
+- only Python integers, slices, `None` and `...`: a strided slice, from `slicing.py`;
+- integer scalars on the worker, as indices or as bounds: a `Part`, from `dynamic_slices.py`;
+- one boolean mask: `masks.py`;
+- integer arrays: a gather, or for a write a scatter.
+
+A read of the first two kinds gives a view, and any other a copy. A write that no kernel fits
+indexes a tensor of flat positions with the same key, and scatters to the positions that it finds.
+"""
 
 import itertools
 import math
@@ -16,8 +28,8 @@ from teletensor._array.positions import Window, checked_indices, counted_from_fr
 from teletensor._array.rules import layouts
 from teletensor._array.rules.conversion import as_tensor, asarray
 from teletensor._array.rules.ops import (
-    beside,
     cast,
+    colocated,
     composite,
     constant,
     context_of,
@@ -34,7 +46,7 @@ from teletensor._array.rules.sizes import (
     iota,
     moved,
     reshaped,
-    shape_vector,
+    reshaped_like,
     sizes,
     static,
     transposed,
@@ -53,10 +65,11 @@ from teletensor._wire.errors import InvalidArgumentError, InvalidIndexError, Inv
 Key = tuple[Any, ...]  # A BasicKey that may also hold windows, and integer and boolean tensors.
 
 _MAX_GATHER_AXES = 7  # Of GatherNd.
-_WORTH_A_VIEW = 64 << 10  # Bytes. A worker copies a smaller tensor at each write anyway.
+_MIN_BYTES_TO_TRANSPOSE = 64 << 10  # A worker copies a smaller tensor at each write anyway.
 
 
 def _read_item(item: Any) -> Any:
+    """Converts one item of a key to None, `...`, an int, a `Span`, a `Window` or a tensor."""
     if item is None or item is ... or type(item) is int:
         return item
     if isinstance(item, slice):
@@ -82,6 +95,7 @@ def _read_item(item: Any) -> Any:
 
 
 def _read_window(*given: Any) -> Any:
+    """Converts a slice with tensors in it to a `Window`, or to a `Span` if all are known here."""
     start, stop, step = (position(each) if isinstance(each, Tensor) else each for each in given)
     if not isinstance(step, Tensor) and step == 0:
         raise InvalidArgumentError("a slice's step cannot be zero")
@@ -90,6 +104,7 @@ def _read_window(*given: Any) -> Any:
 
 
 def index_tensor(item: Any) -> Tensor:
+    """Converts an index array, a list or a scalar to a tensor of integers or booleans."""
     if not isinstance(item, Tensor):
         types = leaf_types(item)
         if any(issubclass(each, Tensor) for each in types):
@@ -103,6 +118,7 @@ def index_tensor(item: Any) -> Tensor:
 
 
 def _read_key(key: Any) -> tuple[Key, list[Tensor]]:
+    """Returns the converted items of a key, and all the tensors among them or in their bounds."""
     items = tuple(map(_read_item, key if isinstance(key, tuple) else (key,)))
     if sum(item is ... for item in items) > 1:
         raise InvalidIndexError("an index can have only one ellipsis")
@@ -114,12 +130,17 @@ def _read_key(key: Any) -> tuple[Key, list[Tensor]]:
 
 
 def get_item(x: Tensor, key: Any) -> Tensor:
+    """Returns `x[key]` for any key: a view where NumPy gives one, and otherwise a copy."""
     items, arrays = _read_key(key)
     if arrays:
-        with beside("index", x, *arrays):
-            part = _picked_view(x, items) if all(map(_is_integer, arrays)) else _copied(x, items)
+        with colocated("index", x, *arrays):
+            part = (
+                _dynamic_view(x, items)
+                if all(map(_is_integer_scalar, arrays))
+                else _advanced_read(x, items)
+            )
     elif not slicing.fits_kernel(x, items):
-        with beside("index", x):
+        with colocated("index", x):
             part = slice_view(x, items)
     else:
         part = slice_view(x, items)
@@ -130,15 +151,18 @@ def get_item(x: Tensor, key: Any) -> Tensor:
     return part
 
 
-def _is_integer(index: Tensor) -> bool:
-    """Whether NumPy would take it for an integer. It takes a 0-d array for an array."""
+def _is_integer_scalar(index: Tensor) -> bool:
+    """Returns whether NumPy would take `index` for an integer. A 0-d array counts as an array."""
     is_computed = index._handle.device is not None
     return is_computed and is_numpy_scalar(index) and index.dtype is not dtypes.bool
 
 
-def _copied(x: Tensor, key: Key) -> Tensor:
-    """Advanced indexing. NumPy stores the arrays' axes first, wherever they are in the result."""
-    result = _gather(x, key)
+def _advanced_read(x: Tensor, key: Key) -> Tensor:
+    """Returns `x[key]` for a key with arrays, as a copy in the memory order that NumPy gives.
+
+    NumPy stores the arrays' axes first, wherever they are in the result.
+    """
+    result = _read_part(x, key)
     if ... in key and known_shape(result) == ():
         return as_array(result)
     if isinstance(key[0], Tensor) and not (x._permuted or key[0]._permuted):
@@ -148,46 +172,53 @@ def _copied(x: Tensor, key: Key) -> Tensor:
         if isinstance(item, Span | Window):
             return slice(None)
         if isinstance(item, Tensor) and item.dtype is dtypes.bool:
-            return [np.zeros(2, np.intp)] * item.ndim or True
+            # A mask acts as an integer array for each of its axes.
+            return [np.zeros(2, np.intp)] * item.ndim if item.ndim else True
         return item
 
     items = [stand_in(item) for item in key]
     flat = [each for item in items for each in (item if isinstance(item, list) else [item])]
-    return layouts.follow(result, layouts.indexed, x, flat)
+    return layouts.ordered_by(result, layouts.indexing_rule, x, flat)
 
 
-def _picked_view(x: Tensor, key: Key) -> Tensor:
-    """Indexing with integer scalars on the worker, which is basic indexing in NumPy."""
+def _dynamic_view(x: Tensor, key: Key) -> Tensor:
+    """Returns `x[key]` for a key with integer scalars on the worker, as a view like NumPy's."""
     key = tuple(snapshot(item) if isinstance(item, Tensor) else item for item in key)
-    outline = tuple(
-        0 if isinstance(item, Tensor) else Span() if isinstance(item, Window) else item
-        for item in key
-    )
+    outline = tuple(map(_static_stand_in, key))
     if slicing.result_shape(known_shape(x), outline) == () and ... not in outline:
-        return _gather(x, key)
+        return _read_part(x, key)
     cut = Cut(
-        lambda whole: _gather(whole, key),
-        lambda whole, part: _scatter(whole, key, part),
+        lambda whole: _read_part(whole, key),
+        lambda whole, part: _replace_part(whole, key, part),
         risky=True,
         contiguous=dynamic_slices.is_contiguous(key),
     )
     if _has_window(key):  # Its size is unknown, and so is its layout.
         return view(x, cut, lambda _: None)
-    return view(x, cut, lambda array: array[_in_numpy(outline)])
+    return view(x, cut, lambda array: array[_numpy_key(outline)])
 
 
-def _in_numpy(key: BasicKey) -> tuple[Any, ...]:
+def _static_stand_in(item: Any) -> Any:
+    """Returns an item with no tensor in it, that keeps or drops its axis as `item` does."""
+    if isinstance(item, Tensor):
+        return 0
+    return Span() if isinstance(item, Window) else item
+
+
+def _numpy_key(key: BasicKey) -> tuple[Any, ...]:
     return tuple(slice(*item) if isinstance(item, Span) else item for item in key)
 
 
 def slice_view(x: Tensor, key: BasicKey) -> Tensor:
+    """Returns `x[key]` for a basic key: a view, or a copy if it is a single element."""
     if slicing.result_shape(known_shape(x), key) == () and ... not in key:
         return sliced(x, key)  # NumPy gives a scalar here, which is what lets elements be swapped.
     cut = Cut(lambda whole: sliced(whole, key), lambda whole, part: replaced(whole, key, part))
-    return view(x, cut, lambda array: array[_in_numpy(key)])
+    return view(x, cut, lambda array: array[_numpy_key(key)])
 
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
+    """Performs `x[key] = value` for any key."""
     items, arrays = _read_key(key)
     statement = statement_ended_by(x, key, value)
     x = x._update_target("index", value)
@@ -196,13 +227,13 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
     is_whole = not arrays and len(items) <= x.ndim and all(each in (..., Span()) for each in items)
     if is_whole and updated_in_pieces(x, lambda piece, new: set_item(piece, ..., new), value):
         return
-    store = _scatter if arrays else replaced
-    with beside("index", x):
+    store = _replace_part if arrays else replaced
+    with colocated("index", x):
         if statement is not None and (operate := statement.operate) and is_shared(base_of(x)):
-            read = _gather if arrays else sliced
+            read = _read_part if arrays else sliced
             perform(x, Write(lambda old: store(old, items, operate(read(old, items))), None))
             return
-        value = _as_value(x, value)
+        value = _value_to_store(x, value)
         write = Write(
             lambda old: store(old, items, asarray(value, x.dtype)),
             value if statement is None else statement.operand,
@@ -213,8 +244,8 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
         perform(x, write)
 
 
-def _as_value(x: Tensor, value: Any) -> Tensor:
-    """What is to be stored in `x`, as it is now."""
+def _value_to_store(x: Tensor, value: Any) -> Tensor:
+    """Returns a snapshot of `value` to be stored in `x`, which the write itself cannot change."""
     if not (isinstance(value, Tensor) or any(issubclass(t, Tensor) for t in leaf_types(value))):
         return wrap(literal(*to_array(value, x.dtype, context_of(x).default_float)))
     value = as_tensor(value)
@@ -225,8 +256,8 @@ def _as_value(x: Tensor, value: Any) -> Tensor:
     return snapshot(value)
 
 
-def _fitted(value: Tensor, target: Shape) -> Tensor:
-    """`value`, checked against the shape that it goes into. Extra leading 1s are dropped."""
+def _fitted_value(value: Tensor, target: Shape) -> Tensor:
+    """Checks that `value` broadcasts to `target`, and returns it without extra leading 1s."""
     shape = known_shape(value)
     if shape is not None and target is not None:
         extra = len(shape) - len(target)
@@ -237,52 +268,58 @@ def _fitted(value: Tensor, target: Shape) -> Tensor:
 
 
 def replaced(x: Tensor, key: BasicKey, value: Tensor) -> Tensor:
-    """`x` with `value` in place of `x[key]`."""
+    """Returns `x` with `value` in place of `x[key]`, for a basic key."""
     target = slicing.result_shape(known_shape(x), key)
-    value = _fitted(value, target)
+    value = _fitted_value(value, target)
     if target is not None and 0 in target:
         return x
     if not slicing.fits_kernel(x, key) or known_shape(x) == ():
-        return _store(x, sliced(_positions(x), key), value)
+        return _scatter_flat(x, sliced(_flat_positions(x), key), value)
     if goes_to_xla() or type(x) is InPlace:
         return Part(x, key).replaced(value)
     return slicing.with_slice(x, key, value)
 
 
-def _positions(x: Tensor) -> Tensor:
-    return op("Reshape", iota(element_count(x)), shape_vector(x), shape=known_shape(x))
+def _flat_positions(x: Tensor) -> Tensor:
+    """Returns a tensor in the shape of `x`, in which each element is its own flat position."""
+    return reshaped_like(iota(element_count(x)), x)
 
 
-def _store(x: Tensor, positions: Tensor, value: Tensor) -> Tensor:
-    """`x` with `value` at these flat positions. Of a repeated position's values, the last stays."""
+def _scatter_flat(x: Tensor, positions: Tensor, value: Tensor) -> Tensor:
+    """Returns `x` with `value` at these flat positions. Where one repeats, the last value stays."""
     if 0 in (known_shape(positions) or ()):
         return x
     flat = scatters.with_rows(flattened(x), [positions], value)
-    return op("Reshape", flat, shape_vector(x), shape=known_shape(x))
+    return reshaped_like(flat, x)
 
 
-class _Masking(NamedTuple):
-    """A key whose only array is a mask, as a slice and then that mask."""
+class _MaskKey(NamedTuple):
+    """A key whose only array is a mask, split into a slice and then that mask."""
 
     basic: BasicKey  # Empty if it would take everything.
     mask: Tensor
     axis: int  # Where the mask starts, in the sliced tensor.
-    place: int  # Where its axis is in the result.
+    result_axis: int  # Where its axis is in the result.
 
 
 def _axes_used(item: Any) -> int:
+    """Returns how many axes of the tensor one item of a key indexes."""
     if isinstance(item, Tensor) and item.dtype is dtypes.bool:
         return item.ndim
-    return item is not None and item is not ...
+    return 0 if item is None or item is ... else 1
 
 
-def _stand_together(key: Key) -> bool:
-    """Integers count as arrays here. The arrays' axes go first unless they stand together."""
+def _arrays_are_adjacent(key: Key) -> bool:
+    """Returns whether the arrays in a key, integers included, are next to one another.
+
+    If they are, NumPy puts their axes in their place in the result. Otherwise those axes go first.
+    """
     places = [i for i, item in enumerate(key) if isinstance(item, Tensor | int)]
     return places[-1] - places[0] == len(places) - 1
 
 
-def _masking(x: Tensor, key: Key) -> _Masking | None:
+def _as_mask_key(x: Tensor, key: Key) -> _MaskKey | None:
+    """Splits a key whose only array is a mask that is not empty. For any other, returns None."""
     mask, *others = (item for item in key if isinstance(item, Tensor))
     if others or mask.dtype is not dtypes.bool or not mask.ndim or 0 in (known_shape(mask) or ()):
         return None
@@ -291,11 +328,11 @@ def _masking(x: Tensor, key: Key) -> _Masking | None:
     before = items[:at]
     basic = (*before, *[Span()] * mask.ndim, *items[at + 1 :])
     axis = sum(not isinstance(item, int) for item in before)
-    return _Masking(
+    return _MaskKey(
         () if all(item == Span() for item in basic) else basic,
         masks.checked(mask, x, sum(map(_axes_used, before))),
         axis,
-        axis if _stand_together(key) else 0,
+        axis if _arrays_are_adjacent(key) else 0,
     )
 
 
@@ -308,7 +345,7 @@ def _has_window(key: Key) -> bool:
 
 
 def _with_known_bounds(key: Key) -> Key:
-    """For a tensor with more axes than the kernels take. This waits."""
+    """Fetches the bounds of a key's windows, for a tensor with more axes than the kernels take."""
 
     def span(window: Window) -> Any:
         bounds = (window.start, window.stop, window.step)
@@ -317,8 +354,11 @@ def _with_known_bounds(key: Key) -> Key:
     return tuple(span(item) if isinstance(item, Window) else item for item in key)
 
 
-def _leading_arrays(x: Tensor, key: Key) -> list[Any] | None:
-    """The integers and integer arrays of a key that has those first, and takes the rest whole."""
+def _leading_indices(x: Tensor, key: Key) -> list[Any] | None:
+    """Returns the integers and integer arrays that a key starts with.
+
+    It returns None unless the key takes all the other axes whole, and one kernel can do the work.
+    """
     items = slicing.spell_out(key, sum(map(_axes_used, key)), x.ndim)
     picks = list(itertools.takewhile(lambda item: isinstance(item, Tensor | int), items))
     is_plain = all(isinstance(item, int) or item.dtype is not dtypes.bool for item in picks)
@@ -327,39 +367,46 @@ def _leading_arrays(x: Tensor, key: Key) -> list[Any] | None:
 
 
 def _scatter_rows(x: Tensor, picks: list[Any], value: Tensor) -> Tensor:
+    """Returns `x` with `value` in place of `x[tuple(picks)]`."""
     dims = sizes(x)
     indices = [
-        from_front(index_tensor(item), axis, dims[axis], checked=type(x) is InPlace)
+        _normalised(index_tensor(item), axis, dims[axis], checked=type(x) is InPlace)
         for axis, item in enumerate(picks)
     ]
     joint = _joint_shape(indices)
     target = None if joint is None else (*joint, *static(dims[len(picks) :]))
-    return scatters.with_rows(x, indices, _fitted(value, target))
+    return scatters.with_rows(x, indices, _fitted_value(value, target))
 
 
 def _scatter_columns(x: Tensor, key: Key, value: Tensor) -> Tensor | None:
-    """`x[:, indices] = value` and the like, as rows of a transpose, where that is only a view."""
-    if type(x) is InPlace or x._handle.known_bytes <= _WORTH_A_VIEW or not is_planned(x):
+    """Returns `x` after a write such as `x[:, indices] = value`, made to a transpose's rows.
+
+    That pays only on a worker where a transpose copies nothing. Elsewhere, or for another kind of
+    key, it returns None.
+    """
+    if type(x) is InPlace or x._handle.known_bytes <= _MIN_BYTES_TO_TRANSPOSE or not is_planned(x):
         return None
     items = tuple(slicing.spell_out(key, sum(map(_axes_used, key)), x.ndim))
     skipped = len([*itertools.takewhile(lambda i: isinstance(i, Span) and i == Span(), items)])
-    picks = _leading_arrays(x, (*items[skipped:], *items[:skipped]))
-    joint = picks and _joint_shape(map(index_tensor, picks))
-    if not (picks and joint and None not in joint) or is_vague(known_shape(value)):
+    picks = _leading_indices(x, (*items[skipped:], *items[:skipped]))
+    if not picks:
+        return None
+    joint = _joint_shape(map(index_tensor, picks))
+    if not joint or None in joint or is_vague(known_shape(value)):
         return None
     target = (*x.shape[:skipped], *joint, *x.shape[skipped + len(picks) :])
-    value = _fitted(value, target)
+    value = _fitted_value(value, target)
     value = reshaped(value, [1] * (len(target) - value.ndim) + sizes(value))
 
     def swapped(tensor: Tensor, first: int, second: int) -> Tensor:
-        """With its `first` axes after the `second` that follow them."""
+        """Moves the `first` leading axes to come after the `second` that follow them."""
         axes = [*range(tensor.ndim)]
         return transposed(
             tensor, axes[first : first + second] + axes[:first] + axes[first + second :]
         )
 
     indices = [
-        from_front(index_tensor(item), axis, x.shape[axis])
+        _normalised(index_tensor(item), axis, x.shape[axis])
         for axis, item in enumerate(picks, skipped)
     ]
     rows = scatters.with_rows(
@@ -369,42 +416,48 @@ def _scatter_columns(x: Tensor, key: Key, value: Tensor) -> Tensor | None:
 
 
 def _joint_shape(indices: Iterable[Tensor]) -> Shape:
+    """Returns the shape that index arrays broadcast to, or raises an `IndexError`."""
     try:
         return broadcast("index", *map(known_shape, indices))
     except InvalidArgumentError as error:
         raise InvalidIndexError(str(error)) from None
 
 
-def _scatter(x: Tensor, key: Key, value: Tensor) -> Tensor:
+def _replace_part(x: Tensor, key: Key, value: Tensor) -> Tensor:
+    """Returns `x` with `value` in place of `x[key]`, for a key that has tensors in it."""
     if dynamic_slices.is_basic(x, key):
         target = Part(x, key)
-        return target.replaced(_fitted(value, target.shape))
+        return target.replaced(_fitted_value(value, target.shape))
     if _has_window(key):
         if not slicing.fits_kernel(x, key):
             key = _with_known_bounds(key)
-            return (_scatter if _has_tensor(key) else replaced)(x, key, value)
+            return (_replace_part if _has_tensor(key) else replaced)(x, key, value)
         windows, others = dynamic_slices.windows_apart(key, x.ndim, _axes_used)
-        return _scatter(x, windows, _scatter(_gather(x, windows), others, value))
+        return _replace_part(x, windows, _replace_part(_read_part(x, windows), others, value))
     # The kernel refuses a tensor that is empty, as one of unknown size may turn out to be.
-    if x._handle.known_bytes and (picks := _leading_arrays(x, key)):
+    if x._handle.known_bytes and (picks := _leading_indices(x, key)):
         return _scatter_rows(x, picks, value)
     if (stored := _scatter_columns(x, key, value)) is not None:
         return stored
-    masking = _masking(x, key) if known_shape(value) is not None else None
-    if masking is None:
-        positions = _gather(_positions(x), key)
-        return _store(x, positions, _fitted(value, known_shape(positions)))
-    basic, mask, axis, place = masking
+    mask_key = _as_mask_key(x, key) if known_shape(value) is not None else None
+    if mask_key is None:
+        positions = _read_part(_flat_positions(x), key)
+        return _scatter_flat(x, positions, _fitted_value(value, known_shape(positions)))
+    basic, mask, axis, result_axis = mask_key
     part = sliced(x, basic) if basic else x
     count, *rest = masks.selected_shape(part, mask, axis)
-    value = _fitted(value, (*rest[:place], count, *rest[place:]))
+    value = _fitted_value(value, (*rest[:result_axis], count, *rest[result_axis:]))
     value = reshaped(value, [1] * (len(rest) + 1 - value.ndim) + sizes(value))
-    part = masks.with_selected(part, mask, axis, moved(value, place, 0))
+    part = masks.with_selected(part, mask, axis, moved(value, result_axis, 0))
     return replaced(x, basic, part) if basic else part
 
 
-def from_front(indices: Tensor, axis: int, size: Size, *, checked: bool = False) -> Tensor:
-    """Indices with the negative ones counted from the front. `checked` leaves none to a kernel."""
+def _normalised(indices: Tensor, axis: int, size: Size, *, checked: bool = False) -> Tensor:
+    """Returns `indices` as int64, with the negative ones counted from the front.
+
+    Those that the client has are checked now. The rest are left for the kernel to check, unless
+    `checked` is set or the kernel is XLA's.
+    """
     value = indices._handle.value
     if value is not None and not isinstance(size, Tensor):
         for extreme in (value.min(), value.max()) if value.size else ():
@@ -417,22 +470,26 @@ def from_front(indices: Tensor, axis: int, size: Size, *, checked: bool = False)
     return counted_from_front(indices, size)
 
 
-def _gather(x: Tensor, key: Key) -> Tensor:
+def _read_part(x: Tensor, key: Key) -> Tensor:
+    """Returns the value of `x[key]`, for a key that has tensors in it."""
     if dynamic_slices.is_basic(x, key):
         return Part(x, key).read()
     if _has_window(key):
         if not slicing.fits_kernel(x, key):
             key = _with_known_bounds(key)
-            return (_gather if _has_tensor(key) else sliced)(x, key)
+            return (_read_part if _has_tensor(key) else sliced)(x, key)
         windows, others = dynamic_slices.windows_apart(key, x.ndim, _axes_used)
-        x, key = _gather(x, windows), others
-    if masking := _masking(x, key):
-        x = sliced(x, masking.basic) if masking.basic else x
-        return moved(masks.selected(x, masking.mask, masking.axis), masking.axis, masking.place)
+        x, key = _read_part(x, windows), others
+    if mask_key := _as_mask_key(x, key):
+        x = sliced(x, mask_key.basic) if mask_key.basic else x
+        axis = mask_key.axis
+        return moved(masks.selected(x, mask_key.mask, axis), axis, mask_key.result_axis)
+
+    # Slice first, and then gather along the axes that have arrays.
     rank = x.ndim
     dims = sizes(x)
     basic: list[Span | None] = []  # One for each axis of the sliced tensor.
-    picks: dict[int, Tensor] = {}
+    picks: dict[int, Tensor] = {}  # The indices, by axis of the sliced tensor.
     axis = 0
     for item in slicing.spell_out(key, sum(map(_axes_used, key)), rank):
         if item is None or isinstance(item, Span):
@@ -443,12 +500,12 @@ def _gather(x: Tensor, key: Key) -> Tensor:
                 picks[len(basic)] = indices
                 basic.append(Span() if item.ndim else None)
         else:
-            picks[len(basic)] = from_front(index_tensor(item), axis, dims[axis])
+            picks[len(basic)] = _normalised(index_tensor(item), axis, dims[axis])
             basic.append(Span())
         axis += _axes_used(item)
     if any(item != Span() for item in basic):
         x = sliced(x, tuple(basic))
-    _joint_shape(picks.values())
+    _joint_shape(picks.values())  # Only a check.
     if len(picks) == 1:
         ((axis, indices),) = picks.items()
         return gathered(x, indices, axis)
@@ -456,17 +513,17 @@ def _gather(x: Tensor, key: Key) -> Tensor:
     rest = [axis for axis in range(len(basic)) if axis not in picks]
     result = _gather_leading(transposed(x, [*picks, *rest]), list(picks.values()))
     order, picked = list(range(result.ndim)), result.ndim - len(rest)
-    ahead = min(picks) if _stand_together(key) else 0
+    ahead = min(picks) if _arrays_are_adjacent(key) else 0
     return transposed(
         result, order[picked : picked + ahead] + order[:picked] + order[picked + ahead :]
     )
 
 
 def _gather_leading(x: Tensor, indices: list[Tensor]) -> Tensor:
-    """`x[tuple(indices)]`, for indices that are not negative."""
+    """Returns `x[tuple(indices)]`, for indices that are not negative."""
     dims, count = sizes(x), len(indices)
     while count > _MAX_GATHER_AXES:
-        indices = [_flat(indices[:2], dims), *indices[2:]]
+        indices = [_merged_index(indices[:2], dims), *indices[2:]]
         dims, count = [dims[0] * dims[1], *dims[2:]], count - 1
         x = reshaped(x, dims)
     joint = common_sizes("index", indices)
@@ -475,14 +532,14 @@ def _gather_leading(x: Tensor, indices: list[Tensor]) -> Tensor:
         return reshaped(slicing.along(flattened(x), 0, 0, 0), [*joint, *dims[count:]])
     if None in static(dims[count:]):  # It may turn out to be one of those.
         return gathered(
-            reshaped(x, [math.prod(dims[:count]), *dims[count:]]), _flat(indices, dims), 0
+            reshaped(x, [math.prod(dims[:count]), *dims[count:]]), _merged_index(indices, dims), 0
         )
     table = op("Pack", [expanded(each, joint) for each in indices], shape=(*shape, count), axis=-1)
     return op("GatherNd", x, table, shape=(*shape, *static(dims[count:])))
 
 
-def _flat(indices: list[Tensor], dims: list[Size]) -> Tensor:
-    """One index in place of several, for axes that are merged. Each is checked against its own."""
+def _merged_index(indices: list[Tensor], dims: list[Size]) -> Tensor:
+    """Returns one index in place of several, for merged axes. Each is checked against its own."""
     first, *others = (
         gathered(iota(size), each, 0) for each, size in zip(indices, dims, strict=False)
     )
@@ -500,15 +557,15 @@ def _integer_indices(name: str, indices: Any) -> Tensor:
 
 @composite
 def take(x: Tensor, indices: Any, /, axis: int | None = None) -> Tensor:
-    """The elements at `indices` along `axis`, or of the flattened tensor."""
+    """Returns the elements at `indices` along `axis`, or of the flattened tensor."""
     x = flattened(as_tensor(x)) if axis is None else as_tensor(x)
     axis = read_axis("take", axis or 0, x.ndim)
-    return gathered(x, from_front(_integer_indices("take", indices), axis, sizes(x)[axis]), axis)
+    return gathered(x, _normalised(_integer_indices("take", indices), axis, sizes(x)[axis]), axis)
 
 
 @composite
 def take_along_axis(x: Tensor, indices: Any, /, axis: int = -1) -> Tensor:
-    """For each position of `indices`, the element of `x` that it names along `axis`."""
+    """Returns, for each position of `indices`, the element of `x` that it names along `axis`."""
     x, indices = as_tensor(x), _integer_indices("take_along_axis", indices)
     axis = read_axis("take_along_axis", axis, x.ndim)
     if indices.ndim != x.ndim:
@@ -519,7 +576,7 @@ def take_along_axis(x: Tensor, indices: Any, /, axis: int = -1) -> Tensor:
         indices if each == axis else reshaped(iota(size), [size] + [1] * (x.ndim - each - 1))
         for each, size in enumerate(sizes(x))
     ]
-    return _gather(x, tuple(key))
+    return _read_part(x, tuple(key))
 
 
 __all__ = ["take", "take_along_axis"]

@@ -52,15 +52,15 @@ from teletensor._wire.dtypes import as_dtype
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 
-def _members(name: str, arrays: Any) -> list[Tensor]:
-    members = list(arrays)
-    if not members:
+def _promoted_inputs(name: str, arrays: Any) -> list[Tensor]:
+    tensors = list(arrays)
+    if not tensors:
         raise InvalidArgumentError(f"{name}: needs at least one tensor")
-    return promoted(name, *members)
+    return promoted(name, *tensors)
 
 
 def _shared_shape(name: str, tensors: list[Tensor], except_axis: Any = None) -> Dims | None:
-    """What is known of the shape that all must have."""
+    """Returns what is known of the shape that `tensors` must share, but for `except_axis`."""
     shapes = [shape for shape in map(known_shape, tensors) if shape is not None]
     if not shapes:
         return None
@@ -77,8 +77,8 @@ def _shared_shape(name: str, tensors: list[Tensor], except_axis: Any = None) -> 
 
 @composite
 def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
-    """The tensors joined along an existing axis. With `axis=None` they are flattened first."""
-    tensors = _members("concat", arrays)
+    """Joins tensors along an existing axis. With `axis=None` they are flattened first."""
+    tensors = _promoted_inputs("concat", arrays)
     if axis is None:
         tensors, axis = list(map(flattened, tensors)), 0
     axis = integer("concat", "axis", axis)
@@ -96,8 +96,8 @@ concatenate = concat
 
 @composite
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
-    """Tensors of one shape, joined along a new axis."""
-    tensors = _members("stack", arrays)
+    """Joins tensors of one shape along a new axis."""
+    tensors = _promoted_inputs("stack", arrays)
     shape = _shared_shape("stack", tensors)
     if shape is not None:
         axis = read_axis("stack", axis, len(shape) + 1)
@@ -105,54 +105,55 @@ def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
     return op("Pack", tensors, shape=shape, axis=integer("stack", "axis", axis))
 
 
-def _padded_members(name: str, arrays: Any, rank: int, dtype: Any) -> list[Tensor]:
-    """The members in one dtype, with leading axes of size 1 on any that has fewer than `rank`."""
-    members = [
+def _inputs_of_rank(name: str, arrays: Any, rank: int, dtype: Any) -> list[Tensor]:
+    """Returns the tensors in one dtype, with leading axes of size 1 up to `rank` axes."""
+    tensors = [
         reshaped(each, [1] * (rank - each.ndim) + sizes(each)) if each.ndim < rank else each
-        for each in _members(name, arrays)
+        for each in _promoted_inputs(name, arrays)
     ]
     if dtype is None:
-        return members
-    if not fits(members[0].dtype._kind, wanted := as_dtype(dtype)):
-        raise InvalidTypeError(f"{name}: cannot join {members[0].dtype} tensors as {wanted}")
-    return [cast(each, wanted) for each in members]
+        return tensors
+    if not fits(tensors[0].dtype._kind, wanted := as_dtype(dtype)):
+        raise InvalidTypeError(f"{name}: cannot join {tensors[0].dtype} tensors as {wanted}")
+    return [cast(each, wanted) for each in tensors]
 
 
-def _joined(name: str, tensors: list[Tensor], axis: int) -> Tensor:
-    _shared_shape(name, tensors, axis)  # So that an error names the function that was called.
+def _concat_as(name: str, tensors: list[Tensor], axis: int) -> Tensor:
+    """Calls `concat`, but with errors that name the function `name`."""
+    _shared_shape(name, tensors, axis)
     return concat(tensors, axis)
 
 
 @composite
 def hstack(tup: Sequence[Any], *, dtype: Any = None) -> Tensor:
-    """The tensors joined along their second axis. Vectors and scalars are joined end to end."""
-    tensors = _padded_members("hstack", tup, 1, dtype)
-    return _joined("hstack", tensors, 0 if tensors[0].ndim == 1 else 1)
+    """Joins tensors along their second axis. Vectors and scalars are joined end to end."""
+    tensors = _inputs_of_rank("hstack", tup, 1, dtype)
+    return _concat_as("hstack", tensors, 0 if tensors[0].ndim == 1 else 1)
 
 
 @composite
 def vstack(tup: Sequence[Any], *, dtype: Any = None) -> Tensor:
-    """The tensors joined along their first axis. A vector counts as a row."""
-    return _joined("vstack", _padded_members("vstack", tup, 2, dtype), 0)
+    """Joins tensors along their first axis. A vector counts as a row."""
+    return _concat_as("vstack", _inputs_of_rank("vstack", tup, 2, dtype), 0)
 
 
 @composite
 def column_stack(tup: Sequence[Any]) -> Tensor:
-    """The tensors joined along their second axis. A vector counts as a column."""
-    tensors = _padded_members("column_stack", tup, 1, None)
+    """Joins tensors along their second axis. A vector counts as a column."""
+    tensors = _inputs_of_rank("column_stack", tup, 1, None)
     columns = [with_axis(each, 1) if each.ndim == 1 else each for each in tensors]
-    return _joined("column_stack", columns, 1)
+    return _concat_as("column_stack", columns, 1)
 
 
 def broadcast_shapes(*shapes: Sequence[int | None]) -> tuple[int | None, ...]:
-    """The shape that these broadcast to."""
+    """Returns the shape that these broadcast to."""
     read = [(each,) if isinstance(each, int) else tuple(each) for each in shapes]
     return broadcast("broadcast_shapes", *read) or ()
 
 
 @composite
 def broadcast_to(x: Tensor, /, shape: Sequence[int]) -> Tensor:
-    """A copy of `x`, repeated to fill `shape`."""
+    """Returns a copy of `x`, repeated to fill `shape`."""
     x, dims = as_tensor(x), read_shape("broadcast_to", shape)
     check_broadcasts_to("broadcast_to", known_shape(x), dims)
     return expanded(x, dims)
@@ -160,7 +161,7 @@ def broadcast_to(x: Tensor, /, shape: Sequence[int]) -> Tensor:
 
 @composite
 def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
-    """Copies of the tensors, each broadcast to their common shape."""
+    """Returns copies of the tensors, each broadcast to their common shape."""
     tensors = list(map(as_tensor, arrays))
     dims = common_sizes("broadcast_arrays", tensors) if tensors else []
     return tuple(expanded(each, dims) for each in tensors)
@@ -168,18 +169,20 @@ def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
 
 @composite
 def tile(x: Tensor, repetitions: Sequence[int], /) -> Tensor:
-    """`x` repeated whole, so many times along each axis."""
+    """Repeats the whole of `x`, so many times along each axis."""
     x, times = as_tensor(x), read_shape("tile", repetitions)
     dims = [1] * (len(times) - x.ndim) + sizes(x)
     times = (1,) * (len(dims) - len(times)) + times
-    shape = tuple(size and size * n for size, n in zip(static(dims), times, strict=True))
+    shape = tuple(
+        None if size is None else size * n for size, n in zip(static(dims), times, strict=True)
+    )
     within_limit("tile", "a size of the result", max(filter(None, shape), default=0))
     return tiled(reshaped(x, dims), times, shape) if dims else x
 
 
 @composite
 def repeat(x: Tensor, repeats: Any, /, axis: int | None = None) -> Tensor:
-    """Each element repeated along `axis`, or in the flattened tensor.
+    """Repeats each element along `axis`, or in the flattened tensor.
 
     `repeats` is a number, or one for each element.
     """
@@ -207,12 +210,14 @@ def repeat(x: Tensor, repeats: Any, /, axis: int | None = None) -> Tensor:
 
 @composite
 def roll(x: Tensor, /, shift: Axes, axis: Axes | None = None) -> Tensor:
-    """The elements shifted along `axis` and wrapped around, or shifted in the flattened tensor."""
+    """Shifts the elements along `axis`, or in the flattened tensor, and wraps them around."""
     x, shifts = as_tensor(x), integers("roll", "shift", shift)
     source, given = (flattened(x), (0,)) if axis is None else (x, integers("roll", "axis", axis))
     axes = [read_axis("roll", each, source.ndim) for each in given]
-    shifts *= len(axes) if len(shifts) == 1 else 1
-    axes *= len(shifts) if len(axes) == 1 else 1
+    if len(shifts) == 1:
+        shifts *= len(axes)
+    elif len(axes) == 1:
+        axes *= len(shifts)
     if len(shifts) != len(axes):
         raise InvalidArgumentError(f"roll: shifts {shifts} do not match axes {given}")
     if not axes or 0 in (known_shape(x) or ()):
@@ -224,7 +229,7 @@ def roll(x: Tensor, /, shift: Axes, axis: Axes | None = None) -> Tensor:
 
 @composite
 def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
-    """`x` with margins, as `numpy.pad` adds them.
+    """Adds margins to `x`, as `numpy.pad` does.
 
     `mode` is "constant", "edge", "reflect", "symmetric" or "wrap". `pad_width` and
     `constant_values` are one number, a (before, after) pair, or a pair for each axis.
@@ -234,7 +239,7 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
         raise InvalidArgumentError(
             f'pad: mode must be "constant", "edge", "reflect", "symmetric" or "wrap", not {mode!r}'
         )
-    widths, values = (_pairs(each, x.ndim) for each in (pad_width, constant_values))
+    widths, values = (_pair_per_axis(each, x.ndim) for each in (pad_width, constant_values))
     if widths.dtype.kind not in "iu" and not all(type(each) is int for each in widths.flat):
         raise InvalidTypeError(f"pad: widths must be integers, not {pad_width!r}")
     if (widths < 0).any():
@@ -248,14 +253,16 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
         )
         margins, value = constant(widths, dtypes.int64), constant(values[0, 0], x.dtype)
         return op("PadV2", x, margins, value, shape=shape)
-    for axis, (pair, fills) in enumerate(zip(widths.tolist(), values, strict=True)):
-        if any(pair):
-            before, after = (_margin(x, axis, mode, pair[i], fills[i], bool(i)) for i in (0, 1))
+    for axis, (width_before, width_after) in enumerate(widths.tolist()):
+        if width_before or width_after:
+            fill_before, fill_after = values[axis]
+            before = _margin(x, axis, mode, width_before, fill_before, after=False)
+            after = _margin(x, axis, mode, width_after, fill_after, after=True)
             x = concat([before, x, after], axis)
     return x
 
 
-def _pairs(value: Any, rank: int) -> Any:
+def _pair_per_axis(value: Any, rank: int) -> Any:
     try:
         return np.broadcast_to(value, (rank, 2))
     except ValueError:
@@ -264,7 +271,8 @@ def _pairs(value: Any, rank: int) -> Any:
         ) from None
 
 
-def _margin(x: Tensor, axis: int, mode: str, width: int, fill: Any, after: bool) -> Tensor:
+def _margin(x: Tensor, axis: int, mode: str, width: int, fill: Any, *, after: bool) -> Tensor:
+    """Makes the margin that goes before `x` along `axis`, or after it."""
     dims = sizes(x)
     size = dims[axis]
     if mode == "constant" or not width:

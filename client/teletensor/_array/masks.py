@@ -1,4 +1,4 @@
-"""Reading and writing through a boolean mask.
+"""Reads and writes through a boolean mask.
 
 TensorFlow turns a mask into indices, which take eight bytes for each axis of each true element.
 So the masked axes are merged into one, and where the indices would still outweigh the data, that
@@ -11,7 +11,7 @@ import numpy as np
 
 from teletensor._array.pieces import joined, lengths_of, split
 from teletensor._array.rules.broadcasting import select
-from teletensor._array.rules.ops import cast, ints, known_shape, op, require
+from teletensor._array.rules.ops import cast, ints, known_shape, known_size, op, require
 from teletensor._array.rules.shapes import differ
 from teletensor._array.rules.sizes import (
     Size,
@@ -41,7 +41,10 @@ _PIECES_OF_UNKNOWN = 8
 
 
 def checked(mask: Tensor, x: Tensor, axis: int) -> Tensor:
-    """`mask`, which must match the axes of `x` from `axis` on. An empty one fits any size."""
+    """Returns `mask`, checked against the axes of `x` from `axis` on.
+
+    An empty one fits any size.
+    """
     covered, shape = sizes(x)[axis : axis + mask.ndim], known_shape(mask) or ()
     pairs = zip(shape, static(covered), strict=False)
     problem = f"a mask of shape {shape} does not match axis {axis} on of shape {known_shape(x)}"
@@ -53,14 +56,14 @@ def checked(mask: Tensor, x: Tensor, axis: int) -> Tensor:
     return require(mask, (actual == vector(covered)) | (actual == 0), problem, InvalidIndexError)
 
 
-def _written_out(mask: Tensor) -> np.ndarray | None:
-    """Its values, if the program gave them as a list or an array."""
+def _known_values(mask: Tensor) -> np.ndarray | None:
+    """Returns the mask's values if the program gave them as a list or an array, or else None."""
     return mask._handle.value if mask._handle.device is None else None
 
 
 def true_positions(mask: Tensor) -> list[Tensor]:
-    """Per axis, the indices of the true elements."""
-    if (values := _written_out(mask)) is not None:
+    """Returns the indices of the true elements, as a vector for each axis."""
+    if (values := _known_values(mask)) is not None:
         return [wrap(literal(each, dtypes.int64)) for each in np.nonzero(values)]
     table = op("Where", mask, shape=(None, mask.ndim))
     if mask.ndim == 1:
@@ -68,17 +71,17 @@ def true_positions(mask: Tensor) -> list[Tensor]:
     return [gathered(table, ints(axis), 1) for axis in range(mask.ndim)]
 
 
-def _indices(mask: Tensor) -> Tensor:
+def _true_indices(mask: Tensor) -> Tensor:
     return true_positions(mask)[0]
 
 
-def _flat(mask: Tensor) -> Tensor:
-    values = _written_out(mask)
+def _flat_mask(mask: Tensor) -> Tensor:
+    values = _known_values(mask)
     return flattened(mask) if values is None else wrap(literal(values.ravel(), dtypes.bool))
 
 
-def _merged(x: Tensor, mask: Tensor, axis: int) -> Tensor:
-    """`x` with one axis in place of those that `mask` covers."""
+def _with_merged_axes(x: Tensor, mask: Tensor, axis: int) -> Tensor:
+    """Returns `x` with one axis in place of those that `mask` covers."""
     if mask.ndim == 1:
         return x
     dims, end = sizes(x), axis + mask.ndim
@@ -86,6 +89,7 @@ def _merged(x: Tensor, mask: Tensor, axis: int) -> Tensor:
 
 
 def _piece_lengths(x: Tensor, axis: int) -> list[Size]:
+    """Returns the lengths of the pieces to take `axis` in, or an empty list to take it whole."""
     shape = known_shape(x) or ()
     length = shape[axis]
     width = x.dtype.itemsize * math.prod(n or 1 for n in (*shape[:axis], *shape[axis + 1 :]))
@@ -102,52 +106,54 @@ def _piece_lengths(x: Tensor, axis: int) -> list[Size]:
 
 
 def _true_count(mask: Tensor) -> int | None:
-    values = _written_out(mask)
+    values = _known_values(mask)
     return None if values is None else int(np.count_nonzero(values))
 
 
 def selected(x: Tensor, mask: Tensor, axis: int) -> Tensor:
-    """What a `checked` mask selects, with one axis in place of those that it covers."""
-    if (
-        axis == 0
-        and (part := worker_op("Mask", x, mask, shape=selected_shape(x, mask, 0))) is not None
-    ):
-        return part
-    x, mask = _merged(x, mask, axis), _flat(mask)
+    """Returns what a `checked` mask selects, with one axis in place of those that it covers."""
+    if axis == 0:
+        part = worker_op("Mask", x, mask, shape=selected_shape(x, mask, 0))
+        if part is not None:
+            return part
+    x, mask = _with_merged_axes(x, mask, axis), _flat_mask(mask)
     lengths = _piece_lengths(x, axis)
     if not lengths:
-        return gathered(x, _indices(mask), axis)
+        return gathered(x, _true_indices(mask), axis)
     parts, masks = split(x, lengths, axis), split(mask, lengths, 0)
-    pieces = [gathered(parts.pop(), _indices(masks.pop()), axis) for _ in lengths]
+    pieces = [gathered(parts.pop(), _true_indices(masks.pop()), axis) for _ in lengths]
     return joined(pieces, axis, _true_count(mask))
 
 
 def selected_shape(x: Tensor, mask: Tensor, axis: int) -> tuple[int | None, ...]:
-    """The shape of `selected`, with the mask's axis first."""
+    """Returns the shape of `selected`, with the mask's axis first."""
     shape = known_shape(x) or ()
     return (_true_count(mask), *shape[:axis], *shape[axis + mask.ndim :])
 
 
 def with_selected(x: Tensor, mask: Tensor, axis: int, value: Tensor) -> Tensor:
-    """`x` with `value` where a `checked` mask is true. `value` has the axes of `selected_shape`."""
+    """Returns `x` with `value` where a `checked` mask is true.
+
+    `value` has the axes of `selected_shape`.
+    """
     dims = sizes(x)
-    if (known_shape(value) or ())[0] == 1:  # It is the same everywhere, so it needs no indices.
+    if known_size(value, 0) == 1:  # It is the same everywhere, so it needs no indices.
         value, after = moved(value, 0, axis), len(dims) - axis - mask.ndim
         own = sizes(value)
         value = reshaped(value, [*own[:axis], *[1] * mask.ndim, *own[axis + 1 :]])
         result = select(reshaped(mask, [*sizes(mask), *[1] * after]), value, x)
         return reshaped(result, dims)  # An error, if `value` has made it larger.
-    if (
-        axis == 0
-        and (whole := worker_op("WriteMask", x, mask, value, shape=known_shape(x))) is not None
-    ):
-        return whole
-    rows = moved(_merged(x, mask, axis), axis, 0)
-    rows = _with_rows(rows, _flat(mask), value)
+    if axis == 0:
+        whole = worker_op("WriteMask", x, mask, value, shape=known_shape(x))
+        if whole is not None:
+            return whole
+    rows = moved(_with_merged_axes(x, mask, axis), axis, 0)
+    rows = _with_rows(rows, _flat_mask(mask), value)
     return reshaped(moved(rows, 0, axis), dims)
 
 
 def _with_rows(rows: Tensor, mask: Tensor, values: Tensor) -> Tensor:
+    """Returns `rows` with `values` in place of those for which the vector `mask` is true."""
     rest, lengths = sizes(rows)[1:], _piece_lengths(rows, 0)
 
     def update(part: Tensor, positions: Tensor, new: Tensor) -> Tensor:
@@ -158,14 +164,14 @@ def _with_rows(rows: Tensor, mask: Tensor, values: Tensor) -> Tensor:
         return op("TensorScatterUpdate", part, indices, new, shape=known_shape(part))
 
     if not lengths:
-        return update(rows, _indices(mask), values)
+        return update(rows, _true_indices(mask), values)
     masks = split(mask, lengths, 0)
     counts = [op("Sum", cast(each, dtypes.int64), ints([0]), shape=()) for each in masks[::-1]]
     total = op("AddN", counts, shape=())
     given = scalar(sizes(values)[0])
     problem = "assignment: the number of values differs from that of the mask's true elements"
     values = require(values, (given == total) | (given == 1), problem)
-    news = split(expanded(values, [total, *sizes(values)[1:]]), counts, 0)
+    new_values = split(expanded(values, [total, *sizes(values)[1:]]), counts, 0)
     parts = split(rows, lengths, 0)
-    pieces = [update(parts.pop(), _indices(masks.pop()), news.pop()) for _ in lengths]
-    return joined(pieces, 0, (known_shape(rows) or ())[0])
+    pieces = [update(parts.pop(), _true_indices(masks.pop()), new_values.pop()) for _ in lengths]
+    return joined(pieces, 0, known_size(rows, 0))

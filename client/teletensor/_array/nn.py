@@ -38,32 +38,36 @@ _RELU = Unary("relu", {"int uint float": "Relu"})
 _SIGMOID = Unary("sigmoid", {"float complex": "Sigmoid"}, floating=True)
 
 
-def _real(name: str, x: Any) -> Tensor:
+def _real_float(name: str, x: Any) -> Tensor:
     return inexact(name, as_tensor(x), real=True)
 
 
 def relu(x: Tensor, /) -> Tensor:
-    """`maximum(x, 0)`."""
+    """Returns `maximum(x, 0)`."""
     return _RELU.apply(x)
 
 
 def sigmoid(x: Tensor, /) -> Tensor:
-    """`1 / (1 + exp(-x))`."""
+    """Returns `1 / (1 + exp(-x))`."""
     return _SIGMOID.apply(x)
 
 
 @composite
 def gelu(x: Tensor, /, approximate: bool = False) -> Tensor:
-    """`x` times the normal distribution function. `approximate` gives GPT-2's form, with tanh."""
-    x = _real("gelu", x)
+    """Returns `x` times the normal distribution function.
+
+    `approximate` gives GPT-2's form, with tanh.
+    """
+    x = _real_float("gelu", x)
     if approximate and approximate != "none":  # type: ignore[comparison-overlap]
         scale = 2 * math.sqrt(2 / math.pi)
         return x * sigmoid(x * (scale + scale * 0.044715 * (x * x)))
     return x * special.ndtr(x)
 
 
-def _along_last(name: str, kernel: str, x: Tensor, axis: int) -> Tensor:
-    x = _real(name, x)
+def _along_axis(name: str, kernel: str, x: Tensor, axis: int) -> Tensor:
+    """Runs the op `kernel`, which works on the last axis, along `axis`."""
+    x = _real_float(name, x)
     if axis == -1 and known_shape(x) is None:
         return cast(op(kernel, widened(x), shape=None), x.dtype)
     axis = read_axis(name, axis, x.ndim)
@@ -73,21 +77,21 @@ def _along_last(name: str, kernel: str, x: Tensor, axis: int) -> Tensor:
 
 @composite
 def softmax(x: Tensor, /, axis: int = -1) -> Tensor:
-    """`exp(x)`, scaled to sum to 1 along `axis`."""
-    return _along_last("softmax", "Softmax", x, axis)
+    """Returns `exp(x)`, scaled to sum to 1 along `axis`."""
+    return _along_axis("softmax", "Softmax", x, axis)
 
 
 @composite
 def log_softmax(x: Tensor, /, axis: int = -1) -> Tensor:
-    """The logarithm of `softmax`, without underflow on the way."""
-    return _along_last("log_softmax", "LogSoftmax", x, axis)
+    """Returns the logarithm of `softmax`, without underflow on the way."""
+    return _along_axis("log_softmax", "LogSoftmax", x, axis)
 
 
 @composite
 def layer_norm(
     x: Tensor, /, weight: Any = None, bias: Any = None, *, axis: Axes = -1, eps: float = 1e-5
 ) -> Tensor:
-    """`x` with mean 0 and variance 1 along `axis`, times `weight`, plus `bias`."""
+    """Scales `x` to mean 0 and variance 1 along `axis`, multiplies by `weight` and adds `bias`."""
     x, wanted = for_statistics("layer_norm", as_tensor(x), real=True)
     if known_shape(x) is not None:
         read_axes("layer_norm", axis, x.ndim)
@@ -100,7 +104,7 @@ def layer_norm(
 
 @composite
 def bias_add(x: Tensor, bias: Tensor, /) -> Tensor:
-    """`x` plus a vector, along its last axis."""
+    """Adds a vector to `x`, along its last axis."""
     x, bias = promoted("bias_add", x, bias)
     shape, size = known_shape(x), known_shape(bias)
     if shape == () or (
@@ -112,7 +116,8 @@ def bias_add(x: Tensor, bias: Tensor, /) -> Tensor:
     return x + bias
 
 
-def _pair(name: str, what: str, value: Pair) -> tuple[int, ...]:
+def _read_pair(name: str, what: str, value: Pair) -> tuple[int, ...]:
+    """Reads an argument that is a height and a width, or one number for both."""
     pair = integers(name, what, value)
     if len(pair) == 4 and pair[0] == pair[3] == 1:  # As TensorFlow writes them.
         pair = pair[1:3]
@@ -120,10 +125,11 @@ def _pair(name: str, what: str, value: Pair) -> tuple[int, ...]:
         raise InvalidArgumentError(
             f"{name}: {what} must be one or two positive integers, not {value}"
         )
-    return pair * (2 // len(pair))
+    return pair if len(pair) == 2 else pair * 2
 
 
-def _images(name: str, x: Tensor, layout: str) -> Sequence[int | None]:
+def _four_axes(name: str, x: Tensor, layout: str) -> Sequence[int | None]:
+    """Checks that `x` has four axes, and returns what is known of their sizes."""
     shape = known_shape(x)
     if shape is not None and len(shape) != 4:
         raise InvalidArgumentError(f"{name}: needs the four axes ({layout}), not shape {shape}")
@@ -137,7 +143,7 @@ def _windows(
     strides: Sequence[int],
     padding: str | Pair,
 ) -> tuple[list[int | None], dict[str, Any]]:
-    """How many windows fit down and across, and the attrs that say so."""
+    """Returns how many windows fit down and across, and the op's attrs for strides and padding."""
     attrs: dict[str, Any] = {"strides": (1, *strides, 1)}
     margins: tuple[int, ...] = (0, 0)
     if isinstance(padding, str):
@@ -152,7 +158,9 @@ def _windows(
         )
         if len(margins) not in (1, 2):
             raise InvalidArgumentError(f"{name}: padding takes one or two widths, not {padding}")
-        top, left = margins = (margins * 2)[:2]
+        if len(margins) == 1:
+            margins *= 2
+        top, left = margins
         attrs |= {"padding": "EXPLICIT", "explicit_paddings": (0, 0, top, top, left, left, 0, 0)}
     counts: list[int | None] = []
     for size, extent, stride, margin in zip(image, window, strides, margins, strict=True):
@@ -177,20 +185,24 @@ def conv2d(
     padding: str | Pair = "valid",
     dilations: Pair = 1,
 ) -> Tensor:
-    """The cross-correlation of images with filters of shape (height, width, inputs, outputs).
+    """Cross-correlates images with filters of shape (height, width, inputs, outputs).
 
     `padding` is "valid", "same", or the number of zeros on each side.
     """
-    x, filters = (_real("conv2d", each) for each in promoted("conv2d", x, filters))
-    batch, *image, channels = _images("conv2d", x, "batch, height, width, channels")
-    *kernel, inputs, outputs = _images("conv2d", filters, "height, width, inputs, outputs")
+    x, filters = (_real_float("conv2d", each) for each in promoted("conv2d", x, filters))
+    batch, *image, channels = _four_axes("conv2d", x, "batch, height, width, channels")
+    *kernel, inputs, outputs = _four_axes("conv2d", filters, "height, width, inputs, outputs")
     if differ(channels, inputs):
         raise InvalidArgumentError(
             f"conv2d: channels differ: {known_shape(x)} and {known_shape(filters)}"
         )
-    gaps = _pair("conv2d", "dilations", dilations)
-    window = [size and (size - 1) * gap + 1 for size, gap in zip(kernel, gaps, strict=True)]
-    counts, attrs = _windows("conv2d", image, window, _pair("conv2d", "strides", strides), padding)
+    gaps = _read_pair("conv2d", "dilations", dilations)
+    window = [
+        (size - 1) * gap + 1 if size else size for size, gap in zip(kernel, gaps, strict=True)
+    ]
+    counts, attrs = _windows(
+        "conv2d", image, window, _read_pair("conv2d", "strides", strides), padding
+    )
     return op(
         "Conv2D", x, filters, shape=(batch, *counts, outputs), dilations=(1, *gaps, 1), **attrs
     )
@@ -200,15 +212,15 @@ def conv2d(
 def max_pool2d(
     x: Tensor, /, ksize: Pair = 2, strides: Pair | None = None, padding: str | Pair = "valid"
 ) -> Tensor:
-    """The largest value in each window. By default the windows do not overlap."""
-    x, window = as_tensor(x), _pair("max_pool2d", "ksize", ksize)
-    batch, *image, channels = _images("max_pool2d", x, "batch, height, width, channels")
-    steps = window if strides is None else _pair("max_pool2d", "strides", strides)
+    """Returns the largest value in each window. By default the windows do not overlap."""
+    x, window = as_tensor(x), _read_pair("max_pool2d", "ksize", ksize)
+    batch, *image, channels = _four_axes("max_pool2d", x, "batch, height, width, channels")
+    steps = window if strides is None else _read_pair("max_pool2d", "strides", strides)
     counts, attrs = _windows("max_pool2d", image, window, steps, padding)
     return op("MaxPool", x, shape=(batch, *counts, channels), ksize=(1, *window, 1), **attrs)
 
 
-def _classes(name: str, x: Tensor) -> Tensor:
+def _class_numbers(name: str, x: Tensor) -> Tensor:
     if x.dtype._kind not in ("int", "uint"):
         raise InvalidTypeError(f"{name}: classes must be integers, not {x.dtype}")
     return cast(x, dtypes.int64)
@@ -216,23 +228,22 @@ def _classes(name: str, x: Tensor) -> Tensor:
 
 @composite
 def one_hot(indices: Tensor, /, depth: int, *, dtype: Any = None, axis: int = -1) -> Tensor:
-    """A new axis of size `depth`, with a 1 at each index. An index out of range gives zeros."""
-    indices, depth = (
-        _classes("one_hot", as_tensor(indices)),
-        count("one_hot", "depth", depth, bits=32),
-    )
+    """Adds an axis of size `depth`, with a 1 at each index. An index out of range gives zeros."""
+    indices = _class_numbers("one_hot", as_tensor(indices))
+    depth = count("one_hot", "depth", depth, bits=32)
     wanted = context_of(indices).default_float if dtype is None else as_dtype(dtype)
     shape = known_shape(indices)
     if shape is not None or axis != -1:
         axis = read_axis("one_hot", axis, indices.ndim + 1)
-        shape = (*(known_shape(indices) or ())[:axis], depth, *(known_shape(indices) or ())[axis:])
+        shape = known_shape(indices) or ()  # `ndim` has learnt the rank, if it was unknown.
+        shape = (*shape[:axis], depth, *shape[axis:])
     values = constant(1, wanted), constant(0, wanted)
     return op("OneHot", indices, constant(depth, dtypes.int32), *values, shape=shape, axis=axis)
 
 
 @composite
 def cross_entropy(logits: Tensor, labels: Tensor, /, *, reduction: str = "mean") -> Tensor:
-    """The loss of `softmax(logits)`, with classes along the last axis.
+    """Returns the loss of `softmax(logits)`, with classes along the last axis.
 
     `labels` are class numbers, or probabilities of the same shape as `logits`. `reduction` is
     "mean", "sum" or "none".
@@ -241,7 +252,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, /, *, reduction: str = "mean")
         raise InvalidArgumentError(
             f'cross_entropy: reduction must be "mean", "sum" or "none", not {reduction!r}'
         )
-    logits, labels = _real("cross_entropy", logits), as_tensor(labels)
+    logits, labels = _real_float("cross_entropy", logits), as_tensor(labels)
     soft = labels.dtype._kind == "float"
     dims = sizes(logits)
     wanted, given = (known_shape(logits) or ())[: None if soft else -1], known_shape(labels)
@@ -253,17 +264,15 @@ def cross_entropy(logits: Tensor, labels: Tensor, /, *, reduction: str = "mean")
     rows = math.prod(dims[:-1])
     scores = reshaped(widened(logits), [rows, dims[-1]])
     if soft:
-        kernel, targets = (
-            "SoftmaxCrossEntropyWithLogits",
-            reshaped(cast(labels, scores.dtype), [rows, dims[-1]]),
-        )
+        kernel = "SoftmaxCrossEntropyWithLogits"
+        targets = reshaped(cast(labels, scores.dtype), [rows, dims[-1]])
     else:
-        kernel, targets = (
-            "SparseSoftmaxCrossEntropyWithLogits",
-            reshaped(_classes("cross_entropy", labels), [rows]),
-        )
+        kernel = "SparseSoftmaxCrossEntropyWithLogits"
+        targets = reshaped(_class_numbers("cross_entropy", labels), [rows])
     shape = known_shape(scores) or ()
-    losses = ops(kernel, scores, targets, shapes=[shape[:1], shape])[0]
+    losses = ops(kernel, scores, targets, shapes=[shape[:1], shape])[
+        0
+    ]  # The other is the gradient.
     if reduction == "none":
         return cast(reshaped(losses, dims[:-1]), logits.dtype)
     total = reductions.mean(losses) if reduction == "mean" else reductions.sum(losses)

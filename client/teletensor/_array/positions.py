@@ -7,12 +7,11 @@ from teletensor._array.pieces import goes_to_xla
 from teletensor._array.rules.broadcasting import select
 from teletensor._array.rules.ops import cast, constant, ints, known_shape, op, require
 from teletensor._array.rules.sizes import Size, flattened, scalar
+from teletensor._array.slicing import FARTHEST
 from teletensor._core.formulas import Formula, formula_of
 from teletensor._core.tensor import Tensor, snapshot, wrap
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidIndexError, InvalidTypeError
-
-_FAR = 1 << 62
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +23,12 @@ class Window:
     step: Size
 
     def tensors(self) -> list[Tensor]:
+        """Returns those of its start, stop and step that are tensors."""
         return [each for each in (self.start, self.stop, self.step) if isinstance(each, Tensor)]
 
 
 def position(value: Tensor, what: str = "a slice's bound") -> Size:
-    """An integer scalar as it is now: an int if the client knows it, or else an int64 tensor."""
+    """Reads an integer scalar as it is now: an int if the client knows it, or an int64 tensor."""
     if value.dtype._kind not in ("int", "uint") or value.ndim:
         raise InvalidTypeError(
             f"{what} must be an integer scalar, not a {value.dtype} tensor of shape "
@@ -38,7 +38,7 @@ def position(value: Tensor, what: str = "a slice's bound") -> Size:
     if value._handle.value is not None:
         return int(value._handle.value)
     if value.dtype is dtypes.uint64:  # The cast would make a huge one negative.
-        value = op("Minimum", value, constant(_FAR, dtypes.uint64), shape=())
+        value = op("Minimum", value, constant(FARTHEST, dtypes.uint64), shape=())
     return wrap(cast(value, dtypes.int64)._handle)
 
 
@@ -47,20 +47,20 @@ def _formula(value: Size) -> Formula:
 
 
 def limits(value: Size) -> tuple[float, float]:
-    """The least and the greatest that a scalar or an array of integers is known to be."""
+    """Returns the known lower and upper bound of an integer. Those of an array are infinite."""
     if isinstance(value, Tensor) and known_shape(value) != ():
         return -math.inf, math.inf
     return _formula(value).limits()
 
 
 def is_inside(start: Size, extent: int, size: Size) -> bool:
-    """Whether `extent` elements from `start` on are sure to lie inside an axis."""
+    """Returns whether `extent` elements from `start` on are sure to lie inside an axis."""
     least, most = limits(start)
     return not isinstance(size, Tensor) and least >= 0 and most + extent <= size
 
 
 def fixed_extent(window: Window, size: int | None) -> int | None:
-    """`stop - start`, if the window is to have a size that is known while tracing.
+    """Returns `stop - start` if the window's size is to be known while tracing, or else None.
 
     NumPy cuts short a window that runs past an end, so in general only the worker knows its size.
     A single element is taken to be there, and so is any window under XLA, which needs all sizes.
@@ -68,27 +68,34 @@ def fixed_extent(window: Window, size: int | None) -> int | None:
     if window.start is None or window.stop is None or isinstance(window.step, Tensor):
         return None
     extent, unknowns = _formula(window.stop).plus(_formula(window.start), -1)
-    if unknowns or window.step < 0 or not 0 < extent <= (_FAR if size is None else size):
+    if unknowns or window.step < 0 or not 0 < extent <= (FARTHEST if size is None else size):
         return None
     is_sure = size is not None and is_inside(window.start, extent, size)
     return extent if is_sure or extent == 1 or goes_to_xla() else None
 
 
 def counted_from_front(indices: Tensor, size: Size) -> Tensor:
+    """Adds `size` to the negative indices, unless there are known to be none."""
     return indices if limits(indices)[0] >= 0 else select(indices < 0, indices + size, indices)
 
 
 def checked_indices(indices: Tensor, axis: int, size: Size) -> Tensor:
-    """int64 indices counted from the front, or an error. XLA's kernels check none themselves."""
+    """Counts int64 indices from the front, and has the worker check that they are in range.
+
+    XLA's kernels check none themselves.
+    """
     if is_inside(indices, 1, size):
         return indices
     front = counted_from_front(indices, size)
     message = f"an index is out of range for {_describe(axis, size)}"
-    return _required(front, (front >= 0) & (front < size), size, message)
+    return _require_fit(front, (front >= 0) & (front < size), size, message)
 
 
 def checked_start(window: Window, extent: int, axis: int, size: Size) -> Tensor:
-    """The window's start counted from the front, or an error if NumPy would cut it short."""
+    """Counts a window's start from the front, and has the worker check that the window fits.
+
+    One that NumPy would cut short is an error.
+    """
     start = scalar(window.start)
     if is_inside(start, extent, size):
         return start
@@ -99,14 +106,15 @@ def checked_start(window: Window, extent: int, axis: int, size: Size) -> Tensor:
         f"a slice of length {extent} at a traced position does not fit in {_describe(axis, size)}. "
         "For one that may be shorter, bound its stop with tt.minimum"
     )
-    return _required(counted_from_front(start, size), fits, size, message)
+    return _require_fit(counted_from_front(start, size), fits, size, message)
 
 
 def _describe(axis: int, size: Size) -> str:
     return f"axis {axis}" if isinstance(size, Tensor) else f"axis {axis} of size {size}"
 
 
-def _required(indices: Tensor, fits: Tensor, size: Size, message: str) -> Tensor:
+def _require_fit(indices: Tensor, fits: Tensor, size: Size, message: str) -> Tensor:
+    """Returns `indices`, or an `IndexError` in their place unless all of `fits` holds."""
     if known_shape(fits) != ():
         fits = op("All", flattened(fits), ints(0), shape=())
     if goes_to_xla():  # It goes on after a failed check, and skips a write that is past the end.

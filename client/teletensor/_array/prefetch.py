@@ -1,4 +1,4 @@
-"""Uploading a data loader's batches ahead of their use."""
+"""Uploads a data loader's batches ahead of their use."""
 
 import threading
 import weakref
@@ -19,17 +19,21 @@ from teletensor._wire.errors import InvalidArgumentError
 
 
 class _Batches:
-    """The loading thread holds the two queues and not this, so dropping it stops the thread."""
+    """An iterator over the batches that a background thread uploads.
+
+    The thread takes a permit for each batch, and `__next__` gives one back. The thread holds the
+    two queues and not this object, so dropping it stops the thread.
+    """
 
     def __init__(self, source: Iterator[Any], device: Device, size: int) -> None:
         self._ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-        self._room: SimpleQueue[bool] = SimpleQueue()  # False: stop.
+        self._permits: SimpleQueue[bool] = SimpleQueue()  # False: stop.
         self._finished = False
         for _ in range(size):
-            self._room.put(True)
-        stopped: list[bool] = []
-        self._stop = weakref.finalize(self, _stop, stopped, self._room)
-        arguments = (source, device, current_scope().executor, self._room, self._ready, stopped)
+            self._permits.put(True)
+        stopped: list[bool] = []  # Not an Event, since a finalizer must take no lock.
+        self._stop = weakref.finalize(self, _stop, stopped, self._permits)
+        arguments = (source, device, current_scope().executor, self._permits, self._ready, stopped)
         threading.Thread(
             target=_load, args=arguments, name="teletensor-prefetch", daemon=True
         ).start()
@@ -44,7 +48,7 @@ class _Batches:
         if error is not None:
             self.close()
             raise error
-        self._room.put(True)
+        self._permits.put(True)
         return batch
 
     def close(self) -> None:
@@ -53,19 +57,22 @@ class _Batches:
         self._stop()
 
 
-def _stop(stopped: list[bool], room: SimpleQueue[bool]) -> None:
+def _stop(stopped: list[bool], permits: SimpleQueue[bool]) -> None:
+    """Tells the loading thread to end, and wakes it if it is waiting for a permit."""
     stopped.append(True)
-    room.put(False)
+    permits.put(False)
 
 
 def _load(
     source: Iterator[Any],
     device: Device,
     executor: Any,
-    room: SimpleQueue[bool],
+    permits: SimpleQueue[bool],
     ready: SimpleQueue[tuple[Any, BaseException | None]],
     stopped: list[bool],
 ) -> None:
+    """Uploads a batch for each permit, until it is stopped or `source` ends or fails."""
+
     def upload(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor | np.generic) and hasattr(leaf, "__array__"):
             leaf = np.asarray(with_numpy_arrays(leaf))
@@ -73,7 +80,7 @@ def _load(
         return asarray(leaf, device=device) if numeric or isinstance(leaf, Tensor) else leaf
 
     with scoped(executor=executor, context=device._context):
-        while room.get() and not stopped:
+        while permits.get() and not stopped:
             try:
                 ready.put((map_leaves(upload, next(source)), None))
             except BaseException as error:  # StopIteration too.
@@ -84,7 +91,7 @@ def _load(
 def prefetch(
     iterable: Iterable[Any], device: Device | str | None = None, size: int = 2
 ) -> Iterator[Any]:
-    """The items of `iterable`, with their arrays uploaded up to `size` items ahead of their use.
+    """Iterates over `iterable`, and uploads its arrays up to `size` items ahead of their use.
 
     An item is any nest; leaves other than numeric arrays stay as they are. `iterable` is read on
     another thread, and its error is raised in its turn.

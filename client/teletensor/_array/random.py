@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from teletensor._array import compiled_random, elementwise
-from teletensor._array.creation import Dimensions, Where, create
+from teletensor._array.creation import DeviceLike, Dimensions, create
 from teletensor._array.indexing import take
 from teletensor._array.pieces import goes_to_xla
-from teletensor._array.rules.conversion import as_tensor, target_device
+from teletensor._array.rules.conversion import as_tensor, compute_device, target_device
 from teletensor._array.rules.ops import cast, constant, known_shape, op, require
 from teletensor._array.rules.promotion import is_scalar
 from teletensor._array.rules.shapes import (
@@ -40,7 +40,7 @@ class Generator:
     the same stream each time, but not NumPy's.
     """
 
-    def __init__(self, seed: Any = None, *, device: Where = None) -> None:
+    def __init__(self, seed: Any = None, *, device: DeviceLike = None) -> None:
         try:
             sequence = (
                 seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
@@ -49,15 +49,17 @@ class Generator:
             raise InvalidArgumentError(
                 f"a seed is None or integers from 0, not {seed!r:.60}"
             ) from None
-        target = target_device(device)
-        self._device = target if target._runs_ops else target._context.default_device
+        self._device = compute_device(target_device(device))
         # A 128-bit counter and a key. Each draw is seeded by the key and the lower half.
         start, key = sequence.generate_state(2, np.uint64).view(np.int64)
         self._state = Variable(np.array([start, 0, key]), self._device, trainable=False)
 
     @property
     def state(self) -> Variable:
-        """What decides the rest of the stream. Save and assign it to go on from a checkpoint."""
+        """The variable that decides the rest of the stream.
+
+        Save it, and assign it later, to go on from a checkpoint.
+        """
         return self._state
 
     def __deepcopy__(self, memo: object) -> "Generator":
@@ -66,6 +68,7 @@ class Generator:
         return twin
 
     def _draw(self, kernel: str, dims: list[Size], dtype: DType) -> Tensor:
+        """Advances the state, and runs the stateless random op `kernel` with a seed from it."""
         step = constant(compiled_random.PHILOX, dtypes.int32), constant(1, dtypes.uint64)
         state = op("RngReadAndSkip", self._state._resource, *step, shape=(3,))
         seed = sliced(state, (Span(step=2),))
@@ -73,13 +76,25 @@ class Generator:
             return compiled_random.KERNELS[kernel](dims, seed, dtype)
         return op(kernel, vector(dims), seed, shape=static(dims), dtype=dtype)
 
-    def _create(self, device: Where, make: Callable[[DType], Tensor]) -> Tensor:
+    def _create(self, device: DeviceLike, make: Callable[[DType], Tensor]) -> Tensor:
+        """Calls `make` for a result on `device`, else on the scope's, else on the generator's."""
         wanted = device or current_scope().device or self._device
         return create(resolve(wanted, self._device._context), make)
 
     def _floats(
-        self, name: str, size: Dimensions | None, dtype: Any, device: Where, offset: Any, other: Any
+        self,
+        name: str,
+        size: Dimensions | None,
+        dtype: Any,
+        device: DeviceLike,
+        offset: Any,
+        other: Any,
     ) -> Tensor:
+        """Draws "normal" or "uniform" numbers, as `name` says, and scales and shifts them.
+
+        `offset` and `other` are the mean and the deviation, or the low and the high end.
+        """
+
         def make(default_float: DType) -> Tensor:
             wanted = default_float if dtype is None else as_dtype(dtype)
             if wanted._kind != "float":
@@ -103,17 +118,17 @@ class Generator:
         size: Dimensions | None = None,
         *,
         dtype: Any = None,
-        device: Where = None,
+        device: DeviceLike = None,
     ) -> Tensor:
-        """Normal numbers with mean `loc` and standard deviation `scale`."""
+        """Draws normal numbers with mean `loc` and standard deviation `scale`."""
         if is_scalar(scale) and scale < 0:
             raise InvalidArgumentError(f"normal: scale cannot be negative, but is {scale}")
         return self._floats("normal", size, dtype, device, loc, scale)
 
     def standard_normal(
-        self, size: Dimensions | None = None, dtype: Any = None, *, device: Where = None
+        self, size: Dimensions | None = None, dtype: Any = None, *, device: DeviceLike = None
     ) -> Tensor:
-        """Normal numbers with mean 0 and standard deviation 1."""
+        """Draws normal numbers with mean 0 and standard deviation 1."""
         return self._floats("normal", size, dtype, device, 0, 1)
 
     def uniform(
@@ -123,15 +138,15 @@ class Generator:
         size: Dimensions | None = None,
         *,
         dtype: Any = None,
-        device: Where = None,
+        device: DeviceLike = None,
     ) -> Tensor:
-        """Numbers spread evenly from `low` up to `high`."""
+        """Draws numbers spread evenly from `low` up to `high`."""
         return self._floats("uniform", size, dtype, device, low, high)
 
     def random(
-        self, size: Dimensions | None = None, dtype: Any = None, *, device: Where = None
+        self, size: Dimensions | None = None, dtype: Any = None, *, device: DeviceLike = None
     ) -> Tensor:
-        """Numbers spread evenly from 0 up to 1."""
+        """Draws numbers spread evenly from 0 up to 1."""
         return self._floats("uniform", size, dtype, device, 0, 1)
 
     def integers(
@@ -142,9 +157,12 @@ class Generator:
         dtype: Any = dtypes.int64,
         endpoint: bool = False,
         *,
-        device: Where = None,
+        device: DeviceLike = None,
     ) -> Tensor:
-        """Integers from `low` up to `high`, or from 0 up to `low`. `endpoint` includes the top."""
+        """Draws integers from `low` up to `high`, or from 0 up to `low`.
+
+        The top is left out, unless `endpoint` is true.
+        """
         wanted = as_dtype(dtype)
         if wanted._kind not in ("bool", "int", "uint"):
             raise InvalidTypeError(f"integers: the dtype must be an integer, not {wanted}")
@@ -173,8 +191,8 @@ class Generator:
     def _bits(self, dims: list[Size]) -> Tensor:
         return self._draw("StatelessRandomUniformFullInt", dims, dtype=dtypes.uint64)
 
-    def permutation(self, x: Any, axis: int = 0, *, device: Where = None) -> Tensor:
-        """A shuffled copy of `x` along `axis`, or of `arange(x)` for an integer."""
+    def permutation(self, x: Any, axis: int = 0, *, device: DeviceLike = None) -> Tensor:
+        """Returns a shuffled copy of `x` along `axis`, or of `arange(x)` for an integer."""
 
         def make(_: DType) -> Tensor:
             source = iota(count("permutation", "x", x)) if is_scalar(x) else as_tensor(x)
@@ -186,9 +204,11 @@ class Generator:
 
 
 def _checked_range(low: Any, high: Any, endpoint: bool, dtype: DType) -> tuple[int, int]:
-    """The least value, and how many there are."""
+    """Checks the bounds of `integers`, and returns the least value and how many there are."""
     least = integer("integers", "low", low)
-    most = integer("integers", "high", high) - (not endpoint)
+    most = integer("integers", "high", high)
+    if not endpoint:
+        most -= 1
     if most < least:
         raise InvalidArgumentError(f"integers: high must be above low: {low} and {high}")
     info = None if dtype is dtypes.bool else np.iinfo(dtype.dtype)
@@ -198,6 +218,7 @@ def _checked_range(low: Any, high: Any, endpoint: bool, dtype: DType) -> tuple[i
 
 
 def _dimensions(name: str, size: Dimensions | None, *parameters: Any) -> list[Size]:
+    """Returns the sizes of a draw: `size`, or else those that its parameters broadcast to."""
     tensors = [each for each in parameters if isinstance(each, Tensor)]
     if size is None:
         return common_sizes(name, tensors) if tensors else []
@@ -206,8 +227,8 @@ def _dimensions(name: str, size: Dimensions | None, *parameters: Any) -> list[Si
     return list(dims)
 
 
-def default_rng(seed: Any = None, *, device: Where = None) -> Generator:
-    """A new generator, whose state lives on `device`. With no seed it is unpredictable."""
+def default_rng(seed: Any = None, *, device: DeviceLike = None) -> Generator:
+    """Makes a generator, whose state lives on `device`. With no seed it is unpredictable."""
     return seed if isinstance(seed, Generator) else Generator(seed, device=device)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from teletensor._array.indexing import slice_view
 from teletensor._array.rules.conversion import as_tensor
 from teletensor._array.rules.layouts import layout_of
-from teletensor._array.rules.ops import beside, ints, known_shape, op, op_on
+from teletensor._array.rules.ops import colocated, ints, known_shape, known_size, op, op_on
 from teletensor._array.rules.shapes import Axes, integers, read_axes, read_axis
-from teletensor._array.rules.sizes import shape_vector, transposed, with_axis
+from teletensor._array.rules.sizes import reshaped_like, transposed, with_axis
 from teletensor._array.slicing import Span
 from teletensor._array.views import Cut, View, view
 from teletensor._core.handle import Dims, Shape
@@ -21,18 +21,20 @@ from teletensor._wire.errors import CopyNeededError, InvalidArgumentError
 
 
 def _restore_shape(whole: Tensor, part: Tensor) -> Tensor:
-    return op("Reshape", part, shape_vector(whole), shape=known_shape(whole))
+    """Writes back through a cut that only reshapes. `reshape` knows such cuts by this function."""
+    return reshaped_like(part, whole)
 
 
 @lru_cache(maxsize=1024)
-def _resolve(shape: Any, dims: tuple[int, ...]) -> Dims:
-    """`dims` with its -1 worked out, if all of `shape` is known."""
+def _resolved_shape(shape: Any, dims: tuple[int, ...]) -> Dims:
+    """Returns `dims` with its -1 worked out, if all of `shape` is known."""
     if dims.count(-1) > 1 or any(dim < -1 for dim in dims):
         raise InvalidArgumentError(f"reshape: only one dimension may be negative, and -1: {dims}")
     if shape is None or None in shape:
         return tuple(None if dim < 0 else dim for dim in dims)
     size, given = math.prod(shape), abs(math.prod(dims))
-    if (not given or size % given) if -1 in dims else size != given:
+    fits = (given != 0 and size % given == 0) if -1 in dims else size == given
+    if not fits:
         raise InvalidArgumentError(
             f"reshape: cannot make {size} elements, shape {shape}, into {dims}"
         )
@@ -40,12 +42,12 @@ def _resolve(shape: Any, dims: tuple[int, ...]) -> Dims:
 
 
 def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
-    """The same elements in another shape. One dimension may be -1.
+    """Returns the same elements in another shape. One dimension may be -1.
 
     It is a view wherever NumPy's is. `copy=True` never gives one, and `copy=False` insists.
     """
     x, dims = as_tensor(x), integers("reshape", "a dimension", shape)
-    result = _resolve(x._handle.shape, dims)
+    result = _resolved_shape(x._handle.shape, dims)
 
     def read(whole: Tensor) -> Tensor:
         return op_on(whole, "Reshape", ints(dims), result)
@@ -69,7 +71,7 @@ def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = Non
 
 
 def expand_dims(x: Tensor, /, axis: Axes = 0) -> Tensor:
-    """A view with new axes of size 1, at these positions of the result."""
+    """Returns a view with new axes of size 1, at these positions of the result."""
     x, axes = as_tensor(x), integers("expand_dims", "axis", axis)
     if known_shape(x) is not None or len(axes) != 1:
         axes = tuple(sorted(read_axes("expand_dims", axes, x.ndim + len(axes))))
@@ -83,7 +85,7 @@ def expand_dims(x: Tensor, /, axis: Axes = 0) -> Tensor:
 
 
 def squeeze(x: Tensor, /, axis: Axes | None = None) -> Tensor:
-    """A view without these axes, which must have size 1. None removes every such axis."""
+    """Returns a view without these axes, which must have size 1. None removes every such axis."""
     x = as_tensor(x)
     if axis is None:
         axis = [each for each, size in enumerate(x.shape) if size == 1]
@@ -101,7 +103,7 @@ def squeeze(x: Tensor, /, axis: Axes | None = None) -> Tensor:
 
 
 def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
-    """A view with the axes in this order."""
+    """Returns a view with the axes in this order."""
     return _permuted(as_tensor(x), integers("permute_dims", "axis", axes))
 
 
@@ -112,7 +114,7 @@ def _permuted(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 @lru_cache(maxsize=1024)
 def _permutation(shape: Shape, given: tuple[int, ...]) -> tuple[Cut, Callable[[Any], Any], bool]:
-    """Its cut, the same in NumPy, and whether it moves any axis."""
+    """Returns a transpose's cut, the same function for a layout, and whether it moves an axis."""
     if shape is not None and len(given) != len(shape):
         raise InvalidArgumentError(f"permute_dims: axes {given} do not match shape {shape}")
     order = read_axes("permute_dims", given, len(given))
@@ -128,13 +130,13 @@ def _permutation(shape: Shape, given: tuple[int, ...]) -> tuple[Cut, Callable[[A
 
 
 def transpose(x: Tensor, /, axes: Sequence[int] | None = None) -> Tensor:
-    """As `permute_dims`, with the axes reversed by default."""
+    """Returns a view with the axes in this order, or by default reversed."""
     x = as_tensor(x)
     return _permuted(x, tuple(range(x.ndim)[::-1])) if axes is None else permute_dims(x, axes)
 
 
 def swapaxes(x: Tensor, axis1: int, axis2: int, /) -> Tensor:
-    """A view with two axes exchanged."""
+    """Returns a view with two axes exchanged."""
     x = as_tensor(x)
     order = list(range(x.ndim))
     first, second = (read_axis("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
@@ -143,7 +145,7 @@ def swapaxes(x: Tensor, axis1: int, axis2: int, /) -> Tensor:
 
 
 def matrix_transpose(x: Tensor, /) -> Tensor:
-    """A view with the last two axes exchanged."""
+    """Returns a view with the last two axes exchanged."""
     x = as_tensor(x)
     if x.ndim < 2:
         raise InvalidArgumentError(f"matrix_transpose: needs two axes or more, not shape {x.shape}")
@@ -151,7 +153,7 @@ def matrix_transpose(x: Tensor, /) -> Tensor:
 
 
 def moveaxis(x: Tensor, source: Axes, destination: Axes, /) -> Tensor:
-    """A view with some axes moved, and the others in their order."""
+    """Returns a view with some axes moved, and the others in their order."""
     x = as_tensor(x)
     sources, destinations = (read_axes("moveaxis", axes, x.ndim) for axes in (source, destination))
     if len(sources) != len(destinations):
@@ -163,25 +165,28 @@ def moveaxis(x: Tensor, source: Axes, destination: Axes, /) -> Tensor:
 
 
 def flip(x: Tensor, /, axis: Axes | None = None) -> Tensor:
-    """A view in reverse order along these axes, or along all."""
+    """Returns a view in reverse order along these axes, or along all."""
     x = as_tensor(x)
     axes = read_axes("flip", axis, x.ndim)
-    with beside("flip", x):
+    with colocated("flip", x):
         return slice_view(x, (*(Span(step=-1 if i in axes else 1) for i in range(x.ndim)), ...))
 
 
 def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
-    """A view for each index along `axis`."""
+    """Returns a view for each index along `axis`."""
     x = as_tensor(x)
     axis = read_axis("unstack", axis, x.ndim)
-    count = (known_shape(x) or ())[axis]
-    with beside("unstack", x):
+    count = known_size(x, axis)
+    with colocated("unstack", x):
         indices = range(x.shape[axis] if count is None else count)
         return tuple(slice_view(x, (*[Span()] * axis, index)) for index in indices)
 
 
 def ravel(x: Tensor, /) -> Tensor:
-    """The elements in one dimension: a view if they are contiguous in NumPy, or else a copy."""
+    """Flattens `x`.
+
+    The result is a view if the elements are contiguous in NumPy, or else a copy.
+    """
     x = as_tensor(x)
     layout = layout_of(x)
     return reshape(x, -1, copy=None if layout is None or layout.flags.c_contiguous else True)

@@ -51,22 +51,25 @@ from teletensor._wire.dtypes import DType, as_dtype
 from teletensor._wire.errors import InvalidArgumentError
 
 _MAX_ARG_RANK = 7  # Of ArgMax and ArgMin.
-_FLOATS = (dtypes.float32._code, dtypes.float64._code)
-_USUAL = frozenset({"axis", "keepdims"})
+_FAST_DTYPES = (dtypes.float32._code, dtypes.float64._code)
+_FAST_KEYWORDS = frozenset({"axis", "keepdims"})
 
 
 @lru_cache(maxsize=256)
-def _axes(axes: tuple[int, ...]) -> Tensor:
+def _axes_operand(axes: tuple[int, ...]) -> Tensor:
     return constant(axes, dtypes.int32)  # The gradients of unknown shapes take no other dtype.
 
 
 def _reduce(name: str, kernel: str, x: Tensor, axis: Axes | None, keepdims: bool) -> Tensor:
+    """Queues the reduction op `kernel` along `axis`, even if the rank is unknown."""
     shape, keep = known_shape(x), bool(keepdims)
     if shape is None and axis is None:
         every = cast(iota(cast(op("Rank", x, shape=()), dtypes.int64)), dtypes.int32)
         return op(kernel, x, every, shape=None if keep else (), keep_dims=keep)
     if shape is None:
-        return op(kernel, x, _axes(integers(name, "axis", axis)), shape=None, keep_dims=keep)
+        return op(
+            kernel, x, _axes_operand(integers(name, "axis", axis)), shape=None, keep_dims=keep
+        )
     given = None if axis is None else integers(name, "axis", axis)
     signature, axes, shapes = _plan(name, kernel, x.dtype._code, shape, given, keep)
     return wrap(dispatch(signature, (x._handle, axes), shapes)[0])
@@ -76,46 +79,50 @@ def _reduce(name: str, kernel: str, x: Tensor, axis: Axes | None, keepdims: bool
 def _plan(
     name: str, kernel: str, code: int, shape: Dims, axis: Any, keep: bool
 ) -> tuple[Signature, Handle, tuple[Shape]]:
+    """Returns what `dispatch` needs for a reduction: its signature, its axes and its shapes."""
     axes = read_axes(name, axis, len(shape))
     result = tuple(
         1 if i in axes else size for i, size in enumerate(shape) if keep or i not in axes
     )
     signature = signature_of(kernel, (code, dtypes.int32._code), (("keep_dims", keep),))
-    return signature, _axes(axes)._handle, (result,)
+    return signature, _axes_operand(axes)._handle, (result,)
 
 
 def _one_op_for_floats(kernel: str) -> Callable[[Function], Function]:
-    """Skips the checks of a reduction where it is sure to be a single op."""
+    """Adds a fast path to a reduction, for the calls that are sure to be the single op `kernel`."""
 
     def decorate(general: Any) -> Any:
         @wraps(general)
-        def quick(x: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(x, Tensor) and len(args) < 2 and _USUAL.issuperset(kwargs):
+        def fast(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(x, Tensor) and len(args) < 2 and _FAST_KEYWORDS.issuperset(kwargs):
                 handle, axis = x._handle, args[0] if args else kwargs.get("axis")
                 shape, keep = handle.shape, kwargs.get("keepdims", False)
-                is_usual = handle.dtype._code in _FLOATS and not (
+                is_usual = handle.dtype._code in _FAST_DTYPES and not (
                     x._permuted or (args and "axis" in kwargs)
                 )
                 if is_usual and shape and builtins.all(shape) and type(keep) is bool:
                     axis = None if axis is None else integers(general.__name__, "axis", axis)
-                    plan = _plan(general.__name__, kernel, handle.dtype._code, shape, axis, keep)
-                    return wrap(dispatch(plan[0], (handle, plan[1]), plan[2])[0])
+                    signature, axes, shapes = _plan(
+                        general.__name__, kernel, handle.dtype._code, shape, axis, keep
+                    )
+                    return wrap(dispatch(signature, (handle, axes), shapes)[0])
             return general(x, *args, **kwargs)
 
-        return quick
+        return fast
 
     return decorate
 
 
 def _reduced_count(name: str, x: Tensor, axis: Axes | None) -> Size:
+    """Returns how many elements go into each result of a reduction along `axis`."""
     if axis is None:
         return element_count(x)
     dims = sizes(x)
     return math.prod(dims[each] for each in read_axes(name, axis, x.ndim))
 
 
-def _accumulator(name: str, x: Tensor, dtype: Any) -> DType:
-    """The dtype of a sum or product."""
+def _total_dtype(name: str, x: Tensor, dtype: Any) -> DType:
+    """Returns the dtype of a sum or a product: the one given, or else NumPy's default."""
     check_numeric(name, x.dtype)
     if dtype is not None:
         check_numeric(name, as_dtype(dtype))
@@ -124,14 +131,15 @@ def _accumulator(name: str, x: Tensor, dtype: Any) -> DType:
     return wide.get(x.dtype._kind, x.dtype)
 
 
-def _working(x: Tensor, dtype: DType) -> Tensor:
+def _for_accumulating(x: Tensor, dtype: DType) -> Tensor:
+    """Casts `x` to `dtype`, and then widens it if that is boolean or a 16-bit float."""
     return cast(cast(x, dtype), dtypes.int64) if dtype is dtypes.bool else widened(cast(x, dtype))
 
 
 def _sum_of(
     name: str, terms: Callable[[Tensor], Tensor], x: Tensor, axis: Axes | None, keepdims: bool
 ) -> Tensor:
-    """The sum of `terms(x)`, which are in a wider dtype."""
+    """Sums `terms(x)`, which are in a wider dtype, in pieces if they would take much memory."""
     over_rows = known_shape(x) is None or 0 in read_axes(name, axis, x.ndim)
     return pieces.summed(
         lambda part: _reduce(name, "Sum", terms(part), axis, keepdims), x, over_rows=over_rows
@@ -143,22 +151,24 @@ def _sum_of(
 def sum(
     x: Tensor, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Tensor:
-    """The sum along `axis`, or of all elements. Narrow integers sum in 64 bits."""
+    """Returns the sum along `axis`, or of all elements. Narrow integers sum in 64 bits."""
     x = as_tensor(x)
-    wanted = _accumulator("sum", x, dtype)
+    wanted = _total_dtype("sum", x, dtype)
     if wanted is x.dtype and wanted.itemsize >= 4:  # It needs no temporary.
         return _reduce("sum", "Sum", x, axis, keepdims)
-    return cast(_sum_of("sum", lambda part: _working(part, wanted), x, axis, keepdims), wanted)
+    return cast(
+        _sum_of("sum", lambda part: _for_accumulating(part, wanted), x, axis, keepdims), wanted
+    )
 
 
 @composite
 def prod(
     x: Tensor, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Tensor:
-    """The product along `axis`, or of all elements. Narrow integers multiply in 64 bits."""
+    """Returns the product along `axis`, or of all elements. Narrow integers multiply in 64 bits."""
     x = as_tensor(x)
-    wanted = _accumulator("prod", x, dtype)
-    return cast(_reduce("prod", "Prod", _working(x, wanted), axis, keepdims), wanted)
+    wanted = _total_dtype("prod", x, dtype)
+    return cast(_reduce("prod", "Prod", _for_accumulating(x, wanted), axis, keepdims), wanted)
 
 
 @_one_op_for_floats("Mean")
@@ -166,7 +176,7 @@ def prod(
 def mean(
     x: Tensor, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Tensor:
-    """The mean along `axis`, or of all elements. That of integers is a float."""
+    """Returns the mean along `axis`, or of all elements. The mean of integers is a float."""
     x = as_tensor(x)
     x = x if dtype is None else cast(x, as_dtype(dtype))
     if x.dtype._kind in ("bool", "int", "uint") and not is_vague(known_shape(x)):
@@ -183,6 +193,7 @@ def _squared(x: Tensor) -> Tensor:
 def _variance(
     name: str, x: Tensor, axis: Axes | None, correction: float, ddof: float, keepdims: bool
 ) -> Tensor:
+    """Implements "var" or "std", as `name` says."""
     if correction and ddof:
         raise InvalidArgumentError(f"{name}: correction and ddof are one argument; give either")
     given = as_tensor(x)
@@ -192,7 +203,7 @@ def _variance(
     x = for_statistics(name, given)[0] - middle
     error = _reduce(name, "Mean", x, axis, keepdims)
     result = _reduce(name, "Mean", _squared(x), axis, keepdims)
-    x = given
+    x = given  # Frees the deviations.
     # The mean was rounded, which adds the square of its error. Without this, equal values would
     # not always have a variance of 0.
     excess = _squared(error)
@@ -217,7 +228,7 @@ def var(
     keepdims: bool = False,
     ddof: float = 0,
 ) -> Tensor:
-    """The variance, divided by the count less `correction` (which NumPy calls `ddof`)."""
+    """Returns the variance, divided by the count less `correction` (which NumPy calls `ddof`)."""
     return _variance("var", x, axis, correction, ddof, keepdims)
 
 
@@ -231,12 +242,12 @@ def std(
     keepdims: bool = False,
     ddof: float = 0,
 ) -> Tensor:
-    """The square root of `var`."""
+    """Returns the standard deviation, which is the square root of `var`."""
     return _variance("std", x, axis, correction, ddof, keepdims)
 
 
-def _ordered(name: str, x: Tensor, axis: Axes | None) -> Tensor:
-    """`x`, checked for having an extreme along `axis`."""
+def _checked_for_extreme(name: str, x: Tensor, axis: Axes | None) -> Tensor:
+    """Returns `x`, checked for being real and having at least one element along `axis`."""
     check_numeric(name, x.dtype, real=True)
     shape = known_shape(x)
     reduced = [] if shape is None else [shape[each] for each in read_axes(name, axis, len(shape))]
@@ -252,28 +263,31 @@ def _ordered(name: str, x: Tensor, axis: Axes | None) -> Tensor:
 @_one_op_for_floats("Max")
 @composite
 def max(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-    """The largest element along `axis`, or of all. It is NaN if any is."""
-    x = _ordered("max", as_tensor(x), axis)
+    """Returns the largest element along `axis`, or of all. It is NaN if any is."""
+    x = _checked_for_extreme("max", as_tensor(x), axis)
     return _reduce("max", "Any" if x.dtype is dtypes.bool else "Max", x, axis, keepdims)
 
 
 @_one_op_for_floats("Min")
 @composite
 def min(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-    """The smallest element along `axis`, or of all. It is NaN if any is."""
-    x = _ordered("min", as_tensor(x), axis)
+    """Returns the smallest element along `axis`, or of all. It is NaN if any is."""
+    x = _checked_for_extreme("min", as_tensor(x), axis)
     return _reduce("min", "All" if x.dtype is dtypes.bool else "Min", x, axis, keepdims)
 
 
-def largest_size(x: Tensor, axis: Axes | None, keepdims: bool) -> Tensor:
-    """`max` of floats that are not negative, which is 0 if there are none."""
+def max_or_zero(x: Tensor, axis: Axes | None, keepdims: bool) -> Tensor:
+    """Returns the largest of floats that are not negative, or 0 if there are none."""
     return elementwise.maximum(_reduce("max", "Max", x, axis, keepdims), 0)
 
 
-def _position(name: str, kernel: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
-    x = _ordered(name, as_tensor(x), axis)
+def _index_of_extreme(
+    name: str, kernel: str, x: Tensor, axis: int | None, keepdims: bool
+) -> Tensor:
+    """Implements `argmax` and `argmin`."""
+    x = _checked_for_extreme(name, as_tensor(x), axis)
     if axis is None:
-        position = _position(name, kernel, flattened(x), 0, False)
+        position = _index_of_extreme(name, kernel, flattened(x), 0, False)
         return reshaped(position, [1] * x.ndim) if keepdims else position
     shape = known_shape(x)
     if shape is not None:
@@ -282,7 +296,9 @@ def _position(name: str, kernel: str, x: Tensor, axis: int | None, keepdims: boo
     if len(shape or ()) >= _MAX_ARG_RANK:
         dims = sizes(x)
         x = reshaped(x, [math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :])])
-        position = reshaped(_position(name, kernel, x, 1, False), dims[:axis] + dims[axis + 1 :])
+        position = reshaped(
+            _index_of_extreme(name, kernel, x, 1, False), dims[:axis] + dims[axis + 1 :]
+        )
     elif x.dtype._kind == "float":
         # The kernel passes over NaNs, and over infinities that equal its starting value.
         best = _reduce(name, kernel.removeprefix("Arg"), x, axis, keepdims=True)
@@ -294,17 +310,17 @@ def _position(name: str, kernel: str, x: Tensor, axis: int | None, keepdims: boo
 
 @composite
 def argmax(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """The index of the first largest element, along `axis` or in the flattened tensor."""
-    return _position("argmax", "ArgMax", x, axis, keepdims)
+    """Returns the index of the first largest element, along `axis` or in the flattened tensor."""
+    return _index_of_extreme("argmax", "ArgMax", x, axis, keepdims)
 
 
 @composite
 def argmin(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """The index of the first smallest element, along `axis` or in the flattened tensor."""
-    return _position("argmin", "ArgMin", x, axis, keepdims)
+    """Returns the index of the first smallest element, along `axis` or in the flattened tensor."""
+    return _index_of_extreme("argmin", "ArgMin", x, axis, keepdims)
 
 
-def _truth(name: str, x: Tensor) -> Tensor:
+def _as_bool(name: str, x: Tensor) -> Tensor:
     x = as_tensor(x)
     check_numeric(name, x.dtype)
     return cast(x, dtypes.bool)
@@ -312,34 +328,35 @@ def _truth(name: str, x: Tensor) -> Tensor:
 
 @composite
 def all(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-    """Whether every element is true, along `axis` or overall."""
-    return _reduce("all", "All", _truth("all", x), axis, keepdims)
+    """Returns whether every element is true, along `axis` or overall."""
+    return _reduce("all", "All", _as_bool("all", x), axis, keepdims)
 
 
 @composite
 def any(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-    """Whether some element is true, along `axis` or overall."""
-    return _reduce("any", "Any", _truth("any", x), axis, keepdims)
+    """Returns whether some element is true, along `axis` or overall."""
+    return _reduce("any", "Any", _as_bool("any", x), axis, keepdims)
 
 
 @composite
 def count_nonzero(x: Tensor, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-    """How many elements are not zero, along `axis` or overall."""
+    """Counts the elements that are not zero, along `axis` or overall."""
 
     def flags(part: Tensor) -> Tensor:
-        return cast(_truth("count_nonzero", part), dtypes.int64)
+        return cast(_as_bool("count_nonzero", part), dtypes.int64)
 
     return _sum_of("count_nonzero", flags, as_tensor(x), axis, keepdims)
 
 
-def _running(
+def _cumulative(
     name: str, kernel: str, x: Tensor, axis: int | None, dtype: Any, include_initial: bool
 ) -> Tensor:
+    """Implements the running sums and products."""
     x = as_tensor(x)
-    wanted = _accumulator(name, x, dtype)
+    wanted = _total_dtype(name, x, dtype)
     if axis is None and x.ndim > 1:
         raise InvalidArgumentError(f"{name}: needs an axis for shape {known_shape(x)}")
-    x = _working(flattened(x) if axis is None else x, wanted)
+    x = _for_accumulating(flattened(x) if axis is None else x, wanted)
     axis = read_axis(name, axis or 0, x.ndim)
     if kernel == "Cumprod":
         result = corners.running_product(x, ints(axis))
@@ -348,7 +365,8 @@ def _running(
     if include_initial:
         dims = sizes(x)
         dims[axis] = 1
-        result = concat([filled(dims, int(kernel == "Cumprod"), x.dtype), result], axis)
+        initial = 1 if kernel == "Cumprod" else 0
+        result = concat([filled(dims, initial, x.dtype), result], axis)
     return cast(result, wanted)
 
 
@@ -356,30 +374,30 @@ def _running(
 def cumulative_sum(
     x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
-    """The running sum along `axis`. `include_initial` puts a 0 first."""
-    return _running("cumulative_sum", "Cumsum", x, axis, dtype, include_initial)
+    """Returns the running sum along `axis`. `include_initial` puts a 0 first."""
+    return _cumulative("cumulative_sum", "Cumsum", x, axis, dtype, include_initial)
 
 
 @composite
 def cumulative_prod(
     x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
-    """The running product along `axis`. `include_initial` puts a 1 first."""
-    return _running("cumulative_prod", "Cumprod", x, axis, dtype, include_initial)
+    """Returns the running product along `axis`. `include_initial` puts a 1 first."""
+    return _cumulative("cumulative_prod", "Cumprod", x, axis, dtype, include_initial)
 
 
 @composite
 def cumsum(x: Tensor, /, axis: int | None = None, dtype: Any = None) -> Tensor:
-    """The running sum along `axis`, or of the flattened tensor."""
+    """Returns the running sum along `axis`, or of the flattened tensor."""
     x = flattened(as_tensor(x)) if axis is None else x
-    return _running("cumsum", "Cumsum", x, axis, dtype, False)
+    return _cumulative("cumsum", "Cumsum", x, axis, dtype, False)
 
 
 @composite
 def diff(
     x: Tensor, /, n: int = 1, axis: int = -1, *, prepend: Any = None, append: Any = None
 ) -> Tensor:
-    """The differences of neighbours along `axis`, taken `n` times."""
+    """Returns the differences of neighbours along `axis`, taken `n` times."""
     x = as_tensor(x)
     axis = read_axis("diff", axis, x.ndim)
 

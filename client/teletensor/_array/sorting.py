@@ -8,7 +8,7 @@ from teletensor._array.indexing import take
 from teletensor._array.joining import concat
 from teletensor._array.masks import true_positions
 from teletensor._array.rules.broadcasting import select
-from teletensor._array.rules.comparing import comparable, differ_in_sign
+from teletensor._array.rules.comparing import comparable, lack_common_integer
 from teletensor._array.rules.composed import bits, imaginary_part, real_part
 from teletensor._array.rules.conversion import as_tensor
 from teletensor._array.rules.ops import (
@@ -28,8 +28,8 @@ from teletensor._array.rules.sizes import (
     flattened,
     moved,
     reshaped,
+    reshaped_like,
     scalar,
-    shape_vector,
     sizes,
     vector,
     with_axis,
@@ -42,6 +42,8 @@ from teletensor._wire.errors import InvalidArgumentError
 
 
 class UniqueAllResult(NamedTuple):
+    """The result of `unique_all`."""
+
     values: Tensor
     indices: Tensor
     inverse_indices: Tensor
@@ -49,17 +51,21 @@ class UniqueAllResult(NamedTuple):
 
 
 class UniqueCountsResult(NamedTuple):
+    """The result of `unique_counts`."""
+
     values: Tensor
     counts: Tensor
 
 
 class UniqueInverseResult(NamedTuple):
+    """The result of `unique_inverse`."""
+
     values: Tensor
     inverse_indices: Tensor
 
 
-def _keys(x: Tensor) -> Tensor:
-    """Integers in the order of real `x`. TensorFlow's kernels give NaN no place in the order."""
+def _sort_keys(x: Tensor) -> Tensor:
+    """Returns integers that sort as the real `x` does, since TensorFlow's kernels misplace NaN."""
     if x.dtype._kind != "float":
         return cast(x, dtypes.int8) if x.dtype is dtypes.bool else x
     raw = bits(x)
@@ -67,29 +73,34 @@ def _keys(x: Tensor) -> Tensor:
     return select(elementwise.isnan(x), largest, select(raw < 0, -(raw & largest), raw))
 
 
-def _along_rows(rows: Tensor, order: Tensor) -> Tensor:
+def _gather_in_rows(rows: Tensor, order: Tensor) -> Tensor:
     return op("GatherV2", rows, order, axis_operand(1), shape=known_shape(rows), batch_dims=1)
 
 
-def _order(rows: Tensor, descending: bool) -> Tensor:
-    """The stable order of each row of a matrix."""
+def _row_order(rows: Tensor, descending: bool) -> Tensor:
+    """Returns the indices that sort each row of a matrix. Equal elements keep their order."""
     if rows.dtype._kind == "complex":
-        first = _order(imaginary_part(rows), descending)
-        return _along_rows(first, _order(_along_rows(real_part(rows), first), descending))
-    keys = _keys(rows) if descending else ~_keys(rows)
+        first = _row_order(imaginary_part(rows), descending)
+        return _gather_in_rows(
+            first, _row_order(_gather_in_rows(real_part(rows), first), descending)
+        )
+    keys = _sort_keys(rows) if descending else ~_sort_keys(rows)
     shapes = [known_shape(rows)] * 2
-    return ops("TopKV2", keys, scalar(sizes(rows)[1]), shapes=shapes, index_type=dtypes.int64)[1]
+    _, order = ops("TopKV2", keys, scalar(sizes(rows)[1]), shapes=shapes, index_type=dtypes.int64)
+    return order
 
 
-def _sorts_in_numpy(x: Tensor) -> bool:
+def _worker_can_sort(x: Tensor) -> bool:
+    """Returns whether the worker's own sorting ops, which run in NumPy, take the dtype of `x`."""
     return x.dtype._kind in ("bool", "int", "uint", "float") and x.dtype is not dtypes.bfloat16
 
 
 def _sort(name: str, x: Tensor, axis: int | None, descending: bool) -> Tensor:
+    """Implements "sort" or "argsort", as `name` says."""
     x = flattened(as_tensor(x)) if axis is None else as_tensor(x)
     check_numeric(name, x.dtype)
     axis = read_axis(name, axis or 0, x.ndim)
-    if _sorts_in_numpy(x):
+    if _worker_can_sort(x):
         kernel, dtype = ("ArgSort", dtypes.int64) if name == "argsort" else ("Sort", x.dtype)
         numbers = (axis, int(bool(descending)))
         made = worker_op(kernel, x, shape=known_shape(x), dtype=dtype, numbers=numbers)
@@ -98,15 +109,17 @@ def _sort(name: str, x: Tensor, axis: int | None, descending: bool) -> Tensor:
     x = moved(x, axis, -1)
     dims = sizes(x)
     rows = reshaped(x, [math.prod(dims[:-1]), dims[-1]])
-    order = _order(rows, descending)
-    return moved(reshaped(order if name == "argsort" else _along_rows(rows, order), dims), -1, axis)
+    order = _row_order(rows, descending)
+    return moved(
+        reshaped(order if name == "argsort" else _gather_in_rows(rows, order), dims), -1, axis
+    )
 
 
 @composite
 def argsort(
     x: Tensor, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
-    """The indices that sort `x` along `axis`. Equal elements always keep their order."""
+    """Returns the indices that sort `x` along `axis`. Equal elements always keep their order."""
     return _sort("argsort", x, axis, descending)
 
 
@@ -114,19 +127,15 @@ def argsort(
 def sort(
     x: Tensor, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
-    """A sorted copy, along `axis`."""
+    """Returns a copy of `x`, sorted along `axis`."""
     return _sort("sort", x, axis, descending)
-
-
-def _shaped_like(flat: Tensor, x: Tensor) -> Tensor:
-    return op("Reshape", flat, shape_vector(x), shape=known_shape(x))
 
 
 @composite
 def searchsorted(
     x1: Tensor, x2: Any, /, side: str = "left", sorter: Tensor | None = None
 ) -> Tensor:
-    """Where each of `x2` would go in the sorted vector `x1`, or in `x1[sorter]`."""
+    """Returns where each of `x2` would go in the sorted vector `x1`, or in `x1[sorter]`."""
     if side not in ("left", "right"):
         raise InvalidArgumentError(f'searchsorted: side must be "left" or "right", not {side!r}')
     (table, values), dtype = comparable("searchsorted", x1, x2)
@@ -134,20 +143,20 @@ def searchsorted(
     if table.ndim != 1:
         raise InvalidArgumentError(f"searchsorted: x1 must be a vector, not {known_shape(table)}")
     table = table if sorter is None else take(table, sorter)
-    if differ_in_sign(table, values):
+    if lack_common_integer(table, values):
         # A value that the table's dtype cannot hold goes before all of it, or after.
         beyond = 0 if values.dtype._kind == "int" else scalar(sizes(table)[0])
         wide = dtypes.uint64 if values.dtype._kind == "int" else dtypes.int64
         places = searchsorted(cast(table, wide), cast(values, wide), side)
         return select(cast(values, dtypes.int64) < 0, beyond, places)
-    rows = [with_axis(_keys(cast(each, dtype)), 0) for each in (table, flattened(values))]
+    rows = [with_axis(_sort_keys(cast(each, dtype)), 0) for each in (table, flattened(values))]
     kernel = "LowerBound" if side == "left" else "UpperBound"
-    return _shaped_like(op(kernel, *rows, shape=None, out_type=dtypes.int64), values)
+    return reshaped_like(op(kernel, *rows, shape=None, out_type=dtypes.int64), values)
 
 
 @composite
 def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
-    """For each axis, the indices of the elements that are not zero."""
+    """Returns the indices of the elements that are not zero, as a vector for each axis."""
     x = as_tensor(x)
     check_numeric("nonzero", x.dtype)
     if x.ndim == 0:
@@ -157,7 +166,7 @@ def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
 
 @composite
 def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
-    """Whether each element of `x1` is among those of `x2`."""
+    """Returns whether each element of `x1` is among those of `x2`."""
     (values, table), dtype = comparable("isin", x1, x2)
     table = flattened(table)
     if dtype._kind in ("complex", "string"):
@@ -189,16 +198,16 @@ class _Groups:
         numbers = reductions.cumulative_sum(self._is_first) - 1
         empty = filled([self._size], 0, dtypes.int64)
         flat = op("TensorScatterUpdate", empty, with_axis(self._order, 1), numbers, shape=None)
-        return _shaped_like(flat, self._x)
+        return reshaped_like(flat, self._x)
 
     def counts(self) -> Tensor:
         return reductions.diff(self._starts, append=vector([self._size]))
 
 
-def _counted(x: Tensor) -> UniqueCountsResult | None:
-    """In one op, if the worker has it."""
+def _unique_counts_in_one_op(x: Tensor) -> UniqueCountsResult | None:
+    """Runs `unique_counts` as the worker's own op, or returns None if that cannot be used."""
     x = as_tensor(x)
-    if not _sorts_in_numpy(x):
+    if not _worker_can_sort(x):
         return None
     made = worker_ops("UniqueCounts", x, [(None,), (None,)], (x.dtype, dtypes.int64))
     return None if made is None else UniqueCountsResult(*made)
@@ -206,14 +215,14 @@ def _counted(x: Tensor) -> UniqueCountsResult | None:
 
 @composite
 def unique_values(x: Tensor, /) -> Tensor:
-    """The distinct elements, sorted. Each NaN is distinct."""
-    return (_counted(x) or _Groups(x)).values
+    """Returns the distinct elements, sorted. Each NaN is distinct."""
+    return (_unique_counts_in_one_op(x) or _Groups(x)).values
 
 
 @composite
 def unique_counts(x: Tensor, /) -> UniqueCountsResult:
-    """`unique_values`, and how often each occurs."""
-    if counted := _counted(x):
+    """Returns `unique_values`, and how often each occurs."""
+    if counted := _unique_counts_in_one_op(x):
         return counted
     groups = _Groups(x)
     return UniqueCountsResult(groups.values, groups.counts())
@@ -221,14 +230,14 @@ def unique_counts(x: Tensor, /) -> UniqueCountsResult:
 
 @composite
 def unique_inverse(x: Tensor, /) -> UniqueInverseResult:
-    """`unique_values`, and the indices into them that give `x` back."""
+    """Returns `unique_values`, and the indices into them that give `x` back."""
     groups = _Groups(x)
     return UniqueInverseResult(groups.values, groups.inverse())
 
 
 @composite
 def unique_all(x: Tensor, /) -> UniqueAllResult:
-    """`unique_values`, where each first occurs, the inverse indices and the counts."""
+    """Returns `unique_values`, where each first occurs, the inverse indices and the counts."""
     groups = _Groups(x)
     return UniqueAllResult(groups.values, groups.first_indices(), groups.inverse(), groups.counts())
 

@@ -17,11 +17,13 @@ from teletensor._wire import dtypes
 
 
 def _floats(name: str, *values: Any) -> list[Tensor]:
+    """Converts `values` to tensors of one real floating dtype."""
     tensors = promoted(name, *values) if len(values) > 1 else map(as_tensor, values)
     return [inexact(name, each, real=True) for each in tensors]
 
 
 def _apply(name: str, kernel: str, *values: Any) -> Tensor:
+    """Runs the op `kernel` in `float64`, casts the result back, and mends its edge cases."""
     inputs = _floats(name, *values)
     run = at_full_size if kernel == "Betainc" else broadcast_op
     # Several of the float32 kernels overflow, or lose every digit, for large arguments.
@@ -36,129 +38,129 @@ def _apply(name: str, kernel: str, *values: Any) -> Tensor:
 
 @composite
 def dawsn(x: Any, /) -> Tensor:
-    """Dawson's integral."""
+    """Returns Dawson's integral."""
     return _apply("dawsn", "Dawsn", x)
 
 
 @composite
 def erf(x: Any, /) -> Tensor:
-    """The error function."""
+    """Returns the error function."""
     (x,) = _floats("erf", x)
     return _apply("erf", "Erf", xp.clip(x, -10, 10))  # The kernel gives NaN for infinity.
 
 
 @composite
 def erfc(x: Any, /) -> Tensor:
-    """`1 - erf(x)`, accurate for large `x`."""
+    """Returns `1 - erf(x)`, accurate for large `x`."""
     return _apply("erfc", "Erfc", x)
 
 
 @composite
 def erfinv(x: Any, /) -> Tensor:
-    """The inverse of `erf`."""
+    """Returns the inverse of `erf`."""
     (x,) = _floats("erfinv", x)
     return select(abs(x) < 1e-8, x * (math.sqrt(math.pi) / 2), _apply("erfinv", "Erfinv", x))
 
 
 @composite
 def expit(x: Any, /) -> Tensor:
-    """The logistic function, `1 / (1 + exp(-x))`."""
+    """Returns the logistic function, `1 / (1 + exp(-x))`."""
     return _apply("expit", "Sigmoid", x)
 
 
 @composite
 def gammaln(x: Any, /) -> Tensor:
-    """The logarithm of the gamma function's magnitude."""
+    """Returns the logarithm of the gamma function's magnitude."""
     return _apply("gammaln", "Lgamma", x)
 
 
 @composite
 def ndtri(x: Any, /) -> Tensor:
-    """The inverse of `ndtr`."""
+    """Returns the inverse of `ndtr`."""
     return _apply("ndtri", "Ndtri", x)
 
 
 @composite
 def spence(x: Any, /) -> Tensor:
-    """Spence's function, the dilogarithm of `1 - x`."""
+    """Returns Spence's function, the dilogarithm of `1 - x`."""
     return _apply("spence", "Spence", x)
 
 
 @composite
 def i0(x: Any, /) -> Tensor:
-    """The modified Bessel function of the first kind, of order 0."""
+    """Returns the modified Bessel function of the first kind, of order 0."""
     return _apply("i0", "BesselI0", x)
 
 
 @composite
 def i0e(x: Any, /) -> Tensor:
-    """`i0(x) * exp(-abs(x))`."""
+    """Returns `i0(x) * exp(-abs(x))`."""
     return _apply("i0e", "BesselI0e", x)
 
 
 @composite
 def i1(x: Any, /) -> Tensor:
-    """The modified Bessel function of the first kind, of order 1."""
+    """Returns the modified Bessel function of the first kind, of order 1."""
     return _apply("i1", "BesselI1", x)
 
 
 @composite
 def i1e(x: Any, /) -> Tensor:
-    """`i1(x) * exp(-abs(x))`."""
+    """Returns `i1(x) * exp(-abs(x))`."""
     return _apply("i1e", "BesselI1e", x)
 
 
 @composite
 def k0(x: Any, /) -> Tensor:
-    """The modified Bessel function of the second kind, of order 0."""
+    """Returns the modified Bessel function of the second kind, of order 0."""
     return _apply("k0", "BesselK0", x)
 
 
 @composite
 def k0e(x: Any, /) -> Tensor:
-    """`k0(x) * exp(x)`."""
+    """Returns `k0(x) * exp(x)`."""
     return _apply("k0e", "BesselK0e", x)
 
 
 @composite
 def k1(x: Any, /) -> Tensor:
-    """The modified Bessel function of the second kind, of order 1."""
+    """Returns the modified Bessel function of the second kind, of order 1."""
     return _apply("k1", "BesselK1", x)
 
 
 @composite
 def k1e(x: Any, /) -> Tensor:
-    """`k1(x) * exp(x)`."""
+    """Returns `k1(x) * exp(x)`."""
     return _apply("k1e", "BesselK1e", x)
 
 
 @composite
 def j0(x: Any, /) -> Tensor:
-    """The Bessel function of the first kind, of order 0."""
+    """Returns the Bessel function of the first kind, of order 0."""
     return _apply("j0", "BesselJ0", x)
 
 
 @composite
 def j1(x: Any, /) -> Tensor:
-    """The Bessel function of the first kind, of order 1."""
+    """Returns the Bessel function of the first kind, of order 1."""
     return _apply("j1", "BesselJ1", x)
 
 
 @composite
 def y0(x: Any, /) -> Tensor:
-    """The Bessel function of the second kind, of order 0."""
+    """Returns the Bessel function of the second kind, of order 0."""
     return _apply("y0", "BesselY0", x)
 
 
 @composite
 def y1(x: Any, /) -> Tensor:
-    """The Bessel function of the second kind, of order 1."""
+    """Returns the Bessel function of the second kind, of order 1."""
     return _apply("y1", "BesselY1", x)
 
 
 @composite
 def digamma(x: Any, /) -> Tensor:
-    """The derivative of `gammaln`."""
+    """Returns the derivative of `gammaln`."""
     (x,) = _floats("digamma", x)
     return select(x == 0, -1 / x, _apply("digamma", "Digamma", x))
 
@@ -168,19 +170,19 @@ psi = digamma
 
 @composite
 def polygamma(n: Any, x: Any, /) -> Tensor:
-    """The `n`th derivative of `digamma`."""
+    """Returns the `n`th derivative of `digamma`."""
     return _apply("polygamma", "Polygamma", n, x)
 
 
 @composite
 def zeta(x: Any, q: Any = None, /) -> Tensor:
-    """The Hurwitz zeta function, or Riemann's without `q`. It is NaN for `x` below 1."""
+    """Returns the Hurwitz zeta function, or Riemann's without `q`. It is NaN for `x` below 1."""
     return _apply("zeta", "Zeta", x, 1 if q is None else q)
 
 
 @composite
 def gammainc(a: Any, x: Any, /) -> Tensor:
-    """The regularised lower incomplete gamma function."""
+    """Returns the regularised lower incomplete gamma function."""
     a, x = _floats("gammainc", a, x)
     # From the mean up, the kernel's series is too slow to converge for large `a`.
     result = select((x >= a) & (a > 100), 1 - gammaincc(a, x), _apply("gammainc", "Igamma", a, x))
@@ -189,19 +191,19 @@ def gammainc(a: Any, x: Any, /) -> Tensor:
 
 @composite
 def gammaincc(a: Any, x: Any, /) -> Tensor:
-    """`1 - gammainc(a, x)`, accurate for large `x`."""
+    """Returns `1 - gammainc(a, x)`, accurate for large `x`."""
     return _apply("gammaincc", "Igammac", a, x)
 
 
 @composite
 def betainc(a: Any, b: Any, x: Any, /) -> Tensor:
-    """The regularised incomplete beta function."""
+    """Returns the regularised incomplete beta function."""
     return _apply("betainc", "Betainc", a, b, x)
 
 
 @composite
 def stdtr(df: Any, t: Any, /) -> Tensor:
-    """The distribution function of Student's t."""
+    """Returns the distribution function of Student's t."""
     df, given = _floats("stdtr", df, t)
     df, t = cast(df, dtypes.float64), cast(given, dtypes.float64)
     tail = betainc(df / 2, 0.5, df / (t * t + df)) / 2
@@ -210,7 +212,7 @@ def stdtr(df: Any, t: Any, /) -> Tensor:
 
 @composite
 def expi(x: Any, /) -> Tensor:
-    """The exponential integral."""
+    """Returns the exponential integral."""
     (given,) = _floats("expi", x)
     x = cast(given, dtypes.float64)
     # The kernel takes only positive numbers. Down to -1 there is a series, and below that the
@@ -225,32 +227,32 @@ def expi(x: Any, /) -> Tensor:
 
 @composite
 def fresnel(x: Any, /) -> tuple[Tensor, Tensor]:
-    """The Fresnel sine and cosine integrals."""
+    """Returns the Fresnel sine and cosine integrals."""
     return _apply("fresnel", "FresnelSin", x), _apply("fresnel", "FresnelCos", x)
 
 
 @composite
 def xlogy(x: Any, y: Any, /) -> Tensor:
-    """`x * log(y)`, which is 0 where `x` is."""
+    """Returns `x * log(y)`, which is 0 where `x` is."""
     return _apply("xlogy", "Xlogy", x, y)
 
 
 @composite
 def xlog1py(x: Any, y: Any, /) -> Tensor:
-    """`x * log1p(y)`, which is 0 where `x` is."""
+    """Returns `x * log1p(y)`, which is 0 where `x` is."""
     return _apply("xlog1py", "Xlog1py", x, y)
 
 
 @composite
 def entr(x: Any, /) -> Tensor:
-    """`-x * log(x)`, which is minus infinity for negative `x`."""
+    """Returns `-x * log(x)`, which is minus infinity for negative `x`."""
     (x,) = _floats("entr", x)
     return select(x < 0, -math.inf, 0 - xlogy(x, x))
 
 
 @composite
 def logit(x: Any, /) -> Tensor:
-    """The inverse of `expit`."""
+    """Returns the inverse of `expit`."""
     (x,) = _floats("logit", x)
     # Near one half the quotient is close to 1, and its logarithm loses digits.
     return select(abs(x - 0.5) < 0.2, 2 * xp.atanh(2 * x - 1), xp.log(x / (1 - x)))
@@ -258,14 +260,14 @@ def logit(x: Any, /) -> Tensor:
 
 @composite
 def ndtr(x: Any, /) -> Tensor:
-    """The standard normal distribution function."""
+    """Returns the standard normal distribution function."""
     (x,) = _floats("ndtr", x)
     return 0.5 * erfc(x * -math.sqrt(0.5))
 
 
 @composite
 def log_ndtr(x: Any, /) -> Tensor:
-    """`log(ndtr(x))`, accurate far into both tails."""
+    """Returns `log(ndtr(x))`, accurate far into both tails."""
     (given,) = _floats("log_ndtr", x)
     x = cast(given, dtypes.float64)
     # Each branch gets an input that is safe for it, so that neither has a NaN to leak.
@@ -280,7 +282,7 @@ def log_ndtr(x: Any, /) -> Tensor:
 
 @composite
 def betaln(a: Any, b: Any, /) -> Tensor:
-    """The logarithm of the beta function's magnitude."""
+    """Returns the logarithm of the beta function's magnitude."""
     a, b = _floats("betaln", a, b)
     first, second = cast(a, dtypes.float64), cast(b, dtypes.float64)
     return cast(gammaln(first) + gammaln(second) - gammaln(first + second), a.dtype)
@@ -288,7 +290,7 @@ def betaln(a: Any, b: Any, /) -> Tensor:
 
 @composite
 def gamma(x: Any, /) -> Tensor:
-    """The gamma function."""
+    """Returns the gamma function."""
     (given,) = _floats("gamma", x)
     x = cast(given, dtypes.float64)
     size, whole = xp.exp(gammaln(x)), xp.floor(x)

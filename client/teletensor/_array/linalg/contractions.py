@@ -5,16 +5,23 @@ import re
 import string
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from teletensor._array import elementwise, reductions
 from teletensor._array.destinations import into
 from teletensor._array.linalg.matmul import matmul
-from teletensor._array.rules.ops import beside, cast, composite, known_shape, op
+from teletensor._array.rules.ops import cast, colocated, composite, known_shape, op
 from teletensor._array.rules.promotion import check_numeric, promoted, widened
-from teletensor._array.rules.shapes import count, differ, is_vague, read_axes, read_axis
+from teletensor._array.rules.shapes import (
+    count,
+    differ,
+    incompatible,
+    is_vague,
+    read_axes,
+    read_axis,
+)
 from teletensor._array.rules.sizes import (
     flattened,
     moved,
@@ -29,11 +36,24 @@ from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
+_GUESSED_EXTENT = 64  # Stands for an unknown size when the order of contractions is chosen.
+
+Extents = dict[str, int | None]  # The size of the axes that have each label.
+
+
+class _Operand(NamedTuple):
+    """An operand of `einsum`, or the result of one of its steps."""
+
+    term: str  # A label for each axis.
+    tensor: Tensor
 
 
 @composite
 def tensordot(x1: Tensor, x2: Tensor, /, axes: int | Sequence[Any] = 2) -> Tensor:
-    """The sum of products over pairs of axes: two lists of them, or so many last and first ones."""
+    """Sums the products of two tensors over pairs of axes.
+
+    `axes` is two lists of them, or a number: so many last axes of `x1`, and first axes of `x2`.
+    """
     a, b = promoted("tensordot", x1, x2)
     if not isinstance(axes, Sequence):
         number = count("tensordot", "axes", axes)
@@ -41,9 +61,7 @@ def tensordot(x1: Tensor, x2: Tensor, /, axes: int | Sequence[Any] = 2) -> Tenso
     left, right = read_axes("tensordot", axes[0], a.ndim), read_axes("tensordot", axes[1], b.ndim)
     first, second = sizes(a), sizes(b)
     inner = [first[axis] for axis in left]
-    if len(left) != len(right) or any(
-        map(differ, static(inner), static([second[i] for i in right]))
-    ):
+    if incompatible(static(inner), static([second[axis] for axis in right])):
         raise InvalidArgumentError(
             f"tensordot: axes {left} of {known_shape(a)} and {right} of {known_shape(b)} differ"
         )
@@ -51,21 +69,21 @@ def tensordot(x1: Tensor, x2: Tensor, /, axes: int | Sequence[Any] = 2) -> Tenso
     columns = [axis for axis in range(b.ndim) if axis not in right]
     if not (rows or columns):  # As two vectors, whose product is summed more accurately.
         return matmul(flattened(transposed(a, left)), flattened(transposed(b, right)))
-    outer = [first[axis] for axis in rows], [second[axis] for axis in columns]
-    a = reshaped(transposed(a, [*rows, *left]), [math.prod(outer[0]), math.prod(inner)])
-    b = reshaped(transposed(b, [*right, *columns]), [math.prod(inner), math.prod(outer[1])])
-    return reshaped(matmul(a, b), [*outer[0], *outer[1]])
+    row_sizes, column_sizes = [first[axis] for axis in rows], [second[axis] for axis in columns]
+    a = reshaped(transposed(a, [*rows, *left]), [math.prod(row_sizes), math.prod(inner)])
+    b = reshaped(transposed(b, [*right, *columns]), [math.prod(inner), math.prod(column_sizes)])
+    return reshaped(matmul(a, b), [*row_sizes, *column_sizes])
 
 
 @composite
 def outer(a: Any, b: Any, /, *, out: Any = None) -> Tensor:
-    """The matrix of products of each element of `a` with each of `b`. Both are flattened first."""
+    """Multiplies each element of `a` by each of `b`, to give a matrix. Both are flattened first."""
     first, second = map(flattened, promoted("outer", a, b))
     return into("outer", out, with_axis(first, 1) * second)
 
 
 def paired_vectors(name: str, x1: Tensor, x2: Tensor, axis: int) -> list[Tensor]:
-    """Two tensors of one dtype, with the axis that they share moved last."""
+    """Returns two tensors in one dtype, with `axis` checked for equal size and moved last."""
     pair = [moved(x, read_axis(name, axis, x.ndim), -1) for x in promoted(name, x1, x2)]
     check_numeric(name, pair[0].dtype)
     first, second = (known_shape(x) or () for x in pair)
@@ -78,7 +96,7 @@ def paired_vectors(name: str, x1: Tensor, x2: Tensor, axis: int) -> list[Tensor]
 
 @composite
 def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
-    """The dot products of vectors along `axis`, with `x1` conjugated."""
+    """Returns the dot products of vectors along `axis`, with `x1` conjugated."""
     a, b = paired_vectors("vecdot", x1, x2, axis)
     a = elementwise.conj(a) if a.dtype._kind == "complex" else a
     products = widened(a) * widened(b)
@@ -86,12 +104,12 @@ def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
 
 
 def dot(x1: Any, x2: Any, /) -> Tensor:
-    """NumPy's `dot`: over the last axis of `x1` and the second last of `x2`."""
+    """Sums products over the last axis of `x1` and the second last of `x2`, as `numpy.dot` does."""
     if isinstance(x1, Tensor) and isinstance(x2, Tensor):
         left, right = known_shape(x1), known_shape(x2)
         if left and right and len(right) <= 2 and left[-1] == right[0] and x1.dtype is x2.dtype:
             return matmul(x1, x2)
-    with beside("dot", *(each for each in (x1, x2) if isinstance(each, Tensor))):
+    with colocated("dot", *(each for each in (x1, x2) if isinstance(each, Tensor))):
         return snapshot(_dot(x1, x2))
 
 
@@ -104,7 +122,7 @@ def _dot(x1: Any, x2: Any) -> Tensor:
 
 @composite
 def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
-    """Sums of products in Einstein's notation, as in NumPy: `einsum("ij,jk->ik", a, b)`.
+    """Sums products by Einstein's notation, as in NumPy: `einsum("ij,jk->ik", a, b)`.
 
     Three or more operands are always contracted in a cheap order, whatever `optimize` says.
     """
@@ -118,20 +136,21 @@ def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
     terms, output = _parse(subscripts, tensors)
     extents = _extents(terms, tensors)
     pending = [_without_broadcast(*pair, extents) for pair in zip(terms, tensors, strict=True)]
-    for positions in _contraction_order([term for term, _ in pending], output, extents):
+    for positions in _contraction_order([each.term for each in pending], output, extents):
         chosen = [pending.pop(position) for position in sorted(positions, reverse=True)]
-        needed = output + "".join(term for term, _ in pending)
-        labels = dict.fromkeys("".join(term for term, _ in chosen))
+        needed = output + "".join(each.term for each in pending)
+        labels = dict.fromkeys("".join(each.term for each in chosen))
         result = "".join(label for label in labels if label in needed) if pending else output
-        pending.append((result, _contracted(chosen, result, extents)))
-    return cast(pending[0][1], dtype)
+        pending.append(_Operand(result, _contracted(chosen, result, extents)))
+    return cast(pending[0].tensor, dtype)
 
 
-def _contracted(
-    operands: list[tuple[str, Tensor]], result: str, extents: dict[str, int | None]
-) -> Tensor:
-    """One step. What is only a sum, or a product of two vectors, is more accurate as that."""
-    terms, tensors = [term for term, _ in operands], [x for _, x in operands]
+def _contracted(operands: list[_Operand], result: str, extents: Extents) -> Tensor:
+    """Runs one step of `einsum`, which leaves the labels in `result`.
+
+    A step that is only a sum, or a product of two vectors, is run as that, which is more accurate.
+    """
+    terms, tensors = [each.term for each in operands], [each.tensor for each in operands]
     labels = terms[0]
     if all(sorted(term) == sorted(set(labels)) for term in terms) and len(result) < len(labels):
         if len(terms) == 1:
@@ -147,7 +166,7 @@ def _contracted(
 
 
 def _parse(subscripts: str, tensors: list[Tensor]) -> tuple[list[str], str]:
-    """The inputs' labels and the output's, with letters in place of `...`."""
+    """Returns the inputs' labels and the output's, with letters in place of `...`."""
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if not all(map(_TERM.fullmatch, (*terms, output))):
@@ -178,7 +197,8 @@ def _parse(subscripts: str, tensors: list[Tensor]) -> tuple[list[str], str]:
     return terms, output
 
 
-def _extents(terms: list[str], tensors: list[Tensor]) -> dict[str, int | None]:
+def _extents(terms: list[str], tensors: list[Tensor]) -> Extents:
+    """Returns the size for each label, and checks that the operands agree on it."""
     seen: dict[str, set[int | None]] = {}
     for term, tensor in zip(terms, tensors, strict=True):
         for label, size in zip(term, known_shape(tensor) or [None] * len(term), strict=True):
@@ -187,30 +207,31 @@ def _extents(terms: list[str], tensors: list[Tensor]) -> dict[str, int | None]:
         if len(found - {1, None}) > 1:
             shapes = " and ".join(str(known_shape(tensor)) for tensor in tensors)
             raise InvalidArgumentError(f"einsum: the sizes for {label!r} differ: {shapes}")
+    # A known size other than 1, if there is one. Failing that, an unknown size, and then 1.
     return {
         label: next(iter(found - {1, None} or found - {1} or found))
         for label, found in seen.items()
     }
 
 
-def _without_broadcast(term: str, x: Tensor, extents: dict[str, int | None]) -> tuple[str, Tensor]:
+def _without_broadcast(term: str, x: Tensor, extents: Extents) -> _Operand:
     """Drops the axes of size 1 that broadcast, which the kernel does not do by label."""
     shape = known_shape(x) or [None] * len(term)
     kept = [i for i, label in enumerate(term) if shape[i] != 1 or extents[label] == 1]
     if len(kept) == len(term):
-        return term, x
+        return _Operand(term, x)
     dims = sizes(x)
-    return "".join(term[i] for i in kept), reshaped(x, [dims[i] for i in kept])
+    return _Operand("".join(term[i] for i in kept), reshaped(x, [dims[i] for i in kept]))
 
 
-def _contraction_order(terms: list[str], output: str, extents: dict[str, int | None]) -> list[Any]:
-    """For each step, the positions of its operands. Its result goes last."""
+def _contraction_order(terms: list[str], output: str, extents: Extents) -> list[Any]:
+    """Returns, for each step, the positions of its operands. A step's result goes last."""
     if len(terms) <= 2:
         return [range(len(terms))]
-    stand_ins = [np.broadcast_to(0, [extents[label] or 64 for label in term]) for term in terms]
-    path = np.einsum_path(f"{','.join(terms)}->{output}", *stand_ins, optimize=("greedy", 2**62))[
-        0
-    ][1:]
+    shapes = [[extents[label] or _GUESSED_EXTENT for label in term] for term in terms]
+    stand_ins = [np.broadcast_to(0, shape) for shape in shapes]
+    path, _ = np.einsum_path(f"{','.join(terms)}->{output}", *stand_ins, optimize=("greedy", 2**62))
+    path = path[1:]  # It starts with the word "einsum_path".
     return path if all(len(step) <= 2 for step in path) else [(0, 1)] * (len(terms) - 1)
 
 

@@ -20,33 +20,43 @@ from teletensor._wire.errors import InvalidArgumentError, LinAlgError
 
 
 class EighResult(NamedTuple):
+    """The result of `eigh`. The eigenvectors are columns."""
+
     eigenvalues: Tensor
     eigenvectors: Tensor
 
 
 class EigResult(NamedTuple):
+    """The result of `eig`. The eigenvectors are columns."""
+
     eigenvalues: Tensor
     eigenvectors: Tensor
 
 
 class QRResult(NamedTuple):
+    """The result of `qr`."""
+
     Q: Tensor
     R: Tensor
 
 
 class SlogdetResult(NamedTuple):
+    """The result of `slogdet`."""
+
     sign: Tensor
     logabsdet: Tensor
 
 
 class SVDResult(NamedTuple):
+    """The result of `svd`."""
+
     U: Tensor
     S: Tensor
     Vh: Tensor
 
 
 def _matrices(name: str, x: Tensor, *, square: bool = False) -> tuple[Tensor, Dims]:
-    """`x` in a dtype that has kernels, and its shape."""
+    """Checks that `x` is matrices, and returns it in a dtype that has kernels, with its shape."""
     x = widened(inexact(name, as_tensor(x)))
     if x.ndim < 2:
         raise LinAlgError(f"{name}: needs a matrix or a stack of them, not shape {x.shape}")
@@ -56,29 +66,34 @@ def _matrices(name: str, x: Tensor, *, square: bool = False) -> tuple[Tensor, Di
     return x, shape
 
 
-def _finite(name: str, x: Tensor) -> Tensor:
-    """The iterative kernels return nonsense for other matrices, or take very long."""
+def _checked_finite(name: str, x: Tensor) -> Tensor:
+    """Returns `x`, or an error in its place if it has NaNs or infinities.
+
+    The iterative kernels return nonsense for such a matrix, or take very long.
+    """
     return require(
         x, elementwise.isfinite(x), f"{name}: the matrix has NaNs or infinities", LinAlgError
     )
 
 
-def _smaller(shape: Dims) -> int | None:
+def _shorter_side(shape: Dims) -> int | None:
     rows, columns = shape[-2:]
     return None if rows is None or columns is None else min(rows, columns)
 
 
 def _adjoint(x: Tensor) -> Tensor:
+    """Returns the conjugate transpose."""
     return matrix_transpose(elementwise.conj(x) if x.dtype._kind == "complex" else x)
 
 
 def _identities(x: Tensor, size: Any) -> Tensor:
+    """Makes an identity matrix for each matrix in the stack `x`."""
     return expanded(eye(size, dtype=x.dtype), [*sizes(x)[:-2], size, size])
 
 
 @composite
 def cholesky(x: Tensor, /, *, upper: bool = False) -> Tensor:
-    """The triangular factor of a Hermitian positive definite matrix."""
+    """Returns the triangular factor of a Hermitian positive definite matrix."""
     x, shape = _matrices("cholesky", x, square=True)
     x = _adjoint(x) if upper else x
     lower = op("Cholesky", x, shape=shape)
@@ -91,14 +106,14 @@ def cholesky(x: Tensor, /, *, upper: bool = False) -> Tensor:
 
 @composite
 def det(x: Tensor, /) -> Tensor:
-    """The determinant."""
+    """Returns the determinant of a square matrix."""
     x, shape = _matrices("det", x, square=True)
     return op("MatrixDeterminant", x, shape=shape[:-2])
 
 
 @composite
 def slogdet(x: Tensor, /) -> SlogdetResult:
-    """The determinant's sign, and the logarithm of its magnitude."""
+    """Returns the determinant's sign, and the logarithm of its magnitude."""
     x, shape = _matrices("slogdet", x, square=True)
     sign, size = ops("LogMatrixDeterminant", x, shapes=[shape[:-2]] * 2)
     return SlogdetResult(sign, elementwise.real(size))
@@ -106,14 +121,14 @@ def slogdet(x: Tensor, /) -> SlogdetResult:
 
 @composite
 def inv(x: Tensor, /) -> Tensor:
-    """The inverse."""
+    """Returns the inverse of a square matrix."""
     x, shape = _matrices("inv", x, square=True)
     return op("MatrixInverse", x, shape=shape)
 
 
 @composite
 def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
-    """The solution of `x1 @ result == x2`. A 1-D `x2` is one vector."""
+    """Solves `x1 @ result == x2`. A 1-D `x2` is one vector."""
     a, given = promoted("solve", x1, x2)
     a, left = _matrices("solve", a, square=True)
     b, right = _matrices("solve", with_axis(given, 1) if given.ndim == 1 else given)
@@ -126,11 +141,11 @@ def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
     return sliced(result, (..., 0)) if given.ndim == 1 else result
 
 
-def _hermitian(name: str, x: Tensor, vectors: bool) -> EighResult:
+def _hermitian_eigen(name: str, x: Tensor, vectors: bool) -> EighResult:
     x, shape = _matrices(name, x, square=True)
     values, basis = ops(
         "SelfAdjointEigV2",
-        _finite(name, x),
+        _checked_finite(name, x),
         shapes=[shape[:-1], shape if vectors else None],
         compute_v=vectors,
     )
@@ -139,71 +154,85 @@ def _hermitian(name: str, x: Tensor, vectors: bool) -> EighResult:
 
 @composite
 def eigh(x: Tensor, /) -> EighResult:
-    """The eigenvalues, ascending, and eigenvectors of a Hermitian matrix, from its lower half."""
-    return _hermitian("eigh", x, vectors=True)
+    """Returns the eigenvalues, ascending, and the eigenvectors of a Hermitian matrix.
+
+    Only its lower half is used.
+    """
+    return _hermitian_eigen("eigh", x, vectors=True)
 
 
 @composite
 def eigvalsh(x: Tensor, /) -> Tensor:
-    """The eigenvalues of a Hermitian matrix, ascending."""
-    return _hermitian("eigvalsh", x, vectors=False).eigenvalues
+    """Returns the eigenvalues of a Hermitian matrix, ascending."""
+    return _hermitian_eigen("eigvalsh", x, vectors=False).eigenvalues
 
 
-def _general(name: str, x: Tensor, vectors: bool) -> EigResult:
+def _general_eigen(name: str, x: Tensor, vectors: bool) -> EigResult:
     x, shape = _matrices(name, x, square=True)
     shapes = [shape[:-1], shape if vectors else None]
     return EigResult(
-        *ops("Eig", _finite(name, x), shapes=shapes, compute_v=vectors, Tout=complex_of(x.dtype))
+        *ops(
+            "Eig",
+            _checked_finite(name, x),
+            shapes=shapes,
+            compute_v=vectors,
+            Tout=complex_of(x.dtype),
+        )
     )
 
 
 @composite
 def eig(x: Tensor, /) -> EigResult:
-    """The eigenvalues and eigenvectors of a square matrix. They are always complex."""
-    return _general("eig", x, vectors=True)
+    """Returns the eigenvalues and eigenvectors of a square matrix. They are always complex."""
+    return _general_eigen("eig", x, vectors=True)
 
 
 @composite
 def eigvals(x: Tensor, /) -> Tensor:
-    """The eigenvalues of a square matrix. They are always complex."""
-    return _general("eigvals", x, vectors=False).eigenvalues
+    """Returns the eigenvalues of a square matrix. They are always complex."""
+    return _general_eigen("eigvals", x, vectors=False).eigenvalues
 
 
 @composite
 def qr(x: Tensor, /, mode: str = "reduced") -> QRResult:
-    """An orthonormal and an upper triangular factor. `mode` is "reduced" or "complete"."""
+    """Factors `x` into an orthonormal and an upper triangular matrix.
+
+    `mode` is "reduced" or "complete".
+    """
     if mode not in ("reduced", "complete"):
         raise InvalidArgumentError(f'qr: mode must be "reduced" or "complete", not {mode!r}')
     x, shape = _matrices("qr", x)
-    inner = shape[-2] if mode == "complete" else _smaller(shape)
+    inner = shape[-2] if mode == "complete" else _shorter_side(shape)
     shapes = [(*shape[:-1], inner), (*shape[:-2], inner, shape[-1])]
     return QRResult(*ops("Qr", x, shapes=shapes, full_matrices=mode == "complete"))
 
 
 @composite
 def svd(x: Tensor, /, full_matrices: bool = True) -> SVDResult:
-    """The singular value decomposition: `x == U @ diag(S) @ Vh`, with `S` descending."""
+    """Returns the singular value decomposition: `x == U @ diag(S) @ Vh`, with `S` descending."""
     x, shape = _matrices("svd", x)
     *batch, rows, columns = shape
-    inner = _smaller(shape)
-    widths = (rows, columns) if full_matrices else (inner, inner)
-    shapes = [(*batch, inner), (*batch, rows, widths[0]), (*batch, columns, widths[1])]
+    inner = _shorter_side(shape)
+    left_width, right_width = (rows, columns) if full_matrices else (inner, inner)
+    shapes = [(*batch, inner), (*batch, rows, left_width), (*batch, columns, right_width)]
     values, left, right = ops(
-        "Svd", _finite("svd", x), shapes=shapes, full_matrices=bool(full_matrices)
+        "Svd", _checked_finite("svd", x), shapes=shapes, full_matrices=bool(full_matrices)
     )
     return SVDResult(left, elementwise.real(values), _adjoint(right))
 
 
 @composite
 def svdvals(x: Tensor, /) -> Tensor:
-    """The singular values, descending."""
+    """Returns the singular values, descending."""
     x, shape = _matrices("svdvals", x)
-    shapes = [(*shape[:-2], _smaller(shape)), None, None]
-    return elementwise.real(ops("Svd", _finite("svdvals", x), shapes=shapes, compute_uv=False)[0])
+    shapes = [(*shape[:-2], _shorter_side(shape)), None, None]
+    return elementwise.real(
+        ops("Svd", _checked_finite("svdvals", x), shapes=shapes, compute_uv=False)[0]
+    )
 
 
 def _significant(x: Tensor, values: Tensor, rtol: Any) -> Tensor:
-    """Which singular values are above `rtol` times the largest."""
+    """Returns which singular values are above `rtol` times the largest."""
     if rtol is None:
         rtol = larger(*sizes(x)[-2:]) * finfo(values.dtype).eps
     if not isinstance(rtol, int | float):
@@ -214,14 +243,14 @@ def _significant(x: Tensor, values: Tensor, rtol: Any) -> Tensor:
 
 @composite
 def matrix_rank(x: Tensor, /, *, rtol: Any = None) -> Tensor:
-    """The number of singular values above `rtol` times the largest."""
+    """Returns the number of singular values above `rtol` times the largest."""
     x, _ = _matrices("matrix_rank", x)
     return reductions.count_nonzero(_significant(x, svdvals(x), rtol), axis=-1)
 
 
 @composite
 def pinv(x: Tensor, /, *, rtol: Any = None) -> Tensor:
-    """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
+    """Returns the pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
     x, _ = _matrices("pinv", x)
     left, values, right = svd(x, full_matrices=False)
     inverted = select(_significant(x, values, rtol), 1 / values, 0)
@@ -230,16 +259,17 @@ def pinv(x: Tensor, /, *, rtol: Any = None) -> Tensor:
 
 @composite
 def matrix_power(x: Tensor, n: int, /) -> Tensor:
-    """`x` multiplied by itself `n` times, or its inverse if `n` is negative."""
+    """Raises a square matrix to the power `n`. A negative power is one of its inverse."""
     x, power = as_tensor(x), integer("matrix_power", "n", n)
     _matrices("matrix_power", x, square=True)
     if power == 0:
         return _identities(x, x.shape[-1])
     x = inv(x) if power < 0 else x
     result = x
-    for bit in bin(abs(power))[3:]:
+    for bit in f"{abs(power):b}"[1:]:  # Repeated squaring. `x` itself stands for the leading bit.
         result = matmul(result, result)
-        result = matmul(result, x) if bit == "1" else result
+        if bit == "1":
+            result = matmul(result, x)
     return result
 
 

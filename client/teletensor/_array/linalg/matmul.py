@@ -4,7 +4,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from teletensor._array.pieces import summed
-from teletensor._array.rules.ops import beside, cast, constant, ints, known_shape, op, require
+from teletensor._array.rules.ops import cast, colocated, constant, ints, known_shape, op, require
 from teletensor._array.rules.promotion import check_numeric, operands, widened
 from teletensor._array.rules.shapes import broadcast, differ
 from teletensor._array.rules.sizes import broadcast_op, shape_vector
@@ -22,29 +22,27 @@ _IN_BLAS = {
 
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:
-    """The matrix product. A 1-D operand is a vector, and leading axes broadcast."""
-    if (
-        isinstance(x1, Tensor)
-        and isinstance(x2, Tensor)
-        and (product := _in_one_op(x1, x2)) is not None
-    ):
-        return product
+    """Returns the matrix product. A 1-D operand is a vector, and leading axes broadcast."""
+    if isinstance(x1, Tensor) and isinstance(x2, Tensor):
+        product = _in_one_op(x1, x2)
+        if product is not None:
+            return product
     (a, b), dtype = operands("matmul", x1, x2)
     check_numeric("matmul", dtype)
-    native = dtype._kind in ("float", "complex") or dtype in (dtypes.int32, dtypes.int64)
+    has_kernel = dtype._kind in ("float", "complex") or dtype in (dtypes.int32, dtypes.int64)
     left, right = known_shape(a), known_shape(b)
     if left == () or right == ():
         raise InvalidArgumentError(f"matmul: operands need at least one axis: {left} and {right}")
     shape = None if left is None or right is None else _product_shape(left, right)
     if shape == () and dtype._kind in ("float", "complex") and _are_long(left, right):
-        with beside("matmul", a, b):  # MatMul's error grows with the length, and Sum's does not.
+        with colocated("matmul", a, b):  # MatMul's error grows with the length, and Sum's does not.
             sum_of = partial(_sum_of_products, dtype)
             whole = None in (*(left or ()), *(right or ()))
             return cast(sum_of(a, b) if whole else summed(sum_of, a, b, over_rows=True), dtype)
-    if native and a.dtype is b.dtype and left and right and min(len(left), len(right)) >= 2:
+    if has_kernel and a.dtype is b.dtype and left and right and min(len(left), len(right)) >= 2:
         return _multiply(a, b)
-    with beside("matmul", a, b):
-        working = dtype if native else dtypes.int64  # It wraps around as the narrow type would.
+    with colocated("matmul", a, b):
+        working = dtype if has_kernel else dtypes.int64  # It wraps around as the narrow type would.
         a, b = cast(a, working), cast(b, working)
         if left is None or right is None:
             return cast(_with_unknown_rank(a, b), dtype)
@@ -62,6 +60,7 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
 
 
 def _in_one_op(a: Tensor, b: Tensor) -> Tensor | None:
+    """Multiplies with the worker's own op, or returns None if that cannot be used."""
     first, second = a._handle, b._handle
     left, right = first.shape, second.shape
     if not (left and right and first.dtype is second.dtype and first.dtype._code in _IN_BLAS):
@@ -79,6 +78,7 @@ def _are_long(left: Any, right: Any) -> bool:
 
 
 def _sum_of_products(dtype: DType, a: Tensor, b: Tensor) -> Tensor:
+    """Computes the dot product of two vectors as a multiplication and a sum."""
     if None in (known_shape(a) or ()) + (known_shape(b) or ()):  # Or a length of 1 would broadcast.
         same = shape_vector(a) == shape_vector(b)
         a = require(a, same, "matmul: the vectors' lengths differ")
@@ -88,7 +88,8 @@ def _sum_of_products(dtype: DType, a: Tensor, b: Tensor) -> Tensor:
 
 @lru_cache(maxsize=1024)
 def _product_shape(left: Dims, right: Dims) -> Dims:
-    if differ(left[-1], right[-2:][0]):
+    is_vector = len(right) == 1
+    if differ(left[-1], right[0] if is_vector else right[-2]):
         raise InvalidArgumentError(f"matmul: inner dimensions differ: {left} and {right}")
     try:
         batch = broadcast("matmul", left[:-2], right[:-2])
@@ -96,16 +97,18 @@ def _product_shape(left: Dims, right: Dims) -> Dims:
         raise InvalidArgumentError(
             f"matmul: leading dimensions do not broadcast: {left} and {right}"
         ) from None
-    return (*(batch or ()), *left[-2:-1], *right[1:][-1:])
+    rows, columns = left[-2:-1], () if is_vector else right[-1:]  # A vector adds no axis.
+    return (*(batch or ()), *rows, *columns)
 
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
+    """Multiplies operands of one dtype that both have two axes or more."""
     shape = _product_shape(known_shape(a), known_shape(b))
     return op("MatMul" if len(shape) == 2 else "BatchMatMulV2", a, b, shape=shape)
 
 
 def _with_unknown_rank(a: Tensor, b: Tensor) -> Tensor:
-    """Leaves it to the worker to find out which operands are vectors."""
+    """Multiplies operands of unknown rank. The worker finds out which of them are vectors."""
 
     def part(shape: Tensor, start: int, stop: int = 1 << 30) -> Tensor:
         if shape._handle.value is not None:

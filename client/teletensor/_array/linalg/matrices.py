@@ -9,7 +9,7 @@ from teletensor._array.linalg.contractions import paired_vectors
 from teletensor._array.linalg.factorisations import svdvals
 from teletensor._array.rearranging import moveaxis
 from teletensor._array.rules.conversion import as_tensor
-from teletensor._array.rules.ops import cast, composite, known_shape, op
+from teletensor._array.rules.ops import cast, composite, known_shape, known_size, op
 from teletensor._array.rules.promotion import for_statistics, inexact, promoted, real_of
 from teletensor._array.rules.shapes import Axes, differ, integer, integers, read_axes
 from teletensor._array.rules.sizes import moved, reshaped, sizes, with_axis
@@ -18,7 +18,7 @@ from teletensor._core.tensor import Tensor
 from teletensor._wire.errors import InvalidArgumentError
 
 
-def _matrix(name: str, x: Tensor) -> Tensor:
+def _checked_matrices(name: str, x: Tensor) -> Tensor:
     x = as_tensor(x)
     if x.ndim < 2:
         raise InvalidArgumentError(
@@ -29,8 +29,8 @@ def _matrix(name: str, x: Tensor) -> Tensor:
 
 @composite
 def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
-    """A copy of the diagonal of the last two axes, `offset` places above the main one."""
-    x, offset = _matrix("diagonal", x), integer("diagonal", "offset", offset)
+    """Returns a copy of the diagonal of the last two axes, `offset` places above the main one."""
+    x, offset = _checked_matrices("diagonal", x), integer("diagonal", "offset", offset)
     if offset:
         x = along(x, -1, offset) if offset > 0 else along(x, -2, -offset)
     *batch, rows, columns = known_shape(x) or ()
@@ -42,13 +42,15 @@ def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
 
 @composite
 def trace(x: Tensor, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
-    """The sum of a diagonal of the last two axes."""
-    return reductions.sum(diagonal(_matrix("trace", x), offset=offset), axis=-1, dtype=dtype)
+    """Returns the sum of a diagonal of the last two axes."""
+    return reductions.sum(
+        diagonal(_checked_matrices("trace", x), offset=offset), axis=-1, dtype=dtype
+    )
 
 
 @composite
 def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
-    """The matrix of products of two vectors' elements."""
+    """Returns the matrix of products of two vectors' elements."""
     a, b = promoted("outer", x1, x2)
     if (a.ndim, b.ndim) != (1, 1):
         raise InvalidArgumentError(
@@ -59,9 +61,9 @@ def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 @composite
 def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
-    """The cross products of 3-element vectors along `axis`."""
+    """Returns the cross products of 3-element vectors along `axis`."""
     pair = paired_vectors("cross", x1, x2, axis)
-    if differ(size := (known_shape(pair[0]) or ())[-1], 3):
+    if differ(size := known_size(pair[0], -1), 3):
         raise InvalidArgumentError(f"cross: the vectors must have 3 elements, not {size}")
     a, b = ([sliced(x, (..., i)) for i in range(3)] for x in pair)
     return moved(
@@ -73,7 +75,10 @@ def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
 def vector_norm(
     x: Tensor, /, *, axis: Axes | None = None, keepdims: bool = False, ord: float = 2
 ) -> Tensor:
-    """The `ord`-norm along `axis`, or of all elements. Order 0 counts those that are not zero."""
+    """Returns the `ord`-norm along `axis`, or of all elements.
+
+    Order 0 counts those that are not zero.
+    """
     x, wanted = for_statistics("vector_norm", as_tensor(x))
     if isinstance(ord, str):
         raise InvalidArgumentError(f"vector_norm: ord must be a number, not {ord!r}")
@@ -81,7 +86,7 @@ def vector_norm(
         read_axes("vector_norm", axis, x.ndim)
     size = x if ord == 2 and x.dtype._kind == "float" else abs(x)
     if ord == math.inf:
-        result = reductions.largest_size(size, axis, keepdims)
+        result = reductions.max_or_zero(size, axis, keepdims)
     elif ord == -math.inf:
         result = reductions.min(size, axis, keepdims=keepdims)
     elif ord == 0:
@@ -98,16 +103,20 @@ def vector_norm(
 
 @composite
 def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
-    """A norm of the last two axes. `ord` is "fro", "nuc", or plus or minus 1, 2 or infinity."""
-    x = inexact("matrix_norm", _matrix("matrix_norm", x))
+    """Returns a norm of the last two axes.
+
+    `ord` is "fro", "nuc", or plus or minus 1, 2 or infinity.
+    """
+    x = inexact("matrix_norm", _checked_matrices("matrix_norm", x))
     if ord == "fro":
         result = vector_norm(x, axis=(-2, -1))
     elif ord == "nuc":
         result = reductions.sum(svdvals(x), axis=-1)
     elif not isinstance(ord, str) and abs(ord) in (1, 2, math.inf):
-        parts = svdvals(x) if abs(ord) == 2 else reductions.sum(abs(x), -2 if abs(ord) == 1 else -1)
+        summed_axis = -2 if abs(ord) == 1 else -1
+        parts = svdvals(x) if abs(ord) == 2 else reductions.sum(abs(x), summed_axis)
         result = (
-            reductions.largest_size(parts, -1, False) if ord > 0 else reductions.min(parts, axis=-1)
+            reductions.max_or_zero(parts, -1, False) if ord > 0 else reductions.min(parts, axis=-1)
         )
     else:
         raise InvalidArgumentError(f"matrix_norm: {ord!r} is not the order of a matrix norm")
@@ -116,7 +125,7 @@ def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | str = "fro
 
 @composite
 def norm(x: Tensor, /, ord: Any = None, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
-    """NumPy's `norm`: a matrix norm over two axes, and otherwise a vector norm."""
+    """Returns a matrix norm over two axes, and otherwise a vector norm, as NumPy's `norm` does."""
     x = as_tensor(x)
     if ord is None:
         return vector_norm(x, axis=axis, keepdims=keepdims)

@@ -1,4 +1,9 @@
-"""How an elementwise function is made from a table of kernels."""
+"""Runs an elementwise function, given its entry in the table in `kernels.py`.
+
+The first call takes the general path, which promotes, casts and broadcasts. If that comes to a
+single op, its signature is cached, and later calls with the same dtype go straight to `dispatch`.
+That fast path is most of the client's time for `x + 1`, so it is written out with few calls.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from teletensor._array.rules.conversion import as_tensor
-from teletensor._array.rules.layouts import elementwise, follow, keeping_order
+from teletensor._array.rules.layouts import elementwise_rule, keeping_order, ordered_by
 from teletensor._array.rules.ops import (
-    beside,
     cast,
+    colocated,
     constant,
     context_of,
     known_shape,
@@ -37,17 +42,24 @@ _KIND_NAMES = {"int": "integer", "uint": "integer", "float": "real floating"}
 _new = object.__new__
 
 
-class _Function:
+class _Elementwise:
+    """An elementwise function: its kernels, and the signatures that it has cached."""
+
     def __init__(self, name: str, kernels: Kernels, *, floating: bool = False) -> None:
-        """With `floating`, integers and booleans become the default float first."""
+        """Takes the kernels by dtype.
+
+        With `floating`, integers and booleans become floats first.
+        """
         self.name = name
         self._floating = floating
         self._kernels = {key: kernel for keys, kernel in kernels.items() for key in keys.split()}
-        # What inputs of given dtypes and shapes need, where that is one op and no cast.
+        # The signature and the result's shape, by each input's dtype code and shape. They are
+        # kept only where the function is one op with no cast.
         self._plans: dict[tuple[Any, ...], tuple[Signature, tuple[Shape]]] = {}
-        self._signatures: dict[int, Signature] = {}  # The same, by the dtype's code alone.
+        self._signatures: dict[int, Signature] = {}  # By the dtype's code alone.
 
     def _run(self, inputs: list[Tensor], dtype: DType) -> Tensor:
+        """Casts `inputs` to `dtype` and queues its kernel. A single op is cached for next time."""
         if self._floating and dtype._kind in ("bool", "int", "uint"):
             dtype = context_of(*inputs).default_float
         kernel = self._kernels.get(dtype.name) or self._kernels.get(dtype._kind)
@@ -58,7 +70,7 @@ class _Function:
         shape = broadcast(self.name, *map(known_shape, inputs))
         cast_first = any(each.dtype is not dtype for each in inputs)
         if cast_first or not isinstance(kernel, str) or needs_tiling(inputs, shape):
-            with beside(self.name, *inputs):
+            with colocated(self.name, *inputs):
                 inputs = [cast(each, dtype) for each in inputs]
                 result = (
                     broadcast_op(kernel, *inputs) if isinstance(kernel, str) else kernel(*inputs)
@@ -72,27 +84,23 @@ class _Function:
         return op(kernel, *inputs, shape=shape)
 
 
-class Unary(_Function):
+class Unary(_Elementwise):
+    """An elementwise function of one operand."""
+
     def apply(self, x: Any) -> Tensor:
+        """Calls the function on a tensor, an array or a scalar."""
         if isinstance(x, Tensor):
             handle = x._handle
             if signature := self._signatures.get(handle.dtype._code):
                 result = _new(Tensor)
                 result._handle = dispatch(signature, (handle,), (handle.shape,))[0]
-                return follow(result, elementwise, x) if x._permuted else result
+                return ordered_by(result, elementwise_rule, x) if x._permuted else result
         x = as_tensor(x)
         return keeping_order(self._run([x], x.dtype), x)
 
 
-class Binary(_Function):
-    def apply(self, x1: Any, x2: Any) -> Tensor:
-        result: Tensor = self.operator(x1, x2) if isinstance(x1, Tensor) else NotImplemented
-        if result is NotImplemented and isinstance(x2, Tensor):
-            result = self.reflected(x2, x1)
-        return self._general(x1, x2) if result is NotImplemented else result
-
-    def _general(self, x1: Any, x2: Any) -> Tensor:
-        return keeping_order(self._run(*operands(self.name, x1, x2)), x1, x2)
+class Binary(_Elementwise):
+    """An elementwise function of two operands. `operator` and `reflected` are Tensor's methods."""
 
     def __init__(self, name: str, kernels: Kernels, *, floating: bool = False) -> None:
         super().__init__(name, kernels, floating=floating)
@@ -100,7 +108,19 @@ class Binary(_Function):
         self.operator = self._make_operator(swap=False)
         self.reflected = self._make_operator(swap=True)
 
+    def apply(self, x1: Any, x2: Any) -> Tensor:
+        """Calls the function on tensors, arrays or scalars."""
+        result: Tensor = self.operator(x1, x2) if isinstance(x1, Tensor) else NotImplemented
+        if result is NotImplemented and isinstance(x2, Tensor):
+            result = self.reflected(x2, x1)
+        return self._general(x1, x2) if result is NotImplemented else result
+
+    def _general(self, x1: Any, x2: Any) -> Tensor:
+        """Handles any operands, including those that need a conversion or a cast."""
+        return keeping_order(self._run(*operands(self.name, x1, x2)), x1, x2)
+
     def _make_operator(self, *, swap: bool) -> Callable[[Tensor, Any], Any]:
+        """Builds a method such as `__add__`, or with `swap` its reflection, `__radd__`."""
         plans, signatures, general = self._plans, self._signatures, self._general
 
         def operator(self: Tensor, other: Any) -> Any:
@@ -129,14 +149,17 @@ class Binary(_Function):
                 if signature is not None:
                     result = _new(Tensor)
                     result._handle = dispatch(signature, (first, second), shapes)[0]
-                    return follow(result, elementwise, self, other) if permuted else result
+                    return ordered_by(result, elementwise_rule, self, other) if permuted else result
             return general(other, self) if swap else general(self, other)
 
         return operator
 
 
 def through(dtype: DType, name: str, *, back: bool = True) -> Kernel:
-    """The op `name` in a dtype that it has a kernel for. `back` casts the result back."""
+    """Makes a kernel that runs the op `name` in `dtype`, for a dtype that the op does not take.
+
+    With `back`, the result is cast back to the dtype of the inputs.
+    """
 
     def kernel(*inputs: Tensor) -> Tensor:
         result = broadcast_op(name, *(cast(each, dtype) for each in inputs))
@@ -146,11 +169,16 @@ def through(dtype: DType, name: str, *, back: bool = True) -> Kernel:
 
 
 def unchanged(x: Tensor) -> Tensor:
+    """Returns a new tensor with the value of `x`. It is the kernel of `floor` for integers, say."""
     return op("Identity", x, shape=known_shape(x))
 
 
 def select(condition: Tensor, x1: Any, x2: Any) -> Tensor:
-    """`where`, for two tensors of one dtype, or a tensor and a Python number."""
+    """Picks `x1` where `condition` is true, and `x2` elsewhere.
+
+    Unlike `where`, it does not promote: it takes two tensors of one dtype, or a tensor and a
+    number.
+    """
     x1 = x1 if isinstance(x1, Tensor) else constant(x1, x2.dtype)
     x2 = x2 if isinstance(x2, Tensor) else constant(x2, x1.dtype)
     return broadcast_op("SelectV2", condition, x1, x2)

@@ -9,7 +9,7 @@ import numpy as np
 
 from teletensor._array.rules.broadcasting import Binary, select
 from teletensor._array.rules.layouts import keeping_order
-from teletensor._array.rules.ops import beside
+from teletensor._array.rules.ops import colocated
 from teletensor._array.rules.promotion import operands
 from teletensor._core.convert import leaf_types, to_array
 from teletensor._core.tensor import Tensor
@@ -18,30 +18,39 @@ from teletensor._wire.dtypes import DType
 
 
 class Comparison(Binary):
+    """An elementwise comparison, which is exact for integers of any two dtypes."""
+
     def _general(self, x1: Any, x2: Any) -> Tensor:
         (a, b), dtype = comparable(self.name, x1, x2)
-        if not differ_in_sign(a, b):
+        if not lack_common_integer(a, b):
             return keeping_order(self._run([a, b], dtype), x1, x2)
         # A negative number is below every unsigned one, and the rest fit in `uint64`.
-        signed, stand_ins = (a, (-1, 0)) if a.dtype._kind == "int" else (b, (0, -1))
-        with beside(self.name, a, b):
-            if_negative = bool(getattr(np, self.name)(*stand_ins))
+        signed, example = (a, (-1, 0)) if a.dtype._kind == "int" else (b, (0, -1))
+        with colocated(self.name, a, b):
+            if_negative = bool(getattr(np, self.name)(*example))
             result = select(signed < 0, if_negative, self._run([a, b], dtypes.uint64))
         return keeping_order(result, x1, x2)
 
 
-def differ_in_sign(a: Tensor, b: Tensor) -> bool:
-    """Whether they are integers that no integer dtype holds both of."""
+def lack_common_integer(a: Tensor, b: Tensor) -> bool:
+    """Returns whether one is `uint64` and the other signed, so that no integer dtype holds both."""
     kinds = {a.dtype._kind, b.dtype._kind}
     return kinds == {"int", "uint"} and dtypes.uint64 in (a.dtype, b.dtype)
 
 
 def comparable(name: str, x1: Any, x2: Any) -> tuple[list[Tensor], DType]:
-    """As `operands`, but a number keeps its value, even if the other's dtype cannot hold it."""
-    return operands(name, _exact(x1, x2), _exact(x2, x1))
+    """Converts two operands as `operands` does, but for a comparison.
+
+    A number that the other operand's dtype cannot hold is no error here, and compares correctly.
+    """
+    return operands(name, _without_rounding(x1, x2), _without_rounding(x2, x1))
 
 
-def _exact(value: Any, other: Any) -> Any:
+def _without_rounding(value: Any, other: Any) -> Any:
+    """Returns a stand-in for `value` that compares correctly with `other`, an integer tensor.
+
+    An integer outside the range of `other` becomes an infinity.
+    """
     if not (isinstance(other, Tensor) and other.dtype._kind in ("int", "uint")):
         return value
     if type(value) is float:

@@ -1,6 +1,6 @@
-"""Elementwise kernels that TensorFlow lacks, or gets wrong at the edges.
+"""Elementwise kernels made of several ops, where TensorFlow has none or gets edge cases wrong.
 
-Each takes tensors of one dtype that it is meant for.
+Each takes tensors of a single dtype, which is one that `kernels.py` lists it for.
 """
 
 import math
@@ -17,43 +17,52 @@ _BITS = {2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
 
 
 def bits(x: Tensor) -> Tensor:
-    """A float's bits, as a signed integer."""
+    """Reinterprets a float's bits as a signed integer."""
     return op("Bitcast", x, shape=known_shape(x), type=_BITS[x.dtype.itemsize])
 
 
 def real_part(x: Tensor) -> Tensor:
+    """Returns the real part of a complex tensor."""
     return broadcast_op("Real", x, Tout=real_of(x.dtype))
 
 
 def imaginary_part(x: Tensor) -> Tensor:
+    """Returns the imaginary part of a complex tensor."""
     return broadcast_op("Imag", x, Tout=real_of(x.dtype))
 
 
 def magnitude(x: Tensor) -> Tensor:
+    """Returns the absolute value of a complex tensor."""
     return broadcast_op("ComplexAbs", x, Tout=real_of(x.dtype))
 
 
 def make_complex(real: Tensor, imaginary: Tensor) -> Tensor:
+    """Makes a complex tensor of two real ones."""
     return broadcast_op("Complex", real, imaginary, Tout=complex_of(real.dtype))
 
 
 def by_parts(name: str, combine: Callable[[Tensor, Tensor], Tensor] = make_complex) -> Kernel:
+    """Makes a kernel that runs the op `name` on the real and imaginary parts, and combines them."""
     return lambda x: combine(
         broadcast_op(name, real_part(x)), broadcast_op(name, imaginary_part(x))
     )
 
 
 def everywhere(value: bool) -> Kernel:
+    """Makes a kernel whose answer is `value` for every element."""
     return lambda x: op("Fill", shape_vector(x), constant(value, dtypes.bool), shape=known_shape(x))
 
 
 def shift(name: str) -> Kernel:
-    # TensorFlow shifts by at most one bit less than the width.
+    """Makes a kernel of the shift op `name` that gives 0 for a shift by the whole width or more.
+
+    TensorFlow shifts by at most one bit less than the width.
+    """
     return lambda x, count: select(count < 8 * x.dtype.itemsize, broadcast_op(name, x, count), 0)
 
 
 def complex_log(x: Tensor) -> Tensor:
-    # The kernel squares the parts, and gives NaN where that overflows.
+    """Computes `log`. TensorFlow's kernel squares the parts, and gives NaN if that overflows."""
     direct, size = broadcast_op("Log", x), broadcast_op("Log", magnitude(x))
     return select(
         abs(size) < 1,
@@ -63,10 +72,11 @@ def complex_log(x: Tensor) -> Tensor:
 
 
 def logarithm(base: float) -> Kernel:
+    """Makes the kernel of the logarithm to `base`."""
+
     def kernel(x: Tensor) -> Tensor:
-        if (
-            x.dtype._kind == "complex"
-        ):  # Complex division would mix an infinite part into the other.
+        if x.dtype._kind == "complex":
+            # Complex division would mix an infinite part into the other.
             natural = complex_log(x)
             scale = math.log(base)
             return make_complex(real_part(natural) / scale, imaginary_part(natural) / scale)
@@ -80,44 +90,54 @@ def logarithm(base: float) -> Kernel:
 
 
 def complex_log1p(x: Tensor) -> Tensor:
-    # The kernel mishandles infinities, and is needed only near 0.
+    """Computes `log1p`. TensorFlow's kernel mishandles infinities, so it is used only near 0."""
     return select(magnitude(x) < 0.5, broadcast_op("Log1p", x), complex_log(x + 1))
 
 
 def complex_expm1(x: Tensor) -> Tensor:
+    """Computes `expm1`, with TensorFlow's kernel only near 0, where `exp(x) - 1` loses digits."""
     near = broadcast_op("Expm1", x) + 0  # The standard has no negative zero here.
     return select(magnitude(x) < 0.5, near, broadcast_op("Exp", x) - 1)
 
 
 def float_remainder(x: Tensor, y: Tensor) -> Tensor:
+    """Computes `x % y`, in which even a zero has the sign of `y`."""
     result = broadcast_op("FloorMod", x, y)
     return select(result == 0, select(y < 0, constant(-0.0, x.dtype), 0), result)
 
 
 def float_floor_divide(x: Tensor, y: Tensor) -> Tensor:
-    """The kernel rounds the quotient first, so that 1 // 0.1 would not agree with 1 % 0.1."""
+    """Computes `x // y` so that it agrees with `x % y`.
+
+    TensorFlow's kernel rounds the quotient first, and so gives 10 for `1 // 0.1`.
+    """
     rough = broadcast_op("FloorDiv", x, y)
     exact = broadcast_op("Round", (x - broadcast_op("FloorMod", x, y)) / y)
     return select(broadcast_op("IsFinite", exact) & (exact != rough), exact, rough)
 
 
 def sign_bit(x: Tensor) -> Tensor:
+    """Returns whether a float's sign bit is set."""
     return bits(x) < 0
 
 
 def copy_sign(x: Tensor, sign: Tensor) -> Tensor:
+    """Returns the magnitude of `x` with the sign of `sign`."""
     return select(sign_bit(x) != sign_bit(sign), -x, x)
 
 
 def truncate(x: Tensor) -> Tensor:
+    """Rounds floats towards zero."""
     return select(x < 0, broadcast_op("Ceil", x), broadcast_op("Floor", x))
 
 
 def hypotenuse(x: Tensor, y: Tensor) -> Tensor:
+    """Computes `hypot` as a complex number's magnitude, which does not overflow on the way."""
     return cast(magnitude(make_complex(widened(x), widened(y))), x.dtype)
 
 
 def log_add_exp(x: Tensor, y: Tensor) -> Tensor:
+    """Computes `log(exp(x) + exp(y))` from the larger of the two, so that nothing overflows."""
     first = x >= y
     larger, smaller = select(first, x, y), select(first, y, x)
     gap = select(broadcast_op("IsInf", x) & (x == y), 0, smaller - larger)
@@ -125,12 +145,13 @@ def log_add_exp(x: Tensor, y: Tensor) -> Tensor:
 
 
 def unit_direction(x: Tensor) -> Tensor:
+    """Computes `sign` of a complex tensor: `x / abs(x)`, or 0."""
     size = magnitude(x)
     return select(size == 0, 0, make_complex(real_part(x) / size, imaginary_part(x) / size))
 
 
 def next_half(x: Tensor, towards: Tensor) -> Tensor:
-    """`nextafter` for 16-bit floats, by stepping their bits."""
+    """Computes `nextafter` for 16-bit floats, by stepping their bits."""
     stepped = bits(x) + select((x < towards) == (x > 0), constant(1, dtypes.int16), -1)
     stepped = select(x == 0, (bits(towards) & -0x8000) | 1, stepped)
     result = op("Bitcast", stepped, shape=known_shape(stepped), type=x.dtype)
@@ -138,10 +159,11 @@ def next_half(x: Tensor, towards: Tensor) -> Tensor:
 
 
 def at_full_size(name: str, *inputs: Tensor) -> Tensor:
-    """For an op that does not broadcast."""
+    """Queues an elementwise op that cannot broadcast, by broadcasting its inputs first."""
     dims = common_sizes(name, inputs)
     return broadcast_op(name, *(expanded(each, dims) for each in inputs))
 
 
 def as_truth(name: str) -> Kernel:
+    """Makes a kernel that casts numbers to booleans, and runs the logical op `name` on those."""
     return lambda *inputs: broadcast_op(name, *(cast(each, dtypes.bool) for each in inputs))

@@ -1,4 +1,4 @@
-"""Making tensors of the program's data."""
+"""Converts the program's data to tensors, and tensors to another dtype or device."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,10 +17,15 @@ from teletensor._wire.errors import CopyNeededError, InvalidArgumentError, Inval
 
 
 def target_device(device: Device | str | None) -> Device:
-    """Where a new tensor goes."""
+    """Returns the device for a new tensor: the one given, else the scope's, else the default."""
     if device is None:
         device = current_scope().device
     return default_context().default_device if device is None else resolve(device)
+
+
+def compute_device(device: Device) -> Device:
+    """Returns `device` if it runs ops. For the host, which does not, it returns the default one."""
+    return device if device._runs_ops else device._context.default_device
 
 
 def asarray(
@@ -30,7 +35,7 @@ def asarray(
     *,
     copy: bool | None = None,
 ) -> Tensor:
-    """A tensor with a snapshot of `data`: a scalar, nested lists, a NumPy array or a tensor.
+    """Makes a tensor with a snapshot of `data`: a scalar, nested lists, a NumPy array or a tensor.
 
     Python floats become the context's `default_float` and ints become `int64`; NumPy arrays keep
     their dtype. Data over 1 MiB is sent before this returns, and anything smaller afterwards.
@@ -52,11 +57,12 @@ def asarray(
 
 
 def as_tensor(x: Any) -> Tensor:
+    """Returns `x` if it is a tensor, and otherwise uploads it with `asarray`."""
     return x if isinstance(x, Tensor) else asarray(x)
 
 
 def converted(name: str, x: Tensor, dtype: DType | None, device: Device | str | None) -> Tensor:
-    """`x` with this dtype and on this device. It is `x` itself if nothing changes."""
+    """Returns `x` with this dtype and on this device. It is `x` itself if nothing changes."""
     given, target = x, x.device if device is None else resolve(device, x.device._context)
     if dtype is not None and dtype is not x.dtype:
         if {"string", "opaque"} & {dtype._kind, x.dtype._kind}:
@@ -69,7 +75,7 @@ def converted(name: str, x: Tensor, dtype: DType | None, device: Device | str | 
 
 
 def _stack(data: Any, dtype: DType | None, device: Device | str | None) -> Tensor:
-    """Nested lists with tensors in them, joined on the worker."""
+    """Joins nested lists that have tensors in them into one tensor, on the worker."""
     items = leaves(data)
     tensors, common = operands("asarray", *items)
     anchor = next(item for item in items if isinstance(item, Tensor))
@@ -80,6 +86,7 @@ def _stack(data: Any, dtype: DType | None, device: Device | str | None) -> Tenso
 
 
 def _pack(part: Any, tensors: Iterator[Tensor]) -> Tensor:
+    """Stacks `tensors`, which stand for the leaves of `part`, as the lists of `part` are nested."""
     if not isinstance(part, list | tuple):
         return next(tensors)
     rows = [_pack(each, tensors) for each in part]

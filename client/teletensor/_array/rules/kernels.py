@@ -1,4 +1,9 @@
-"""The kernel of each elementwise function, by dtype."""
+"""The table of elementwise functions, with the kernel of each for each dtype.
+
+A key lists kinds of dtype or names of dtypes, and a name wins over a kind. A value is the name of
+one of TensorFlow's ops, or a function that queues several. A dtype with no key is refused. The
+public functions that call these entries are in `elementwise.py`.
+"""
 
 import operator
 
@@ -17,14 +22,17 @@ HALF = "float16 bfloat16"
 
 
 def _ordering(name: str) -> Kernels:
+    """Returns the kernels of an ordering comparison, whose op does not take booleans."""
     return {REAL: name, "bool": through(dtypes.uint8, name, back=False)}
 
 
 def _floating(name: str, kernel: Kernel) -> Unary:
+    """Makes a function with one kernel for all floats. Integers become the default float."""
     return Unary(name, {INEXACT: kernel}, floating=True)
 
 
 def _logical(name: str) -> Kernels:
+    """Returns the kernels of a logical op, for which any number but zero is true."""
     return {"bool": name, NUMBER: composed.as_truth(name)}
 
 

@@ -1,4 +1,8 @@
-"""Queuing ops whose result shapes the client has worked out."""
+"""Queues TensorFlow's ops, for a caller that has worked out the shapes of their results.
+
+`op` is the usual way. Here and in the other rules, a function that checks something takes the
+public function's `name` first, so that an error can begin with it.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -31,6 +35,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def signature_of(
     name: str, codes: InputCodes, attrs: tuple[tuple[str, Any], ...] = ()
 ) -> Signature:
+    """Returns the signature of the op `name`, for these input dtype codes and attrs."""
     definition = current_catalog()[name]
     given = tuple((key, read_attr(name, definition.attrs[key], value)) for key, value in attrs)
     return bind(definition, codes, given)
@@ -43,7 +48,11 @@ def ops(
     device: Device | str | None = None,
     **attrs: Any,
 ) -> list[Tensor]:
-    """Queues an op. A list input is given as a list, and a list attr as a tuple."""
+    """Queues the op `name`, and returns its results, for which the caller gives the `shapes`.
+
+    A list input is given as a list, and a list attr as a tuple. Attrs that follow from the inputs,
+    such as `T`, may be left out.
+    """
     handles: list[Handle] = []
     codes: list[int | tuple[int, ...]] = []
     for each in inputs:
@@ -58,23 +67,29 @@ def ops(
 
 
 def op(name: str, *inputs: Input, shape: Shape, **attrs: Any) -> Tensor:
+    """Queues the op `name`, as `ops` does, and returns its only result."""
     return ops(name, *inputs, shapes=(shape,), **attrs)[0]
 
 
 def op_on(x: Tensor, name: str, operand: Tensor, shape: Shape) -> Tensor:
-    """`op`, in fewer steps, for a tensor and its sizes or axes."""
+    """Queues an op that takes a tensor and its sizes or axes. It is a quicker form of `op`."""
     first, second = x._handle, operand._handle
     signature = signature_of(name, (first.dtype._code, second.dtype._code))
     return wrap(dispatch(signature, (first, second), (shape,))[0])
 
 
 def known_shape(x: Tensor) -> Shape:
-    """As much of the shape as the client knows without asking."""
+    """Returns as much of the shape as the client knows. Unlike `x.shape`, it never waits."""
     return x._handle.shape
 
 
+def known_size(x: Tensor, axis: int) -> int | None:
+    """Returns the size of an axis, or None if it is unknown. The rank must be known."""
+    return (x._handle.shape or ())[axis]
+
+
 def constant(value: Any, dtype: DType) -> Tensor:
-    """An operand with no device. It must not be returned to the program."""
+    """Makes a constant for an op to take. It has no device, so do not return it to the program."""
     return wrap(literal(np.array(value, dtype.dtype), dtype))
 
 
@@ -87,7 +102,7 @@ def _ints(values: Any) -> Constant:
 
 
 def ints(values: int | Sequence[int]) -> Tensor:
-    """Axes, sizes or indices as an operand."""
+    """Makes an int64 constant of axes, sizes or indices."""
     return wrap(_ints(values if isinstance(values, int) else tuple(values)))
 
 
@@ -97,12 +112,15 @@ def _axis(axis: int) -> Constant:
 
 
 def axis_operand(axis: int) -> Tensor:
-    """For a gather. A worker must check an int64 axis, which would keep the op from being fused."""
+    """Makes an int32 constant of an axis, for a gather or a concatenation.
+
+    A worker must check a gather's int64 axis, which would keep the op from being fused.
+    """
     return wrap(_axis(axis))
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    """`x` itself, if it has that dtype."""
+    """Casts `x` to `dtype`, or returns `x` itself if it has that dtype."""
     handle = x._handle
     if handle.dtype is dtype:
         return x
@@ -114,14 +132,18 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 
 def context_of(*operands: Any) -> Backend:
+    """Returns the context of the first operand that is on a device, or else the default one."""
     for each in operands:
         if isinstance(each, Tensor) and each._handle.device is not None:
             return each._handle.device._context
     return default_context()
 
 
-def beside(name: str, *tensors: Tensor) -> AbstractContextManager[None]:
-    """Keeps the steps of one function on the device where a single op on `tensors` would run."""
+def colocated(name: str, *tensors: Tensor) -> AbstractContextManager[None]:
+    """Returns a scope for the device where a single op on `tensors` would run.
+
+    It keeps all the steps of a function there, including those whose inputs are only constants.
+    """
     handles, wanted = [each._handle for each in tensors], current_scope().device
     home = handles[0].device if handles and wanted is None else None
     for handle in handles:
@@ -132,9 +154,11 @@ def beside(name: str, *tensors: Tensor) -> AbstractContextManager[None]:
 
 
 def composite(function: Function) -> Function:
-    """For a public function of several steps: runs them `beside` its tensor arguments.
+    """Decorates a public function that queues several ops, so that it acts as one op does.
 
-    Its results are plain tensors, whatever views or arguments the steps ended on, but for `out`.
+    Its steps are `colocated` with its tensor arguments. Its results are new plain tensors, even if
+    the steps ended on a view, a constant or an argument; only `out` is returned as it is. If
+    `layouts.RULES` has the function's name, the result gets NumPy's memory order.
     """
     name = function.__name__
     rule = layouts.RULES.get(name)
@@ -147,7 +171,7 @@ def composite(function: Function) -> Function:
                 tensors.append(each)
             elif isinstance(each, list | tuple):
                 tensors += [item for item in each if isinstance(item, Tensor)]
-        with beside(name, *tensors):
+        with colocated(name, *tensors):
             result = function(*args, **kwargs)
             if kwargs and result is kwargs.get("out"):
                 return result
@@ -155,13 +179,14 @@ def composite(function: Function) -> Function:
                 return map_leaves(_detached, result)
             result = _detached(result)
         if rule is not None and any(each._permuted for each in tensors):
-            return layouts.follow(result, rule, *args, **kwargs)
+            return layouts.ordered_by(result, rule, *args, **kwargs)
         return result
 
     return run  # type: ignore[return-value]
 
 
 def _detached(x: Tensor) -> Tensor:
+    """Returns a plain tensor on a device, with the value that `x` has now."""
     if x._handle.device is None:
         return op("Identity", x, shape=known_shape(x))
     return wrap(x._handle)
@@ -173,7 +198,11 @@ def require(
     message: str,
     error: type[InvalidArgumentError] = InvalidArgumentError,
 ) -> Tensor:
-    """`x`, or an error in its place unless all of `condition` holds. This does not wait."""
+    """Returns `x`, or an error in its place unless all of `condition` holds.
+
+    The worker makes the check, so this does not wait, and the error is raised when the value is
+    needed.
+    """
     good, bad = (constant(value, dtypes.float32) for value in (0, np.nan))
     flags = op("SelectV2", condition, good, bad, shape=known_shape(condition))
     text = f"{CHECK_PREFIX}{error.__name__}: {message}"

@@ -1,4 +1,4 @@
-"""Which dtype operands meet in, and what Python and NumPy values become."""
+"""Picks the dtype that operands are promoted to, and converts Python and NumPy values to it."""
 
 import math
 from functools import cache
@@ -28,6 +28,7 @@ OPERAND_TYPES = (
     bytes,
 )
 
+_REAL_KINDS = ("bool", "int", "uint", "float")
 _MAX_SCALARS = 4096
 _scalars: dict[tuple[type, Any, int], Handle] = {}
 
@@ -45,7 +46,10 @@ def _promote(first: DType, second: DType) -> DType | None:
 
 
 def promote(name: str, first: DType, *others: DType) -> DType:
-    """As NumPy does, which agrees with the Array API standard wherever that has a rule."""
+    """Returns the common dtype of several, or raises an error that names the function `name`.
+
+    It follows NumPy, which agrees with the Array API standard wherever that has a rule.
+    """
     for other in others:
         promoted = _promote(first, other)
         if promoted is None:
@@ -55,32 +59,35 @@ def promote(name: str, first: DType, *others: DType) -> DType:
 
 
 def complex_of(dtype: DType) -> DType:
+    """Returns the narrowest complex dtype that holds a floating `dtype`."""
     return dtypes.complex128 if dtype in (dtypes.float64, dtypes.complex128) else dtypes.complex64
 
 
 def real_of(dtype: DType) -> DType:
+    """Returns the dtype of a complex dtype's parts. Any other is returned as it is."""
     return {"complex64": dtypes.float32, "complex128": dtypes.float64}.get(dtype.name, dtype)
 
 
 def check_numeric(name: str, dtype: DType, *, real: bool = False) -> None:
-    if dtype._kind not in ("bool", "int", "uint", "float", "float" if real else "complex"):
+    """Raises an error unless `dtype` is boolean or a number. With `real`, complex is refused."""
+    if dtype._kind not in (_REAL_KINDS if real else dtypes.NUMERIC_KINDS):
         wanted = "real" if real else "numeric"
         raise InvalidTypeError(f"{name}: the dtype must be {wanted}, not {dtype}")
 
 
 def inexact(name: str, x: Tensor, *, real: bool = False) -> Tensor:
-    """`x`, with integers and booleans as the default float."""
+    """Returns `x` as a real or complex float. Integers and booleans become the default float."""
     check_numeric(name, x.dtype, real=real)
     return x if x.dtype._kind in ("float", "complex") else cast(x, context_of(x).default_float)
 
 
 def widened(x: Tensor) -> Tensor:
-    """`x`, with 16-bit floats as float32. They lack kernels, or sum too coarsely."""
+    """Casts 16-bit floats to `float32`, since they lack kernels or sum too coarsely."""
     return cast(x, dtypes.float32) if x.dtype._kind == "float" and x.dtype.itemsize < 4 else x
 
 
 def for_statistics(name: str, x: Tensor, *, real: bool = False) -> tuple[Tensor, DType]:
-    """`x` in a float that holds it exactly, as far as one can, and the dtype of the result.
+    """Returns `x` in a float that holds it exactly, as far as one can, and the result's dtype.
 
     In `float32`, 1700000000 and 1700000010 are the same number.
     """
@@ -93,7 +100,7 @@ def for_statistics(name: str, x: Tensor, *, real: bool = False) -> tuple[Tensor,
 
 
 def promoted(name: str, *values: Any) -> list[Tensor]:
-    """`values` as tensors of one dtype."""
+    """Converts `values` to tensors, and casts them to their common dtype."""
     if values and all(isinstance(x, Tensor) and x.dtype is values[0].dtype for x in values):
         return list(values)
     tensors, dtype = operands(name, *values)
@@ -101,7 +108,7 @@ def promoted(name: str, *values: Any) -> list[Tensor]:
 
 
 def with_scalar(name: str, dtype: DType, value: Any, default_float: DType) -> DType:
-    """The dtype that a tensor of `dtype` and a Python or NumPy scalar meet in."""
+    """Returns the common dtype of a tensor of `dtype` and a Python or NumPy scalar."""
     if isinstance(value, np.generic):
         own = as_dtype(value.dtype)
         return dtype if fits(own._kind, dtype) else promote(name, dtype, own)
@@ -113,13 +120,14 @@ def with_scalar(name: str, dtype: DType, value: Any, default_float: DType) -> DT
 
 
 def is_scalar(value: Any) -> bool:
+    """Returns whether `value` is a Python or NumPy scalar other than a string. No tensor is."""
     return isinstance(value, int | float | complex | np.generic) and not isinstance(
         value, str | bytes
     )
 
 
 def cached_scalar(value: Any, dtype: DType) -> Handle | None:
-    """The constant for a Python number that `dtype` can take as it is, or None."""
+    """Returns the constant for a Python number, or None if `dtype` cannot take it as it is."""
     # 0.0 and -0.0 are one key, so the negative one goes by another.
     negative_zero = type(value) is float and not value and math.copysign(1, value) < 0
     key = (type(value), "-0" if negative_zero else value, dtype._code)
@@ -136,14 +144,14 @@ def cached_scalar(value: Any, dtype: DType) -> Handle | None:
 
 
 def scalar_operand(value: Any, dtype: DType) -> Handle | None:
-    """The same for any value. A NumPy scalar counts as the Python number that it holds."""
+    """Returns `cached_scalar` of a Python or NumPy number, and None for any other value."""
     if isinstance(value, np.number):
         value = value.item()
     return cached_scalar(value, dtype) if type(value) in PYTHON_KINDS else None
 
 
 def operands(name: str, *values: Any) -> tuple[list[Tensor], DType]:
-    """`values` as tensors, and the dtype that they meet in. They are not cast to it."""
+    """Converts `values` to tensors, and returns them with their common dtype, without casting."""
     if all(isinstance(value, Tensor) for value in values):
         return list(values), promote(name, *(value.dtype for value in values))
     default_float = context_of(*values).default_float

@@ -1,4 +1,9 @@
-"""Shape rules. They accept unknown dimensions and unknown rank, and never wait."""
+"""Works out shapes, and checks arguments that are shapes, axes or counts.
+
+In a shape, None is an unknown dimension, and a shape of None has an unknown rank. Every function
+here accepts both, and refuses only what is known to be wrong. In errors, `name` is the public
+function and `what` is its argument.
+"""
 
 import operator
 from collections.abc import Iterable
@@ -21,6 +26,7 @@ _ONLY_INT = frozenset([int])
 
 @lru_cache(maxsize=4096)
 def broadcast(name: str, *shapes: Shape) -> Shape:
+    """Returns the shape that `shapes` broadcast to, or raises an error if they cannot."""
     known = [shape for shape in shapes if shape is not None]
     result: list[int | None] = []
     for dims in zip_longest(*map(reversed, known), fillvalue=1):
@@ -28,35 +34,39 @@ def broadcast(name: str, *shapes: Shape) -> Shape:
         if len(sizes) > 1:
             listed = " and ".join(map(str, known))
             raise InvalidArgumentError(f"{name}: shapes do not broadcast: {listed}")
-        result.append(sizes.pop() if sizes else None if None in dims else 1)
+        if sizes:
+            result.append(sizes.pop())
+        else:
+            result.append(None if None in dims else 1)
     return tuple(reversed(result)) if len(known) == len(shapes) else None
 
 
 def is_vague(shape: Shape) -> bool:
-    """Whether the rank or a dimension is unknown."""
+    """Returns whether the rank or a dimension is unknown."""
     return shape is None or None in shape
 
 
 def differ(first: int | None, second: int | None) -> bool:
-    """Whether two dimensions are known to differ."""
+    """Returns whether two dimensions are known to differ."""
     return first is not None and second is not None and first != second
 
 
 def incompatible(first: Shape, second: Shape) -> bool:
-    """Whether they are known to differ, in rank or in a dimension."""
+    """Returns whether two shapes are known to differ, in rank or in a dimension."""
     if first is None or second is None:
         return False
     return len(first) != len(second) or any(map(differ, first, second))
 
 
 def common_shape(first: Shape, second: Shape) -> Shape:
-    """What is known of a shape that may be either."""
+    """Returns what is known of a shape that may be either of two."""
     if first is None or second is None or len(first) != len(second):
         return None
     return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
 
 
 def integer(name: str, what: str, value: Any) -> int:
+    """Reads an argument that must be an integer."""
     try:
         return operator.index(value)
     except TypeError:
@@ -64,7 +74,7 @@ def integer(name: str, what: str, value: Any) -> int:
 
 
 def integers(name: str, what: str, value: Any) -> tuple[int, ...]:
-    """One integer, or a sequence of them."""
+    """Reads an argument that is one integer or a sequence of them, as a tuple."""
     if type(value) is int:
         return (value,)
     if type(value) is tuple and _ONLY_INT.issuperset(map(type, value)):
@@ -74,6 +84,7 @@ def integers(name: str, what: str, value: Any) -> tuple[int, ...]:
 
 
 def count(name: str, what: str, value: Any, bits: int = 64) -> int:
+    """Reads an argument that must be an integer from 0 up, and fit in so many signed bits."""
     number = integer(name, what, value)
     if number < 0:
         raise InvalidArgumentError(f"{name}: {what} cannot be negative, but is {number}")
@@ -81,14 +92,15 @@ def count(name: str, what: str, value: Any, bits: int = 64) -> int:
 
 
 def within_limit(name: str, what: str, size: int, bits: int = 64) -> int:
-    """`size`, which a kernel is to take as a signed integer of so many bits."""
-    limit = (1 << bits - 1) - 1
+    """Returns `size`, or raises an error if it does not fit in a kernel's signed integer."""
+    limit = 2 ** (bits - 1) - 1
     if size > limit:
         raise ValueOverflowError(f"{name}: {what} is {size}, and the limit is {limit}")
     return size
 
 
 def read_shape(name: str, shape: Any) -> tuple[int, ...]:
+    """Reads an argument that is a shape: one dimension or several, and none negative."""
     dims = integers(name, "a dimension", shape)
     if any(dim < 0 for dim in dims):
         raise InvalidArgumentError(f"{name}: shape {dims} has a negative dimension")
@@ -97,7 +109,7 @@ def read_shape(name: str, shape: Any) -> tuple[int, ...]:
 
 
 def read_axis(name: str, axis: Any, rank: int) -> int:
-    """`axis` counted from the front."""
+    """Reads an argument that is an axis, and returns it counted from the front."""
     number = integer(name, "axis", axis)
     if not -rank <= number < rank:
         raise AxisError(f"{name}: axis {number} is out of range for {rank} dimensions")
@@ -105,7 +117,7 @@ def read_axis(name: str, axis: Any, rank: int) -> int:
 
 
 def read_axes(name: str, axes: Axes | None, rank: int) -> tuple[int, ...]:
-    """Distinct axes counted from the front, in the order given. None means all."""
+    """Reads distinct axes, and returns them in order, counted from the front. None means all."""
     if axes is None:
         return tuple(range(rank))
     found = tuple(read_axis(name, axis, rank) for axis in integers(name, "axis", axes))
@@ -115,6 +127,7 @@ def read_axes(name: str, axes: Axes | None, rank: int) -> tuple[int, ...]:
 
 
 def check_broadcasts_to(name: str, shape: Shape, target: Shape) -> None:
+    """Raises an error if `shape` is known not to broadcast to `target`."""
     if shape is not None and target is not None:
         pairs = zip(reversed(shape), reversed(target), strict=False)
         if len(shape) > len(target) or any(a != 1 and differ(a, b) for a, b in pairs):

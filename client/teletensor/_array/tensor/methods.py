@@ -1,4 +1,4 @@
-"""Gives Tensor the standard's methods, and those that NumPy users type by habit."""
+"""Gives Tensor the Array API standard's methods, and the most used of NumPy's."""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from teletensor._array import (
     sorting,
 )
 from teletensor._array.linalg import contractions
-from teletensor._array.rules.ops import known_shape
+from teletensor._array.rules.ops import known_size
 from teletensor._array.tensor import ufuncs
 from teletensor._array.tensor.shape_assignment import set_shape
 from teletensor._core.tensor import Tensor
@@ -37,19 +37,23 @@ _FORWARDED = {
     indexing: "take",
     joining: "repeat",
 }
-_PASSED_ALONG = frozenset({"kind", "out", "dtype", "order", "mode"})
+_NUMPY_KEYWORDS = frozenset({"kind", "out", "dtype", "order", "mode"})
 
 
-def _forward(function: Callable[..., Any]) -> Callable[..., Any]:
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a method of an array function. It drops NumPy's keywords where they change nothing."""
+
     @wraps(function)
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        # `np.sum(x)` and its like call the method, and pass these along.
-        if _PASSED_ALONG.isdisjoint(kwargs):
+        # `np.sum(x)` and its like call the method, and pass these keywords along.
+        if _NUMPY_KEYWORDS.isdisjoint(kwargs):
             return function(self, *args, **kwargs)
         kwargs.pop("kind", None)  # Every sort is stable.
-        for name, default in (("out", None), ("dtype", None), ("order", None), ("mode", "raise")):
-            if kwargs.get(name, ...) is default or (name == "mode" and kwargs.get(name) == default):
+        for name in ("out", "dtype", "order"):
+            if name in kwargs and kwargs[name] is None:
                 del kwargs[name]
+        if kwargs.get("mode") == "raise":
+            del kwargs["mode"]
         return function(self, *args, **kwargs)
 
     return method
@@ -66,7 +70,7 @@ def _namespace(self: Tensor, /, *, api_version: str | None = None) -> ModuleType
 def _length(self: Tensor) -> int:
     if self.ndim == 0:
         raise InvalidTypeError("a tensor with no axes has no length, and cannot be iterated")
-    size = (known_shape(self) or ())[0]
+    size = known_size(self, 0)
     return self.shape[0] if size is None else size
 
 
@@ -74,29 +78,30 @@ def _iterate(self: Tensor) -> Iterator[Tensor]:
     return (self[index] for index in range(_length(self)))
 
 
-def _spread(arguments: tuple[Any, ...]) -> Any:
-    """Takes both `x.reshape(2, 3)` and `x.reshape((2, 3))`."""
+def _one_or_several(arguments: tuple[Any, ...]) -> Any:
+    """Lets a method take both `x.reshape(2, 3)` and `x.reshape((2, 3))`."""
     return arguments[0] if len(arguments) == 1 else arguments
 
 
 def _reshape(self: Tensor, *shape: Any, order: str = "C", copy: bool | None = None) -> Tensor:
-    """The same elements in another shape, as a view where NumPy's is one."""
+    """Returns the same elements in another shape, as a view where NumPy's is one."""
     if order != "C":
         raise InvalidArgumentError(f'reshape: only order "C" is supported, not {order!r}')
-    return rearranging.reshape(self, _spread(shape), copy=copy)
+    return rearranging.reshape(self, _one_or_several(shape), copy=copy)
 
 
 def _transpose(self: Tensor, *axes: Any) -> Tensor:
-    """A view with the axes in this order, or reversed."""
-    return rearranging.transpose(self, _spread(axes) if axes else None)
+    """Returns a view with the axes in this order, or reversed."""
+    return rearranging.transpose(self, _one_or_several(axes) if axes else None)
 
 
 def _flatten(self: Tensor) -> Tensor:
-    """A copy in one dimension."""
+    """Returns a copy in one dimension."""
     return rearranging.reshape(self, -1, copy=True)
 
 
 def install() -> None:
+    """Sets the methods and properties on the class Tensor."""
     members: dict[str, Any] = {
         "__array_namespace__": _namespace,
         "__array_ufunc__": ufuncs.apply_ufunc,
@@ -120,6 +125,6 @@ def install() -> None:
         "imag": property(elementwise.imag),
     }
     for module, names in _FORWARDED.items():
-        members |= {name: _forward(getattr(module, name)) for name in names.split()}
+        members |= {name: _as_method(getattr(module, name)) for name in names.split()}
     for name, member in members.items():
         setattr(Tensor, name, member)

@@ -1,4 +1,4 @@
-"""Gives Tensor its operators."""
+"""Gives Tensor its operators, including the reflected and the in-place ones."""
 
 from collections.abc import Callable
 from functools import partial
@@ -61,10 +61,13 @@ def _reflected_matmul(self: Tensor, other: Any) -> Any:
     return matmul(other, self) if isinstance(other, OPERAND_TYPES) else NotImplemented
 
 
-def _in_place(name: str, operator: Operator) -> Operator:
+def _in_place_operator(name: str, operator: Operator) -> Operator:
+    """Builds a method such as `__iadd__` from the plain `operator`."""
+
     def update(self: Tensor, other: Any) -> Any:
         if not isinstance(other, OPERAND_TYPES):
             return NotImplemented
+        # Shortcuts first, and then the general write.
         if type(self) is View:
             if name in _NEVER_FAIL and update_small_view(self, operator, other):
                 return self
@@ -74,13 +77,16 @@ def _in_place(name: str, operator: Operator) -> Operator:
             return self
         if isinstance(other, Tensor) and type(other) is not Tensor and other is not self:
             other = snapshot(other)  # A view or a variable is read now, before the write.
-        change = partial(_storable, name, operator, other)
+        change = partial(_result_for_storing, name, operator, other)
         # NumPy gives a scalar for a sum or an element, and scalars do not change.
         if is_numpy_scalar(self):
             result = operator(self, other)
         else:
-            risky = (name in _FAIL_ON_INTEGERS and self.dtype._kind != "float") or _is_vague(other)
-            perform(result := self, Write(change, other, None, risky))
+            risky = (
+                name in _FAIL_ON_INTEGERS and self.dtype._kind != "float"
+            ) or _has_unknown_shape(other)
+            perform(self, Write(change, other, risky=risky))
+            result = self
         if hasattr(self, "_statement"):
             note_operator(self, result, change, other)
         return result
@@ -88,13 +94,13 @@ def _in_place(name: str, operator: Operator) -> Operator:
     return update
 
 
-def _is_vague(operand: Any) -> bool:
-    """Whether only the worker can tell if its shape fits."""
+def _has_unknown_shape(operand: Any) -> bool:
+    """Returns whether only the worker can tell if the shape of `operand` fits."""
     return isinstance(operand, Tensor) and is_vague(operand._handle.shape)
 
 
-def _storable(name: str, operator: Operator, other: Any, x: Tensor) -> Tensor:
-    """`operator(x, other)`, with the dtype and shape of `x`."""
+def _result_for_storing(name: str, operator: Operator, other: Any, x: Tensor) -> Tensor:
+    """Returns `operator(x, other)` with the dtype and shape of `x`, or raises an error."""
     result: Tensor = operator(x, other)
     old, new = x._handle, result._handle
     if new.dtype is not old.dtype:
@@ -105,7 +111,7 @@ def _storable(name: str, operator: Operator, other: Any, x: Tensor) -> Tensor:
         raise InvalidArgumentError(
             f"{name}: cannot store shape {new.shape} in place in shape {old.shape}"
         )
-    if _is_vague(result) and isinstance(other, Tensor) and other._handle.shape != ():
+    if _has_unknown_shape(result) and isinstance(other, Tensor) and other._handle.shape != ():
         # The operand may have made it larger, and then this fails.
         result = op("BroadcastTo", result, shape_vector(x), shape=old.shape)
     return result
@@ -116,11 +122,16 @@ def _unary(function: Unary) -> Callable[[Tensor], Tensor]:
 
 
 def install() -> None:
+    """Sets the operators on the class Tensor."""
     pairs = {key: (each.name, each.operator, each.reflected) for key, each in _BINARY.items()}
     pairs["matmul"] = ("matmul", _matmul, _reflected_matmul)
     methods: dict[str, Any] = {}
     for key, (name, forward, reflected) in pairs.items():
-        methods |= {key: forward, f"r{key}": reflected, f"i{key}": _in_place(name, forward)}
+        methods |= {
+            key: forward,
+            f"r{key}": reflected,
+            f"i{key}": _in_place_operator(name, forward),
+        }
     methods |= {key: function.operator for key, function in _COMPARISONS.items()}
     methods |= {key: _unary(function) for key, function in _UNARY.items()}
     for key, method in methods.items():

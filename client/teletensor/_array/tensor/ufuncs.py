@@ -1,4 +1,8 @@
-"""NumPy's ufuncs, so that `np.exp(x)` and `ndarray + x` stay remote."""
+"""Answers NumPy's ufuncs with our functions, so that `np.exp(x)` and `ndarray + x` stay remote.
+
+A ufunc is found by its name, so a function in the `__all__` of `elementwise` or `special` needs
+nothing here. Any other goes in `_CALLS`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +16,7 @@ from teletensor._array.linalg.matmul import matmul
 from teletensor._core.tensor import Tensor
 from teletensor._wire.errors import InvalidTypeError
 
+# NumPy's name for a ufunc, and ours.
 _RENAMED = {
     "absolute": "abs",
     "fabs": "abs",
@@ -42,6 +47,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def apply_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    """Runs a ufunc on the worker, as `Tensor.__array_ufunc__`. One that we lack is an error."""
     name = ufunc.__name__
     (out,) = options.pop("out", (None,))[:1]
     dtype = options.pop("dtype", None)
