@@ -28,7 +28,7 @@ def test_examples_run(page, cluster, monkeypatch, data_root):
 
     monkeypatch.setattr(tt, "local", local)
     try:
-        exec(compile("".join(blocks(page, "python")), page.name, "exec"), {})
+        exec(compile("".join(blocks(page, "python")), page.name, "exec"), {"__name__": "__main__"})
         assert sum(context.stats().ops for context in opened) > 0
     finally:
         for context in opened:
@@ -43,7 +43,22 @@ def test_the_protocols_example_batch(cluster):
     assert np.frombuffer(answer.value.data, "<f4") == -2
 
 
+def prose(page):
+    """The page without its code blocks, whose comments would look like headings."""
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def anchors(page):
+    """The anchor that GitHub gives each heading of the page."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {link}"
+            if anchor:
+                assert anchor in anchors(target), f"{page.name}: {link}"
