@@ -36,7 +36,7 @@ from teletensor._array.rules.sizes import (
     static,
     vector,
 )
-from teletensor._array.slicing import BasicKey, Span, gathered, slice_updated, sliced
+from teletensor._array.slicing import FARTHEST, BasicKey, Span, gathered, slice_updated, sliced
 from teletensor._array.updates import InPlace, scattered
 from teletensor._core.dispatch import current_handler
 from teletensor._core.handle import SMALL_BYTES, Dims
@@ -46,13 +46,12 @@ from teletensor._wire.errors import InvalidArgumentError
 
 _ALL = Span()
 _MAX_INDEXED_AXES = 7  # Of GatherNd and the scatters.
-_FAR = 1 << 62
 _MAX_LISTED = SMALL_BYTES // 8  # Positions that the client lists itself, as a constant.
 _LARGE_SHARE = 0.25  # To rewrite what holds so large a part is quicker than to list its elements.
 
 
 def is_basic(x: Tensor, key: tuple[Any, ...]) -> bool:
-    """Whether a `Part` can stand for `x[key]`: each tensor in the key is an integer scalar."""
+    """Returns whether a `Part` can stand for `x[key]`: its tensors must be integer scalars."""
     tensors = (item for item in key if isinstance(item, Tensor))
     return (
         all(known_shape(each) == () and each.dtype is not dtypes.bool for each in tensors)
@@ -62,7 +61,10 @@ def is_basic(x: Tensor, key: tuple[Any, ...]) -> bool:
 
 
 class Part:
-    """The part of `x` that a key names. It may hold windows and integer scalars."""
+    """The part of `x` that a basic key names, to be read or replaced.
+
+    The key may hold windows and integer scalars. `shape` is the part's, as far as it is known.
+    """
 
     def __init__(self, x: Tensor, key: tuple[Any, ...]) -> None:
         self._x = x
@@ -86,19 +88,22 @@ class Part:
         self.shape: Dims = tuple(self._with_new_axes(list(self._kept.values())))
 
     def _with_new_axes(self, dims: list[Size]) -> list[Size]:
+        """Returns the sizes of the axes that the part keeps, with a 1 for each new axis."""
         remaining = iter(dims)
         kept = (item for item in self._key if not isinstance(item, Tensor | int))
         return [1 if item is None else next(remaining) for item in kept]
 
     def _suits_xla(self) -> bool:
-        """If a window's size is unknown, the function will run without XLA."""
+        """Returns whether XLA will compile this. It will not if a window's size is unknown."""
         windows = sum(isinstance(item, Window) for item in self._items)
         return goes_to_xla() and windows == len(self._extents)
 
     def _is_static(self) -> bool:
+        """Returns whether the client knows every index and bound."""
         return not any(isinstance(item, Tensor | Window) for item in self._items)
 
     def read(self) -> Tensor:
+        """Returns the value of the part."""
         x = self._x
         if self._is_static():
             return sliced(x, self._key)
@@ -117,10 +122,10 @@ class Part:
         return op("StridedSlice", x, *bounds, shape=self.shape, **masks)
 
     def replaced(self, value: Tensor) -> Tensor:
-        """The whole tensor, with `value` in this part, to whose shape it broadcasts."""
+        """Returns the whole tensor with `value`, which is broadcast, in place of the part."""
         if 0 in self.shape and self._is_static():
             return self._x
-        if type(self._x) is InPlace and self._is_worth_listing(self._x):
+        if type(self._x) is InPlace and self._is_worth_scattering(self._x):
             return self._scatter(value)
         has_steps = any(isinstance(item, Span) and abs(item.step) > 1 for item in self._items)
         if self._is_static() and not (has_steps and goes_to_xla()):
@@ -130,8 +135,8 @@ class Part:
         bounds, masks = self._bounds(self._items)
         return slice_updated(self._x, bounds, value, **masks)
 
-    def _is_worth_listing(self, variable: InPlace) -> bool:
-        """Whether to scatter into a variable, and not to replace the whole of it."""
+    def _is_worth_scattering(self, variable: InPlace) -> bool:
+        """Returns whether to scatter into a variable, and not to replace the whole of it."""
         shape, count = known_shape(variable) or (), self._axes_to_list()
         if count > _MAX_INDEXED_AXES or not variable._handle.known_bytes:
             return False
@@ -142,7 +147,7 @@ class Part:
         return size < whole * (_LARGE_SHARE if lists_elements else 1)
 
     def _bounds(self, items: list[Any]) -> tuple[tuple[Tensor, ...], dict[str, int]]:
-        """The operands and the masks of a strided slice."""
+        """Returns the operands and the masks of a strided slice."""
         masks = dict.fromkeys(("begin_mask", "end_mask", "new_axis_mask", "shrink_axis_mask"), 0)
         rows, remaining = [], iter(items)
         for place, written in enumerate(self._key):
@@ -152,26 +157,28 @@ class Part:
                 masks["new_axis_mask"] |= 1 << place
             elif isinstance(item, Span | Window):
                 row = (item.start, item.stop, item.step)
-                masks["begin_mask"] |= (item.start is None) << place
-                masks["end_mask"] |= (item.stop is None) << place
+                if item.start is None:
+                    masks["begin_mask"] |= 1 << place
+                if item.stop is None:
+                    masks["end_mask"] |= 1 << place
             else:
                 row = (item, 0, 1)  # The kernel ignores the end of an axis that it drops.
                 masks["shrink_axis_mask"] |= 1 << place
-            rows.append([_operand(each) for each in row])
+            rows.append([_bound_operand(each) for each in row])
         return tuple(vector(column) for column in zip(*rows, strict=True)), masks
 
     def _indices(self, axis: int) -> Tensor:
-        """The positions that the part takes along an axis: a scalar or a vector."""
+        """Returns the positions that the part takes along an axis: a scalar or a vector."""
         item, size = self._items[axis], sizes(self._x)[axis]
         if isinstance(item, Window) and axis in self._extents:
             start = checked_start(item, self._extents[axis], axis, size)
-            return _counted(range(0, self._extents[axis], item.step)) + start
+            return _range_tensor(range(0, self._extents[axis], item.step)) + start
         if isinstance(item, Window):
             return _positions_in(item, size)
         if isinstance(size, Tensor) and isinstance(item, Span):
             return sliced(iota(size), (item,))
         if isinstance(item, Span):
-            return _counted(range(size)[slice(*item)])
+            return _range_tensor(range(size)[slice(*item)])
         if isinstance(item, int) and not isinstance(size, Tensor):
             return ints(item % size)
         if goes_to_xla():
@@ -179,6 +186,7 @@ class Part:
         return counted_from_front(scalar(item), size)
 
     def _gather(self) -> Tensor:
+        """Reads the part with gathers, which is the form that XLA can compile."""
         x, items = self._x, self._items
         leading = min([*self._kept, len(items), _MAX_INDEXED_AXES])
         if leading:
@@ -198,6 +206,7 @@ class Part:
         return reshaped(x, self._with_new_axes(sizes(x))) if x.ndim < len(self.shape) else x
 
     def _scatter(self, value: Tensor) -> Tensor:
+        """Replaces the part with a scatter, which XLA and a variable perform in place."""
         x, dims, count = self._x, sizes(self._x), self._axes_to_list()
         if count > _MAX_INDEXED_AXES:
             raise InvalidArgumentError(
@@ -205,7 +214,7 @@ class Part:
             )
         indices = [self._indices(axis) for axis in range(count)]
         grid = [sizes(each)[0] for each in indices if each.ndim]
-        table = _table(indices, grid)
+        table = _position_table(indices, grid)
         rest: BasicKey = (_ALL, *self._items[count:])
         inner = slicing.sizes_of_slice([math.prod(grid), *dims[count:]], rest)
         if 0 in static(inner):
@@ -217,7 +226,7 @@ class Part:
         return scattered(x, table, value)
 
     def _axes_to_list(self) -> int:
-        """For how many leading axes a scatter lists positions.
+        """Returns the number of leading axes for which a scatter lists positions.
 
         It reads and rewrites whole blocks of the other axes, which is quicker than listing their
         elements, unless the part is a small share of a block, or others may be updating the rest.
@@ -236,7 +245,8 @@ class Part:
         return 1
 
 
-def _counted(numbers: range) -> Tensor:
+def _range_tensor(numbers: range) -> Tensor:
+    """Converts a range to a vector: a constant if it is short, or else made on the worker."""
     if len(numbers) <= _MAX_LISTED:
         return ints(numbers)
     bounds = numbers.start, numbers[-1] + (1 if numbers.step > 0 else -1), numbers.step
@@ -244,18 +254,18 @@ def _counted(numbers: range) -> Tensor:
 
 
 def _positions_in(window: Window, size: Size) -> Tensor:
-    """`arange(size)[window]`, without the whole of that where the step allows."""
+    """Returns `arange(size)[window]`, without making the whole range where the step allows."""
     if isinstance(window.step, Tensor) or window.step < 0:
         return Part(iota(size), (window,)).read()
     start, stop = (
-        scalar(default if bound is None else _clamped(_operand(bound), size, size))
+        scalar(default if bound is None else _clamped(_bound_operand(bound), size, size))
         for bound, default in ((window.start, 0), (window.stop, size))
     )
     return op("Range", start, larger(start, stop), ints(window.step), shape=(None,))
 
 
-def _table(indices: list[Tensor], grid: list[Size]) -> Tensor:
-    """A row for each combination of positions along some axes. `grid` has the vectors' sizes."""
+def _position_table(indices: list[Tensor], grid: list[Size]) -> Tensor:
+    """Makes a row for each combination of positions on some axes. `grid` has the vectors' sizes."""
     values, rows = [each._handle.value for each in indices], math.prod(grid)
     if all(each is not None for each in values) and rows * len(indices) <= _MAX_LISTED:
         combinations = itertools.product(*(each.flat for each in values if each is not None))
@@ -274,22 +284,23 @@ def _is_whole(item: Any) -> bool:
     return item is ... or (isinstance(item, Span) and item == _ALL)
 
 
-def _operand(bound: Size) -> Size:
-    return bound if isinstance(bound, Tensor) else max(-_FAR, min(bound or 0, _FAR))
+def _bound_operand(bound: Size) -> Size:
+    """Returns a slice's bound for the kernel: 0 for None, and an int clamped to fit."""
+    return bound if isinstance(bound, Tensor) else max(-FARTHEST, min(bound or 0, FARTHEST))
 
 
 def is_contiguous(key: tuple[Any, ...]) -> bool:
-    """Whether the part is one stretch of a row-major tensor, whatever its bounds turn out to be."""
+    """Returns whether `x[key]` is one stretch of a row-major `x`, whatever its bounds are."""
     items = [item for item in key if item is not None]
     first, *rest = [*itertools.dropwhile(lambda item: isinstance(item, Tensor | int), items), _ALL]
     step = getattr(first, "step", 1)
     return isinstance(step, int) and step == 1 and all(map(_is_whole, rest))
 
 
-def windows_apart(
+def split_off_windows(
     key: tuple[Any, ...], rank: int, axes_of: Callable[[Any], int]
 ) -> tuple[tuple[Any, ...], ...]:
-    """Two keys that do the work of one in turn: its windows, and then all the rest.
+    """Splits a key into two that do its work in turn: its windows, and then all the rest.
 
     `axes_of` tells how many axes an item indexes.
     """
@@ -302,7 +313,7 @@ def windows_apart(
 
 @composite
 def dynamic_slice(x: Tensor, /, starts: Sequence[Any] | Tensor, sizes: Sequence[int]) -> Tensor:
-    """A copy of the block of `x` that has the shape `sizes` and begins at `starts`.
+    """Returns a copy of the block of `x` that has the shape `sizes` and begins at `starts`.
 
     The starts may be tensors. As in JAX, a negative one counts from the end, and each is then moved
     as far as it takes for the block to lie inside `x`.
@@ -333,6 +344,7 @@ def _read_starts(starts: Any) -> list[Size]:
 
 
 def _block(x: Tensor, begins: list[Size], lengths: tuple[int, ...]) -> Tensor:
+    """Reads the block of `dynamic_slice`: as one slice, or for XLA axis by axis."""
     dims = sizes(x)
     begins = [_block_start(*each) for each in zip(begins, lengths, dims, strict=True)]
     if 0 < x.ndim <= slicing.MAX_RANK and not goes_to_xla():
@@ -356,7 +368,7 @@ def _block_start(start: Size, length: int, size: Size) -> Size:
 
 
 def _clamped(start: Size, size: Size, last: Size) -> Size:
-    """A position on an axis, counted from the front and then moved to lie from 0 to `last`."""
+    """Counts a position on an axis from the front, and moves it to lie from 0 to `last`."""
     if not isinstance(last, Tensor):
         if not isinstance(start, Tensor):
             return max(0, min(start + size if start < 0 else start, last))

@@ -237,7 +237,7 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
         write = Write(
             lambda old: store(old, items, asarray(value, x.dtype)),
             value if statement is None else statement.operand,
-            marks=lambda nothing: store(nothing, items, constant(True, dtypes.bool)),
+            mark_written=lambda mask: store(mask, items, constant(True, dtypes.bool)),
             # The worker alone can check an index that it holds, or a size that only it knows.
             risky=bool(arrays or statement) or is_vague(known_shape(value)),
         )
@@ -432,7 +432,7 @@ def _replace_part(x: Tensor, key: Key, value: Tensor) -> Tensor:
         if not slicing.fits_kernel(x, key):
             key = _with_known_bounds(key)
             return (_replace_part if _has_tensor(key) else replaced)(x, key, value)
-        windows, others = dynamic_slices.windows_apart(key, x.ndim, _axes_used)
+        windows, others = dynamic_slices.split_off_windows(key, x.ndim, _axes_used)
         return _replace_part(x, windows, _replace_part(_read_part(x, windows), others, value))
     # The kernel refuses a tensor that is empty, as one of unknown size may turn out to be.
     if x._handle.known_bytes and (picks := _leading_indices(x, key)):
@@ -478,7 +478,7 @@ def _read_part(x: Tensor, key: Key) -> Tensor:
         if not slicing.fits_kernel(x, key):
             key = _with_known_bounds(key)
             return (_read_part if _has_tensor(key) else sliced)(x, key)
-        windows, others = dynamic_slices.windows_apart(key, x.ndim, _axes_used)
+        windows, others = dynamic_slices.split_off_windows(key, x.ndim, _axes_used)
         x, key = _read_part(x, windows), others
     if mask_key := _as_mask_key(x, key):
         x = sliced(x, mask_key.basic) if mask_key.basic else x

@@ -1,4 +1,4 @@
-"""Taking a large tensor in pieces, so that no temporary need be as large as it is."""
+"""Works on a large tensor in pieces, so that no temporary need be as large as it is."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ _PIECES_OF_A_SUM = 16
 
 
 def goes_to_xla() -> bool:
-    """Whether XLA will compile the ops queued now.
+    """Returns whether XLA will compile the ops queued now.
 
     It plans memory by itself, and takes far longer to compile many pieces than one.
     """
@@ -22,12 +22,12 @@ def goes_to_xla() -> bool:
 
 
 def lengths_of(total: Size, piece: Size, count: int) -> list[Size]:
-    """`count` pieces of one length and then the rest, or none if that would be the whole."""
+    """Returns the lengths of `count` equal pieces and then the rest, or none if `count` is 0."""
     return [*[piece] * count, total - piece * count] if count else []
 
 
 def split(x: Tensor, lengths: list[Size], axis: int) -> list[Tensor]:
-    """The pieces, last first, so that each can be popped and freed as soon as it is used."""
+    """Splits `x` along `axis`. The last piece comes first, so that each can be popped and freed."""
     shape = known_shape(x) or ()
     shapes = [(*shape[:axis], length, *shape[axis + 1 :]) for length in static(lengths)]
     along = constant(axis, dtypes.int32)
@@ -35,15 +35,17 @@ def split(x: Tensor, lengths: list[Size], axis: int) -> list[Tensor]:
 
 
 def joined(pieces: list[Tensor], axis: int, length: int | None) -> Tensor:
+    """Joins pieces along `axis`, on which the result has this `length`."""
     shape = known_shape(pieces[0]) or ()
     shape = (*shape[:axis], length, *shape[axis + 1 :])
     return op("ConcatV2", pieces, constant(axis, dtypes.int32), shape=shape)
 
 
 def summed(sum_of: Callable[..., Tensor], *inputs: Tensor, over_rows: bool) -> Tensor:
-    """`sum_of(*inputs)`, for a sum that first makes a temporary as large as they are, or larger.
+    """Returns `sum_of(*inputs)`, a few rows at a time if its temporaries would be large.
 
-    `over_rows` says that the first axis is among those that it sums.
+    It is for a sum that first makes a temporary as large as its inputs, or larger. `over_rows` says
+    that the first axis is among those that it sums.
     """
     x = inputs[0]._handle
     if x.known_bytes < _LARGE_ELEMENTS * x.dtype.itemsize or not x.shape or goes_to_xla():
@@ -52,7 +54,8 @@ def summed(sum_of: Callable[..., Tensor], *inputs: Tensor, over_rows: bool) -> T
         return sum_of(*inputs)
     rows = x.shape[0] or 0
     piece = -(-rows // _PIECES_OF_A_SUM)
-    piece += -piece % 64 if piece > 64 else 0  # Then each can share the memory of the whole.
+    if piece > 64:  # With a multiple of 64 rows, each piece can share the memory of the whole.
+        piece += -piece % 64
     lengths = lengths_of(rows, piece, (rows - 1) // piece)
     if not lengths:
         return sum_of(*inputs)

@@ -24,7 +24,7 @@ from teletensor._wire.dtypes import DType
 
 
 def with_rows(x: Tensor, indices: list[Tensor], value: Tensor) -> Tensor:
-    """`x` after `x[tuple(indices)] = value`. The indices are int64, and none is negative.
+    """Returns `x` after `x[tuple(indices)] = value`. The indices are int64, and not negative.
 
     Of a repeated position's values, the last stays.
     """
@@ -38,24 +38,28 @@ def with_rows(x: Tensor, indices: list[Tensor], value: Tensor) -> Tensor:
     values = reshaped(expanded(value, [*joint, *dims[count:]]), [rows, *dims[count:]])
     if current_handler().lowering.differentiable and x.dtype._kind in ("float", "complex"):
         inputs = [each._handle for each in (values, table, vector(dims[:count]))]
-        signature = _last_only(x.dtype)
+        signature = _identity_signature(x.dtype)
         values = wrap(dispatch(signature, inputs, [each.shape for each in inputs])[0])
     return scattered(x, table, values)
 
 
 @cache
-def _last_only(dtype: DType) -> Signature:
-    """Passes values on. The scatter's own gradient would also reach those that were overwritten."""
+def _identity_signature(dtype: DType) -> Signature:
+    """Returns an op that passes a scatter's values on, and corrects their gradient.
+
+    The scatter's own gradient would also reach the values that were overwritten.
+    """
     types = (dtype, dtypes.int64, dtypes.int64)
-    return Signature("IdentityN", {"T": types}, 3, types, gradient=_without_overwritten)
+    return Signature("IdentityN", {"T": types}, 3, types, gradient=_gradient_of_last_writes)
 
 
-def _without_overwritten(forward: Any, gradient: Tensor, *_: Any) -> list[Tensor | None]:
+def _gradient_of_last_writes(forward: Any, gradient: Tensor, *_: Any) -> list[Tensor | None]:
+    """Zeroes the gradient of each value that a later one at the same position overwrote."""
     _values, table, leading = forward.inputs
     rows, count = sizes(table)
     order = iota(rows)
-    nobody = op("Fill", leading, constant(0, dtypes.int64), shape=(None,) * count)
-    writers = scattered(nobody, table, order)
-    stays = op("GatherNd", writers, table, shape=known_shape(order)) == order
+    zeros = op("Fill", leading, constant(0, dtypes.int64), shape=(None,) * count)
+    last_writers = scattered(zeros, table, order)
+    stays = op("GatherNd", last_writers, table, shape=known_shape(order)) == order
     stays = reshaped(stays, [rows, *[1] * (gradient.ndim - 1)])
     return [select(stays, gradient, constant(0, gradient.dtype)), None, None]

@@ -7,9 +7,10 @@ lock, and crashes the worker if another update replaces the buffer meanwhile.
 from typing import cast
 
 from teletensor._array.rules.ops import known_shape, op, ops
-from teletensor._array.views import _snapshot
+from teletensor._array.views import snapshot_signature
 from teletensor._core.dispatch import VariableHandle, dispatch
 from teletensor._core.tensor import Tensor, wrap
+from teletensor._wire.dtypes import NUMERIC_KINDS
 
 
 class InPlace(Tensor):
@@ -26,14 +27,14 @@ class InPlace(Tensor):
 
 
 def own_copy(x: Tensor) -> Tensor:
-    """The same elements in a buffer of their own, where TensorFlow has a kernel for that."""
-    if x.dtype._kind not in ("bool", "int", "uint", "float", "complex"):
+    """Copies `x` to a buffer of its own, if TensorFlow has a kernel for that in its dtype."""
+    if x.dtype._kind not in NUMERIC_KINDS:
         return wrap(x._handle)
-    return wrap(dispatch(_snapshot(x.dtype), (x._handle,), (known_shape(x),))[0])
+    return wrap(dispatch(snapshot_signature(x.dtype), (x._handle,), (known_shape(x),))[0])
 
 
 def scattered(x: Tensor, table: Tensor, values: Tensor) -> Tensor:
-    """`x` with `values` at the positions on its leading axes that the rows of `table` give.
+    """Returns `x` with `values` at the positions on its leading axes that `table`'s rows give.
 
     A variable is changed up to the first bad position, so check them if there are several.
     """

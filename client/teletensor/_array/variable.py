@@ -3,7 +3,7 @@
 import operator
 from typing import Any, Self
 
-from teletensor._array.rules.conversion import asarray
+from teletensor._array.rules.conversion import asarray, compute_device
 from teletensor._array.rules.ops import cast, known_shape, ops, signature_of
 from teletensor._array.rules.shapes import check_broadcasts_to
 from teletensor._array.rules.sizes import expanded
@@ -18,21 +18,22 @@ from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 
-def _stand_in(resource: Handle) -> VariableHandle:
+def _variable_handle(resource: Handle) -> VariableHandle:
+    """Makes the handle that stands for a variable's value, and reads it for each op."""
     attrs = (("dtype", resource.variable.dtype),)
     return VariableHandle(resource, signature_of("ReadVariableOp", (dtypes.resource._code,), attrs))
 
 
 def value_of(resource: Handle) -> Handle:
     """Reads the variable that owns `resource`."""
-    return _stand_in(resource).current()
+    return _variable_handle(resource).current()
 
 
 def variable_of(resource: Handle, about: VariableInfo) -> "Variable":
-    """A Variable for one that exists on a worker."""
+    """Makes a `Variable` for one that already exists on a worker."""
     variable = object.__new__(Variable)
     resource.variable = about
-    variable._stand_in = _stand_in(resource)
+    variable._stand_in = _variable_handle(resource)
     return variable
 
 
@@ -61,13 +62,13 @@ class Variable(Tensor):
             first = asarray(value, dtype, current_scope().device if device is None else device)
             if first.dtype._kind == "opaque":
                 raise InvalidTypeError(f"Variable: cannot hold a {first.dtype}")
-            home = first.device if first.device._runs_ops else first.device._context.default_device
+            home = compute_device(first.device)
             (resource,) = ops(
                 "VarHandleOp", shapes=[()], device=home, dtype=first.dtype, shape=first.shape
             )
             ops("AssignVariableOp", resource, first, shapes=[])
         resource._handle.variable = VariableInfo(first.dtype, first.shape, bool(trainable))
-        self._stand_in = _stand_in(resource._handle)
+        self._stand_in = _variable_handle(resource._handle)
 
     @property
     def _handle(self) -> Handle:
@@ -83,10 +84,11 @@ class Variable(Tensor):
 
     @property
     def trainable(self) -> bool:
+        """Whether tapes watch this variable without being asked."""
         return self._stand_in.resource.variable.trainable
 
     def read_value(self) -> Tensor:
-        """The value now, which later updates do not change."""
+        """Returns the variable's value now, which later updates do not change."""
         return wrap(self._handle)
 
     def assign(self, value: Any) -> Self:
@@ -112,6 +114,7 @@ class Variable(Tensor):
         return self.assign_sub(other)
 
     def _update(self, name: str, kernel: str, value: Any, **attrs: Any) -> Self:
+        """Checks and converts `value`, and queues the op `kernel`, which assigns or adds it."""
         default_float = self.device._context.default_float
         given = (
             value.dtype if isinstance(value, Tensor) else to_array(value, None, default_float)[1]

@@ -2,6 +2,10 @@
 
 A view holds the value of its cut, and makes it again when it is next read after its base has been
 written to. On a CPU that value is in the base's memory, so making it copies nothing.
+
+The *base* is the tensor that is not itself a view. A *cut* is one step from a tensor to a part or a
+rearrangement of it, such as a slice, a reshape or a transpose, and knows how to write that back.
+A view has its base and the path of cuts from there. To make a function return one, call `view`.
 """
 
 import math
@@ -30,6 +34,8 @@ _new = object.__new__
 
 
 class Cut(NamedTuple):
+    """One step from a tensor to a view of it: how to read the part, and how to write it back."""
+
     read: Callable[[Tensor], Tensor]
     write: Callable[[Tensor, Tensor], Tensor]  # The whole, with its part replaced.
     risky: bool = False  # It has an index that only the worker can check.
@@ -37,6 +43,8 @@ class Cut(NamedTuple):
 
 
 class AnyCut(Protocol):
+    """What a view needs of a cut. `Cut` has it, and so has the `BoxCut` of basic indexing."""
+
     @property
     def risky(self) -> bool: ...
     @property
@@ -48,18 +56,20 @@ class AnyCut(Protocol):
 
 
 @dataclass(slots=True)
-class _Path:
+class CutPath:
     """The cuts from the base to a view. It holds none of the values in between."""
 
     cut: AnyCut
-    before: "_Path | None"
+    before: "CutPath | None"
 
 
 class View(Strided):
+    """A tensor that is cut from another, its base. A write to either shows in both."""
+
     __slots__ = ("_base", "_held", "_path")
 
     _base: Tensor | None  # None once nothing else can see the base; then this is one itself.
-    _path: _Path | None
+    _path: CutPath | None
     # Its value, and the base's that it was cut from. They are one field, so that threads that
     # race to set them cannot pair an old value with a new source.
     _held: tuple[Handle, Callable[[], Handle | None]]
@@ -76,23 +86,26 @@ class View(Strided):
 
     @_handle.setter
     def _handle(self, value: Handle) -> None:
-        """Call it once the base has the matching value."""
+        """Records the view's value. The base must already have the value that matches it."""
         self._held = value, weakref.ref(value if self._base is None else self._base._handle)
 
     def let_go(self) -> None:
-        """Drops its value, which is out of date. That lets the worker reuse the memory."""
-        self._held = _stand_in(self._held[0].device), _nothing
+        """Drops the view's value, which is out of date, so that the worker can reuse the memory."""
+        value, _ = self._held
+        self._held = _placeholder(value.device), _dead_reference
 
     def copy(self) -> Tensor:
-        """A tensor with the same value, which lets go of the base and its memory."""
+        """Returns a tensor with the same value, which keeps neither the base nor its memory."""
         handle, base = self._handle, self._base
         is_whole = base is not None and 0 < handle.known_bytes == base._handle.known_bytes
         if is_whole or not self.device._runs_ops or handle.dtype._kind not in NUMERIC_KINDS:
             return super().copy()
-        (made,) = dispatch(_snapshot(handle.dtype), (handle,), (handle.shape,), self.device)
-        return as_array(wrap(made))
+        signature = snapshot_signature(handle.dtype)
+        (result,) = dispatch(signature, (handle,), (handle.shape,), self.device)
+        return as_array(wrap(result))
 
     def _cut_again(self, current: Handle) -> Handle:
+        """Makes the view's value anew from `current`, the value that its base has now."""
         old, _ = self._held
         assert self._base is not None and old.device is not None
         # A tape must see the cut as if it had been made at the write.
@@ -105,6 +118,7 @@ class View(Strided):
         return value
 
     def _cuts(self) -> list[AnyCut]:
+        """Returns the cuts that lead from the base to this view, in order."""
         cuts, path = [], self._path
         while path is not None:
             cuts.append(path.cut)
@@ -112,32 +126,36 @@ class View(Strided):
         return cuts[::-1]
 
 
-def _nothing() -> None:
+def _dead_reference() -> None:
+    """Stands for a weak reference whose target has gone."""
     return None
 
 
-def _stand_in(device: Device | None) -> Handle:
-    """All that a view has to remember of a value that it has let go of."""
+def _placeholder(device: Device | None) -> Handle:
+    """Returns a handle with only a device, which is all that a view keeps of a dropped value."""
     handle = _new(Handle)
     handle.device = device
     return handle
 
 
 @cache
-def _snapshot(dtype: DType) -> Signature:
-    """Unlike `Identity`, this op copies. It has no gradient in TensorFlow."""
+def snapshot_signature(dtype: DType) -> Signature:
+    """Returns the signature of `Snapshot`, which copies, as `Identity` does not.
+
+    TensorFlow has no gradient for it, so it is given one here.
+    """
     return Signature("Snapshot", {"T": dtype}, 1, (dtype,), gradient=lambda _, gradient: [gradient])
 
 
 def read_through(whole: Tensor, cuts: list[AnyCut]) -> Tensor:
-    """The part that `cuts` lead to."""
+    """Returns the part of `whole` that `cuts` lead to."""
     for cut in cuts:
         whole = cut.read(whole)
     return whole
 
 
 def write_through(whole: Tensor, cuts: list[AnyCut], part: Tensor) -> Tensor:
-    """`whole`, with `part` in place of what `cuts` lead to."""
+    """Returns `whole`, with `part` in place of what `cuts` lead to."""
     wholes = [whole]
     for cut in cuts[:-1]:
         wholes.append(cut.read(wholes[-1]))
@@ -151,22 +169,27 @@ def _base_references(view: View) -> int:
 
 
 def _references_when_alone() -> int:
+    """Returns what `_base_references` gives when only the view itself refers to its base."""
     probe = object.__new__(View)
     probe._base = object.__new__(Tensor)
     return _base_references(probe)
 
 
-_ALONE = _references_when_alone()
+_COUNT_IF_ALONE = _references_when_alone()
 
 
 def base_of(x: Tensor) -> Tensor:
+    """Returns the tensor that `x` is a view of, or `x` itself if it is not a view."""
     return x._base if isinstance(x, View) and x._base is not None else x
 
 
 def view(
     x: Tensor, cut: Cut, in_numpy: Callable[[Array], Array | None], *, permutes: bool = False
 ) -> Tensor:
-    """`cut.read(x)`, as a view. `in_numpy` makes the same cut in an array."""
+    """Returns `cut.read(x)` as a view.
+
+    `in_numpy` makes the same cut in a layout, and `permutes` says that it may reorder axes.
+    """
     # Taken before the value: if another thread writes in between, the view is only cut again.
     source = weakref.ref(base_of(x)._handle)
     result = object.__new__(View)
@@ -174,14 +197,15 @@ def view(
     layout = layout_of(x)
     result._layout = None if layout is None else in_numpy(layout)
     result._permuted = permutes or x._permuted
-    if isinstance(x, View) and x._base is not None and _base_references(x) == _ALONE:
-        # Or `x = x[1:]` in a loop would keep every cut.
+    if isinstance(x, View) and x._base is not None and _base_references(x) == _COUNT_IF_ALONE:
+        # Only `x` can see its base, so it becomes the base. Otherwise `x = x[1:]` in a loop would
+        # keep every cut.
         source = weakref.ref(x._handle)
         x._base = x._path = None
     if isinstance(x, View) and x._base is not None:
-        result._base, result._path = x._base, _Path(cut, x._path)
+        result._base, result._path = x._base, CutPath(cut, x._path)
     else:
-        result._base, result._path = x, _Path(cut, None)
+        result._base, result._path = x, CutPath(cut, None)
     result._held = value, source
     _register(result, result._base, value)
     return result
@@ -190,7 +214,7 @@ def view(
 def boxed_view(
     x: Tensor, cut: AnyCut, key: Any, value: Handle, source: Handle, *, replaces_last: bool
 ) -> Tensor:
-    """`x[key]`, which has the `value` that was cut while the base had `source`.
+    """Returns the view `x[key]`, given its `value`, which was cut while the base had `source`.
 
     With `replaces_last`, `cut` does the work of the last cut of `x` too.
     """
@@ -200,45 +224,51 @@ def boxed_view(
     result._permuted = x._permuted
     if type(x) is View and x._base is not None and x._path is not None:
         result._base = base = x._base
-        result._path = _Path(cut, x._path.before if replaces_last else x._path)
+        result._path = CutPath(cut, x._path.before if replaces_last else x._path)
     else:
         result._base = base = x
-        result._path = _Path(cut, None)
+        result._path = CutPath(cut, None)
     result._held = value, weakref.ref(source)
     _register(result, base, value)
     return result
 
 
-def _register(made: View, base: Tensor, value: Handle) -> None:
+def _register(result: View, base: Tensor, value: Handle) -> None:
+    """Adds a new view to those that its base knows of, by weak reference."""
     if not hasattr(base, "_views"):
         base._views, base._large_views = set(), set()
     views = base._views
-    views.add(_Member(made, views.discard))
-    _note_if_large(made, base, value)
+    views.add(_ViewReference(result, views.discard))
+    _note_if_large(result, base, value)
 
 
-def _note_if_large(made: View, base: Tensor, value: Handle) -> None:
+def _note_if_large(result: View, base: Tensor, value: Handle) -> None:
+    """Notes a view whose value may share its base's memory, for `free_old_views` to find."""
     shape: Any = value.shape
     is_small = shape is not None and None not in shape
     is_small = is_small and math.prod(shape) * value.dtype.itemsize <= _SHARING_BYTES
     if not (is_small or isinstance(value, Symbol)):
-        base._large_views.add(_Member(made, base._large_views.discard))
+        base._large_views.add(_ViewReference(result, base._large_views.discard))
 
 
-class _Member(weakref.ref[View]):
-    """A view in a set. A plain weak reference would compare the views' elements."""
+class _ViewReference(weakref.ref[View]):
+    """A weak reference that can be in a set. A plain one would compare the views' elements."""
 
     __slots__ = ()
     __hash__, __eq__ = object.__hash__, object.__eq__
 
 
 def views_of(base: Tensor) -> list[View]:
+    """Returns the live views of `base`."""
     found = (each() for each in list(getattr(base, "_views", ())))
     return [each for each in found if each is not None and each._base is base]
 
 
 def free_old_views(base: Tensor) -> None:
-    """After a write. Otherwise the worker would have to keep the old value for them."""
+    """Has the large views of `base` drop their values, after a write to it.
+
+    Otherwise the worker would have to keep the base's old value for them.
+    """
     large = getattr(base, "_large_views", None)
     while large:
         if (each := large.pop()()) is not None and each._base is base:

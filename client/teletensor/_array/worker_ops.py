@@ -17,12 +17,13 @@ from teletensor._wire.dtypes import NUMERIC_KINDS, DType, from_code
 
 @cache
 def _signature(
-    name: str, code: int, inputs: int, output_codes: tuple[int, ...], words: int
+    name: str, code: int, inputs: int, output_codes: tuple[int, ...], immediates: int
 ) -> Signature | None:
+    """Returns the signature of `Array.name`, or None if the dtype is not a number's."""
     dtype, outputs = from_code(code), tuple(map(from_code, output_codes))
     if dtype._kind not in NUMERIC_KINDS:
         return None
-    return Signature(f"Array.{name}", {"T": dtype}, inputs, outputs, immediates=words)
+    return Signature(f"Array.{name}", {"T": dtype}, inputs, outputs, immediates=immediates)
 
 
 def worker_op(
@@ -32,7 +33,11 @@ def worker_op(
     dtype: DType | None = None,
     numbers: Sequence[int] = (),
 ) -> Tensor | None:
-    """The result has `dtype`, or else that of the first input."""
+    """Queues the worker's op `Array.name` and returns its result, or None if it cannot be used.
+
+    The result has `dtype`, or else that of the first input. `numbers` go in the op's own
+    instruction.
+    """
     handles = [each._handle for each in inputs]
     given = handles[0].dtype._code
     signature = _signature(
@@ -45,7 +50,7 @@ def worker_op(
 def worker_ops(
     name: str, x: Tensor, shapes: Sequence[Shape], dtypes: tuple[DType, ...]
 ) -> list[Tensor] | None:
-    """For an op with several results."""
+    """Queues an op as `worker_op` does, for one with a single input and several results."""
     signature = _signature(name, x.dtype._code, 1, tuple(each._code for each in dtypes), 0)
     if signature is None or (device := direct_device([x._handle])) is None:
         return None
@@ -54,5 +59,5 @@ def worker_ops(
 
 
 def is_planned(x: Tensor) -> bool:
-    """Whether ops on `x` go straight to a worker that makes no temporaries for a chain of them."""
+    """Returns whether ops on `x` go straight to a planner, which fuses away their temporaries."""
     return direct_device([x._handle]) is not None

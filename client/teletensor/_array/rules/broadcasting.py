@@ -2,7 +2,7 @@
 
 The first call takes the general path, which promotes, casts and broadcasts. If that comes to a
 single op, its signature is cached, and later calls with the same dtype go straight to `dispatch`.
-That fast path is most of the client's time for `x + 1`, so it is written out with few calls.
+Loops of small ops spend their time on that fast path, so it is written out with few calls.
 """
 
 from collections.abc import Callable, Mapping

@@ -5,8 +5,8 @@ from typing import Any
 from teletensor._array.rearranging import reshape
 from teletensor._array.rules.layouts import Strided, layout_of
 from teletensor._array.rules.ops import known_shape, op
-from teletensor._array.rules.sizes import shape_vector
-from teletensor._array.views import Cut, View, _Path, base_of, views_of
+from teletensor._array.rules.sizes import reshaped_like, shape_vector
+from teletensor._array.views import Cut, CutPath, View, base_of, views_of
 from teletensor._array.writes import writer_of
 from teletensor._core.dispatch import current_handler
 from teletensor._core.scope import DeviceScope, current_scope
@@ -43,10 +43,10 @@ def _keep_views(base: Tensor) -> None:
     dims, shape = shape_vector(base), known_shape(base)
     back = Cut(
         lambda whole: op("Reshape", whole, dims, shape=shape),
-        lambda whole, part: op("Reshape", part, shape_vector(whole), shape=known_shape(whole)),
+        lambda whole, part: reshaped_like(part, whole),
     )
     for each in views_of(base):
         path = None
         for cut in (back, *each._cuts()):
-            path = _Path(cut, path)
+            path = CutPath(cut, path)
         each._path = path
