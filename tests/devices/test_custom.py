@@ -66,6 +66,17 @@ def test_the_logging_device_works_with_shapes_variables_tapes_and_functions(ctx)
     assert w.numpy().tolist() == [0.25, 0.5, 0.5]
 
 
+def test_a_packed_variable_as_a_graphs_target_is_the_scopes_component(ctx):
+    parts = [tt.Variable(0.0, device) for device in ctx.devices[:2]]
+    packed = tt.pack(parts)
+    with tt.Graph() as graph:
+        for part in parts:
+            part.assign_add(1.0)
+    with tt.device(ctx.devices[1]):
+        graph.run([], targets=packed)
+    assert [float(each) for each in parts] == [0, 1]
+
+
 def test_a_packed_variable_is_the_one_on_the_ops_device(ctx):
     parts = [tt.Variable([10.0 * n], device) for n, device in enumerate(ctx.devices[:2])]
     packed, double = tt.pack(parts), tt.function(lambda x: packed * 2 + x)

@@ -56,9 +56,11 @@ def check_gradients(
 
 
 def _compare(function: Callable[..., Any], tensors: list[Tensor]) -> tuple[GradientCheck, float]:
+    """Returns the element with the largest error, and the epsilon of the coarsest float in use."""
     values = fetch(tensors)
 
     def arguments(changed: int = -1, value: Any = None) -> list[Tensor]:
+        """Makes fresh tensors of the arguments, with `value` in place of number `changed`."""
         given = [value if i == changed else each for i, each in enumerate(values)]
         return [asarray(each, device=x.device) for each, x in zip(given, tensors, strict=True)]
 
@@ -80,17 +82,18 @@ def _compare(function: Callable[..., Any], tensors: list[Tensor]) -> tuple[Gradi
     for position, value in enumerate(values):
         if not is_differentiable(tensors[position].dtype):
             continue
+        directions = (1, 1j) if value.dtype.kind == "c" else (1,)
         for index in np.ndindex(value.shape):
             numeric = 0.0
-            for direction in (1, 1j) if value.dtype.kind == "c" else (1,):
-                ends = [value.copy(), value.copy()]
+            for direction in directions:
+                upper, lower = value.copy(), value.copy()
                 step = eps ** (1 / 3) * max(1, abs(value[index])) * direction
-                ends[0][index] += step
-                ends[1][index] -= step
-                above, below = fetch([results(arguments(position, end)) for end in ends])
+                upper[index] += step
+                lower[index] -= step
+                above, below = fetch([results(arguments(position, end)) for end in (upper, lower)])
                 parts = zip(weights, above, below, strict=True)
                 change = sum(np.vdot(w, a - b).real for w, a, b in parts)
-                numeric += direction * float(change / abs(ends[0][index] - ends[1][index]))  # type: ignore[assignment]
+                numeric += direction * float(change / abs(upper[index] - lower[index]))  # type: ignore[assignment]
             ours = 0.0 if analytic[position] is None else analytic[position][index].item()
             error = abs(ours - numeric) / max(1, abs(numeric))
             checks.append(GradientCheck(position, index, ours, numeric, error))
@@ -100,9 +103,8 @@ def _compare(function: Callable[..., Any], tensors: list[Tensor]) -> tuple[Gradi
 
 
 def _weights(rng: np.random.Generator, output: Tensor) -> Any:
+    """Draws a weight near 1 for each element of `output`."""
     weights = rng.uniform(0.5, 1.5, output.shape) if output.size > 1 else np.ones(output.shape)
-    return (
-        weights + 1j * rng.uniform(0.5, 1.5, output.shape)
-        if output.dtype._kind == "complex"
-        else weights
-    )
+    if output.dtype._kind == "complex":
+        return weights + 1j * rng.uniform(0.5, 1.5, output.shape)
+    return weights

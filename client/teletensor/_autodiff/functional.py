@@ -1,4 +1,4 @@
-"""Gradients as functions."""
+"""`tt.grad` and `tt.value_and_grad`: gradients as functions."""
 
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -13,8 +13,8 @@ from teletensor._core.tensor import Tensor
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 
-def distinct(value: Any) -> Tensor:
-    """A tensor with a handle of its own, so that one value given twice gets two gradients."""
+def _as_source(value: Any) -> Tensor:
+    """Gives a value a handle of its own, so that one value passed twice gets two gradients."""
     x = as_tensor(value)
     if not is_differentiable(x.dtype):
         raise InvalidTypeError(f"cannot differentiate with respect to {x.dtype}; give floats")
@@ -24,7 +24,7 @@ def distinct(value: Any) -> Tensor:
 def value_and_grad(
     function: Callable[..., Any], argnums: int | Sequence[int] = 0
 ) -> Callable[..., Any]:
-    """A function that gives `function`'s result, and the gradient of its sum.
+    """Returns a function that gives `function`'s result, and the gradient of its sum.
 
     The gradient is with respect to the argument at `argnums`, which may be a nest. A sequence of
     positions gives a tuple of gradients.
@@ -37,7 +37,7 @@ def value_and_grad(
             raise InvalidArgumentError(f"grad: argnums is {argnums}, for {len(args)} arguments")
         given = list(args)
         for position in positions:
-            given[position] = map_leaves(distinct, given[position])
+            given[position] = map_leaves(_as_source, given[position])
         sources = tuple(given[position] for position in positions)
         with GradientTape() as tape:
             tape.watch(sources)
@@ -49,6 +49,9 @@ def value_and_grad(
 
 
 def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
-    """As `value_and_grad`, without the value."""
+    """Returns a function that gives the gradient of the sum of `function`'s result.
+
+    `argnums` is as for `value_and_grad`.
+    """
     both = value_and_grad(function, argnums)
     return wraps(function)(lambda *args, **kwargs: both(*args, **kwargs)[1])

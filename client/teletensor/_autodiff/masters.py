@@ -12,8 +12,8 @@ from teletensor._core.tensor import Tensor
 
 
 @contextmanager
-def following(variable: Variable, master: Variable) -> Iterator[Variable]:
-    """The block updates `master`, and then `variable` takes its rounded value.
+def update_through_master(variable: Variable, master: Variable) -> Iterator[Variable]:
+    """Gives `master` for a block to update, and then sets `variable` to its rounded value.
 
     An element of the master counts only while it rounds to the variable's. Any other is new, or the
     variable has been written from outside, so it starts from the variable's value.
@@ -31,7 +31,7 @@ def following(variable: Variable, master: Variable) -> Iterator[Variable]:
 
 
 def _difference(a: Tensor, b: Tensor) -> Tensor:
-    """`a - b`, but 0 for equal infinities."""
+    """Returns `a - b`, but 0 for equal infinities."""
     return _select(a == b, constant(0, a.dtype), a - b)
 
 

@@ -15,12 +15,15 @@ from teletensor._wire.dtypes import DType
 
 
 def state_dtype(dtype: DType) -> DType:
-    """The dtype in which a variable is updated. In 16 bits, 0.999 is 1 and small squares are 0."""
+    """Returns the dtype in which a variable of `dtype` is updated.
+
+    That is at least `float32`, since in 16 bits 0.999 is 1 and small squares are 0.
+    """
     return dtypes.float32 if dtype in (dtypes.bfloat16, dtypes.float16) else dtype
 
 
 def name_of(keys: Keys) -> str:
-    """As `save` names a leaf, but empty if only positions lead to it."""
+    """Names a leaf as `save` does, or returns "" if only positions lead to it."""
     return "" if all(isinstance(key, Position) for key in keys) else "/".join(map(str, keys))
 
 
@@ -46,7 +49,7 @@ class State(dict[str, Variable]):
         self._expected: list[Label] = []
 
     def __copy__(self) -> "State":
-        """Without the masters, so that what `fetch` makes of it holds nothing on a worker."""
+        """Copies all but the masters, so that `fetch`'s result holds nothing on a worker."""
         copy = State(self)
         copy.pattern = self.pattern
         copy._seen, copy._expected = list(self._seen), list(self._expected)
@@ -56,10 +59,11 @@ class State(dict[str, Variable]):
     def _labels(self) -> list[Label]:
         return self._seen + self._expected
 
-    def _admit(self, names: Sequence[str]) -> range:
+    def _number_new(self, names: Sequence[str]) -> range:
         """Numbers the new variables of one `apply`, and hands them what was loaded for them."""
-        first, call = len(self._seen), self._seen[-1].call + 1 if self._seen else 0
-        order = _named_first(self._expected, names)
+        first = len(self._seen)
+        call = self._seen[-1].call + 1 if self._seen else 0
+        order = _matching_first(self._expected, names)
         numbers = {first + old: first + new for new, old in enumerate(order) if old != new}
         if numbers:
             slots = {renumbered(key, numbers): slot for key, slot in self.items()}
@@ -71,41 +75,49 @@ class State(dict[str, Variable]):
         return range(first, len(self._seen))
 
     def _order_of(self, stored: Sequence[Label]) -> list[int]:
-        """For each of this state's numbers, the one that a file with these labels has for it."""
+        """Returns, for each of this state's numbers, its number in a file with these labels.
+
+        Variables are paired by name: all at once if that works, or else one call's at a time. Those
+        that cannot be paired keep their order.
+        """
         own = self._labels
-        if (whole := _by_name(stored, range(len(stored)), [x.name for x in own])) is not None:
+        if (whole := _pair_by_name(stored, range(len(stored)), [x.name for x in own])) is not None:
             return whole
         order, left = [], list(range(len(stored)))
         for _, labels in itertools.groupby(own, lambda label: label.call):
             names = [label.name for label in labels]
-            left = [left[each] for each in _named_first([stored[each] for each in left], names)]
+            left = [left[each] for each in _matching_first([stored[each] for each in left], names)]
             order += left[: len(names)]
             del left[: len(names)]
         return order + left
 
 
 def renumbered(key: str, numbers: dict[int, int]) -> str:
-    """A state's key with its number changed, if it has one of those."""
+    """Returns a state's key with its number changed, if `numbers` has a new one for it."""
     number, slash, slot = key.partition("/")
     if slash and number.isdecimal() and int(number) in numbers:
         return f"{numbers[int(number)]}/{slot}"
     return key
 
 
-def _named_first(labels: Sequence[Label], names: Sequence[str]) -> list[int]:
-    """The indices of `labels`, led by those of one call, or of all, that have just these names."""
+def _matching_first(labels: Sequence[Label], names: Sequence[str]) -> list[int]:
+    """Orders the indices of `labels` so that those which match `names` come first.
+
+    A match is the labels of one call, or all of them, if they have just these names. With no match,
+    the order stays as it is.
+    """
     everything = range(len(labels))
     calls = [list(each) for _, each in itertools.groupby(everything, lambda n: labels[n].call)]
     for candidates in (*calls, everything):
-        if (found := _by_name(labels, candidates, names)) is not None:
+        if (found := _pair_by_name(labels, candidates, names)) is not None:
             return found + sorted(set(everything) - set(found))
     return list(everything)
 
 
-def _by_name(
+def _pair_by_name(
     labels: Sequence[Label], candidates: Sequence[int], names: Sequence[str]
 ) -> list[int] | None:
-    """The candidate for each name, or None unless names and candidates pair up one to one."""
+    """Returns the candidate for each name, or None unless the two pair up one to one."""
     index = {labels[each].name: each for each in candidates}
     if len(candidates) == len(index) == len(names) and index.keys() == set(names) and all(names):
         return [index[name] for name in names]

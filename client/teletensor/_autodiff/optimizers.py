@@ -8,7 +8,7 @@ from teletensor._array.rules.conversion import asarray
 from teletensor._array.rules.ops import cast, constant, known_shape, ops
 from teletensor._array.rules.shapes import incompatible
 from teletensor._array.variable import Variable
-from teletensor._autodiff.masters import following
+from teletensor._autodiff.masters import update_through_master
 from teletensor._autodiff.optimizer_state import State, name_of, state_dtype
 from teletensor._core.device import Device
 from teletensor._core.dispatch import current_handler
@@ -20,14 +20,21 @@ from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 
-def _setting(name: str, value: Any, below: float = math.inf) -> float:
-    if not 0 <= (number := float(value)) < below:
+def _checked_setting(name: str, value: Any, below: float = math.inf) -> float:
+    number = float(value)
+    if not 0 <= number < below:
         limit = "" if below == math.inf else f" and below {below:g}"
         raise InvalidArgumentError(f"{name} must be at least 0{limit}, not {value}")
     return number
 
 
 class Optimizer:
+    """The base of the optimizers. It pairs gradients with variables, and keeps the state.
+
+    A subclass names the *slots* that it keeps for each variable, and queues its kernel in
+    `_update`.
+    """
+
     _slot_names: tuple[str, ...] = ()  # Of the state that it keeps for each variable.
 
     def __init__(self, learning_rate: float) -> None:
@@ -44,9 +51,10 @@ class Optimizer:
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
+        """The step size. Assign it between steps, and traced functions follow without retracing."""
         if hasattr(self, "_learning_rate"):
             current_handler().check_immediate("assign learning_rate outside the traced function")
-        self._learning_rate = _setting("learning_rate", value)
+        self._learning_rate = _checked_setting("learning_rate", value)
         with scoped(handler=None):
             for rate in self._rates.values():
                 rate.assign(self._learning_rate)
@@ -54,7 +62,8 @@ class Optimizer:
     def apply(self, gradients: Any, variables: Any) -> None:
         """Queues one update. The two are nests of one form, and a gradient of None is skipped."""
         keyed = list(keyed_leaves(variables))
-        given = _in_order(gradients, variables, [keys for keys, _ in keyed])
+        paths = [keys for keys, _ in keyed]
+        given = _in_order(gradients, variables, paths)
         targets = [
             each._update_target("apply", gradient)
             if isinstance(each, Variable) and gradient is not None
@@ -63,7 +72,7 @@ class Optimizer:
         ]
         for gradient, variable in zip(given, targets, strict=True):  # Before any is updated.
             _check_pair(gradient, variable)
-        self._number(targets, [keys for keys, _ in keyed])
+        self._number_variables(targets, paths)
         updates = [
             (variable, gradient, [self._slot(variable, name) for name in self._slot_names])
             for gradient, variable in zip(given, targets, strict=True)
@@ -73,24 +82,24 @@ class Optimizer:
             raise InvalidArgumentError(
                 "apply: every gradient is None; did the tape see the variables?"
             )
-        shared: dict[tuple[int, DType], list[Tensor]] = {}
-        step = self._advance(targets[0].device)
+        scalars: dict[tuple[int, DType], list[Tensor]] = {}
+        step = self._count_step(targets[0].device)
         for variable, gradient, slots in updates:
             dtype = state_dtype(variable.dtype)
             key = (id(variable.device), dtype)
             with DeviceScope(variable.device):
                 if key not in self._rates:
                     self._rates[key] = Variable(self._learning_rate, trainable=False, dtype=dtype)
-                if key not in shared:
-                    shared[key] = self._scalars(self._rates[key].read_value(), step)
+                if key not in scalars:
+                    scalars[key] = self._scalars(self._rates[key].read_value(), step)
                 gradient = asarray(gradient, dtype)
                 if dtype is variable.dtype:
-                    self._update(variable._resource, slots, gradient, shared[key])
+                    self._update(variable._resource, slots, gradient, scalars[key])
                 else:
-                    with following(variable, self._master(variable)) as master:
-                        self._update(master._resource, slots, gradient, shared[key])
+                    with update_through_master(variable, self._master(variable)) as master:
+                        self._update(master._resource, slots, gradient, scalars[key])
 
-    def _number(self, variables: list[Variable], paths: list[Keys]) -> None:
+    def _number_variables(self, variables: list[Variable], paths: list[Keys]) -> None:
         """Gives a number to each variable that is new here."""
         names: dict[Any, str] = {}
         for variable, keys in zip(variables, paths, strict=True):
@@ -98,10 +107,11 @@ class Optimizer:
                 name = name_of(keys)
                 names[ref] = min(name, names.get(ref, name))  # Tied weights have several.
         if names:
-            self._numbers.update(zip(names, self.state._admit(list(names.values())), strict=True))
+            numbers = self.state._number_new(list(names.values()))
+            self._numbers.update(zip(names, numbers, strict=True))
 
     def _slot(self, variable: Variable, name: str) -> Tensor:
-        """The resource of one part of a variable's state."""
+        """Returns the resource of one of a variable's slots, which it makes if need be."""
         key = f"{self._numbers[variable._handle.ref]}/{name}"
         slot = self.state.get(key)
         if slot is not None and not _fits(slot, variable):
@@ -109,21 +119,22 @@ class Optimizer:
                 f"apply: the state {key!r} is {slot.dtype} {slot.shape}, and its variable "
                 f"{variable.dtype} {variable.shape}; pass the variables in their first order"
             )
-        slot = self.state[key] = _beside(variable, slot)
+        slot = self.state[key] = _slot_beside(variable, slot)
         return slot._resource
 
     def _master(self, variable: Variable) -> Variable:
-        """Where a 16-bit variable's value is kept in float32."""
+        """Returns the float32 copy of a 16-bit variable, which it makes if need be."""
         masters, number = self.state._masters, self._numbers[variable._handle.ref]
         master = masters.get(number)
         usable = master is not None and _fits(master, variable)
-        masters[number] = _beside(variable, master if usable else None)
+        masters[number] = _slot_beside(variable, master if usable else None)
         return masters[number]
 
-    def _advance(self, device: Device) -> Any:
-        """The number of this step, for those that need it."""
+    def _count_step(self, device: Device) -> Any:
+        """Counts this step and returns its number, in an optimizer that needs one."""
 
     def _scalars(self, rate: Tensor, step: Any) -> list[Tensor]:
+        """Returns the kernel's scalar inputs, made once a step for each device and dtype."""
         return [rate]
 
     def _update(
@@ -134,7 +145,7 @@ class Optimizer:
 
 
 def _in_order(gradients: Any, variables: Any, paths: list[Keys]) -> list[Any]:
-    """The gradient for each variable: by their keys if both have the same, or else by position."""
+    """Returns each variable's gradient: by their keys if both have the same, else by position."""
     by_keys = dict(keyed_leaves(gradients))
     if by_keys.keys() == set(paths):
         return [by_keys[keys] for keys in paths]
@@ -145,12 +156,13 @@ def _in_order(gradients: Any, variables: Any, paths: list[Keys]) -> list[Any]:
 
 
 def _fits(slot: Variable, variable: Variable) -> bool:
+    """Whether a slot, which may have been loaded from a file, can belong to `variable`."""
     same_shape = slot._handle.shape == variable._handle.shape
     return same_shape and state_dtype(slot.dtype) is state_dtype(variable.dtype)
 
 
-def _beside(variable: Variable, slot: Variable | None) -> Variable:
-    """`slot`, or zeros if there is none, on the variable's device and in its state's dtype.
+def _slot_beside(variable: Variable, slot: Variable | None) -> Variable:
+    """Returns `slot`, or zeros if there is none, on the variable's device and in its state dtype.
 
     A slot is elsewhere if it was loaded before its variable was known.
     """
@@ -163,6 +175,7 @@ def _beside(variable: Variable, slot: Variable | None) -> Variable:
 
 
 def _check_pair(gradient: Any, variable: Any) -> None:
+    """Raises unless `variable` is a Variable, and `gradient` may have its shape."""
     if not isinstance(variable, Variable):
         raise InvalidTypeError(
             f"apply(gradients, variables): {type(variable).__name__} is no Variable"
@@ -181,10 +194,11 @@ class SGD(Optimizer):
 
     def __init__(self, learning_rate: float = 0.01, momentum: float = 0.0, nesterov: bool = False):
         super().__init__(learning_rate)
-        self._momentum = _setting("momentum", momentum, below=1)
+        self._momentum = _checked_setting("momentum", momentum, below=1)
         self._nesterov = bool(nesterov)
         if self._momentum:
-            self._slot_names, self.state.pattern = ("velocity",), r"\d+/velocity"
+            self._slot_names = ("velocity",)
+            self.state.pattern = r"\d+/velocity"
 
     def _update(
         self, target: Tensor, slots: list[Tensor], gradient: Tensor, scalars: list[Tensor]
@@ -219,11 +233,14 @@ class Adam(Optimizer):
         epsilon: float = 1e-7,
     ) -> None:
         super().__init__(learning_rate)
-        self._betas = _setting("beta_1", beta_1, below=1), _setting("beta_2", beta_2, below=1)
-        self._epsilon = _setting("epsilon", epsilon)
+        self._betas = (
+            _checked_setting("beta_1", beta_1, below=1),
+            _checked_setting("beta_2", beta_2, below=1),
+        )
+        self._epsilon = _checked_setting("epsilon", epsilon)
         self.state.pattern = r"step|\d+/[mv]"
 
-    def _advance(self, device: Device) -> Tensor:
+    def _count_step(self, device: Device) -> Tensor:
         if "step" not in self.state:
             self.state["step"] = Variable(0, device, trainable=False)
         return self.state["step"].assign_add(1).read_value()

@@ -1,4 +1,9 @@
-"""TensorFlow's gradients, as lists of ops that a worker has traced for us."""
+"""TensorFlow's gradients, as lists of ops that a worker has traced for us.
+
+When a tape records an op with a new `Key`, a worker is asked in the background to trace that op's
+gradient function. Its answer, a graph, becomes a `Recipe`, which is cached. Running a recipe
+dispatches its ops like any others, so an outer tape or a trace sees them.
+"""
 
 import threading
 import weakref
@@ -23,14 +28,18 @@ _MAX_RECIPES = 4096
 
 
 class Key(NamedTuple):
+    """All that an op's recipe depends on."""
+
     signature: Signature
     inputs: tuple[tuple[int, Shape, Any], ...]  # Dtype code, shape, and the bytes of a constant.
     outputs: tuple[Shape, ...]
-    wanted: tuple[bool, ...]
-    present: tuple[bool, ...]
+    wanted: tuple[bool, ...]  # Which inputs may need a gradient.
+    present: tuple[bool, ...]  # Which outputs have one.
 
 
 class _Step(NamedTuple):
+    """One op of a recipe, with the numbers of the values that it takes and gives."""
+
     signature: Signature
     inputs: list[int]
     outputs: range
@@ -38,14 +47,19 @@ class _Step(NamedTuple):
 
 
 class Recipe:
-    """Its values are the op's inputs, its outputs, the gradients present, and then its own."""
+    """The ops that compute one op's gradient.
+
+    Its values are numbered: the op's inputs, its outputs, the gradients that are present, and then
+    the recipe's own. `uses` has the numbers of those that it reads.
+    """
 
     def __init__(self, context: Backend, key: Key, graph: pb.Graph) -> None:
-        self._results = list(graph.results)
+        self._results = list(graph.results)  # Each input's gradient, or -1 if it has none.
         self._steps: list[_Step] = []
         self._values: list[Any] = []
         # A gradient has its input's shape, which TensorFlow cannot always infer.
-        promised = {result: each[1] for result, each in zip(self._results, key.inputs, strict=True)}
+        input_shapes = [shape for _code, shape, _data in key.inputs]
+        promised = dict(zip(self._results, input_shapes, strict=True))
         for node in graph.nodes:
             outputs = range(len(self._values), len(self._values) + len(node.outputs))
             self._values += [None] * len(outputs)
@@ -62,6 +76,10 @@ class Recipe:
         self._plans: dict[tuple[bool, ...], list[_Step]] = {}
 
     def run(self, arguments: list[Any], needed: tuple[bool, ...], device: Device) -> list[Any]:
+        """Queues the ops, and returns a gradient or None for each of the op's inputs.
+
+        `arguments` are the first of its values, and `needed` says which gradients to compute.
+        """
         values = arguments + self._values[len(arguments) :]
         for signature, inputs, outputs, shapes in self._plans.get(needed) or self._plan(needed):
             made = dispatch(signature, [values[number] for number in inputs], shapes, device)
@@ -72,6 +90,7 @@ class Recipe:
         ]
 
     def _plan(self, needed: tuple[bool, ...]) -> list[_Step]:
+        """Picks the steps that the `needed` gradients depend on, and remembers them."""
         live = {number for number, use in zip(self._results, needed, strict=True) if use}
         steps: list[_Step] = []
         for step in reversed(self._steps):
@@ -91,6 +110,10 @@ _lock = threading.Lock()
 def describe_inputs(
     context: Backend, signature: Signature, inputs: Sequence[Handle]
 ) -> tuple[tuple[int, Shape, Any], ...]:
+    """Describes an op's inputs for a `Key`, with the values of those that shape the gradient.
+
+    The descriptions are bare tuples, as a tape makes them for every op.
+    """
     described: list[tuple[int, Shape, Any]] = [
         (each.dtype._code, each.shape, None) for each in inputs
     ]
@@ -100,7 +123,10 @@ def describe_inputs(
             # Structural inputs come after any list, so count from the back if there is one.
             position = index - len(inputs) if any(map(is_list, args)) else index
             if position >= -len(args) and args[position].name in _STRUCTURAL:
-                data = handle.ref[2] if type(handle) is Constant else handle.value.tobytes()
+                if type(handle) is Constant:
+                    _code, _shape, data = handle.ref
+                else:
+                    data = handle.value.tobytes()
                 described[index] = (handle.dtype._code, handle.shape, data)
     return tuple(described)
 
@@ -119,17 +145,21 @@ def when_known(context: Backend, key: Key, then: Any) -> None:
         if answer.value.HasField("error"):  # It matters only if the gradient is asked for.
             _awaited.pop(key, None)
         else:
-            _learn(context, key, answer.graph)
+            _add_recipe(context, key, answer.graph)
 
     if not asked:
-        context.analyze_later(_task(key), arrived)
+        context.analyze_later(_gradient_task(key), arrived)
 
 
 def recipe_for(context: Backend, key: Key) -> Recipe:
-    return _recipes.get(key) or _learn(context, key, context.analyze(_task(key)).graph)
+    """Returns the recipe for `key`, and waits for a worker to trace it if it is not cached."""
+    return _recipes.get(key) or _add_recipe(
+        context, key, context.analyze(_gradient_task(key)).graph
+    )
 
 
-def _learn(context: Backend, key: Key, graph: pb.Graph) -> Recipe:
+def _add_recipe(context: Backend, key: Key, graph: pb.Graph) -> Recipe:
+    """Makes a recipe of a worker's answer, caches it, and tells the records that wait for it."""
     recipe = Recipe(context, key, with_wide_sums(graph))
     with _lock:
         if len(_recipes) >= _MAX_RECIPES:
@@ -142,7 +172,9 @@ def _learn(context: Backend, key: Key, graph: pb.Graph) -> Recipe:
     return recipe
 
 
-def _task(key: Key) -> pb.GraphTask:
+def _gradient_task(key: Key) -> pb.GraphTask:
+    """Makes the message that asks a worker to trace the gradient."""
+
     def input_node(dtype: DType, shape: Any, data: bytes | None) -> pb.Node:
         if data is None:
             return graphs.placeholder_node(dtype, shape)

@@ -17,15 +17,24 @@ from teletensor._core.signature import Signature
 from teletensor._core.tensor import copy_signature, move, wrap
 from teletensor._wire.errors import InvalidArgumentError, UnimplementedError
 
+# These hand their output's gradient straight to their input.
 _PASS_THROUGH = ("Identity", "ReadVariableOp")
 
 
 class Record:
-    """It names values by their refs, and holds only those that its gradient needs."""
+    """One op on a tape, with what is needed to take its gradient.
+
+    It names values by their refs. It holds the op's inputs and outputs until the recipe is known,
+    and from then on only those that the recipe reads.
+
+    Attributes:
+        inputs: The ref of each input that is watched, and None for the others.
+        outputs: The ref of each float or complex output, and None for the others.
+    """
 
     __slots__ = (
         "__weakref__",
-        "_homes",
+        "_input_devices",
         "_kept",
         "_key",
         "_rule",
@@ -46,7 +55,7 @@ class Record:
         self.device = cast(Device, outputs[0].device)
         self.inputs = [each.ref if use else None for each, use in zip(inputs, wanted, strict=True)]
         self.outputs = [each.ref if is_differentiable(each.dtype) else None for each in outputs]
-        self._homes: list[Any] = [each.device for each in inputs]
+        self._input_devices: list[Any] = [each.device for each in inputs]
         self._rule: Any = signature.gradient or registered.get(signature.op)
         self._key: recipes.Key | None = None
         self._kept: list[Any] = []
@@ -62,12 +71,13 @@ class Record:
                 recipes.when_known(context, self._key, self._keep_only)
 
     def _keep_only(self, recipe: recipes.Recipe) -> None:
+        """Lets go of the values that `recipe` does not read."""
         self._kept = [each if i in recipe.uses else None for i, each in enumerate(self._kept)]
 
     def backward(
         self, incoming: list[Handle | None], needed: tuple[bool, ...]
     ) -> list[Handle | None]:
-        """A gradient for each needed input, on that input's device."""
+        """Takes the outputs' gradients, and returns that of each needed input, on its device."""
         if self._rule is not None:
             found = self._by_rule(incoming, needed)
         elif self._key is None:
@@ -81,11 +91,12 @@ class Record:
                 self._kept + [each for each in incoming if each], needed, self.device
             )
         return [
-            _delivered(each, home, self.device) if use and each is not None else None
-            for each, use, home in zip(found, needed, self._homes, strict=True)
+            _on_device(each, home, self.device) if use and each is not None else None
+            for each, use, home in zip(found, needed, self._input_devices, strict=True)
         ]
 
     def _recipe(self, key: recipes.Key) -> recipes.Recipe:
+        """Returns the recipe. If tracing fails for lack of sizes, it learns them and retries."""
         context, count = self.device._context, len(self.inputs)
         try:
             return recipes.recipe_for(context, key)
@@ -105,12 +116,13 @@ class Record:
     def _by_rule(
         self, incoming: list[Handle | None], needed: tuple[bool, ...]
     ) -> list[Handle | None]:
+        """Calls the gradient function that the program or the signature supplied."""
         name, count = self.signature.op, len(self.inputs)
         inputs, outputs = list(map(wrap, self._kept[:count])), list(map(wrap, self._kept[count:]))
         given = [None if each is None else wrap(each) for each in incoming]
         with DeviceScope(self.device):
             if self.signature.gradient is None:
-                inputs = [wrap(_delivered(x._handle, None, self.device)) for x in inputs]
+                inputs = [wrap(_on_device(x._handle, None, self.device)) for x in inputs]
                 given = [
                     zeros_like(y) if dy is None and is_differentiable(y.dtype) else dy
                     for dy, y in zip(given, outputs, strict=True)
@@ -124,12 +136,13 @@ class Record:
                     f"the gradient of {name} gave {len(found)} results for {count} inputs"
                 )
             return [
-                _checked(each, x._handle) if use and each is not None else None
+                _checked_gradient(each, x._handle) if use and each is not None else None
                 for each, x, use in zip(found, inputs, needed, strict=True)
             ]
 
 
 def _snapshot(handle: Handle) -> Handle:
+    """Copies an array that is still in the program's memory. Other handles are kept as they are."""
     if type(handle) is not Handle or handle.device is not None or handle.value is None:
         return handle
     copy = Handle(None, handle.dtype, handle.value.copy())
@@ -137,7 +150,8 @@ def _snapshot(handle: Handle) -> Handle:
     return copy
 
 
-def _checked(gradient: Any, source: Handle) -> Handle:
+def _checked_gradient(gradient: Any, source: Handle) -> Handle:
+    """Converts what a custom gradient returned for `source`, and checks its shape."""
     about: Any = getattr(source, "variable", source)
     handle = asarray(gradient, about.dtype)._handle.current()
     shape: Shape = handle.shape
@@ -148,7 +162,8 @@ def _checked(gradient: Any, source: Handle) -> Handle:
     return handle
 
 
-def _delivered(handle: Handle, home: Device | None, fallback: Device) -> Handle:
+def _on_device(handle: Handle, home: Device | None, fallback: Device) -> Handle:
+    """Moves a value to `home` if that runs ops, or else to `fallback` if it has no device."""
     target = home if home is not None and home._runs_ops else handle.device or fallback
     if handle.device is None:
         return dispatch(copy_signature(handle.dtype), (handle,), (handle.shape,), target)[0]

@@ -35,10 +35,11 @@ class ForwardOp:
     attrs: dict[str, Any]
 
 
-registered: dict[str, Callable[..., Any]] = {}
+registered: dict[str, Callable[..., Any]] = {}  # From `register_gradient`, by the op's name.
 
 
 def is_differentiable(dtype: dtypes.DType) -> bool:
+    """Whether tensors of this dtype can have gradients."""
     return dtype._kind in ("float", "complex")
 
 
@@ -51,7 +52,7 @@ def register_gradient(op_name: str) -> Callable[[Rule], Rule]:
     if not isinstance(op_name, str):
         raise InvalidTypeError('register_gradient takes an op\'s name: @register_gradient("Floor")')
     if contexts.open:
-        current_catalog()[op_name]
+        current_catalog()[op_name]  # It raises if there is no such op.
 
     def register(rule: Rule) -> Rule:
         if op_name in registered:
@@ -63,22 +64,25 @@ def register_gradient(op_name: str) -> Callable[[Rule], Rule]:
 
 
 def stop_gradient(x: Any, /) -> Any:
-    """The same values, which gradients treat as constants. `x` may be a nest of tensors."""
+    """Returns the same values, which gradients treat as constants. `x` may be a nest of tensors."""
 
     def stop(leaf: Any) -> Any:
-        return (
-            op("StopGradient", leaf, shape=known_shape(leaf)) if isinstance(leaf, Tensor) else leaf
-        )
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return op("StopGradient", leaf, shape=known_shape(leaf))
 
-    return map_leaves(
-        stop, x if any(isinstance(each, Tensor) for each in leaves(x)) else as_tensor(x)
-    )
+    if not any(isinstance(each, Tensor) for each in leaves(x)):
+        x = as_tensor(x)
+    return map_leaves(stop, x)
 
 
 def with_gradient(
     outputs: list[Tensor], inputs: list[Tensor], rule: Callable[..., Sequence[Any]]
 ) -> list[Tensor]:
-    """`outputs`, whose gradients reach `inputs` through `rule` and by no other way."""
+    """Returns copies of `outputs` whose gradients reach `inputs` through `rule`, and only so.
+
+    Both lists pass through one `IdentityN`, whose signature carries the rule.
+    """
     count = len(outputs)
 
     def gradient(forward: ForwardOp, *incoming: Tensor | None) -> list[Any]:
@@ -95,6 +99,8 @@ def with_gradient(
 
 
 class _RefuseVariables(Handler):
+    """Raises if a function with a custom gradient reads a trainable variable."""
+
     def run(
         self,
         signature: Signature,
@@ -111,6 +117,7 @@ class _RefuseVariables(Handler):
 
 
 def is_trainable(handle: Handle) -> bool:
+    """Whether `handle` is the resource of a variable that tapes watch unasked."""
     info = getattr(handle, "variable", None)
     return info is not None and info.trainable and is_differentiable(info.dtype)
 

@@ -26,6 +26,8 @@ from teletensor._wire.errors import FailedPreconditionError, InvalidArgumentErro
 
 
 class _Recording(Handler):
+    """The handler inside a tape's block. It passes each op on, and then shows it to the tape."""
+
     def __init__(self, outer: Handler, tape: "GradientTape") -> None:
         super().__init__(outer)
         self._tape = tape
@@ -39,7 +41,7 @@ class _Recording(Handler):
     ) -> Sequence[Handle]:
         outputs = super().run(signature, inputs, shapes, device)
         if not self._tape._paused:
-            self._tape._note(signature, inputs, outputs)
+            self._tape._record(signature, inputs, outputs)
         return outputs
 
     def as_it_is_now(self) -> Handler:
@@ -48,7 +50,10 @@ class _Recording(Handler):
 
 
 class _LateRecording(Handler):
-    """For an op that belongs at an earlier moment: a view's cut of what was written then."""
+    """Records an op as the tape would have at an earlier moment.
+
+    That is for a view's cut of what was written then. `tape` is None if it was paused.
+    """
 
     def __init__(self, outer: Handler, tape: "weakref.ref[GradientTape] | None") -> None:
         super().__init__(outer)
@@ -63,7 +68,7 @@ class _LateRecording(Handler):
     ) -> Sequence[Handle]:
         outputs = super().run(signature, inputs, shapes, device)
         if self._tape is not None and (tape := self._tape()) is not None:
-            tape._note(signature, inputs, outputs)
+            tape._record(signature, inputs, outputs)
         return outputs
 
 
@@ -78,9 +83,11 @@ class GradientTape(Block):
     def __init__(self, persistent: bool = False) -> None:
         self._persistent = persistent
         self._records: list[Record] = []
-        self._watched: set[Any] = set()
+        self._watched: set[Any] = set()  # Refs of handles.
+        # By the id of each tensor given to `watch`: that tensor, and the ref that it had then.
         self._watched_as: dict[int, tuple[weakref.ref[Tensor], Any]] = {}
-        self._paused = self._used = False
+        self._paused = False
+        self._used = False
 
     def __enter__(self) -> Self:
         enter_scope(handler=_Recording(current_handler(), self))
@@ -95,22 +102,23 @@ class GradientTape(Block):
                 self._watched_as[id(tensor)] = weakref.ref(tensor), tensor._handle.ref
 
     def _ref_of(self, source: Tensor) -> Any:
-        """A watched tensor stands for the value that it had then, whatever was written since."""
+        """Returns a source's ref: if it was watched, the one it had then, despite later writes."""
         reference, ref = self._watched_as.get(id(source), (None, None))
         return ref if reference is not None and reference() is source else source._handle.ref
 
     @contextmanager
     def stop_recording(self) -> Iterator[None]:
-        """This tape ignores the ops of a `with` block."""
+        """Makes this tape ignore the ops of a `with` block."""
         paused, self._paused = self._paused, True
         try:
             yield
         finally:
             self._paused = paused
 
-    def _note(
+    def _record(
         self, signature: Signature, inputs: Sequence[Handle], outputs: Sequence[Handle]
     ) -> None:
+        """Records an op if one of its inputs is watched, and then watches its outputs."""
         if self._used:
             return
         watched = self._watched
@@ -127,7 +135,7 @@ class GradientTape(Block):
             watched.update(ref for ref in record.outputs if ref is not None)
 
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
-        """The gradient of the sum of `target` with respect to each of `sources`, in their nest.
+        """Returns the gradient of the sum of `target` with respect to `sources`, in their nest.
 
         A source that `target` does not depend on gives None. `output_gradients`, a nest like
         `target`, weights its elements.
@@ -139,20 +147,20 @@ class GradientTape(Block):
         # Reading a view's handle may record its cut.
         targets = [each for each in _tensors("gradient: the target", target) if each._handle]
         wanted = set(map(self._ref_of, _tensors("gradient: a source", sources)))
-        weights = [None] * len(targets)
-        if output_gradients is not None:
-            weights = (
-                [output_gradients]
-                if isinstance(target, Tensor)
-                else leaves(aligned(target, output_gradients))
-            )
+        if output_gradients is None:
+            weights = [None] * len(targets)
+        elif isinstance(target, Tensor):
+            weights = [output_gradients]
+        else:
+            weights = leaves(aligned(target, output_gradients))
         if len(weights) != len(targets):
             raise InvalidArgumentError(
                 f"gradient: {len(weights)} output gradients for {len(targets)} targets"
             )
 
+        # Forward: keep only the records that a source leads to.
         records, reached = [], set(wanted)
-        for record in self._records:  # Only those that a source leads to.
+        for record in self._records:
             if not reached.isdisjoint(record.inputs):
                 records.append(record)
                 reached.update(ref for ref in record.outputs if ref is not None)
@@ -164,6 +172,7 @@ class GradientTape(Block):
         if not self._persistent:
             self._used, self._records, self._watched = True, [], set()
 
+        # Backward: records are popped, so that what each holds can be freed as we go.
         while records:
             record = records.pop()
             # A gradient is complete by now, and is let go unless it was asked for.
@@ -182,6 +191,7 @@ class GradientTape(Block):
 
 
 def _tensors(what: str, nest: Any) -> list[Tensor]:
+    """Returns a nest's leaves, which must all be tensors. `what` names it in the error."""
     found = leaves(nest)
     for leaf in found:
         if not isinstance(leaf, Tensor):
@@ -192,6 +202,7 @@ def _tensors(what: str, nest: Any) -> list[Tensor]:
 
 
 def _seed(target: Tensor, weight: Any) -> Handle:
+    """Makes the gradient that a target starts with: ones, or `weight` in the target's shape."""
     device = target.device if target.device._runs_ops else target.device._context.default_device
     with DeviceScope(device):
         if weight is None:

@@ -33,6 +33,7 @@ class Total:
         self._sum, self._dtype = first, first.dtype
 
     def add(self, part: Handle) -> None:
+        """Adds a part. 16-bit parts are summed in `float32`."""
         total = self._sum
         if part.dtype._code in _HALVES:
             with DeviceScope(total.device):
@@ -41,7 +42,7 @@ class Total:
         self._sum = dispatch(add, (total, part), (total.shape or part.shape,), total.device)[0]
 
     def result(self) -> Handle:
-        """Call it once the last part has been added."""
+        """Returns the sum in the first part's dtype. No part may be added after this."""
         if self._sum.dtype is not self._dtype:
             with DeviceScope(self._sum.device):
                 self._sum = cast(wrap(self._sum), self._dtype)._handle
@@ -49,7 +50,7 @@ class Total:
 
 
 def with_wide_sums(graph: pb.Graph) -> pb.Graph:
-    """A gradient's graph, with casts around each op that would accumulate in 16 bits."""
+    """Returns a gradient's graph with casts around each op that would accumulate in 16 bits."""
     if not any(map(_accumulates_in_half, graph.nodes)):
         return graph
     result = graphs.Rewriter()

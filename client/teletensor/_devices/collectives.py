@@ -1,7 +1,8 @@
 """Collectives on parallel tensors.
 
 They are made of ordinary ops and copies. So tapes and traces follow them, and a member's error or
-loss reaches the others as any input's does.
+loss reaches the others as any input's does. To send less between workers, most first work on one
+device of each worker, its *leader*, which then passes the result to that worker's other components.
 """
 
 import functools
@@ -33,14 +34,15 @@ _SMALL_BYTES = 16 << 10  # Under this, a second step costs more than sending it 
 
 
 def all_reduce(x: Tensor, op: Reduction = "sum") -> Tensor:
-    """The elementwise sum, mean, least or greatest of the components, on every component."""
-    parallel, parts = _members("all_reduce", x, op)
+    """Gives every component the elementwise sum, mean, least or greatest of all of them."""
+    parallel, parts = _unpack_checked("all_reduce", x, op)
     with DeviceScope(None):
-        partials = _within_workers(_summable(parts, op), op)
+        partials = _reduce_within_workers(_summable(parts, op), op)
         homes = [each.device for each in partials]
         if _goes_whole(partials[0], len(homes)):
             totals = [_combine(partials, op, len(parts), home) for home in homes]
         else:
+            # Each leader reduces one piece, and then gathers the others.
             rows = [_flat_parts(each, len(homes)) for each in partials]
             columns = zip(zip(*rows, strict=True), homes, strict=True)
             pieces = [_combine(column, op, len(parts), home) for column, home in columns]
@@ -49,37 +51,38 @@ def all_reduce(x: Tensor, op: Reduction = "sum") -> Tensor:
 
 
 def reduce_scatter(x: Tensor, op: Reduction = "sum", axis: int = 0) -> Tensor:
-    """`all_reduce`, of which each component gets its part along `axis`, as `split` cuts them."""
-    parallel, parts = _members("reduce_scatter", x, op)
+    """Reduces as `all_reduce` does, and gives each component its part, as `split` cuts them."""
+    parallel, parts = _unpack_checked("reduce_scatter", x, op)
     with DeviceScope(None):
-        rows = [cut(each, len(parts), axis) for each in _within_workers(_summable(parts, op), op)]
+        rows = [
+            cut(each, len(parts), axis) for each in _reduce_within_workers(_summable(parts, op), op)
+        ]
         columns = zip(zip(*rows, strict=True), parallel.devices, strict=True)
         totals = [_combine(column, op, len(parts), home) for column, home in columns]
         return parallel.pack([_narrowed(each, x) for each in totals])
 
 
 def all_gather(x: Tensor, axis: int = 0) -> Tensor:
-    """The components joined along `axis`, on every component. Scalars make a vector."""
-    parallel, parts = _members("all_gather", x)
+    """Gives every component all of them, joined along `axis`. Scalars make a vector."""
+    parallel, parts = _unpack_checked("all_gather", x)
     with DeviceScope(None):
         parts = [reshape(each, (1,)) for each in parts] if x.ndim == 0 else parts
         return _deliver(parallel, [_join(parts, axis, home) for home in _leaders(parts)])
 
 
 def broadcast(x: Tensor, root: int = 0) -> Tensor:
-    """The component numbered `root`, on every component."""
-    parallel, parts = _members("broadcast", x)
+    """Gives every component the value of the one numbered `root`."""
+    parallel, parts = _unpack_checked("broadcast", x)
     if not 0 <= (root := integer("broadcast", "root", root)) < len(parts):
         raise InvalidArgumentError(
             f"broadcast: root must be from 0 to {len(parts) - 1}, not {root}"
         )
     with DeviceScope(None):
         # So that a member that has failed fails the others, though none needs its value.
-        signs = [one_op("Rank", each, shape=()).to_device(parts[root].device) for each in parts]
-        shapes = [known_shape(parts[root]), *[()] * len(signs)]
-        source = ops("IdentityN", [parts[root], *signs], shapes=shapes, device=parts[root].device)[
-            0
-        ]
+        ranks = [one_op("Rank", each, shape=()).to_device(parts[root].device) for each in parts]
+        shapes = [known_shape(parts[root]), *[()] * len(ranks)]
+        inputs = [parts[root], *ranks]
+        source, *_ = ops("IdentityN", inputs, shapes=shapes, device=parts[root].device)
         homes = _leaders([source, *parts])
         if _goes_whole(source, len(homes)):
             return _deliver(parallel, spread(source, homes))
@@ -90,7 +93,10 @@ def broadcast(x: Tensor, root: int = 0) -> Tensor:
         return _deliver(parallel, [source, *copies])
 
 
-def _members(name: str, x: Tensor, op: str | None = None) -> tuple[ParallelDevice, list[Tensor]]:
+def _unpack_checked(
+    name: str, x: Tensor, op: str | None = None
+) -> tuple[ParallelDevice, list[Tensor]]:
+    """Checks a collective's arguments, and returns the parallel device and the components."""
     if not isinstance(x, Tensor) or not isinstance(x.device, ParallelDevice):
         found = f"one on {x.device}" if isinstance(x, Tensor) else type(x).__name__
         raise InvalidTypeError(f"{name} takes a tensor on a ParallelDevice, not {found}")
@@ -104,6 +110,7 @@ def _members(name: str, x: Tensor, op: str | None = None) -> tuple[ParallelDevic
 
 
 def _summable(parts: list[Tensor], op: str) -> list[Tensor]:
+    """Readies components to be combined: checks unknown shapes, and widens dtypes for a mean."""
     shape = known_shape(parts[0])
     if shape is None or None in shape:  # As in a trace. Adding would broadcast them.
         dims = [one_op("Shape", each, shape=(None,)) for each in parts]
@@ -120,21 +127,22 @@ def _summable(parts: list[Tensor], op: str) -> list[Tensor]:
 
 
 def _narrowed(total: Tensor, x: Tensor) -> Tensor:
-    """A mean of integers is the default float."""
+    """Casts a widened result back to the dtype of `x`. A mean of integers is the default float."""
     if total.dtype is x.dtype:
         return total
     return cast(total, x.dtype if x.dtype._kind == "float" else x.device._context.default_float)
 
 
 def _leaders(parts: Sequence[Tensor]) -> list[Device]:
-    """The first device of each worker."""
+    """Returns the first device of each worker that holds one of `parts`."""
     homes: dict[str, Device] = {}
     for each in parts:
         homes.setdefault(each.device.address_space, each.device)
     return list(homes.values())
 
 
-def _within_workers(parts: Sequence[Tensor], op: str) -> list[Tensor]:
+def _reduce_within_workers(parts: Sequence[Tensor], op: str) -> list[Tensor]:
+    """Combines each worker's components on its leader. A mean is left as a sum."""
     return [
         _combine([x for x in parts if x.device.address_space == home.address_space], op, 0, home)
         for home in _leaders(parts)
@@ -142,7 +150,10 @@ def _within_workers(parts: Sequence[Tensor], op: str) -> list[Tensor]:
 
 
 def _goes_whole(x: Tensor, workers: int) -> bool:
-    """Between two workers, sending it whole moves no more bytes, and saves joining the pieces."""
+    """Whether to send `x` whole, and not in pieces.
+
+    Between two workers that moves no more bytes, and saves joining the pieces.
+    """
     shape = known_shape(x)
     return workers <= 2 or shape is None or None in shape or x.nbytes <= _SMALL_BYTES
 
@@ -152,7 +163,10 @@ def _flat_parts(x: Tensor, count: int) -> list[Tensor]:
 
 
 def _combine(parts: Sequence[Tensor], op: str, members: int, home: Device) -> Tensor:
-    """In one order everywhere, so that all get the same bits. `members` is 0 for a part of them."""
+    """Reduces `parts` on `home`, in one order everywhere, so that all get the same bits.
+
+    A mean is divided by `members`, which is 0 if these are only some of them.
+    """
     with DeviceScope(home):
         total = functools.reduce(_COMBINE[op], [each.to_device(home) for each in parts])
         return divide(total, members) if op == "mean" and members else total

@@ -20,6 +20,8 @@ _ordinals = itertools.count()
 
 
 class CustomHandle(Handle):
+    """A tensor's handle on a custom device. `payload` is the value that the device chose."""
+
     __slots__ = ("payload",)
 
     device: "CustomDevice"
@@ -68,33 +70,33 @@ class CustomDevice(Device, Block):
         pass
 
     def copy_to(self, tensor: Tensor) -> Any:
-        """The value for a tensor from elsewhere. The program's data comes on the host device."""
+        """Makes the value for a tensor from elsewhere. The program's data comes on the host."""
         raise UnimplementedError(f"{type(self).__name__} has no copy_to")
 
     def copy_from(self, value: Any, device: Device | None) -> Tensor:
-        """An ordinary tensor for `value`. It is wanted on `device`, or anywhere if that is None."""
+        """Makes an ordinary tensor of `value`. It is wanted on `device`, or anywhere for None."""
         raise UnimplementedError(f"{type(self).__name__} has no copy_from")
 
     def execute(self, op: DeviceOp, inputs: list[Any]) -> Sequence[Any]:
-        """Given a value for each input of `op`, a value for each output."""
+        """Runs `op` on a value for each input, and returns a value for each output."""
         raise UnimplementedError(f"{type(self).__name__} has no execute")
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
-        """One tensor of this device made of several others, usually through `tensor`."""
+        """Makes one tensor of this device out of several others, usually through `tensor`."""
         raise UnimplementedError(f"{type(self).__name__} has no pack")
 
     def summarize(self, value: Any) -> str:
-        """What `repr` shows of a tensor."""
+        """Returns what `repr` shows of a tensor."""
         plain = self.copy_from(value, None)._handle
         return self._context.summarize(plain)
 
     def tensor(self, value: Any, dtype: Any, shape: Sequence[int | None] | None = None) -> Tensor:
-        """A tensor on this device that stands for `value`."""
+        """Makes a tensor on this device that stands for `value`."""
         known = None if shape is None else tuple(shape)
         return wrap(CustomHandle(self, value, dtypes.as_dtype(dtype), known))
 
     def value(self, tensor: Tensor) -> Any:
-        """What a tensor on this device stands for."""
+        """Returns what a tensor on this device stands for."""
         handle = tensor._handle.current() if isinstance(tensor, Tensor) else None
         if isinstance(handle, Symbol):
             raise handle.no_value()
@@ -107,6 +109,7 @@ class CustomDevice(Device, Block):
         return self
 
     def __getattr__(self, name: str) -> Any:
+        """Joins the default context when an unregistered device first needs a name."""
         if name not in ("_context", "_name", "_parsed"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         with scoped(device=None):
@@ -114,6 +117,7 @@ class CustomDevice(Device, Block):
         return vars(self)[name]
 
     def _join(self, context: Backend) -> None:
+        """Registers this device with `context`, under a name that no other has."""
         space = context.host_device.address_space
         context.adopt(self, f"{space}/device:{self._type}:{1000 + next(_ordinals)}")
 
@@ -132,8 +136,10 @@ class CustomDevice(Device, Block):
         ]
 
     def _checked(self, signature: Signature, results: Any) -> list[Any]:
+        """Raises unless what `execute` returned has a value for each output."""
         count = len(signature.outputs)
-        results = () if results is None and not count else results
+        if results is None and not count:
+            results = ()
         if not isinstance(results, list | tuple) or len(results) != count:
             raise InvalidTypeError(
                 f"{type(self).__name__}.execute must return a list of {count} for {signature.op}"
@@ -141,6 +147,7 @@ class CustomDevice(Device, Block):
         return list(results)
 
     def _value_of(self, handle: Handle) -> Any:
+        """Returns this device's value for an input, through `copy_to` if it is from elsewhere."""
         if isinstance(handle, Symbol):
             raise handle.no_value()
         if isinstance(handle, CustomHandle):

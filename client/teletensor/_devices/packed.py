@@ -48,6 +48,7 @@ class _PackedHandle(VariableHandle):
         return found
 
     def _on_parallel(self, device: ParallelDevice) -> VariableHandle:
+        """Returns the variable as a parallel device sees it: a part for each component."""
         if device not in self._parallel:
             parts = [self.part_for(each).resource for each in device.devices]
             resource = device._resource(parts, parts[0].variable)
@@ -57,11 +58,14 @@ class _PackedHandle(VariableHandle):
 
 
 class _PackedVariable(Variable):
+    """What `pack` returns. An update goes to the one component that the scope or value picks."""
+
     __slots__ = ()
     _stand_in: _PackedHandle
 
     @property
     def _resource(self) -> Tensor:
+        """The resource of the scope's component, which `graph.run` takes for a target."""
         return wrap(self._stand_in.part_for(current_scope().device).resource)
 
     def _update_target(self, what: str, value: object) -> Any:
@@ -80,7 +84,7 @@ class _PackedVariable(Variable):
 
 
 def pack(variables: Sequence[Variable]) -> Variable:
-    """One variable made of several, each on a device of its own.
+    """Makes one variable of several, each on a device of its own.
 
     An op or a function that uses it reads or updates the one on its own device, or else on its own
     worker. On a `ParallelDevice`, each component uses its own.

@@ -1,4 +1,8 @@
-"""Several devices, driven as one."""
+"""`tt.ParallelDevice`: several devices, driven as one.
+
+A parallel tensor's payload is a handle for each component. Packing and unpacking are ops, so that
+tapes and traces see them, but the client runs them itself, through the drivers at the end.
+"""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -50,7 +54,7 @@ class ParallelDevice(CustomDevice):
         return list(self._components)
 
     def pack(self, tensors: Sequence[Any]) -> Tensor:
-        """A parallel tensor of one tensor for each component. Each is copied there if need be."""
+        """Makes a parallel tensor of one tensor for each component, copied there if need be."""
         if isinstance(tensors, Tensor):
             raise InvalidTypeError("pack takes a list of tensors; for one, use replicate or split")
         if len(tensors := list(tensors)) != len(self._components):
@@ -65,10 +69,10 @@ class ParallelDevice(CustomDevice):
         if len(kinds := {each.dtype for each in parts}) > 1:
             raise InvalidTypeError(f"pack: the dtypes differ: {', '.join(sorted(map(str, kinds)))}")
         signature = self._signature("Pack", parts[0].dtype)
-        return wrap(dispatch(signature, parts, [_merged(parts)], self)[0])
+        return wrap(dispatch(signature, parts, [_common_shape(parts)], self)[0])
 
     def unpack(self, x: Tensor) -> list[Tensor]:
-        """The components of `x`, each on its own device."""
+        """Returns the components of `x`, each on its own device."""
         if not isinstance(x, Tensor) or x.device is not self:
             where = f"it is on {x.device}" if isinstance(x, Tensor) else f"not {type(x).__name__}"
             raise InvalidArgumentError(f"unpack takes a tensor on {self}; {where}")
@@ -77,7 +81,7 @@ class ParallelDevice(CustomDevice):
         return list(map(wrap, dispatch(signature, [x._handle], shapes, self)))
 
     def replicate(self, x: Any) -> Tensor:
-        """A parallel tensor with `x` on every component."""
+        """Makes a parallel tensor with `x` on every component."""
         if not isinstance(x, Tensor):
             return asarray(x, device=self)
         return self.pack(spread(wrap(x._handle), self._components))
@@ -91,7 +95,7 @@ class ParallelDevice(CustomDevice):
             return self.pack(cut(as_tensor(x), count, axis))
 
     def replica_id(self) -> Tensor:
-        """0 on the first component, 1 on the second, and so on."""
+        """Makes a parallel tensor that is 0 on the first component, 1 on the second, and so on."""
         return self.pack(range(len(self._components)))
 
     def copy_to(self, tensor: Tensor) -> Any:
@@ -132,7 +136,7 @@ class ParallelDevice(CustomDevice):
                 elif each.device is self and type(each) is CustomHandle:
                     row.append(each.payload[index])
                 else:
-                    row.append(self._column(each)[index])
+                    row.append(self._parts_of_input(each)[index])
             made += device._execute(executor, signature, row, shapes)
         types = signature.outputs
         if len(types) == 1:
@@ -142,14 +146,15 @@ class ParallelDevice(CustomDevice):
             for number, dtype in enumerate(types)
         ]
 
-    def _column(self, handle: Handle) -> Sequence[Handle]:
+    def _parts_of_input(self, handle: Handle) -> Sequence[Handle]:
+        """Returns what each component takes for an op's input. The host's data goes to all."""
         if handle.device is self and type(handle) is CustomHandle:
             return handle.payload  # type: ignore[no-any-return]
         if isinstance(handle, Symbol):
             raise handle.no_value()
         if handle.device is None or not handle.device._runs_ops:
             return [handle] * len(self._components)
-        return cast(Sequence[Handle], self.copy_to(wrap(handle)))
+        return cast(Sequence[Handle], self.copy_to(wrap(handle)))  # It raises, with advice.
 
     def _put(self, executor: Any, array: Array, dtype: DType) -> Handle:
         parts = tuple(device._put(executor, array, dtype) for device in self._components)
@@ -160,7 +165,7 @@ class ParallelDevice(CustomDevice):
     def _learn_shape(self, handle: Handle) -> None:
         if isinstance(handle, CustomHandle):
             shapes = [wrap(part).shape for part in handle.payload]
-            handle.shape = _merged(handle.payload)
+            handle.shape = _common_shape(handle.payload)
             if handle.shape is None:
                 raise InvalidArgumentError(f"the components have no rank in common: {shapes}")
 
@@ -171,12 +176,13 @@ class ParallelDevice(CustomDevice):
         return self._components
 
     def _resource(self, parts: Sequence[Handle], about: VariableInfo) -> Handle:
-        """One variable made of a variable on each component."""
+        """Makes the resource of one variable out of a variable on each component."""
         handle = CustomHandle(self, tuple(parts), dtypes.resource, ())
         handle.variable = about
         return handle
 
     def _signature(self, name: str, dtype: DType) -> Signature:
+        """Returns the signature of the "Pack" or "Unpack" op for a dtype."""
         if (name, dtype) not in self._signatures:
             count = len(self._components)
             driver = _Pack(self) if name == "Pack" else _Unpack(self)
@@ -193,6 +199,8 @@ class ParallelDevice(CustomDevice):
 
 
 class _Pack:
+    """The driver of the op that makes a parallel tensor of its components."""
+
     def __init__(self, parallel: ParallelDevice) -> None:
         self.homes: Sequence[Device] = [parallel]
         self._parallel = parallel
@@ -201,13 +209,15 @@ class _Pack:
         for each in inputs:
             if isinstance(each, Symbol):
                 raise each.no_value()
-        return [CustomHandle(self._parallel, tuple(inputs), inputs[0].dtype, _merged(inputs))]
+        return [CustomHandle(self._parallel, tuple(inputs), inputs[0].dtype, _common_shape(inputs))]
 
     def gradient(self, op: ForwardOp, gradient: Tensor) -> list[Tensor]:
         return self._parallel.unpack(gradient)
 
 
 class _Unpack:
+    """The driver of the op that takes a parallel tensor apart."""
+
     def __init__(self, parallel: ParallelDevice) -> None:
         self.homes: Sequence[Device] = parallel.devices
         self._parallel = parallel
@@ -217,7 +227,9 @@ class _Unpack:
         copy = copy_signature(inputs[0].dtype)
         return [
             device._execute(executor, copy, [part], [part.shape])[0]
-            for device, part in zip(self.homes, self._parallel._column(inputs[0]), strict=True)
+            for device, part in zip(
+                self.homes, self._parallel._parts_of_input(inputs[0]), strict=True
+            )
         ]
 
     def gradient(self, op: ForwardOp, *gradients: Tensor | None) -> list[Tensor]:
@@ -226,7 +238,8 @@ class _Unpack:
             return [self._parallel.pack([zeros_like(y) if dy is None else dy for dy, y in pairs])]
 
 
-def _merged(parts: Sequence[Handle]) -> Shape:
+def _common_shape(parts: Sequence[Handle]) -> Shape:
+    """Returns the shape that `parts` share, with None for a size or rank in which they differ."""
     shapes = [part.shape for part in parts if part.shape is not None]
     if len(shapes) < len(parts) or len(set(map(len, shapes))) > 1:
         return None
@@ -234,7 +247,7 @@ def _merged(parts: Sequence[Handle]) -> Shape:
 
 
 def spread(x: Tensor, devices: Sequence[Device]) -> list[Tensor]:
-    """`x` on each of `devices`. It crosses to each worker once."""
+    """Copies `x` to each of `devices`. It crosses to each worker only once."""
     near = {x.device.address_space: x._handle}
     copies = []
     for device in devices:
@@ -244,13 +257,14 @@ def spread(x: Tensor, devices: Sequence[Device]) -> list[Tensor]:
 
 
 def cut(x: Tensor, count: int, axis: int) -> list[Tensor]:
-    """`x` in `count` parts, the first of which take what is left over."""
+    """Cuts `x` into `count` parts along `axis`. The first parts take what is left over."""
     if x.ndim == 0:
         raise InvalidArgumentError("a scalar cannot be split")
     axis, shape = read_axis("split", axis, x.ndim), x.shape
     if shape[axis] is None:
         raise InvalidArgumentError(f"cannot split axis {axis} of {shape}, whose size is not known")
-    sizes = [shape[axis] // count + (index < shape[axis] % count) for index in range(count)]
+    least, left_over = divmod(shape[axis], count)
+    sizes = [least + 1 if index < left_over else least for index in range(count)]
     shapes = [(*shape[:axis], size, *shape[axis + 1 :]) for size in sizes]
     where = Constant(dtypes.int32, np.array(axis, np.int32))
     return ops("SplitV", x, ints(sizes), wrap(where), shapes=shapes, num_split=count)

@@ -1,7 +1,11 @@
-"""Matching a call's arguments to one of the traces that a SavedModel has of a function."""
+"""Matches a call's arguments to one of the traces that a SavedModel has of a function.
+
+The worker describes each trace's inputs and results as nests in JSON. A leaf is either `{"tensor":
+[number, dtype code, dims]}` or a fixed `{"value": ...}`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,27 +21,44 @@ from teletensor._wire.errors import Error, InvalidArgumentError, InvalidTypeErro
 
 
 def spec_of(code: int, dims: list[int | None] | None) -> tuple[dtypes.DType, Shape]:
+    """Converts a worker's description of a tensor to a dtype and a shape."""
     return dtypes.from_code(code), None if dims is None else tuple(dims)
 
 
 def spec_text(code: int, dims: list[int | None] | None) -> str:
+    """Writes a worker's description of a tensor for people, such as `float32 (None, 3)`."""
     if not dtypes.is_known(code):
         return "sparse or ragged"
     dtype, shape = spec_of(code, dims)
     return f"{dtype} {'of any shape' if shape is None else shape}"
 
 
-def _build(form: Any, tensor: Callable[[list[Any]], Any]) -> Any:
-    """The nest that a worker has described, whose leaves are tensors and fixed values."""
-    return decode_nest(form, lambda x: tensor(x["tensor"]) if "tensor" in x else x["value"])
+class _TensorLeaf(NamedTuple):
+    """A tensor in a nest that a worker has described."""
+
+    number: int  # Its position among the trace's inputs, or among its outputs.
+    code: int
+    dims: list[int | None] | None
+
+
+def _build(form: Any, tensor: Callable[[_TensorLeaf], Any]) -> Any:
+    """Builds the nest that a worker has described, with what `tensor` makes of each tensor."""
+
+    def leaf(about: Any) -> Any:
+        return tensor(_TensorLeaf(*about["tensor"])) if "tensor" in about else about["value"]
+
+    return decode_nest(form, leaf)
 
 
 class _Unquoted(str):
+    """A string that shows without quotes inside a container's `repr`."""
+
     __repr__ = str.__str__
 
 
 def _show(part: Any) -> str:
-    return repr(_build(part, lambda about: _Unquoted(spec_text(*about[1:]))))
+    """Writes a described nest for people, with each tensor's dtype and shape."""
+    return repr(_build(part, lambda leaf: _Unquoted(spec_text(leaf.code, leaf.dims))))
 
 
 class ModelFunction:
@@ -64,7 +85,7 @@ class ModelFunction:
                     problem = error.with_traceback(None)
                     continue
                 outputs = function(values)
-                return _build(trace["results"], lambda about: outputs[about[0]])  # noqa: B023
+                return _build(trace["results"], lambda leaf: outputs[leaf.number])  # noqa: B023
         if len(self._traces) > 1:
             raise InvalidArgumentError(
                 f"{self._name}: the inputs fit none of its traces ({problem}). "
@@ -73,6 +94,7 @@ class ModelFunction:
         raise type(problem)(f"{self._name}: {problem}. It takes {self._forms()}")
 
     def _bind(self, inputs: dict[str, Any], given: dict[str, Any], exact: bool) -> list[Handle]:
+        """Returns a trace's input tensors in order, or raises if the arguments do not fit it."""
         for key in given:
             if key not in inputs:
                 raise InvalidTypeError(
@@ -86,17 +108,22 @@ class ModelFunction:
         return [values[number] for number in range(len(values))]
 
     def _forms(self) -> str:
+        """Writes the arguments that each trace takes, for messages."""
         return " or ".join(
             "(" + ", ".join(f"{key}: {_show(part)}" for key, part in trace["inputs"].items()) + ")"
             for trace, _ in self._traces
         )
 
     def __repr__(self) -> str:
-        results = _show(self._traces[0][0]["results"]) if self._traces else "?"
+        results = "?"
+        if self._traces:
+            first, _ = self._traces[0]
+            results = _show(first["results"])
         return f"<{self._name}{self._forms()} -> {results}>"
 
 
 def _match(name: str, part: Any, value: Any, values: dict[int, Handle], exact: bool) -> None:
+    """Checks an argument against its described `part`, and adds its tensors to `values`."""
     match part:
         case {"tensor": [number, code, dims]}:
             values[number] = input_handle(name, value, *spec_of(code, dims), exact=exact)
@@ -120,7 +147,11 @@ def _match(name: str, part: Any, value: Any, values: dict[int, Handle], exact: b
 def input_handle(
     name: str, value: Any, dtype: dtypes.DType, shape: Shape, *, exact: bool = False
 ) -> Handle:
-    """The program's data takes the input's dtype if it is of that kind. A tensor must have it."""
+    """Converts an argument for an input of `dtype` and `shape`, or raises if it does not fit.
+
+    A tensor must have that dtype. The program's data is converted if it is of that kind, unless
+    `exact` is set.
+    """
     if isinstance(value, Tensor):
         handle, given = value._handle, value.dtype
     else:

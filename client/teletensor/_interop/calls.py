@@ -22,7 +22,10 @@ def _no_gradient(*_: Any) -> NoReturn:
 
 
 class RemoteFunction:
-    """`extra` follow each call's inputs: what it captured, and the variables that it may use."""
+    """A function that a worker holds as the handle `function`. Calling it queues one op.
+
+    `extra` follow each call's own `inputs`: what it captured, and the variables that it may use.
+    """
 
     def __init__(
         self,

@@ -14,20 +14,23 @@ from teletensor._wire import dtypes
 
 
 def put_bytes(device: RemoteDevice, data: bytes) -> Handle:
+    """Uploads bytes, as a `uint8` vector."""
     return device._put(current_scope().executor, np.frombuffer(data, np.uint8), dtypes.uint8)
 
 
 class WorkerFolder:
-    """The worker removes it when nothing there or here refers to it."""
+    """A temporary folder on a worker, which goes when nothing there or here refers to it."""
 
     def __init__(self, device: RemoteDevice) -> None:
         self._device = device
-        self.handle = ask(device, "Folder.New")[1]
+        _, self.handle = ask(device, "Folder.New")
 
     def upload(self, files: Mapping[str, Location]) -> None:
+        """Copies files into the folder, under the names that are their keys."""
         for name, location in files.items():
             with location.reporting(), location.open() as file:
                 offset = 0
+                # An empty file takes one request too, or it would not exist there.
                 while (piece := file.read(PIECE_BYTES)) or not offset:
                     inputs = [self.handle, put_bytes(self._device, piece)]
                     ask(self._device, "Folder.Append", inputs, name=name, offset=offset)
@@ -36,6 +39,7 @@ class WorkerFolder:
                     offset += len(piece)
 
     def download(self, name: str, target: Path) -> None:
+        """Copies one of the folder's files to `target`, a piece at a time."""
         device, size = self._device, PIECE_BYTES
         with target.open("wb") as file:
             while size == PIECE_BYTES:

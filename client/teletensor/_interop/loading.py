@@ -1,4 +1,4 @@
-"""`tt.load`."""
+"""`tt.load`: reads a file's tensors, or assigns them to a nest of variables."""
 
 import contextlib
 import re
@@ -20,14 +20,14 @@ from teletensor._wire.errors import AbortedError, InvalidArgumentError
 
 # What tf.train.Checkpoint puts after a variable's path, and what it adds of its own.
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
-_ATTEMPTS = 20
 _BOOKKEEPING = {"_CHECKPOINTABLE_OBJECT_GRAPH", f"save_counter{_VALUE}"}
+_ATTEMPTS = 20  # To read a file that saves keep replacing.
 
 
 def load(
     path: PathLike, device: Device | str | None = None, remote: bool = False, into: Any = None
 ) -> Any:
-    """A file's tensors as a dict by name, or the one tensor of a `.npy`. It never unpickles.
+    """Reads a file's tensors as a dict by name, or the one tensor of a `.npy`. It never unpickles.
 
     A tensor of a dtype that TensorFlow lacks is left out with a warning, and raises if asked for.
 
@@ -60,6 +60,7 @@ class _Partial(dict[str, Tensor]):
 
 
 def _load_all(reader: CheckpointReader) -> Any:
+    """Reads every tensor that can be read, for a `load` with no `into`."""
     unreadable = reader._unreadable
     if unreadable and not reader._entries:
         raise next(iter(unreadable.values())).error()
@@ -80,6 +81,7 @@ def _load_all(reader: CheckpointReader) -> Any:
 def _load(
     reader: CheckpointReader, into: Any, targets: dict[str, Any], states: dict[str, State]
 ) -> Any:
+    """Makes one attempt at a load. It reads all that it needs before it assigns anything."""
     if into is None:
         return _load_all(reader)
     listed = reader._listed
@@ -106,7 +108,7 @@ def _load(
 def _names_in_file(
     reader: CheckpointReader, stored: list[StoredState], targets: dict[str, Any]
 ) -> dict[str, str]:
-    """Each tensor's name in the file, by the one that `into` would have for it."""
+    """Returns each tensor's name in the file, keyed by the name that `into` has for it."""
     renamed = {old: new for each in stored for old, new in each.renamed.items()}
     beside = {name for each in stored for name in each.beside} - targets.keys()
     return {renamed.get(name, name): name for name in reader._listed if name not in beside}
@@ -118,7 +120,11 @@ def _match(
     targets: dict[str, Any],
     states: dict[str, State],
 ) -> tuple[dict[str, Variable], dict[str, tuple[State, str]]]:
-    """By their names in `entries`: the variables to assign to, and the state to make."""
+    """Matches a file's tensors with `into`, and raises one error that lists every misfit.
+
+    Returns the variables to assign to, and the optimizers' slots to make, both keyed by their names
+    in `entries`.
+    """
     pairs, problems = {}, []
     slots = {start + key for start, state in states.items() for key in state}
     for name, target in targets.items():

@@ -1,4 +1,4 @@
-"""`tt.load_model`."""
+"""`tt.load_model`: loads a SavedModel on a worker, and calls its functions."""
 
 from typing import Any, NoReturn
 
@@ -18,6 +18,8 @@ from teletensor._wire.errors import InvalidTypeError, MissingNameError
 
 
 class _Signatures(dict[str, ModelFunction]):
+    """A model's signatures, with an error that lists them if one is missing."""
+
     path = ""
 
     def __missing__(self, name: str) -> NoReturn:
@@ -57,7 +59,7 @@ class Model:
                     pick(device, bundle, len(resources) + trace["number"], dtypes.bool, ()),
                     trace["count"],
                     resources,
-                    [spec_of(*each[1:]) for each in trace["outputs"]],
+                    [spec_of(code, dims) for _number, code, dims in trace["outputs"]],
                 )
                 for trace in described["traces"]
             ]
@@ -68,15 +70,23 @@ class Model:
         self._functions = {k: function(k, v) for k, v in about["functions"].items()}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        choices = [self._functions.get(name) for name in ("__call__", "serve")]
+        return self._default_function(args, kwargs)(*args, **kwargs)
+
+    def _default_function(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelFunction:
+        """Picks the function that a call of the model itself runs."""
+        own = [self._functions[name] for name in ("__call__", "serve") if name in self._functions]
         default = self.signatures.get("serving_default")
-        by_its_names = default and not args and kwargs.keys() == set(default._parameters)
-        takes_them = any(each and kwargs.keys() <= set(each._parameters) for each in choices)
-        choices.insert(0 if by_its_names and not takes_them else 2, default)
+        if default is not None:
+            # It goes first if the call uses just its names, and the others do not take those.
+            by_its_names = not args and kwargs.keys() == set(default._parameters)
+            own_take_them = any(kwargs.keys() <= set(each._parameters) for each in own)
+            if not own or (by_its_names and not own_take_them):
+                return default
+        if own:
+            return own[0]
         for group in (self.signatures, self._functions):
-            choices += list(group.values()) * (len(group) == 1)
-        for function in filter(None, choices):
-            return function(*args, **kwargs)
+            if len(group) == 1:
+                return next(iter(group.values()))
         raise InvalidTypeError(
             f"{self._path} has no default function: call one of its signatures "
             f"{list(self.signatures)} or functions {list(self._functions)}"
@@ -110,15 +120,18 @@ def load_model(path: PathLike, device: Device | str | None = None, remote: bool 
 
 
 def signatures_of(path: str, remote: bool) -> Any:
-    """Their descriptions, or None if `path` is no SavedModel. It is not loaded."""
+    """Describes a SavedModel's signatures without loading it. Returns None if `path` is not one."""
     if not (remote or is_model(own_location(path))):
         return None
     home = worker_device(None)
     inputs = [] if remote else [_uploaded(path, home, graph_only=True)]
-    return ask(home, "Model.Describe", inputs, path=path)[0]
+    signatures, _ = ask(home, "Model.Describe", inputs, path=path)
+    return signatures
 
 
 def _uploaded(path: str, home: RemoteDevice, *, graph_only: bool = False) -> Handle:
+    """Uploads a model's files to a new folder on the worker, and returns the folder's handle."""
     files = find_model(own_location(path), graph_only=graph_only)
-    (folder := WorkerFolder(home)).upload(files)
+    folder = WorkerFolder(home)
+    folder.upload(files)
     return folder.handle

@@ -12,13 +12,17 @@ from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 
 def named_leaves(what: str, nest: Any) -> tuple[dict[str, Any], dict[str, State]]:
-    """The leaves by name, and the optimizers' states by what their leaves' names start with."""
+    """Returns a nest's leaves by name, and its optimizers' states by their leaves' prefix.
+
+    `what` names the caller in errors.
+    """
     found: dict[str, Any] = {}
     states: dict[str, State] = {}
     for path, part in _walk(what, nest, ()):
         name = "/".join(path)
         if isinstance(part, State):
-            states[name + "/" * bool(path)] = part
+            prefix = f"{name}/" if path else ""
+            states[prefix] = part
         elif (name := name or UNNAMED) in found:
             raise InvalidArgumentError(f"{what}: two of the nest's leaves are named {name!r}")
         else:
@@ -27,12 +31,15 @@ def named_leaves(what: str, nest: Any) -> tuple[dict[str, Any], dict[str, State]
 
 
 def _walk(what: str, part: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yields each leaf that is not None, and each optimizer's state, with its path."""
     if isinstance(part, Optimizer | Generator):
         part = part.state
     if (level := split(part)) is None:
-        yield from [(path, part)] * (part is not None)
+        if part is not None:
+            yield path, part
         return
-    yield from [(path, part)] * isinstance(part, State)
+    if isinstance(part, State):
+        yield path, part
     for key, item in level.keyed():
         if not isinstance(key, str | int):
             raise InvalidTypeError(f"{what}: a dict's keys must be strings or ints, not {key!r}")

@@ -18,19 +18,20 @@ from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError
 
 
-def _beside(start: str, what: str) -> str:
+def _name_beside(start: str, what: str) -> str:
+    """Names a tensor that is stored beside a state: `opt.names`, for `opt/` and `names`."""
     return f"{start.removesuffix('/')}.{what}"
 
 
 def tensors_beside(start: str, state: State) -> dict[str, Any]:
-    """What to save with a state whose keys start with `start`."""
+    """Returns the masters and names to save with a state whose keys start with `start`."""
     tensors: dict[str, Any] = {
-        _beside(start, f"master/{number}"): each for number, each in state._masters.items()
+        _name_beside(start, f"master/{number}"): each for number, each in state._masters.items()
     }
     labels = state._labels
     if (state or tensors) and len(labels) > 1 and any(label.name for label in labels):
         # As bytes, since safetensors has no strings.
-        tensors[_beside(start, "names")] = np.frombuffer(json.dumps(labels).encode(), np.uint8)
+        tensors[_name_beside(start, "names")] = np.frombuffer(json.dumps(labels).encode(), np.uint8)
     return tensors
 
 
@@ -45,7 +46,7 @@ class StoredState:
 
     def __init__(self, reader: CheckpointReader, start: str, state: State) -> None:
         self._state = state
-        names = _beside(start, "names")
+        names = _name_beside(start, "names")
         stored = _read_labels(reader, names) if names in reader._entries else []
         order = state._order_of(stored)
         self._labels = [stored[each] for each in order]
@@ -55,12 +56,12 @@ class StoredState:
             for name in reader._entries
             if name.startswith(start) and re.fullmatch(state.pattern, key := name[len(start) :])
         }
-        master = re.compile(re.escape(_beside(start, "master/")) + r"(\d+)")
-        self.masters = {
-            name: numbers.get(int(match[1]), int(match[1]))
-            for name, entry in reader._entries.items()
-            if (match := master.fullmatch(name)) and entry.dtype is dtypes.float32
-        }
+        master = re.compile(re.escape(_name_beside(start, "master/")) + r"(\d+)")
+        self.masters: dict[str, int] = {}
+        for name, entry in reader._entries.items():
+            if (match := master.fullmatch(name)) and entry.dtype is dtypes.float32:
+                number = int(match[1])
+                self.masters[name] = numbers.get(number, number)
         self.beside = {names, *self.masters}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:

@@ -18,7 +18,10 @@ PathLike = str | bytes | os.PathLike[str]
 
 
 def path_text(what: str, path: object, remote: bool = False) -> str:
-    """The path as a string. With `remote` it is for a worker, which knows only slashes."""
+    """Checks a path, and returns it as a string. With `remote` it has only forward slashes.
+
+    That is for a worker, which knows no others. `what` names the caller in errors.
+    """
     if not isinstance(path, str | bytes | os.PathLike):
         raise InvalidTypeError(f"{what}: the first argument is a path, not {type(path).__name__}")
     text = os.fsdecode(path)
@@ -30,7 +33,7 @@ def path_text(what: str, path: object, remote: bool = False) -> str:
 
 
 def own_location(path: str) -> Location:
-    """A path of this machine, or a URI that fsspec opens with this process's credentials."""
+    """Returns the location of a local path, or of a URI with this process's credentials."""
     plain = re.sub("^file://", "", path)
     if is_uri(plain):
         return uri_location(plain, path)
@@ -38,7 +41,10 @@ def own_location(path: str) -> Location:
 
 
 def worker_device(device: Device | str | None) -> RemoteDevice:
-    """The device that is asked for if it is a worker's, and otherwise the default."""
+    """Returns the worker's device that should do a file's work for `device`.
+
+    That is the device itself, or else its first member that is a worker's, or else the default.
+    """
     target = target_device(device)
     for each in (target, *target._members(), target._context.default_device):
         if isinstance(each, RemoteDevice):

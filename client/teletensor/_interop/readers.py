@@ -1,4 +1,8 @@
-"""Reading the tensors of a file by name."""
+"""`tt.CheckpointReader`: reads the tensors of a file by name.
+
+The client reads its own .safetensors, .npy and .npz files. A worker reads the rest. For a
+checkpoint of the client's, the index is uploaded at once, and the data when it is first needed.
+"""
 
 import threading
 from collections.abc import Sequence
@@ -22,19 +26,19 @@ from teletensor._wire import dtypes
 from teletensor._wire.errors import MissingNameError
 
 
-class _Called:
-    """TensorFlow's reader has methods where ours has attributes, and both spellings work."""
+class _AlsoCallable:
+    """Lets an attribute be called too, as TensorFlow's reader has methods in their place."""
 
     def __call__(self) -> Self:
         return self
 
 
-class _Table(_Called, dict[str, Any]):
-    pass
+class _Table(_AlsoCallable, dict[str, Any]):
+    """A dict that returns itself when it is called."""
 
 
-class _Text(_Called, str):
-    pass
+class _Text(_AlsoCallable, str):
+    """A string that returns itself when it is called."""
 
 
 class CheckpointReader:
@@ -52,24 +56,26 @@ class CheckpointReader:
     ) -> None:
         self._path = path_text("CheckpointReader", path, remote)
         self._wanted_device = device
-        self._own: ArrayFile | None = None
-        self._unsent: CheckpointFiles | None = None
+        self._array_file: ArrayFile | None = None  # Set if this process reads the file.
+        self._unsent: CheckpointFiles | None = None  # Set until their data has been uploaded.
         self._lock = threading.Lock()
         if remote:
             self._open_on_worker(self._path)
             return
         location = own_location(self._path)
-        self._format: str = (format := format_to_read(location))
+        format = format_to_read(location)
+        self._format: str = format
         if format == "checkpoint":
             files = self._unsent = find_checkpoint(location)
             self._folder = WorkerFolder(worker_device(device))
             self._folder.upload(files.listing)
             self._open_on_worker(str(files.prefix), self._folder.handle)
         else:
-            self._own = open_arrays(location, format)
-            self._entries, self._unreadable = self._own.entries, self._own.unreadable
+            self._array_file = open_arrays(location, format)
+            self._entries, self._unreadable = self._array_file.entries, self._array_file.unreadable
 
     def _open_on_worker(self, path: str, *folder: Handle) -> None:
+        """Has a worker open the file, in `folder` if it was uploaded, and list its tensors."""
         self._wanted_device = target_device(self._wanted_device)
         self._home = worker_device(self._wanted_device)
         answer, self._opened = ask(self._home, "File.Open", folder, path=path, list_unreadable=True)
@@ -88,6 +94,7 @@ class CheckpointReader:
         return {**self._entries, **self._unreadable}
 
     def has_tensor(self, name: str) -> bool:
+        """Whether the file lists this tensor, even one that cannot be loaded."""
         return name in self._entries or name in self._unreadable
 
     @property
@@ -127,10 +134,11 @@ class CheckpointReader:
         return self._read([name])[0]
 
     def _read(self, names: Sequence[str]) -> list[Tensor]:
+        """Reads the named tensors onto the wanted device, and returns them in order."""
         target = target_device(self._wanted_device)
         with scoped(handler=None):
-            if self._own is not None:
-                with closing(self._own.read(names)) as arrays:
+            if self._array_file is not None:
+                with closing(self._array_file.read(names)) as arrays:
                     return [
                         asarray(next(arrays), self._entries[name].dtype, target) for name in names
                     ]
@@ -139,7 +147,7 @@ class CheckpointReader:
                     with self._unsent.reading():
                         self._folder.upload(self._unsent.data)
                     self._unsent = None
-            bundle = ask(self._home, "File.Read", [self._opened], names=list(names))[1]
+            _, bundle = ask(self._home, "File.Read", [self._opened], names=list(names))
             handles = (
                 pick(self._home, bundle, number, *self._entries[name])
                 for number, name in enumerate(names)

@@ -1,4 +1,8 @@
-"""`tt.save`."""
+"""`tt.save`: writes a nest of tensors to a file.
+
+The client writes its own .safetensors, .npy and .npz files. A worker writes the rest, and a
+checkpoint that is for the client is then downloaded.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -44,7 +48,7 @@ def save(path: PathLike, nest: Any, remote: bool = False) -> None:
     text = path_text("save", path, remote)
     check_immediate("save")
     with scoped(handler=None):
-        handles = {name: _handle(name, leaf) for name, leaf in _to_write(nest).items()}
+        handles = {name: _leaf_handle(name, leaf) for name, leaf in _to_write(nest).items()}
         if not handles:
             raise InvalidArgumentError(f"save: there is no tensor to write to {text}")
         for context in {each.device._context for each in handles.values() if each.device}:
@@ -57,7 +61,9 @@ def save(path: PathLike, nest: Any, remote: bool = False) -> None:
         location = own_location(text)
         if (format := format_to_write(location)) != "checkpoint":
             entries = {name: Entry(each.dtype, _shape(each)) for name, each in handles.items()}
-            save_arrays(location, format, entries, lambda names: _fetch(map(handles.get, names)))
+            save_arrays(
+                location, format, entries, lambda names: _fetch_in_groups(map(handles.get, names))
+            )
             return
         home, inputs = _gather(list(handles.values()))
         with location.parent.staging() as staged:
@@ -70,7 +76,7 @@ def save(path: PathLike, nest: Any, remote: bool = False) -> None:
 
 
 def _to_write(nest: Any) -> dict[str, Any]:
-    """The nest's leaves by name, and what its optimizers store beside their state."""
+    """Returns the nest's leaves by name, and what its optimizers store beside their state."""
     found, states = named_leaves("save", nest)
     for start, state in states.items():
         for name, tensor in tensors_beside(start, state).items():
@@ -80,7 +86,8 @@ def _to_write(nest: Any) -> dict[str, Any]:
     return found
 
 
-def _handle(name: str, leaf: Any) -> Handle:
+def _leaf_handle(name: str, leaf: Any) -> Handle:
+    """Returns a leaf's present value as an ordinary handle, or raises if no file can hold it."""
     if not isinstance(leaf, Tensor):
         try:
             default_float = contexts.open[-1].default_float if contexts.open else dtypes.float32
@@ -99,6 +106,7 @@ def _shape(handle: Handle) -> tuple[int, ...]:
 
 
 def _gather(handles: Sequence[Handle]) -> tuple[RemoteDevice, list[Handle]]:
+    """Picks the worker that is to write the file, and copies the others' tensors to it."""
     home = worker_device(place("save", handles, current_scope().device))
 
     def here(handle: Handle) -> Handle:
@@ -110,11 +118,11 @@ def _gather(handles: Sequence[Handle]) -> tuple[RemoteDevice, list[Handle]]:
     return home, list(map(here, handles))
 
 
-def _fetch(handles: Any) -> Iterator[Array]:
-    """Small tensors share a round trip, and only one large one is here at a time."""
+def _fetch_in_groups(handles: Any) -> Iterator[Array]:
+    """Yields the values. Small tensors share a round trip, and large ones come one at a time."""
     group: list[Handle] = []
     size = 0
-    for handle in [*handles, None]:
+    for handle in [*handles, None]:  # None is to flush the last group.
         if group and (handle is None or handle.device is not group[0].device or size > PIECE_BYTES):
             device = group[0].device
             arrays: Any = device._context.fetch(group) if device else [x.value for x in group]

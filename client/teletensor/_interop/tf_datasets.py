@@ -20,8 +20,13 @@ from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError, UnimplementedError
 
 _PREFETCHED = 2
-_SALT = secrets.token_bytes(16)
-_PYTHON = (
+_SALT = secrets.token_bytes(16)  # So that pinned seeds differ from one run to the next.
+# The random ops of a pipeline, each with the attr that says whether every pass differs.
+_VARIES_EACH_PASS = {
+    "ShuffleDatasetV3": "reshuffle_each_iteration",
+    "RandomDatasetV2": "rerandomize_each_iteration",
+}
+_CALLS_PYTHON = (
     "from_tf: the pipeline calls Python, through tf.py_function, tf.numpy_function or "
     "from_generator, and a worker never runs a client's Python code. Use TensorFlow's ops, or "
     "iterate here and send the batches with tt.prefetch"
@@ -29,12 +34,16 @@ _PYTHON = (
 
 
 def calls_python(graph: Any) -> bool:
+    """Whether a `GraphDef`, or one of its functions, has an op that calls Python."""
     nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
     return any("PyFunc" in node.op for node in nodes)
 
 
 class RemoteDataset:
-    """Each pass over it starts the pipeline again. Paths in the pipeline are the worker's."""
+    """A `tf.data` pipeline on a worker, as `from_tf` returns it. It yields nests of tensors.
+
+    Each pass over it starts the pipeline again. Paths in the pipeline are the worker's.
+    """
 
     def __init__(self, dataset: Any, device: RemoteDevice) -> None:
         self.element_spec = dataset.element_spec
@@ -54,7 +63,7 @@ class RemoteDataset:
             "output_shapes": self._shapes,
         }
         data = put_bytes(device, _serialize(dataset.prefetch(_PREFETCHED)))
-        bundle = ask(device, "Model.Dataset", [data])[1]
+        _, bundle = ask(device, "Model.Dataset", [data])
         self._dataset = wrap(pick(device, bundle, 0, dtypes.variant, ()))
 
     def __len__(self) -> int:
@@ -79,12 +88,14 @@ class RemoteDataset:
             yield self._element(tensors)
 
     def _element(self, tensors: list[Tensor]) -> Any:
+        """Puts one element's tensors in the nest of `element_spec`."""
         return tf.nest.map_structure(
             lambda spec: tensors.pop(0) if isinstance(spec, tf.TensorSpec) else None,
             self.element_spec,
         )
 
     def _ask_for_next(self, iterator: Tensor) -> tuple[Tensor, Future[Any]]:
+        """Queues the next element. Returns its optional, and a future of whether it has a value."""
         optional = self._run("IteratorGetNextAsOptional", iterator=iterator, **self._attrs)
         return optional, fetch_async(self._run("OptionalHasValue", optional=optional))
 
@@ -94,6 +105,7 @@ class RemoteDataset:
 
 
 def _serialize(dataset: Any) -> bytes:
+    """Returns a pipeline as a serialized `GraphDef`, or raises if a worker could not run it."""
     try:
         data: bytes = tf.raw_ops.DatasetToGraphV2(
             input_dataset=tf.data.experimental.to_variant(dataset),
@@ -102,23 +114,26 @@ def _serialize(dataset: Any) -> bytes:
         ).numpy()
     except tf.errors.OpError as error:
         if "Generator" in error.message or "PyFunc" in error.message:
-            raise InvalidArgumentError(_PYTHON) from None
+            raise InvalidArgumentError(_CALLS_PYTHON) from None
         raise InvalidArgumentError(f"from_tf: cannot send the pipeline: {error.message}") from None
     graph = tf.compat.v1.GraphDef.FromString(data)
     if calls_python(graph):
-        raise InvalidArgumentError(_PYTHON)
+        raise InvalidArgumentError(_CALLS_PYTHON)
     return bytes(graph.SerializeToString()) if _pin_seeds(graph) else data
 
 
 def _pin_seeds(graph: Any) -> bool:
-    """A shuffle that is not to change must have one order wherever it is used, as in a split.
+    """Gives a seed to each unseeded shuffle that is not to change. Returns whether there was one.
 
-    Its seed is in a resource that stays in this process, so one is made of that resource's name.
+    Such a shuffle must have one order wherever it is used, as in a split. Its seed is in a resource
+    that stays in this process, so one is made of that resource's name.
     """
-    nodes, pinned = {node.name: node for node in graph.node}, False
+    nodes = {node.name: node for node in graph.node}
+    pinned = False
     for node in graph.node:
-        again = {"ShuffleDatasetV3": "reshuffle", "RandomDatasetV2": "rerandomize"}.get(node.op)
-        if again and not node.attr[f"{again}_each_iteration"].b:
+        varies = _VARIES_EACH_PASS.get(node.op)
+        if varies and not node.attr[varies].b:
+            # Its last inputs are two seeds and the resource.
             constants = [nodes.get(name) for name in node.input[-3:]]
             if any(each is None or each.op != "Const" for each in constants):
                 continue

@@ -34,15 +34,16 @@ def _spec(tensor: Any) -> tuple[dtypes.DType, Shape]:
 
 
 def _is_data(leaf: Any) -> bool:
+    """Whether a leaf is a tensor or an array, which is passed in, and not fixed in the trace."""
     return isinstance(leaf, Tensor | np.ndarray | np.generic) or tf.is_tensor(leaf)
 
 
-def _checked(value: Any, spec: Any) -> Any:
+def _converted_for(value: Any, spec: Any) -> Any:
     """Converts an argument for an input signature, as TensorFlow would."""
     if isinstance(spec, Mapping) and isinstance(value, Mapping):
-        return {key: _checked(item, spec.get(key)) for key, item in value.items()}
+        return {key: _converted_for(item, spec.get(key)) for key, item in value.items()}
     if type(spec) in (list, tuple) and type(value) in (list, tuple) and len(spec) == len(value):
-        return type(spec)(map(_checked, value, spec))
+        return type(spec)(map(_converted_for, value, spec))
     if not isinstance(spec, tf.TensorSpec):
         return value
     value = value.numpy() if tf.is_tensor(value) else value
@@ -52,7 +53,8 @@ def _checked(value: Any, spec: Any) -> Any:
     return handle.value.astype(handle.dtype.dtype, copy=False)
 
 
-def _plain(leaf: Any) -> Any:
+def _as_plain_data(leaf: Any) -> Any:
+    """Converts a TensorFlow or NumPy value to an array. Other leaves stay as they are."""
     if isinstance(leaf, Tensor) or not _is_data(leaf):
         return leaf
     if not hasattr(leaf, "__array__") or isinstance(leaf, tf.RaggedTensor):
@@ -61,7 +63,7 @@ def _plain(leaf: Any) -> Any:
 
 
 def _identity(leaf: Any) -> Any:
-    """What tells apart two arguments that print alike, such as models of one name."""
+    """Returns what tells apart two arguments that print alike, such as models of one name."""
     if isinstance(leaf, float | complex):  # A NaN is not equal to itself.
         return None
     try:
@@ -72,12 +74,12 @@ def _identity(leaf: Any) -> Any:
 
 
 def _serial_number(variable: Any) -> int:
-    """It is higher for a variable that was made later. TensorFlow has no public way to tell."""
+    """Returns a number that is higher for a variable made later. TensorFlow has no public one."""
     return int(variable.handle._id)
 
 
 def _listed_variables(source: Any) -> list[tuple[Any, bool]]:
-    """A model's or module's variables in its own order, each with whether it is trainable."""
+    """Lists a model's or module's variables in its own order, each with whether it is trainable."""
     if isinstance(source, tf.types.experimental.ConcreteFunction):  # It keeps them in a set.
         return []
     listed = []
@@ -90,13 +92,17 @@ def _listed_variables(source: Any) -> list[tuple[Any, bool]]:
 
 
 class _Trace(NamedTuple):
+    """One of TensorFlow's traces, and its copy on the worker."""
+
     concrete: Any
     function: RemoteFunction
-    form: Any  # It keeps the ids in the trace's key their own.
+    form: Any  # The call's arguments, kept so that no other object gets an id in the trace's key.
 
 
 class MovedFunction:
-    """TensorFlow traces it here, for each new form of call, and the worker runs the traces.
+    """A `tf.function` or Keras model on a worker, as `from_tf` returns it.
+
+    TensorFlow traces it here, for each new form of call, and the worker runs the traces.
 
     Attributes:
         variables: The worker's copies, each with its `name`. Those that a model or module lists
@@ -127,18 +133,18 @@ class MovedFunction:
         self._any_batch = all(each is not None and each.shape[:1] == (None,) for each in built)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (
-            self._is_keras
-            and args
-            and isinstance(args[0], list)
-            and python_kind(leaf_types(args[0]))
-        ):
-            args = to_array(args[0], None, dtypes.float32)[0], *args[1:]
+        first = args[0] if args else None
+        if self._is_keras and isinstance(first, list) and python_kind(leaf_types(first)):
+            # A list of Python values is one array, and not several inputs.
+            array, _ = to_array(first, None, dtypes.float32)
+            args = array, *args[1:]
         given = (
-            tuple(_checked(each, self._specs.get(number)) for number, each in enumerate(args)),
-            {name: _checked(each, self._specs.get(name)) for name, each in kwargs.items()},
+            tuple(
+                _converted_for(each, self._specs.get(number)) for number, each in enumerate(args)
+            ),
+            {name: _converted_for(each, self._specs.get(name)) for name, each in kwargs.items()},
         )
-        inputs = tf.nest.map_structure(_plain, given)
+        inputs = tf.nest.map_structure(_as_plain_data, given)
         data = list(filter(_is_data, tf.nest.flatten(inputs)))
         form = tf.nest.map_structure(lambda leaf: _DATA if _is_data(leaf) else leaf, inputs)
         types: Any = tuple((dtypes.as_dtype(each.dtype), each.shape) for each in data)
@@ -154,6 +160,7 @@ class MovedFunction:
         return tf.nest.map_structure(result, concrete.structured_outputs)
 
     def _trace_for(self, form: Any, types: tuple[Any, ...]) -> _Trace:
+        """Returns the trace for a call: if it can, one that takes any batch size."""
         if not self._any_batch:
             return self._trace_exactly(form, types)
         any_batch = tuple((dtype, shape and (None, *shape[1:])) for dtype, shape in types)
@@ -166,6 +173,7 @@ class MovedFunction:
         return trace
 
     def _trace_exactly(self, form: Any, types: tuple[Any, ...]) -> _Trace:
+        """Returns the trace for just these dtypes and shapes, making and sending it if new."""
         key, source = (repr(form), *map(_identity, tf.nest.flatten(form)), types), self._source
 
         def flat(*tensors: Any) -> Any:
@@ -182,6 +190,7 @@ class MovedFunction:
         return self._by_call[key]
 
     def _send(self, concrete: Any) -> RemoteFunction:
+        """Sends a trace to the worker, with copies of what it captured."""
         graph = tf.compat.v1.GraphDef(library=concrete.graph.as_graph_def().library)
         graph.library.function.append(concrete.function_def)
         if calls_python(graph):
@@ -192,7 +201,7 @@ class MovedFunction:
         self._copy_variables(concrete.variables)
         captured = [self._captured(each, graph) for each in concrete.captured_inputs]
         data = put_bytes(self.device, graph.SerializeToString())
-        handle = ask(self.device, "Model.Function", [data], name=concrete.name.decode())[1]
+        _, handle = ask(self.device, "Model.Function", [data], name=concrete.name.decode())
         count, outputs = len(concrete.inputs) - len(captured), list(map(_spec, concrete.outputs))
         return RemoteFunction(self.device, handle, count, captured, outputs)
 
@@ -214,6 +223,7 @@ class MovedFunction:
         self.variables[:] = [copies[number] for number in dict.fromkeys(order)]
 
     def _captured(self, tensor: Any, graph: Any) -> Handle:
+        """Returns the worker's copy of a captured variable, table or constant, made only once."""
         if id(tensor) not in self._copies:
             with scoped(device=self.device, handler=None):
                 if tensor.dtype == tf.resource:
@@ -223,11 +233,15 @@ class MovedFunction:
                 else:
                     copy = asarray(tensor.numpy(), dtypes.as_dtype(tensor.dtype))
             self._copies[id(tensor)] = tensor, copy._handle
-        return self._copies[id(tensor)][1]
+        _original, handle = self._copies[id(tensor)]
+        return handle
 
 
 def _copy_table(handle: Any, graph: Any) -> Tensor:
-    """A handle does not tell its table's dtypes, so those of each lookup in `graph` are tried."""
+    """Copies a lookup table to the worker.
+
+    A handle does not tell its table's dtypes, so those of each lookup in `graph` are tried.
+    """
     nodes = [node for function in graph.library.function for node in function.node_def]
     uses = [node for node in nodes if node.op in ("LookupTableFindV2", "LookupTableInsertV2")]
     for codes in sorted({(node.attr["Tin"].type, node.attr["Tout"].type) for node in uses}):
@@ -242,9 +256,8 @@ def _copy_table(handle: Any, graph: Any) -> Tensor:
         if contents[0].shape.rank != 1:
             break
         mutable = _is_mutable(handle, key, value)
-        table: Tensor = find(f"Anonymous{'Mutable' * mutable}HashTable")(
-            key_dtype=key, value_dtype=value
-        )
+        make_table = find("AnonymousMutableHashTable" if mutable else "AnonymousHashTable")
+        table: Tensor = make_table(key_dtype=key, value_dtype=value)
         keys, values = (asarray(each.numpy(), each.dtype) for each in contents)
         find("LookupTableImportV2")(table_handle=table, keys=keys, values=values)
         return table
@@ -255,6 +268,7 @@ def _copy_table(handle: Any, graph: Any) -> Tensor:
 
 
 def _is_mutable(handle: Any, key: Any, value: Any) -> bool:
+    """Whether a table can be added to, which it finds out by inserting nothing."""
     try:
         tf.raw_ops.LookupTableInsertV2(
             table_handle=handle, keys=tf.zeros([0], key), values=tf.zeros([0], value)

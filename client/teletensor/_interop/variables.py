@@ -16,7 +16,7 @@ class NamedVariable(Variable):
 
 
 def named(variable: Variable, name: str) -> Variable:
-    """The same variable on the worker, with a name."""
+    """Returns the same variable on the worker, with a name."""
     result = object.__new__(NamedVariable)
     result._stand_in, result._name = variable._stand_in, name
     return result

@@ -28,6 +28,7 @@ def as_one_op(device: Device, steps: Callable[[], object]) -> None:
 
 @lru_cache(maxsize=256)
 def _signature(graph: bytes, inputs: tuple[DType, ...]) -> Signature:
+    """Caches the call's signature, so that a worker is sent each function only once."""
     return call_signature(graph, inputs, (), effect=True)
 
 

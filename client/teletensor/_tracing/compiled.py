@@ -1,4 +1,4 @@
-"""Programs as functions on workers."""
+"""Runs a program as functions on workers."""
 
 import itertools
 import weakref
@@ -19,6 +19,8 @@ from teletensor._wire.graphs import CALL
 
 
 class _Segment(NamedTuple):
+    """A run of a program's nodes that is one function on one device, or that the client drives."""
+
     program: Program
     device: Device
     signature: Signature | None  # None: the client drives it.
@@ -27,13 +29,26 @@ class _Segment(NamedTuple):
 
 
 def _sole_device(node: Node) -> Device | None:
-    """None for what no one worker can run, such as a branch or loop that spans devices."""
+    """Returns the device that can run a node by itself.
+
+    That is None if the client must drive the node, as for a branch or loop that spans devices.
+    """
     alone = Program((), [node], ())
     return node.device if len(alone.devices) == 1 and not alone.driven else None
 
 
+def _copied_to(device: Device, nodes: list[Node]) -> set[Handle]:
+    """Returns the values from elsewhere that `nodes` explicitly copy to `device`."""
+    sources = (node.inputs[0] for node in nodes if node.signature.copies)
+    return {each for each in sources if each.device is not device}
+
+
 class Compiled:
-    """Each run of nodes on one device is one function, so a program on one is one instruction."""
+    """A program that can be called on handles.
+
+    Each run of nodes on one device is one function, so a program on one device is one instruction.
+    A handler such as a tape may have the ops one by one instead.
+    """
 
     def __init__(self, program: Program, *, jit_compile: bool = False) -> None:
         self.program = program
@@ -60,6 +75,7 @@ class Compiled:
 
     @cached_property
     def _segments(self) -> list[_Segment]:
+        """The program's segments. They are made last first, to know what each must return."""
         runs = [
             (device, list(nodes))
             for device, nodes in itertools.groupby(self.program.nodes, _sole_device)
@@ -74,20 +90,16 @@ class Compiled:
             part = Program([*fed, *free_handles(nodes, (), fed)], nodes, results)
             needed.update(part.arguments)
             signature = None if device is None else self._register(part, device)
-            copied = {
-                node.inputs[0]
-                for node in nodes
-                if signature and node.signature.copies and node.inputs[0].device is not device
-            }
+            copied = set() if device is None else _copied_to(device, nodes)
             moved = [index for index, each in enumerate(part.arguments) if each in copied]
             shapes = [each.shape for each in results]
             segments.append(_Segment(part, nodes[0].device, signature, shapes, moved))
         return segments[::-1]
 
     def _register(self, part: Program, device: Device) -> Signature:
-        inputs, outputs = (
-            tuple(each.dtype for each in side) for side in (part.arguments, part.results)
-        )
+        """Makes the op that calls `part`. Workers free its function when this object dies."""
+        inputs = tuple(each.dtype for each in part.arguments)
+        outputs = tuple(each.dtype for each in part.results)
         graph = part.message()
         graph.compile = self._jit_compile and not part.is_sized_by_values
         signature = call_signature(
@@ -100,7 +112,7 @@ class Compiled:
 def call_signature(
     graph: bytes, inputs: tuple[DType, ...], outputs: tuple[DType, ...], *, effect: bool
 ) -> Signature:
-    """The op that calls a serialized graph."""
+    """Makes the signature of the op that calls a serialized graph."""
     # Without its source: the link holds the signature, and must not hold what was captured.
     attrs: dict[str, AttrValue] = {"Tin": inputs, "Tout": outputs, "f": FunctionAttr(graph)}
     return Signature(CALL, attrs, len(inputs), outputs, effect=effect)

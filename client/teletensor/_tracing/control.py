@@ -1,4 +1,8 @@
-"""Branches and loops. Eagerly the client drives them; in a trace they become one op."""
+"""`tt.cond` and `tt.while_loop`. Eagerly the client drives them; in a trace each is one op.
+
+The branches, or a loop's test and body, are then traced as programs of their own. What they use
+from outside is *captured*: it is passed in as further arguments.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +26,7 @@ from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 
 def _predicate(name: str, value: Any) -> Tensor:
+    """Converts a condition of one element to a bool scalar."""
     tensor = as_tensor(value)
     shape = known_shape(tensor)
     if any(differ(size, 1) for size in shape or ()):
@@ -32,7 +37,7 @@ def _predicate(name: str, value: Any) -> Tensor:
 
 
 def form_of(nest: Any) -> Any:
-    """The nest's structure, for comparing and printing. Lists and tuples count as the same."""
+    """Returns a nest's structure, for comparing and printing. Lists and tuples count alike."""
     if (level := split(nest)) is None:
         return None if nest is None else 1
     if level.keys is None or isinstance(nest, tuple):
@@ -42,41 +47,51 @@ def form_of(nest: Any) -> Any:
     return form if level.static is None else (form, level.static)
 
 
-def _values(nest: Any) -> list[Tensor]:
+def _leaf_tensors(nest: Any) -> list[Tensor]:
+    """Returns the present value of each leaf that is not None."""
     return [snapshot(as_tensor(leaf)) for leaf in leaves(nest) if leaf is not None]
 
 
-def packed(like: Any, handles: Sequence[Handle]) -> Any:
+def nest_like(like: Any, handles: Sequence[Handle]) -> Any:
+    """Makes a nest like `like`, with a tensor of `handles` for each leaf that is not None."""
     remaining = iter(handles)
     return map_leaves(lambda leaf: None if leaf is None else wrap(next(remaining)), like)
 
 
-def _trace(
+def _trace_inner(
     parent: Trace, like: Sequence[Handle], run: Callable[[list[Handle]], Any]
 ) -> tuple[Program, Any]:
+    """Traces a branch, test or body inside `parent`, on arguments that resemble `like`.
+
+    Returns its program, and the nest that `run` returned.
+    """
     trace = Trace(parent)
     arguments: list[Handle] = [trace.argument(x.device, x.dtype, x.shape) for x in like]  # type: ignore[arg-type]
     with scoped(handler=trace):
         returned = run(arguments)
-        results = [trace.admit(each._handle, each.device) for each in _values(returned)]
+        results = [trace.admit(each._handle, each.device) for each in _leaf_tensors(returned)]
     return Program(arguments, trace.nodes, results), returned
 
 
 def _captures(*programs: Program) -> list[Handle]:
+    """Returns what any of the programs uses from outside, each once."""
     found = (free_handles(each.nodes, each.results, each.arguments) for each in programs)
     return list(dict.fromkeys(handle for handles in found for handle in handles))
 
 
-def _check_alike(name: str, what: str, first: Sequence[Handle], second: Sequence[Handle]) -> None:
-    types = [[each.dtype.name for each in side] for side in (first, second)]
-    if types[0] != types[1]:
-        raise InvalidTypeError(f"{name}: the dtypes of {what} differ: {types[0]} and {types[1]}")
+def _check_same_dtypes(
+    name: str, what: str, first: Sequence[Handle], second: Sequence[Handle]
+) -> None:
+    ours = [each.dtype.name for each in first]
+    theirs = [each.dtype.name for each in second]
+    if ours != theirs:
+        raise InvalidTypeError(f"{name}: the dtypes of {what} differ: {ours} and {theirs}")
 
 
 def cond(
     pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any
 ) -> Any:
-    """`true_fn(*operands)` if `pred` is true, and otherwise `false_fn(*operands)`.
+    """Returns `true_fn(*operands)` if `pred` is true, and otherwise `false_fn(*operands)`.
 
     Eagerly this waits for `pred`. In a trace both functions are traced, must return nests of one
     form and the same dtypes, and only the chosen one runs.
@@ -85,7 +100,7 @@ def cond(
     if trace is None or not isinstance(pred, Tensor):
         return true_fn(*operands) if pred else false_fn(*operands)
     flag = _predicate("cond", pred)._handle.current()
-    first, structure = _trace(trace, (), lambda _: true_fn(*operands))
+    first, structure = _trace_inner(trace, (), lambda _: true_fn(*operands))
 
     def second_branch(_: object) -> Any:
         returned = false_fn(*operands)
@@ -95,8 +110,8 @@ def cond(
             )
         return aligned(structure, returned)
 
-    second, _ = _trace(trace, (), second_branch)
-    _check_alike("cond", "the branches' results", first.results, second.results)
+    second, _ = _trace_inner(trace, (), second_branch)
+    _check_same_dtypes("cond", "the branches' results", first.results, second.results)
     captures = _captures(first, second)
     outputs = tuple(each.dtype for each in first.results)
     attrs: dict[str, Any] = {
@@ -106,14 +121,14 @@ def cond(
     }
     for name, branch in (("then_branch", first), ("else_branch", second)):
         attrs[name] = Program(captures, branch.nodes, branch.results).attr()
-    gradient = control_gradients.of_cond(
+    gradient = control_gradients.cond_gradient(
         cond, attrs["then_branch"].source, attrs["else_branch"].source
     )
     signature = Signature("If", attrs, 1 + len(captures), outputs, gradient=gradient)
     shapes = [
         common_shape(a.shape, b.shape) for a, b in zip(first.results, second.results, strict=True)
     ]
-    return packed(structure, dispatch(signature, [flag, *captures], shapes))
+    return nest_like(structure, dispatch(signature, [flag, *captures], shapes))
 
 
 def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: Any) -> Any:
@@ -122,17 +137,17 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: An
     If `loop_vars` is not a list or tuple, it is the functions' one argument. Eagerly this waits for
     the condition at each turn. In a trace the dtypes and shapes must stay the same.
     """
-    spread = isinstance(loop_vars, list | tuple)
+    is_unpacked = isinstance(loop_vars, list | tuple)
     structure, trace = loop_vars, current_trace()
-    start = [each._handle for each in _values(loop_vars)]
+    start = [each._handle for each in _leaf_tensors(loop_vars)]
 
     def call(function: Callable[..., Any], handles: Sequence[Handle]) -> Any:
-        nest = packed(structure, handles)
-        return function(*nest) if spread else function(nest)
+        nest = nest_like(structure, handles)
+        return function(*nest) if is_unpacked else function(nest)
 
     def advance(handles: Sequence[Handle]) -> Any:
         returned = call(body, handles)
-        if spread and len(structure) == 1 and form_of(returned) == form_of(structure[0]):
+        if is_unpacked and len(structure) == 1 and form_of(returned) == form_of(structure[0]):
             returned = [returned]
         if form_of(returned) != form_of(structure):
             raise InvalidArgumentError(
@@ -143,12 +158,12 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: An
 
     if trace is None:
         while call(cond, start):
-            start = [each._handle for each in _values(advance(start))]
-        return packed(structure, start)
+            start = [each._handle for each in _leaf_tensors(advance(start))]
+        return nest_like(structure, start)
 
     device = place("while_loop", start, current_scope().device)
     step = _trace_body(trace, start, advance)
-    test, _ = _trace(
+    test, _ = _trace_inner(
         trace, step.arguments, lambda handles: _predicate("while_loop", call(cond, handles))
     )
     # What the two functions capture goes round the loop unchanged.
@@ -158,22 +173,28 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: An
     inputs = [*start, *captures]
     types = tuple(each.dtype for each in inputs)
     attrs: dict[str, Any] = {"T": types, "cond": test.attr(), "body": step.attr()}
-    gradient = control_gradients.of_loop(while_loop, test, step, len(start))
+    gradient = control_gradients.while_gradient(while_loop, test, step, len(start))
     signature = Signature("While", attrs, len(inputs), types, gradient=gradient)
-    pinned = any(each.dtype is dtypes.resource for each in captures)
+    has_variables = any(each.dtype is dtypes.resource for each in captures)
     made = dispatch(
-        signature, inputs, [each.shape for each in step.arguments], None if pinned else device
+        signature,
+        inputs,
+        [each.shape for each in step.arguments],
+        None if has_variables else device,
     )
-    return packed(structure, made[: len(start)])
+    return nest_like(structure, made[: len(start)])
 
 
 def _trace_body(
     trace: Trace, start: Sequence[Handle], body: Callable[[list[Handle]], Any]
 ) -> Program:
-    """Traces it again, knowing less, for as long as its results know less than its arguments."""
+    """Traces a loop's body, with shapes that hold for every turn.
+
+    While its results' shapes are less known than its arguments', it traces again with those.
+    """
     while True:
-        step, _ = _trace(trace, start, body)
-        _check_alike("while_loop", "the body's arguments and results", start, step.results)
+        step, _ = _trace_inner(trace, start, body)
+        _check_same_dtypes("while_loop", "the body's arguments and results", start, step.results)
         shapes = []
         for before, after in zip(start, step.results, strict=True):
             old, new = before.shape, after.shape
@@ -188,6 +209,8 @@ def _trace_body(
 
 
 def _replay_cond(signature: Signature, inputs: list[Handle]) -> Sequence[Handle]:
+    """Replays an `If` through `cond`, so that the current handlers see its branches' ops."""
+
     def branch(program: Program) -> Callable[[], list[Tensor]]:
         return lambda: list(map(wrap, program.replay(inputs[1:])))
 
@@ -196,6 +219,7 @@ def _replay_cond(signature: Signature, inputs: list[Handle]) -> Sequence[Handle]
 
 
 def _replay_loop(signature: Signature, inputs: list[Handle]) -> Sequence[Handle]:
+    """Replays a `While` through `while_loop`, so that the current handlers see its ops."""
     test, step = subprograms(signature)
     # The captures are the trailing arguments that the test and the step have in common.
     count = sum(a is not b for a, b in zip(test.arguments, step.arguments, strict=True))

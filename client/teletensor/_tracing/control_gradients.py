@@ -18,12 +18,16 @@ from teletensor._wire import dtypes
 from teletensor._wire.errors import UnimplementedError
 
 
-def _positions(tensors: Sequence[Tensor]) -> list[int]:
+def _float_positions(tensors: Sequence[Tensor]) -> list[int]:
     return [i for i, x in enumerate(tensors) if is_differentiable(x.dtype)]
 
 
-def as_of_now(captures: Sequence[Handle]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-    """A function that replaces the variables among the last of some inputs by their values now."""
+def save_variables(captures: Sequence[Handle]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """Reads the variables among `captures`, for a gradient that will run the ops again later.
+
+    Returns a function that takes inputs which end with those captures, and puts each saved value in
+    its variable's place. With no tape, nothing is read.
+    """
     taped = current_handler() is not current_trace()  # Only a tape can stand inside the trace.
     values = [wrap(value_of(x)) if taped and hasattr(x, "variable") else None for x in captures]
 
@@ -41,11 +45,14 @@ def _run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
 def _pull_back(
     program: Program, inputs: Sequence[Tensor], incoming: dict[int, Tensor]
 ) -> list[Tensor]:
-    """The gradients of the inputs at `_positions`, given those of some results."""
+    """Runs `program` under a tape, and returns the gradients of its float inputs.
+
+    `incoming` has the gradients of some of its results, by position.
+    """
     given = list(inputs)
-    for i in _positions(inputs):
+    for i in _float_positions(inputs):
         given[i] = op("Identity", inputs[i], shape=known_shape(inputs[i]))  # Two may be one value.
-    sources = [given[i] for i in _positions(inputs)]
+    sources = [given[i] for i in _float_positions(inputs)]
     with GradientTape() as tape:
         tape.watch(sources)
         results = _run(program, given)
@@ -54,6 +61,7 @@ def _pull_back(
 
 
 def check_repeatable(name: str, *programs: Program) -> None:
+    """Raises if a program has effects, which running it again for a gradient would repeat."""
     if any(program.has_effect for program in programs):
         raise UnimplementedError(
             f"cannot differentiate a traced {name} that assigns to a variable or draws random "
@@ -62,37 +70,47 @@ def check_repeatable(name: str, *programs: Program) -> None:
 
 
 def _spread(count: int, positions: list[int], found: Sequence[Tensor]) -> list[Tensor | None]:
+    """Makes a list of `count` with `found` at `positions`, and None elsewhere."""
     by_position = dict(zip(positions, found, strict=True))
     return [by_position.get(i) for i in range(count)]
 
 
-def of_cond(cond: Callable[..., Any], first: Program, second: Program) -> Callable[..., Any]:
-    as_then = as_of_now(first.arguments)
+def cond_gradient(cond: Callable[..., Any], first: Program, second: Program) -> Callable[..., Any]:
+    """Makes the gradient function of an `If`, which is another `cond`.
+
+    `cond` is an argument since its module imports this one.
+    """
+    with_saved_values = save_variables(first.arguments)
 
     def gradient(forward: ForwardOp, *given: Tensor | None) -> list[Tensor | None]:
         check_repeatable("cond", first, second)
-        flag, *inputs = as_then(forward.inputs)
+        flag, *inputs = with_saved_values(forward.inputs)
         incoming = {i: each for i, each in enumerate(given) if each is not None}
         found = cond(
             flag,
             lambda: _pull_back(first, inputs, incoming),
             lambda: _pull_back(second, inputs, incoming),
         )
-        return [None, *_spread(len(inputs), _positions(inputs), found)]
+        return [None, *_spread(len(inputs), _float_positions(inputs), found)]
 
     return gradient
 
 
-def of_loop(
+def while_gradient(
     loop: Callable[..., Any], test: Program, step: Program, count: int
 ) -> Callable[..., Any]:
-    as_then = as_of_now(step.arguments[count:])
+    """Makes the gradient function of a `While` that has `count` loop variables.
+
+    It is two loops, which `loop` runs. The first repeats the turns, and pushes each one's values
+    onto stacks. The second pops them, and pulls the gradient back through each turn.
+    """
+    with_saved_values = save_variables(step.arguments[count:])
 
     def gradient(forward: ForwardOp, *given: Tensor | None) -> list[Tensor | None]:
         check_repeatable("while_loop", test, step)
-        inputs = as_then(forward.inputs)
+        inputs = with_saved_values(forward.inputs)
         start, captures = inputs[:count], inputs[count:]
-        positions = _positions(inputs)
+        positions = _float_positions(inputs)
         carried = [i for i in positions if i < count]
         any_shape = constant(-1, dtypes.int32)
 
@@ -134,7 +152,7 @@ def of_loop(
         sums = [zeros_like(inputs[i]) if (each := given[i]) is None else each for i in positions]
         # A capture's gradient is a sum over the turns, for which 16 bits are too few.
         sums = [x if i < count else widened(x) for i, x in zip(positions, sums, strict=True)]
-        found = loop(lambda turns, *_: turns > 0, unwind, (turns, stacks, sums))[2]
+        _, _, found = loop(lambda turns, *_: turns > 0, unwind, (turns, stacks, sums))
         found = [cast(x, inputs[i].dtype) for i, x in zip(positions, found, strict=True)]
         # The stacks hide the inputs from an outer tape, which must not take that for a zero.
         hidden = [inputs[i] for i in positions]

@@ -37,11 +37,11 @@ from teletensor._wire import dtypes
 from teletensor._wire.attrs import FunctionAttr
 from teletensor._wire.graphs import CALL
 
-_MAX_ROWS = 4096  # That one op takes apart or joins.
+_MAX_ROWS = 4096  # The most that one op takes apart or joins.
 
 
 @dataclass(eq=False)
-class _Whole(Program):
+class _LoopProgram(Program):
     """A traced loop. It takes the two bounds, the carry, `xs` and what its turn captures."""
 
     turn: Turn
@@ -50,7 +50,10 @@ class _Whole(Program):
 def run_loop(
     lower: Size, upper: Size, step: Step, carry: Tensors, xs: Tensors, *, reverse: bool = False
 ) -> tuple[Tensors, Tensors]:
-    """The last carry, and `ys`. Row 0 belongs to the count `lower`, even in reverse."""
+    """Runs or traces a loop, and returns the last carry and `ys`.
+
+    Row 0 belongs to the count `lower`, even in reverse.
+    """
     trace = current_trace()
     if trace is None:
         lower, upper = operator.index(lower), operator.index(upper)
@@ -58,29 +61,34 @@ def run_loop(
     device = place("loop", given, current_scope().device)
     counts = range(lower, upper) if {type(lower), type(upper)} == {int} else None
     if trace is None and counts:
-        return _drive(counts, step, carry, xs, reverse, device)
+        return _run_eagerly(counts, step, carry, xs, reverse, device)
     turn = _trace_turn(trace, (lower, upper), step, carry, xs, reverse, device)
     if counts is not None and not counts:  # It was traced only for the dtypes and shapes of `ys`.
         with scoped(device=device):
             return carry, [_no_rows(each) for each in turn.ys]
-    whole = _trace_whole(trace, turn, given, device)
-    made = list(map(wrap, _call(whole.attr(), [*given, *turn.captures])))
+    loop = _trace_loop(trace, turn, given, device)
+    made = list(map(wrap, _call(loop.attr(), [*given, *turn.captures])))
     return made[: len(carry)], made[len(carry) :]
 
 
-def _drive(
+def _run_eagerly(
     counts: range, step: Step, carry: Tensors, xs: Tensors, reverse: bool, device: Device
 ) -> tuple[Tensors, Tensors]:
+    """Runs the loop from the client, queuing each turn's ops."""
     # Taking rows one by one would give each a gradient as large as the whole.
-    columns, made = [_unstacked(each, len(counts)) for each in xs], []
+    columns = [_unstacked(each, len(counts)) for each in xs]
+    made = []
     for count in reversed(counts) if reverse else counts:
         rows = [column.pop(-1 if reverse else 0) for column in columns]
         carry, ys = step(snapshot(asarray(count, dtypes.int64, device)), carry, rows)
         made.append(ys)
-    return carry, [_stacked(each) for each in zip(*made[:: -1 if reverse else 1], strict=True)]
+    if reverse:
+        made.reverse()
+    return carry, [_stacked(each) for each in zip(*made, strict=True)]
 
 
 def _unstacked(x: Tensor, length: int) -> Tensors:
+    """Cuts `x` into its `length` rows."""
     if length <= _MAX_ROWS:
         return ops("Unpack", x, shapes=[(known_shape(x) or ())[1:]] * length, num=length)
     lengths = [min(_MAX_ROWS, length - start) for start in range(0, length, _MAX_ROWS)]
@@ -89,6 +97,7 @@ def _unstacked(x: Tensor, length: int) -> Tensors:
 
 
 def _stacked(rows: Sequence[Tensor]) -> Tensor:
+    """Joins rows along a new first axis."""
     dtype, shape = rows[-1].dtype, known_shape(rows[-1])
     pieces = []
     for start in range(0, len(rows), _MAX_ROWS):
@@ -99,6 +108,7 @@ def _stacked(rows: Sequence[Tensor]) -> Tensor:
 
 
 def _no_rows(row: Handle) -> Tensor:
+    """Makes the empty stack of rows like `row`, for a loop with no turns."""
     return filled([0, *(size or 0 for size in row.shape or ())], 0, row.dtype)
 
 
@@ -111,10 +121,13 @@ def _trace_turn(
     reverse: bool,
     device: Device,
 ) -> Turn:
+    """Traces `step` once. The count carries its limits, which can spare indices their checks."""
     trace = Trace(parent)
     count = trace.argument(device, dtypes.int64, ())
-    least, most = limits(bounds[0])[0], limits(bounds[1])[1] - 1
-    count.formula = formulas.only(formulas.Unknown(count.ref, least, most))
+    lower, upper = bounds
+    least, _ = limits(lower)
+    _, most = limits(upper)
+    count.formula = formulas.only(formulas.Unknown(count.ref, least, most - 1))
     carried = [trace.argument(x.device, x.dtype, known_shape(x)) for x in carry]
     rows = [trace.argument(x.device, x.dtype, (known_shape(x) or ())[1:]) for x in xs]
     with scoped(handler=trace):
@@ -125,7 +138,10 @@ def _trace_turn(
     return Turn(Program([*own, *captures], trace.nodes, results), len(carry), len(xs), reverse)
 
 
-def _trace_whole(parent: Trace | None, turn: Turn, given: list[Handle], device: Device) -> _Whole:
+def _trace_loop(
+    parent: Trace | None, turn: Turn, given: list[Handle], device: Device
+) -> _LoopProgram:
+    """Traces a `while_loop` that runs `turn` for each count, and collects the rows of `ys`."""
     trace = Trace(parent)
     arguments = [trace.argument(each.device or device, each.dtype, each.shape) for each in given]
     lower, upper = (
@@ -151,16 +167,17 @@ def _trace_whole(parent: Trace | None, turn: Turn, given: list[Handle], device: 
         _, carry, outputs = while_loop(goes_on, advance, (first, carry, empty))
         ys = [_finished(*each, length, turn.reverse) for each in zip(outputs, turn.ys, strict=True)]
     results = [each._handle for each in (*carry, *ys)]
-    return _Whole([*arguments, *turn.captures], trace.nodes, results, turn)
+    return _LoopProgram([*arguments, *turn.captures], trace.nodes, results, turn)
 
 
-def _is_listed(row: Handle) -> bool:
-    """Rows go into one of TensorFlow's lists if no array can be made for them beforehand."""
+def _needs_list(row: Handle) -> bool:
+    """Whether such rows go into one of TensorFlow's lists, as no array can be made beforehand."""
     return is_vague(row.shape) or row.dtype._kind in ("string", "opaque")
 
 
 def _room_for(row: Any, length: Size) -> Tensor:
-    if not _is_listed(row):
+    """Makes the array or list that will collect `length` rows like `row`."""
+    if not _needs_list(row):
         return filled([length, *row.shape], 0, row.dtype)
     limit = cast(scalar(length), dtypes.int32)
     return op("EmptyTensorList", _any_shape(), limit, shape=(), element_dtype=row.dtype)
@@ -171,6 +188,7 @@ def _any_shape() -> Tensor:
 
 
 def _with_row(output: Tensor, y: Tensor, row: Tensor) -> Tensor:
+    """Returns `output` with `y` as its row numbered `row`, or if it is a list, at its end."""
     if output.dtype is dtypes.variant:
         return op("TensorListPushBack", output, y, shape=())
     if 0 in (known_shape(y) or ()):
@@ -181,7 +199,8 @@ def _with_row(output: Tensor, y: Tensor, row: Tensor) -> Tensor:
 
 
 def _finished(output: Tensor, row: Handle, length: Size, reverse: bool) -> Tensor:
-    if not _is_listed(row):
+    """Turns the collected rows into one tensor, in the order of their counts."""
+    if not _needs_list(row):
         return output
     shape = None if row.shape is None else (*static([length]), *row.shape)
     stack = op("TensorListStack", output, _any_shape(), shape=shape, element_dtype=row.dtype)
@@ -189,27 +208,30 @@ def _finished(output: Tensor, row: Handle, length: Size, reverse: bool) -> Tenso
 
 
 def _call(function: FunctionAttr, inputs: list[Handle]) -> Sequence[Handle]:
-    whole: _Whole = function.source
-    takes, gives = (tuple(each.dtype for each in side) for side in (inputs, whole.results))
+    """Dispatches a traced loop as one op, which has the loop's gradient."""
+    loop: _LoopProgram = function.source
+    takes = tuple(each.dtype for each in inputs)
+    gives = tuple(each.dtype for each in loop.results)
     attrs: dict[str, Any] = {"Tin": takes, "Tout": gives, "f": function}
-    gradient = counted_gradients.of_loop(run_loop, whole.turn, inputs)
+    gradient = counted_gradients.loop_gradient(run_loop, loop.turn, inputs)
     signature = Signature(CALL, attrs, len(inputs), gives, gradient=gradient)
-    device = whole.nodes[-1].device
-    return dispatch(signature, inputs, [each.shape for each in whole.results], device)
+    device = loop.nodes[-1].device
+    return dispatch(signature, inputs, [each.shape for each in loop.results], device)
 
 
 def _replay(signature: Signature, inputs: list[Handle]) -> Sequence[Handle]:
-    (whole,) = subprograms(signature)
-    assert isinstance(whole, _Whole)
+    """Replays a traced loop: as the same op inside a trace, or else through `run_loop`."""
+    (loop,) = subprograms(signature)
+    assert isinstance(loop, _LoopProgram)
     # A gradient replays it with values in place of variables, and so needs another function.
     takes_the_same = tuple(each.dtype for each in inputs) == signature.attrs["Tin"]
     if current_trace() is not None and takes_the_same:
         return _call(signature.attrs["f"], inputs)  # type: ignore[arg-type]
     lower, upper, *rest = map(wrap, inputs)
-    carry, xs, captures = whole.turn.split(rest)
-    step = whole.turn.with_captures(captures)
+    carry, xs, captures = loop.turn.split(rest)
+    step = loop.turn.with_captures(captures)
     bounds = position(lower), position(upper)
-    carry, ys = run_loop(*bounds, step, carry, xs, reverse=whole.turn.reverse)
+    carry, ys = run_loop(*bounds, step, carry, xs, reverse=loop.turn.reverse)
     return [each._handle for each in (*carry, *ys)]
 
 

@@ -26,7 +26,7 @@ from teletensor._core.handler import Handler
 from teletensor._core.scope import scoped
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
-from teletensor._tracing.control_gradients import as_of_now, check_repeatable
+from teletensor._tracing.control_gradients import check_repeatable, save_variables
 from teletensor._tracing.program import Program
 from teletensor._tracing.trace import Trace, current_trace
 from teletensor._tracing.turns import Tensors, Turn
@@ -44,7 +44,7 @@ class _Read(NamedTuple):
     part: Tensor
 
     def added(self, total: Tensor, gradient: Tensor) -> Tensor:
-        """The gradient of the whole, with that of this part added."""
+        """Returns `total`, the gradient of the whole, with this part's `gradient` added."""
         if 0 in (known_shape(gradient) or ()):
             return total
         if self.signature.op == "StridedSlice":
@@ -54,7 +54,7 @@ class _Read(NamedTuple):
         table = self.where[0] if self.signature.op == "GatherNd" else with_axis(self.where[0], -1)
         if table.ndim == 1:
             table, gradient = with_axis(table, 0), with_axis(gradient, 0)
-        # They do the same, and each is in place only on its own side.
+        # They do the same, but the first works in place only under XLA, and the second without.
         kernel = "TensorScatterAdd" if goes_to_xla() else "ScatterNdNonAliasingAdd"
         return op(kernel, total, table, gradient, shape=known_shape(total))
 
@@ -83,6 +83,7 @@ class _PartReads(Handler):
         return (part,)
 
     def _takes_part(self, signature: Signature, inputs: Sequence[Handle]) -> bool:
+        """Whether the op is a slice or gather whose gradient `_Read.added` can add in place."""
         if signature.op == "StridedSlice":
             # XLA takes no steps in a write.
             return not self.lowering.for_xla and bool(inputs[0].shape)
@@ -104,7 +105,7 @@ class _Backward(NamedTuple):
     kept: list[int]  # The carries that it reads.
 
 
-def _floats(items: Sequence[Any]) -> list[int]:
+def _float_positions(items: Sequence[Any]) -> list[int]:
     return [i for i, each in enumerate(items) if is_differentiable(each.dtype)]
 
 
@@ -113,7 +114,7 @@ def _picked(items: Sequence[Any], places: list[int]) -> list[Any]:
 
 
 def _trace_backward(turn: Turn, captures: Tensors, given: list[int], totals: Tensors) -> _Backward:
-    """`given` says which of the turn's results have gradients."""
+    """Traces one turn of the second loop. `given` lists the results that have gradients."""
     trace = Trace(current_trace())
     own = turn.program.arguments[: 1 + turn.carried + turn.scanned]
     results = _picked(turn.program.results, given)
@@ -126,21 +127,25 @@ def _trace_backward(turn: Turn, captures: Tensors, given: list[int], totals: Ten
     inputs, incoming, sums = arguments([*own, *captures]), arguments(results), arguments(totals)
     handles = [each._handle for each in (*inputs, *incoming, *sums)]
     carry, rows, captures = turn.split(inputs[1:])
-    groups = [_picked(each, _floats(each)) for each in (carry, rows, captures)]
+    watched = [_picked(each, _float_positions(each)) for each in (carry, rows, captures)]
+    float_carry, float_rows, float_captures = watched
     with scoped(handler=trace):
         with GradientTape() as tape:
-            tape.watch(groups)
-            with scoped(handler=(reader := _PartReads(tape, groups[2]))):
+            tape.watch(watched)
+            reader = _PartReads(tape, float_captures)
+            with scoped(handler=reader):
                 after, ys = turn.run(inputs[0], carry, rows, captures)
-        sources = [*groups, [each.part for each in reader.reads]]
-        found = tape.gradient(_picked([*after, *ys], given), sources, incoming)
-        for place, (whole, gradient) in enumerate(zip(groups[2], found[2], strict=True)):
+        sources = [*watched, [each.part for each in reader.reads]]
+        targets = _picked([*after, *ys], given)
+        of_carry, of_rows, of_captures, of_parts = tape.gradient(targets, sources, incoming)
+        for place, (whole, gradient) in enumerate(zip(float_captures, of_captures, strict=True)):
             if gradient is not None:
                 sums[place] = sums[place] + widened(gradient)
-            for read, part in zip(reader.reads, found[3], strict=True):
+            for read, part in zip(reader.reads, of_parts, strict=True):
                 if read.whole is whole._handle and part is not None:
                     sums[place] = read.added(sums[place], widened(part))
-        of_carry, of_rows = (_or_zeros(found[i], groups[i]) for i in (0, 1))
+        of_carry = _or_zeros(of_carry, float_carry)
+        of_rows = _or_zeros(of_rows, float_rows)
     made = [each._handle for each in (*of_carry, *sums, *of_rows)]
     program = Program(handles, trace.nodes, made).pruned()
     used = {each for node in program.nodes for each in node.inputs}.union(made)
@@ -152,27 +157,35 @@ def _or_zeros(gradients: Gradients, like: Tensors) -> Tensors:
 
 
 def _spread(like: Tensors, found: Tensors) -> Gradients:
-    """One for each of `like`, given those of its floats."""
-    by_place = dict(zip(_floats(like), found, strict=True))
+    """Returns a gradient or None for each of `like`, given the gradients of its floats."""
+    by_place = dict(zip(_float_positions(like), found, strict=True))
     return [cast(by_place[i], x.dtype) if i in by_place else None for i, x in enumerate(like)]
 
 
-def of_loop(loop: Loop, turn: Turn, inputs: Sequence[Handle]) -> Callable[..., Gradients]:
-    as_then = as_of_now(turn.split(inputs[2:])[2])
+def loop_gradient(loop: Loop, turn: Turn, inputs: Sequence[Handle]) -> Callable[..., Gradients]:
+    """Makes the gradient function of a traced loop, whose op has `inputs`.
+
+    `loop` is `run_loop`, which is an argument since its module imports this one.
+    """
+    _, _, captured = turn.split(inputs[2:])  # The first two are the bounds.
+    with_saved_values = save_variables(captured)
 
     def gradient(forward: ForwardOp, *given: Tensor | None) -> Gradients:
         check_repeatable("fori_loop or scan", turn.program)
-        lower, upper, *rest = as_then(forward.inputs)
+        lower, upper, *rest = with_saved_values(forward.inputs)
         bounds = position(lower), position(upper)
         carry, xs, captures = turn.split(rest)
-        floats = _floats(carry)
+        floats = _float_positions(carry)
         with_rows = [i for i in range(turn.carried, len(given)) if given[i] is not None]
         # A capture's gradient is a sum over the turns, for which 16 bits are too few.
-        totals = [widened(zeros_like(each)) for each in _picked(captures, _floats(captures))]
+        totals = [
+            widened(zeros_like(each)) for each in _picked(captures, _float_positions(captures))
+        ]
         backward = _trace_backward(turn, captures, floats + with_rows, totals)
 
         def record(count: Tensor, values: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-            return turn.run(count, values, rows, captures)[0], _picked(values, backward.kept)
+            after, _ = turn.run(count, values, rows, captures)
+            return after, _picked(values, backward.kept)
 
         def unwind(count: Tensor, sums: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
             remaining = iter(rows)
@@ -183,7 +196,9 @@ def of_loop(loop: Loop, turn: Turn, inputs: Sequence[Handle]) -> Callable[..., G
             made = list(map(wrap, backward.program.replay([each._handle for each in taken])))
             return made[: len(sums)], made[len(sums) :]
 
-        kept = loop(*bounds, record, carry, xs, reverse=turn.reverse)[1] if backward.kept else []
+        kept: Tensors = []
+        if backward.kept:
+            _, kept = loop(*bounds, record, carry, xs, reverse=turn.reverse)
         last = _or_zeros(_picked(given, floats), _picked(carry, floats))
         scanned = [*kept, *xs, *_picked(given, with_rows)]
         sums, of_xs = loop(*bounds, unwind, [*last, *totals], scanned, reverse=not turn.reverse)

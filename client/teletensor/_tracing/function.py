@@ -1,4 +1,8 @@
-"""`tt.function`."""
+"""`tt.function`: traces a Python function once for each kind of call, and reuses the trace.
+
+A call describes its arguments as a `_Key`, and finds the trace for that or makes one. It runs the
+trace on the arguments' tensors, and puts the results in the nest that the function returned.
+"""
 
 import functools
 import inspect
@@ -27,17 +31,19 @@ from teletensor._tracing.trace import Trace, current_trace
 from teletensor._wire.errors import InvalidTypeError
 
 _MAX_TRACES = 128
-_RECENT_CALLS, _FREQUENT_TRACES = 10, 5
+# It warns once this many of the recent calls have needed a new trace.
+_FREQUENT_TRACES = 5
+_RECENT_CALLS = 10
 
 
-class _Place:
+class _ResultIndex:
     """Marks a tensor's place in a function's results."""
 
     def __init__(self, position: int) -> None:
         self.position = position
 
 
-class _Identity:
+class _ByIdentity:
     """An argument that can only be told from others by which object it is."""
 
     def __init__(self, value: object) -> None:
@@ -47,11 +53,11 @@ class _Identity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return isinstance(other, _ByIdentity) and other.value is self.value
 
 
 def _describe(value: Any, handles: list[Handle]) -> Any:
-    """What a trace depends on in `value`, but for sizes. Its tensors are added to `handles`."""
+    """Returns what a trace depends on in `value`, but for sizes. Adds its tensors to `handles`."""
     if isinstance(value, Variable):
         return Variable, value._handle.ref
     if isinstance(value, Tensor | np.ndarray | np.generic):
@@ -66,26 +72,33 @@ def _describe(value: Any, handles: list[Handle]) -> Any:
         return type(value), level.keys, static, *[_describe(item, handles) for item in level.items]
     if isinstance(value, float):
         return value.hex()  # It tells -0.0 from 0.0, and NaN equals itself.
-    return type(value), value if getattr(value, "__hash__", None) else _Identity(value)
+    return type(value), value if getattr(value, "__hash__", None) else _ByIdentity(value)
 
 
 class _Key(NamedTuple):
+    """What picks a trace among those of one function."""
+
     kind: Any  # All but sizes.
     shapes: tuple[Shape, ...]
     context: Any
 
 
 class _Traced(NamedTuple):
+    """One trace of a function, with what is needed to rebuild its results."""
+
     compiled: Compiled
     structure: Structure  # Of its results.
-    results: list[Any]  # Their leaves, with a `_Place` for each tensor.
+    results: list[Any]  # Their leaves, with a `_ResultIndex` for each tensor.
     context: Any
     captured: list[Handle]
     names: list[tuple[Device, str]]  # The devices that it runs on, as they were called.
 
     @property
     def usable(self) -> bool:
-        """Only tracing can replace a constant that a worker has lost, or a device that has gone."""
+        """Whether all that it captured, and every device that it runs on, is still there.
+
+        Only tracing again can replace one that has gone.
+        """
         context = self.context
         return not context.has_lost or not (
             any(map(context.is_lost, self.captured))
@@ -94,12 +107,12 @@ class _Traced(NamedTuple):
 
 
 def _of_unknown_size(handles: list[Handle]) -> list[Handle]:
-    """Those whose sizes a worker could tell."""
+    """Returns the handles whose sizes are not known here, but which a worker could tell."""
     return [each for each in handles if is_vague(each.shape) and not isinstance(each, Symbol)]
 
 
 def _relaxed(key: _Key, earlier: list[_Key]) -> _Key:
-    """`key`, without the sizes that were different in an earlier trace of the same kind."""
+    """Returns `key` without the sizes that were different in an earlier trace of the same kind."""
     shapes = key.shapes
     for other in earlier:
         if other.context is key.context and other.kind == key.kind:
@@ -107,28 +120,35 @@ def _relaxed(key: _Key, earlier: list[_Key]) -> _Key:
     return key._replace(shapes=shapes)
 
 
+def _drop_old_traces(traces: dict[Any, _Traced]) -> None:
+    """Drops the traces of closed contexts, and the oldest if there are too many."""
+    closed = [key for key, traced in traces.items() if traced.context.closed]
+    for key in closed + list(traces)[:-_MAX_TRACES]:
+        traces.pop(key, None)
+
+
 class Function:
-    """What `function` returns."""
+    """A Python function with its traces, as `function` returns it."""
 
     def __init__(
         self, python_function: Callable[..., Any], jit_compile: bool, reduce_retracing: bool = False
     ) -> None:
         functools.update_wrapper(self, python_function, updated=())
         self.python_function = python_function
-        self._jit_compile, self._reduce_retracing = jit_compile, reduce_retracing
+        self._jit_compile = jit_compile
+        self._reduce_retracing = reduce_retracing
         self._needs_sizes = False  # Tracing it failed for arguments whose sizes were not known.
         self._traces: dict[Any, _Traced] = {}
-        self._by_instance: dict[int, dict[Any, _Traced]] = {}
+        self._by_instance: dict[int, dict[Any, _Traced]] = {}  # A method's traces, by `id(self)`.
         self._lock = threading.RLock()
-        self._recent: deque[bool] = deque(maxlen=_RECENT_CALLS)
+        self._recently_traced: deque[bool] = deque(maxlen=_RECENT_CALLS)
         self._warned = False
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         if instance is None:
             return self
-        if (
-            id(instance) not in self._by_instance
-        ):  # Its traces die with it, and so free its variables.
+        if id(instance) not in self._by_instance:
+            # Its traces die with it, and so free its variables.
             weakref.finalize(instance, self._by_instance.pop, id(instance), None)
         traces = self._by_instance.setdefault(id(instance), {})
         method = functools.partial(self.python_function, instance)
@@ -151,8 +171,9 @@ class Function:
         kind = *described, keywords, current_scope().device, goes_to_xla()
 
         def find(with_sizes: bool) -> _Traced:
-            for handle in _of_unknown_size(handles) if with_sizes else ():
-                context.learn_shape(handle)
+            if with_sizes:
+                for handle in _of_unknown_size(handles):
+                    context.learn_shape(handle)
             key = _Key(kind, tuple([each.shape for each in handles]), context)
             return self._find(target, traces, key, (args, kwargs), handles)
 
@@ -165,7 +186,7 @@ class Function:
             traced = find(with_sizes=True)
             self._needs_sizes = True
         made = traced.compiled(handles)
-        results = [wrap(made[x.position]) if type(x) is _Place else x for x in traced.results]
+        results = [wrap(made[x.position]) if type(x) is _ResultIndex else x for x in traced.results]
         return traced.structure.fill(iter(results))
 
     def _find(
@@ -176,13 +197,13 @@ class Function:
         inputs: Any,
         handles: list[Handle],
     ) -> _Traced:
-        """The trace for these arguments, which it makes if there is none."""
+        """Returns a trace for these arguments: with `reduce_retracing`, a more general one."""
         may_relax = self._reduce_retracing and key not in traces
         if may_relax and (relaxed := _relaxed(key, list(traces))) != key:
             try:
                 return self._find_exactly(target, traces, relaxed, inputs, handles)
             except TypeError:  # The code needs a size, as `len(x)` does, so it is traced for each.
-                self._recent.pop()
+                self._recently_traced.pop()
         return self._find_exactly(target, traces, key, inputs, handles)
 
     def _find_exactly(
@@ -193,11 +214,12 @@ class Function:
         inputs: Any,
         handles: list[Handle],
     ) -> _Traced:
+        """Returns the trace for just this key, which it makes if there is none."""
         traced = traces.get(key)
         if traced is not None and not traced.usable:
             traces.pop(key, None)
             traced = None
-        self._recent.append(traced is None)
+        self._recently_traced.append(traced is None)
         if traced is not None:
             return traced
         with self._lock:
@@ -211,8 +233,10 @@ class Function:
         inputs: Any,
         handles: list[Any],
     ) -> _Traced:
+        """Runs the Python function on symbols, and keeps the trace if it can be used again."""
         self._warn_if_frequent()
-        context, trace = key.context, Trace(current_trace(), for_xla=self._jit_compile)
+        context = key.context
+        trace = Trace(current_trace(), for_xla=self._jit_compile)
         arguments = [
             trace.argument(each.device, each.dtype, shape)
             for each, shape in zip(handles, key.shapes, strict=True)
@@ -220,10 +244,9 @@ class Function:
         remaining = iter(arguments)
 
         def symbolic(leaf: Any) -> Any:
-            is_value = isinstance(leaf, Tensor | np.ndarray | np.generic) and not isinstance(
-                leaf, Variable
-            )
-            return wrap(next(remaining)) if is_value else leaf
+            if isinstance(leaf, Variable) or not isinstance(leaf, Tensor | np.ndarray | np.generic):
+                return leaf
+            return wrap(next(remaining))
 
         results: list[Handle] = []
 
@@ -231,7 +254,7 @@ class Function:
             if not isinstance(leaf, Tensor):
                 return leaf
             results.append(trace.admit(leaf._handle.current(), leaf.device))
-            return _Place(len(results) - 1)
+            return _ResultIndex(len(results) - 1)
 
         args, kwargs = map_leaves(symbolic, inputs)
         with scoped(handler=trace, context=context):
@@ -243,10 +266,7 @@ class Function:
         captured = free_handles(trace.nodes, results, arguments)
         names = [(device, str(device)) for device in program.devices]
         traced = _Traced(compiled, structure, returned, context, captured, names)
-        for old in [each for each, value in traces.items() if value.context.closed] + list(traces)[
-            :-_MAX_TRACES
-        ]:
-            traces.pop(old, None)
+        _drop_old_traces(traces)
         # One that uses tensors of the trace around it is of no use outside that.
         used = [*results, *(each for node in trace.nodes for each in node.inputs)]
         if all(getattr(each, "owner", trace.token) is trace.token for each in used):
@@ -254,11 +274,12 @@ class Function:
         return traced
 
     def _warn_if_frequent(self) -> None:
-        if sum(self._recent) >= _FREQUENT_TRACES and not self._warned:
+        traces, calls = sum(self._recently_traced), len(self._recently_traced)
+        if traces >= _FREQUENT_TRACES and not self._warned:
             self._warned = True
             warn(
-                f"{getattr(self, '__name__', 'a function')} was retraced in {sum(self._recent)} "
-                f"of its last {len(self._recent)} calls. Each new shape, dtype or Python value "
+                f"{getattr(self, '__name__', 'a function')} was retraced in {traces} "
+                f"of its last {calls} calls. Each new shape, dtype or Python value "
                 "needs a new trace: pass numbers as tensors, and keep shapes fixed or set "
                 "reduce_retracing",
                 UserWarning,

@@ -1,4 +1,4 @@
-"""`tt.Graph`."""
+"""`tt.Graph`: a trace that stays open, of which any part can be run, or exported."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -71,7 +71,7 @@ class Graph(Block):
     def placeholder(
         self, dtype: Any, shape: Sequence[int | None] | None = None, name: str | None = None
     ) -> Tensor:
-        """An input, which `run` is fed. None stands for an unknown size, or an unknown rank."""
+        """Adds an input, which `run` is fed. None stands for an unknown size or rank."""
         device = target_device(None)
         kinds = device._context.catalog["Placeholder"].attrs
         attrs: Any = {
@@ -87,7 +87,7 @@ class Graph(Block):
         )
 
     def name(self, tensor: Tensor, name: str) -> Tensor:
-        """A tensor with the same value, that `run` and other programs can find as `name`."""
+        """Returns a tensor with the same value, that `run` and other programs find as `name`."""
         handle = self._symbol(tensor)
         return self._add(copy_signature(handle.dtype), (handle,), handle.shape, tensor.device, name)
 
@@ -99,6 +99,7 @@ class Graph(Block):
         device: Device,
         name: str | None,
     ) -> Tensor:
+        """Adds an op that has one output, under a name that the program may have chosen."""
         if name is not None and not (isinstance(name, str) and _NAME.fullmatch(name)):
             raise InvalidArgumentError(f"{name!r} is not a name: use letters, digits and _ . / -")
         return wrap(self._trace.add(signature, inputs, (shape,), device, name).outputs[0])
@@ -109,11 +110,13 @@ class Graph(Block):
         return list(self._by_name().values())
 
     def _by_name(self) -> dict[str, Operation]:
+        """Returns the operations by name, first adding those of any new nodes."""
         for node in self._trace.nodes[len(self._operations) :]:
             self._operations[node.name] = Operation(node)
         return self._operations
 
     def get_operation(self, name: str) -> Operation:
+        """Returns the operation with this name."""
         operations = self._by_name()
         if name not in operations:
             raise NotFoundError(
@@ -122,7 +125,7 @@ class Graph(Block):
         return operations[name]
 
     def get_tensor(self, name: str) -> Tensor:
-        """The tensor `op:index`. The index is 0 if it is left out."""
+        """Returns the tensor named `op:index`. The index is 0 if it is left out."""
         op, _, index = name.partition(":")
         outputs = self.get_operation(op).outputs
         if not (index or "0").isdecimal() or int(index or 0) >= len(outputs):
@@ -130,6 +133,7 @@ class Graph(Block):
         return outputs[int(index or 0)]
 
     def _symbol(self, key: Any) -> Symbol:
+        """Returns the symbol of one of this graph's tensors, given that or its name."""
         handle = getattr(self.get_tensor(key) if isinstance(key, str) else key, "_handle", None)
         if not isinstance(handle, Symbol) or handle.owner is not self._trace.token:
             raise InvalidArgumentError(
@@ -138,18 +142,18 @@ class Graph(Block):
         return handle
 
     def _target_nodes(self, target: Any) -> list[Node]:
+        """Returns the nodes that one of `run`'s targets stands for."""
         if isinstance(target, Variable):
             resource = target._resource._handle
             return [
                 node for node in self._trace.nodes if resource in node.inputs and has_effect(node)
             ]
-        name = (
-            target
-            if isinstance(target, str)
-            else target.name
-            if isinstance(target, Operation)
-            else self._symbol(target).name
-        )
+        if isinstance(target, str):
+            name = target
+        elif isinstance(target, Operation):
+            name = target.name
+        else:
+            name = self._symbol(target).name
         return [self.get_operation(name.partition(":")[0])._node]
 
     def run(
@@ -182,6 +186,7 @@ class Graph(Block):
     def _needed(
         self, wanted: Sequence[Symbol], fed: Mapping[Symbol, Any], forced: Sequence[Node]
     ) -> list[Node]:
+        """Returns the `forced` nodes and those that they or `wanted` need, given what is `fed`."""
         live: set[Handle] = set(wanted)
         nodes = []
         for node in reversed(self._trace.nodes):
@@ -195,7 +200,7 @@ class Graph(Block):
         return nodes[::-1]
 
     def to_graph_def(self) -> bytes:
-        """A serialized `GraphDef`. Captured tensors and variables are frozen as they are now."""
+        """Returns a serialized `GraphDef`, with captured tensors and variables frozen as of now."""
         nodes = self._trace.nodes
         context = (nodes[0].device if nodes else target_device(None))._context
         captures = free_handles(nodes, ())
@@ -208,7 +213,7 @@ class Graph(Block):
 
     @classmethod
     def from_graph_def(cls, graph_def: Any) -> "Graph":
-        """The graph of a frozen `GraphDef`, given as bytes or as TensorFlow's message."""
+        """Makes the graph of a frozen `GraphDef`, given as bytes or as TensorFlow's message."""
         if hasattr(graph_def, "SerializeToString"):
             graph_def = graph_def.SerializeToString()
         if not isinstance(graph_def, bytes | bytearray):
@@ -228,6 +233,7 @@ class Graph(Block):
 
 
 def _feed(symbol: Symbol, value: Any) -> Handle:
+    """Converts a value that is fed for `symbol`, and checks its dtype and shape."""
     own = getattr(value, "dtype", None)
     if own is not None and not fits(dtypes.as_dtype(own)._kind, symbol.dtype):
         raise InvalidTypeError(f"run: {symbol.name} is {symbol.dtype}, and was fed {own}")
@@ -239,6 +245,7 @@ def _feed(symbol: Symbol, value: Any) -> Handle:
 
 
 def _frozen_node(node: Node, frozen: Mapping[Handle, Handle]) -> Node:
+    """Returns a node with constants for what it captured. A variable's read becomes a copy."""
     signature = node.signature
     if any(hasattr(each, "variable") for each in node.inputs):
         if signature.op != "ReadVariableOp":

@@ -12,7 +12,7 @@ from teletensor._core.convert import fits
 from teletensor._core.dispatch import dispatch
 from teletensor._core.nest import aligned, leaves
 from teletensor._core.tensor import Tensor, snapshot, wrap
-from teletensor._tracing.control import form_of, packed
+from teletensor._tracing.control import form_of, nest_like
 from teletensor._tracing.counted import run_loop
 from teletensor._tracing.trace import current_trace
 from teletensor._tracing.turns import Tensors
@@ -25,12 +25,12 @@ class _OtherDtypesError(Exception):
     """A traced turn showed which dtypes the Python numbers of the first carry should have."""
 
 
-def _leaves(nest: Any) -> list[Any]:
+def _present_leaves(nest: Any) -> list[Any]:
     return [leaf for leaf in leaves(nest) if leaf is not None]
 
 
-def _packed(like: Any, tensors: Tensors) -> Any:
-    return packed(like, [each._handle for each in tensors])
+def _nest_of(like: Any, tensors: Tensors) -> Any:
+    return nest_like(like, [each._handle for each in tensors])
 
 
 class _Carry:
@@ -38,21 +38,23 @@ class _Carry:
 
     def __init__(self, name: str, init: Any) -> None:
         self._name, self._init = name, init
-        self._given = _leaves(init)
+        self._given = _present_leaves(init)
         self.first = [snapshot(as_tensor(leaf)) for leaf in self._given]
         # A Python number has no dtype of its own, and takes the one that the body gives it.
         self._untyped = {i for i, leaf in enumerate(self._given) if type(leaf) in _NUMBERS}
 
     def nest(self, tensors: Tensors) -> Any:
-        return _packed(self._init, tensors)
+        """Puts the carry's tensors in a nest like `init`."""
+        return _nest_of(self._init, tensors)
 
     def next(self, before: Tensors, returned: Any) -> Tensors:
+        """Checks what the body `returned` against the carry `before`, and returns the next one."""
         if form_of(returned) != form_of(self._init):
             raise InvalidArgumentError(
                 f"{self._name}: the body must return a carry of the same form as init, "
                 f"{form_of(self._init)}, not {form_of(returned)}"
             )
-        pairs = zip(before, _leaves(aligned(self._init, returned)), strict=True)
+        pairs = zip(before, _present_leaves(aligned(self._init, returned)), strict=True)
         after = [_typed_like(old, new) for old, new in pairs]
         changed = [i for i, new in enumerate(after) if new.dtype is not before[i].dtype]
         for i in changed:
@@ -69,6 +71,7 @@ class _Carry:
         return [self._shaped_like(old, new) for old, new in zip(before, after, strict=True)]
 
     def _shaped_like(self, old: Tensor, new: Tensor) -> Tensor:
+        """Checks a new value's shape. What the client cannot tell, the worker is asked to check."""
         wanted, shape = known_shape(old), known_shape(new)
         if incompatible(wanted, shape):
             raise InvalidArgumentError(
@@ -81,6 +84,7 @@ class _Carry:
 
 
 def _typed_like(old: Tensor, new: Any) -> Tensor:
+    """Makes a tensor of `new`. A Python number takes the dtype of `old` if it fits that."""
     tensor = snapshot(as_tensor(new))
     if type(new) in _NUMBERS and fits(tensor.dtype._kind, old.dtype):
         return snapshot(asarray(new, old.dtype))
@@ -88,6 +92,7 @@ def _typed_like(old: Tensor, new: Any) -> Tensor:
 
 
 def _run(carry: _Carry, loop: Callable[[Tensors], tuple[Tensors, Tensors]]) -> tuple[Any, Tensors]:
+    """Runs `loop` from the first carry, starting again whenever that has changed its dtypes."""
     while True:
         try:
             last, ys = loop(list(carry.first))
@@ -120,7 +125,8 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Tensor, Any], Any], init: 
     def step(i: Tensor, values: Tensors, _: Tensors) -> tuple[Tensors, Tensors]:
         return carry.next(values, body(i, carry.nest(values))), []
 
-    return _run(carry, lambda first: run_loop(*bounds, step, first, []))[0]
+    last, _ = _run(carry, lambda first: run_loop(*bounds, step, first, []))
+    return last
 
 
 def scan(
@@ -137,29 +143,35 @@ def scan(
     each `y` still goes in the place of its `x`.
     """
     _check_callable("scan", f)
-    arrays, turns = _read_xs([snapshot(as_tensor(leaf)) for leaf in _leaves(xs)], length)
+    arrays, turns = _read_xs([snapshot(as_tensor(leaf)) for leaf in _present_leaves(xs)], length)
     carry = _Carry("scan", init)
     outputs: list[Any] = []  # The first `y`, which gives the form of all.
 
     def step(_: Tensor, values: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-        returned = f(carry.nest(values), _packed(xs, rows))
+        returned = f(carry.nest(values), _nest_of(xs, rows))
         if not (isinstance(returned, tuple | list) and len(returned) == 2):
             raise InvalidTypeError("scan: the body must return a pair, (carry, y)")
-        after, y = carry.next(values, returned[0]), returned[1]
+        next_carry, y = returned
+        after = carry.next(values, next_carry)
         if not outputs:
             outputs.append(y)
         elif form_of(y) != form_of(outputs[0]):
             raise InvalidArgumentError(
                 f"scan: the form of y changes from {form_of(outputs[0])} to {form_of(y)}"
             )
-        return after, [snapshot(as_tensor(leaf)) for leaf in _leaves(aligned(outputs[0], y))]
+        return after, [
+            snapshot(as_tensor(leaf)) for leaf in _present_leaves(aligned(outputs[0], y))
+        ]
 
     last, ys = _run(carry, lambda first: run_loop(0, turns, step, first, arrays, reverse=reverse))
-    return last, _packed(outputs[0], ys)
+    return last, _nest_of(outputs[0], ys)
 
 
 def _read_xs(arrays: Tensors, length: Any) -> tuple[Tensors, Size]:
-    """The arrays, and their common length. A traced one's may be known only on the worker."""
+    """Checks that the arrays have one length, and returns them with it.
+
+    A traced array's length may be known only on the worker, which then does the check.
+    """
     if any(each.ndim == 0 for each in arrays):
         raise InvalidArgumentError("scan: each tensor of xs needs an axis to scan, but one is 0-d")
     lengths = [each.shape[0] if current_trace() is None else sizes(each)[0] for each in arrays]

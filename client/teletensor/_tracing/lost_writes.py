@@ -9,7 +9,10 @@ from teletensor._tracing.trace import Trace
 
 
 def warn_of_lost_writes(name: str, trace: Trace, results: Sequence[Handle]) -> None:
-    """Arguments are passed by value, so a write counts only through a result or an effect."""
+    """Warns of each write to an argument that leads to neither a result nor an effect.
+
+    Arguments are passed by value, so the caller would see nothing of it.
+    """
     if not trace.argument_writes:
         return
     needed = set(results)

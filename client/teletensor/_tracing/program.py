@@ -1,4 +1,4 @@
-"""Programs: traced nodes, from some handles to others."""
+"""Programs: traced nodes with their arguments and results, to replay or to send to a worker."""
 
 import contextvars
 import re
@@ -20,16 +20,21 @@ from teletensor._wire.attrs import FunctionAttr
 from teletensor._wire.protocol import is_native
 
 _RANDOM = re.compile(r"Random|Multinomial|(Parameterized)?TruncatedNormal")
+# The inputs that are a slice's begin, end and strides.
 _SIZING_INPUTS = dict.fromkeys(
     ("StridedSlice", "StridedSliceGrad", "TensorStridedSliceUpdate"), slice(1, 4)
 )
 
-# How to replay each op that holds programs. `control` fills this in.
+# How to replay each op that holds programs. `control` and `counted` fill this in.
 CONTROL_OPS: dict[str, Callable[[Signature, list[Handle]], Sequence[Handle]]] = {}
 
 
 def is_embedded(handle: Handle) -> bool:
-    """Small integers are shapes and axes, which compilers need to see. Floats may be watched."""
+    """Whether a value is written into a function as a constant, and not passed to it.
+
+    Small integers are, as they may be shapes and axes, which compilers need to see. Floats on a
+    device are not, as a tape may be watching them.
+    """
     known = handle.value is not None and handle.device is not None and handle.device._runs_ops
     return type(handle) is Constant or (known and handle.dtype._kind == "int")
 
@@ -37,7 +42,7 @@ def is_embedded(handle: Handle) -> bool:
 def free_handles(
     nodes: Iterable[Node], results: Sequence[Handle], bound: Sequence[Handle] = ()
 ) -> list[Handle]:
-    """What `nodes` and `results` take from outside, other than `bound` and small constants."""
+    """Returns what `nodes` and `results` use from outside, but for `bound` and embedded values."""
     inside = set(bound)
     found: dict[Handle, None] = {}
     for node in nodes:
@@ -48,10 +53,12 @@ def free_handles(
 
 
 def subprograms(signature: Signature) -> list["Program"]:
+    """Returns the programs in an op's attrs, such as a loop's test and body."""
     return [each.source for each in signature.attrs.values() if isinstance(each, FunctionAttr)]
 
 
 def has_effect(node: Node) -> bool:
+    """Whether a node does more than give results, as by assigning or drawing random numbers."""
     takes_resource = any(each.dtype is dtypes.resource for each in node.inputs)
     if inner := subprograms(node.signature):
         return any(each.has_effect for each in inner)
@@ -62,7 +69,11 @@ def has_effect(node: Node) -> bool:
 
 @dataclass(eq=False)
 class Program:
-    """Its `arguments` may be any handles: a node's use of one takes the value given for it."""
+    """Nodes in order, which compute `results` from `arguments`.
+
+    An argument may be any handle, even one that a node makes. Whatever uses it takes the value that
+    is given for it.
+    """
 
     arguments: Sequence[Handle]
     nodes: Sequence[Node]
@@ -74,6 +85,7 @@ class Program:
 
     @cached_property
     def devices(self) -> set[Device]:
+        """Every device that it runs on, its branches and loops included."""
         inner = (each.devices for node in self.nodes for each in subprograms(node.signature))
         return {node.device for node in self.nodes}.union(*inner)
 
@@ -97,7 +109,8 @@ class Program:
         fixed: set[Handle] = set()  # They follow from shapes and constants alone.
         for node in self.nodes:
             is_fixed = [each in fixed or is_embedded(each) for each in node.inputs]
-            if not all(is_fixed[_SIZING_INPUTS.get(node.signature.op, slice(0))]):
+            sizing = _SIZING_INPUTS.get(node.signature.op)
+            if sizing is not None and not all(is_fixed[sizing]):
                 return True
             if any(each.is_sized_by_values for each in subprograms(node.signature)):
                 return True
@@ -106,7 +119,7 @@ class Program:
         return False
 
     def pruned(self) -> "Program":
-        """Without the nodes that neither a result nor an effect needs."""
+        """Returns a copy without the nodes that neither a result nor an effect needs."""
         live, nodes = set(self.results), []
         for node in reversed(self.nodes):
             if has_effect(node) or not live.isdisjoint(node.outputs):
@@ -124,13 +137,14 @@ class Program:
         given = set(known)
         for node in self.nodes:
             replayed_site.set(node.site)
-            made = replay_node(node, [known.get(each, each) for each in node.inputs], known)
-            known.update(
-                pair for pair in zip(node.outputs, made, strict=True) if pair[0] not in given
-            )
+            made = _replay_node(node, [known.get(each, each) for each in node.inputs], known)
+            for symbol, value in zip(node.outputs, made, strict=True):
+                if symbol not in given:
+                    known[symbol] = value
         return [known.get(each, each) for each in self.results]
 
     def message(self, *, named: bool = False) -> pb.Graph:
+        """Encodes it as a `Graph` message. With `named`, the nodes keep their names."""
         graph = pb.Graph()
         numbers: dict[Handle, int] = {}
         count = 0
@@ -164,10 +178,12 @@ class Program:
         return graph
 
     def attr(self) -> FunctionAttr:
+        """Returns it as the function attr of another op."""
         return FunctionAttr(self.message().SerializeToString(), self)
 
 
-def replay_node(node: Node, inputs: list[Handle], known: dict[Handle, Handle]) -> Sequence[Handle]:
+def _replay_node(node: Node, inputs: list[Handle], known: dict[Handle, Handle]) -> Sequence[Handle]:
+    """Dispatches one node on `inputs`. `known` maps the trace's handles to this replay's values."""
     signature = node.signature
     if signature.op == "ReadVariableOp" and inputs[0].dtype is not dtypes.resource:
         return inputs  # A gradient replays with the value that the variable had.
@@ -183,6 +199,8 @@ def replay_node(node: Node, inputs: list[Handle], known: dict[Handle, Handle]) -
 
 
 class _Substituting(Handler):
+    """Replaces each op's traced inputs with their values in a replay."""
+
     def __init__(self, outer: Handler, known: dict[Handle, Handle]) -> None:
         super().__init__(outer)
         self._known = known
@@ -200,7 +218,7 @@ class _Substituting(Handler):
 
 
 def _substituted(rule: Callable[..., Any], known: dict[Handle, Handle]) -> Callable[..., Any]:
-    """A custom gradient closes over traced tensors, and must get this replay's values for them."""
+    """Wraps a custom gradient, so that the traced tensors it closes over get a replay's values."""
 
     def gradient(*args: Any) -> list[Any]:
         with scoped(handler=_Substituting(current_handler(), known)):

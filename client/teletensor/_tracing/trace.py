@@ -28,42 +28,56 @@ replayed_site: ContextVar[pb.Site | None] = ContextVar("replayed_site", default=
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """One op that a trace has noted."""
+
     name: str
     signature: Signature
     inputs: Sequence[Handle]  # Symbols of this trace or an outer one, and real handles.
     outputs: Sequence[Symbol]
     device: Device
-    site: pb.Site
+    site: pb.Site  # The program's line that made it.
 
 
 class ArgumentWrite(NamedTuple):
+    """A write to one of a traced function's arguments, which `lost_writes.py` may warn of."""
+
     values: tuple[Handle, Handle]  # The argument's new value, and that of the view written to.
     file: str
     line: int
 
 
 class Trace(Handler):
+    """Notes each op as a `Node`, and gives symbols in place of its results.
+
+    Args:
+        parent: The trace around this one, whose symbols it may use.
+        strict: Whether a raw op whose shapes do not fit raises here, and not when it runs.
+        for_xla: Whether XLA will compile the ops.
+    """
+
     def __init__(
         self, parent: "Trace | None" = None, *, strict: bool = False, for_xla: bool = False
     ) -> None:
-        """With `strict`, a raw op whose shapes do not fit raises here and not when it runs."""
         super().__init__(EAGER)  # It keeps every op. Only requests go on, and so run just once.
         for_xla = for_xla or (parent is not None and parent.lowering.for_xla)
         self.lowering = Lowering(differentiable=True, as_function=True, for_xla=for_xla)
         self.nodes: list[Node] = []
         self.argument_writes: list[ArgumentWrite] = []
         self._argument_values: set[Handle] = set()  # As they came, and after each write.
-        self.token = object()
+        self.token = object()  # The `owner` of its symbols.
         # A branch or a loop's body may use the tensors of the traces around it.
         self.visible: set[object] = {self.token} | (parent.visible if parent else set())
         self._strict: bool = strict or (parent is not None and parent._strict)
-        self._first_refs = new_local_ref(), new_id()  # Handles made since lie outside these two.
+        # Local refs count down and workers' ids count up, so older handles lie between these two.
+        self._first_local_ref = new_local_ref()
+        self._first_id = new_id()
         self._updates = 0  # How many of its ops may have changed a variable.
         self._names: set[str] = set()
         self._counts: Counter[str] = Counter()
 
     def argument(self, device: Device, dtype: DType, shape: Shape) -> Symbol:
-        symbol = Symbol(self.token, f"{self._fresh('argument')}:0", device, dtype, shape)
+        """Makes the symbol for one of the traced code's arguments."""
+        symbol = Symbol(self.token, f"{self._fresh_name('argument')}:0", device, dtype, shape)
         self._argument_values.add(symbol)
         return symbol
 
@@ -75,11 +89,7 @@ class Trace(Handler):
         device: Device | str | None,
     ) -> Sequence[Handle]:
         target = place(signature.op, inputs, device, is_driven=signature.driver is not None)
-        if (
-            None in shapes
-            and not (signature.driver or is_native(signature.op))
-            and not any(isinstance(a, FunctionAttr) for a in signature.attrs.values())
-        ):
+        if None in shapes and _can_infer_shapes(signature):
             try:
                 found = _ask_shapes(signature, inputs, target)
                 shapes = [a if a is not None else b for a, b in zip(shapes, found, strict=True)]
@@ -92,7 +102,7 @@ class Trace(Handler):
         if isinstance(handle, Symbol):
             own = handle.owner is self.token
         else:
-            own = not self._first_refs[0] <= handle.ref <= self._first_refs[1]
+            own = not self._first_local_ref <= handle.ref <= self._first_id
         if not own:
             raise InvalidArgumentError(
                 "traced code cannot write to a tensor from outside it: use a tt.Variable, a loop "
@@ -126,13 +136,14 @@ class Trace(Handler):
         device: Device,
         name: str | None = None,
     ) -> Node:
+        """Notes an op whose device and shapes are settled. With no `name`, it makes one up."""
         if not device._runs_ops:
             raise InvalidArgumentError(
                 f"{signature.op}: a traced op cannot run on the host, {device}"
             )
         if name in self._names:
             raise AlreadyExistsError(f"the graph already has an operation named {name!r}")
-        name = name or self._fresh(signature.op)
+        name = name or self._fresh_name(signature.op)
         self._names.add(name)
         homes = signature.driver.homes if signature.driver else [device] * len(shapes)
         outputs = [
@@ -141,19 +152,13 @@ class Trace(Handler):
         ]
         self._note_formula(signature.op, inputs, outputs)
         site = replayed_site.get() or _site_in_program()
-        self.nodes.append(
-            Node(
-                name,
-                signature,
-                [self.admit(each, device) for each in inputs],
-                outputs,
-                device,
-                site,
-            )
-        )
-        return self.nodes[-1]
+        admitted = [self.admit(each, device) for each in inputs]
+        node = Node(name, signature, admitted, outputs, device, site)
+        self.nodes.append(node)
+        return node
 
     def _note_formula(self, op: str, inputs: Sequence[Handle], outputs: list[Symbol]) -> None:
+        """Gives an op's result a formula, if it is an integer that `formulas.py` can follow."""
         if op == "ReadVariableOp":  # Two reads are one unknown, unless an update came between.
             key = self.token, inputs[0].ref, self._updates
             outputs[0].formula = formulas.only(formulas.Unknown(key))
@@ -163,7 +168,7 @@ class Trace(Handler):
             outputs[0].formula = formulas.of_result(op, inputs, outputs[0])
 
     def admit(self, handle: Handle, device: Device) -> Handle:
-        """`handle` in a form that this trace can keep."""
+        """Returns `handle` in a form that this trace can keep. Another trace's symbol raises."""
         if isinstance(handle, Symbol) and handle.owner not in self.visible:
             raise InvalidArgumentError(
                 f"{handle.name} belongs to another traced function or graph; pass it as an "
@@ -175,7 +180,7 @@ class Trace(Handler):
             return home._put(current_scope().executor, handle.value, handle.dtype)
         return handle
 
-    def _fresh(self, base: str) -> str:
+    def _fresh_name(self, base: str) -> str:
         while True:
             name = f"{base}_{self._counts[base]}" if self._counts[base] else base
             self._counts[base] += 1
@@ -184,13 +189,21 @@ class Trace(Handler):
 
 
 def _site_in_program() -> pb.Site:
+    """Returns the line of the user's program that is running now."""
     frame = program_frame(1)
     file, function = map(wire_text, (frame.f_code.co_filename, frame.f_code.co_name))
     return pb.Site(file=file, line=frame.f_lineno, function=function)
 
 
+def _can_infer_shapes(signature: Signature) -> bool:
+    """Whether the op is one of TensorFlow's and holds no function."""
+    if signature.driver or is_native(signature.op):
+        return False
+    return not any(isinstance(attr, FunctionAttr) for attr in signature.attrs.values())
+
+
 def _ask_shapes(signature: Signature, inputs: Sequence[Handle], device: Device) -> list[Shape]:
-    """For an op that the client has no shape rule for."""
+    """Has a worker infer the shapes of an op's results, where the client has no rule for them."""
     nodes = [
         graphs.constant_node(x.value, x.dtype)
         if x.value is not None and x.known_bytes <= SMALL_BYTES
@@ -203,7 +216,10 @@ def _ask_shapes(signature: Signature, inputs: Sequence[Handle], device: Device) 
 
 
 def current_trace() -> Trace | None:
-    """The innermost trace, for the function, branch or loop that is to be traced inside it."""
+    """Returns the innermost trace, or None if ops are not being traced.
+
+    It is for a function, branch or loop, which is traced inside that one.
+    """
     handler = current_handler()
     while not isinstance(handler, Trace):
         if handler is EAGER:

@@ -14,30 +14,37 @@ Step = Callable[[Tensor, Tensors, Tensors], tuple[Tensors, Tensors]]
 
 
 class Turn(NamedTuple):
+    """A loop's traced body. Its arguments are the count, the carry, the rows and the captures."""
+
     program: Program  # Like a `Step`, and it takes what it captures as its last arguments.
-    carried: int
-    scanned: int
+    carried: int  # How many tensors the carry has.
+    scanned: int  # How many `xs` has.
     reverse: bool
 
     @property
     def captures(self) -> list[Handle]:
-        return self.split(self.program.arguments[1:])[2]
+        """What it uses from outside the loop."""
+        _, _, captures = self.split(self.program.arguments[1:])
+        return captures
 
     @property
     def ys(self) -> Sequence[Handle]:
+        """The rows that it gives, after the next carry."""
         return self.program.results[self.carried :]
 
     def split(self, items: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
-        """Those of `items` that belong to the carry, to `xs` and to the captures."""
+        """Splits `items` into those that belong to the carry, to `xs` and to the captures."""
         end = self.carried + self.scanned
         return list(items[: self.carried]), list(items[self.carried : end]), list(items[end:])
 
     def run(
         self, count: Tensor, carry: Tensors, rows: Tensors, captures: Tensors
     ) -> tuple[Tensors, Tensors]:
+        """Replays one turn, and returns the next carry and the rows of `ys`."""
         inputs = [each._handle for each in (count, *carry, *rows, *captures)]
         results = list(map(wrap, self.program.replay(inputs)))
         return results[: self.carried], results[self.carried :]
 
     def with_captures(self, captures: Tensors) -> Step:
+        """Returns this turn as a `Step`, with `captures` in place of what it captured."""
         return lambda count, carry, rows: self.run(count, carry, rows, captures)

@@ -86,6 +86,7 @@ def print_report(medians: Medians, rounds: int) -> None:
 
 
 def format_ratio(ratio: float) -> str:
+    """Writes a ratio such as `3.5x`, with one more digit below 2."""
     return f"{ratio:.1f}x" if ratio >= 2 else f"{ratio:.2f}x"
 
 
