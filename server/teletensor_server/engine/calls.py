@@ -1,4 +1,4 @@
-"""A client's function, made ready to call, whether it is traced, a stock client's or a model's.
+"""Registers and calls a function, whether it is traced, a stock client's or a model's.
 
 A call can be cancelled, leaves no result in a larger buffer of its own making, and shares what XLA
 compiles with every other function that has the same content.
@@ -9,7 +9,7 @@ import itertools
 import time
 import weakref
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import tensorflow as tf
 from tensorflow.core.framework import function_pb2
@@ -25,32 +25,41 @@ from teletensor_server.engine.private import Cancellation, EagerTensor
 from teletensor_server.engine.xla_constants import constant_arguments
 
 _MAX_CONSTANT = 128  # Elements of an argument whose value is a part of a program's key.
-_numbers = itertools.count()  # Function names are global to the process.
+_function_numbers = itertools.count()  # Function names are global to the process.
 _MAY_NEVER_END = {*xla_marks.LOOPS, "LoopCond", "For", "ReduceDataset"}
-_looping: dict[Cancellation, float] = {}  # When each running call that has a loop began.
+_loop_starts: dict[Cancellation, float] = {}  # When each running call that has a loop began.
 
 
 def seconds_looping(canceller: Cancellation) -> float:
-    """For how long a function with a loop has been running under it, or 0 if none is."""
+    """Returns how long a function with a loop has run under `canceller`, or 0 if none is."""
     now = time.monotonic()
-    return now - _looping.get(canceller, now)
+    return now - _loop_starts.get(canceller, now)
+
+
+_VersionKind = Literal["plain", "compiled", "stoppable"]
 
 
 class _Version(NamedTuple):
     """One way to run the function, as TensorFlow has it registered."""
 
     name: str
-    takes_flags: bool = False
+    takes_flags: bool = False  # And gives a probe as its last result. See `xla_loops`.
     copies_results: bool = True  # XLA gives each result a buffer of its own.
     failures: Mapping[int, str] = {}  # The messages of its compiled checks, by their numbers.
 
 
 class Call:
-    """`functions` have passed the op policy, and are changed in place. `owner` is their context.
+    """The function `name` of `functions`, made ready to call.
 
+    `functions` have passed the op policy, and are changed in place. `owner` is their context.
     `declared` tells apart functions that differ only in their variables' shapes. `registered` says
     that TensorFlow has them already, under their own names. `shapes` are what a trace found, by
     edge.
+
+    A function that uses XLA has up to three versions, each registered when it is first needed:
+    "compiled", as it was given; "stoppable", whose compiled loops and checks `xla_loops` has
+    rewritten; and "plain", without XLA, for when the cache of programs is full. Any other function
+    has only the plain one.
     """
 
     def __init__(
@@ -67,10 +76,10 @@ class Call:
     ) -> None:
         self._engine, self._owner, self._attrs, self._declared = engine, owner, attrs, declared
         self._root, self._outputs = name, len(functions[name].signature.output_arg)
-        self._versions: dict[str, _Version] = {}
+        self._versions: dict[_VersionKind, _Version] = {}
         self._checks = ArgumentChecks(engine.guards, functions, name, shapes or {})
         self.backing = views.backing_of_results(functions, name)
-        self._may_be_loose = any(each.loose or each.sliced for each in self.backing)
+        self._may_need_copies = any(each.loose or each.sliced for each in self.backing)
         ops = {node.op for function in functions.values() for node in function.node_def}
         self._reads_datasets = any(map(views.GIVES_ELEMENTS.fullmatch, ops))
         self._has_loop = not ops.isdisjoint(_MAY_NEVER_END)
@@ -81,12 +90,12 @@ class Call:
         if unstoppable or xla_marks.has_size_from_values(functions):
             changed |= xla_marks.unmark(functions.values())
         if changed:
-            engine.screen.kernel_guards.uncompiled(functions, marked, self._shapes)
+            engine.screen.kernel_guards.guard_uncompiled(functions, marked, self._shapes)
         # Kept only if it uses XLA: then each of its versions is made when it is first needed.
         self._functions = functions if xla_marks.compiled_functions(functions) else None
         if self._functions is not None:
             checks = xla_loops.has_compiled_check(functions) and xla_loops.can_be_stopped(functions)
-            self._on_cpu = "stoppable" if loops or checks else "compiled"
+            self._cpu_kind: _VersionKind = "stoppable" if loops or checks else "compiled"
             self._constants = sorted(constant_arguments(engine, functions, name))
             return
         changed |= _copy_before_storing(functions)
@@ -97,28 +106,31 @@ class Call:
     def run(
         self, device: str, inputs: list[EagerTensor], canceller: Cancellation
     ) -> list[EagerTensor]:
+        """Checks the arguments, calls the function on `device`, and returns its results."""
         self._checks.run(self._engine.runtime, inputs)
         if not self._has_loop:
             return self._run(device, inputs, canceller)
-        _looping[canceller] = time.monotonic()
+        _loop_starts[canceller] = time.monotonic()
         try:
             return self._run(device, inputs, canceller)
         finally:
-            del _looping[canceller]
+            del _loop_starts[canceller]
             # A loop may have gathered many small blocks, which the C library keeps until asked.
-            self._engine.cleanups_due += canceller.is_cancelled
+            if canceller.is_cancelled:
+                self._engine.cleanups_due += 1
 
     def _run(
         self, device: str, inputs: list[EagerTensor], canceller: Cancellation
     ) -> list[EagerTensor]:
+        """Chooses the version to run, and accounts for it in XLA's cache."""
         if self._functions is None:
             return self._execute(self._versions["plain"], device, inputs, canceller)
         cache = self._engine.xla_cache
         if "CPU" not in device:  # A GPU would read a copy of the flags, and keeps its programs.
             with cache.held():
                 return self._execute(self._version("compiled"), device, inputs, canceller)
-        version = self._version(self._on_cpu)
-        key = version.name, device, self._declared, self._describe(inputs)
+        version = self._version(self._cpu_kind)
+        key = version.name, device, self._declared, self._compilation_key(inputs)
         if (program := cache.enter(self._owner, self, key)) is None:
             return self._execute(self._version("plain"), device, inputs, canceller)
         start = time.monotonic()
@@ -127,8 +139,8 @@ class Call:
         finally:
             cache.leave(program, time.monotonic() - start)
 
-    def _describe(self, inputs: list[EagerTensor]) -> Hashable:
-        """All that makes XLA compile the function again."""
+    def _compilation_key(self, inputs: list[EagerTensor]) -> Hashable:
+        """Returns all that makes XLA compile the function again: shapes, and a few values."""
         if not self._constants:
             return tuple(map(private.shape_of, inputs))
         constants = (inputs[position] for position in self._constants)
@@ -144,10 +156,12 @@ class Call:
         self, version: _Version, device: str, inputs: list[EagerTensor], canceller: Cancellation
     ) -> list[EagerTensor]:
         engine, (name, takes_flags, copies_results, failures) = self._engine, version
+        outputs = self._outputs
         if takes_flags:
             inputs = [*inputs, *canceller.flags_on(device)]
+            outputs += 1
         results = engine.runtime.execute_cancelable(
-            device, name, inputs, self._attrs, self._outputs + takes_flags, canceller
+            device, name, inputs, self._attrs, outputs, canceller
         )
         if takes_flags and (probe := int(private.view(results.pop()))):
             if probe == private.STOP:
@@ -155,12 +169,12 @@ class Call:
             raise tf.errors.InvalidArgumentError(None, None, failures[probe])
         if self._reads_datasets:  # One that is cancelled may only seem to end.
             canceller.check()
-        if not (copies_results and self._may_be_loose):
+        if not (copies_results and self._may_need_copies):
             return results or []
         return [views.detached(engine, *pair) for pair in zip(results, self.backing, strict=True)]
 
-    def _version(self, kind: str) -> _Version:
-        """It is "compiled", "stoppable" if it has compiled loops or checks, or else "plain"."""
+    def _version(self, kind: _VersionKind) -> _Version:
+        """Returns one version of the function, and registers it on first use."""
         if kind not in self._versions:
             assert self._functions is not None
             functions = {name: _copy_of(each) for name, each in self._functions.items()}
@@ -168,7 +182,7 @@ class Call:
             if kind == "plain":
                 marked = xla_marks.compiled_functions(functions)
                 xla_marks.unmark(functions.values())
-                self._engine.screen.kernel_guards.uncompiled(functions, marked, self._shapes)
+                self._engine.screen.kernel_guards.guard_uncompiled(functions, marked, self._shapes)
             _copy_before_storing(functions)
             copies_results = not xla_marks.is_marked(functions[root])
             if self._shapes and not copies_results:  # It was traced, and XLA gets all of it.
@@ -181,7 +195,7 @@ class Call:
         return self._versions[kind]
 
     def _register(self, functions: Mapping[str, Any], root: str) -> str:
-        """Adds them to TensorFlow for as long as this lives, and returns the name of `root`.
+        """Adds `functions` to TensorFlow for as long as this lives. Returns `root`'s new name.
 
         XLA knows a function by its name, so what it compiles is named after its content, and
         TensorFlow counts how often each name was added. Any other function has a name of its own,
@@ -198,7 +212,7 @@ class Call:
             return names[name]
         function, runtime = functions[name], self._engine.runtime
         if name not in shared:  # Named first, as it may call itself.
-            names[name] = f"teletensor_function_{next(_numbers)}"
+            names[name] = f"teletensor_function_{next(_function_numbers)}"
         for node in function.node_def:
             if node.op in functions:
                 node.op = self._add(functions, node.op, shared, names)
@@ -213,6 +227,7 @@ class Call:
 
 
 def _run_outside_xla(functions: Mapping[str, Any], root: str) -> set[str]:
+    """Returns the names of the functions that `root` reaches without entering XLA."""
     found: set[str] = set()
     waiting = [root]
     while waiting:
@@ -224,7 +239,10 @@ def _run_outside_xla(functions: Mapping[str, Any], root: str) -> set[str]:
 
 
 def _name_after_content(function: Any) -> str:
-    """It first drops what differs between two traces of the same code, and changes no result."""
+    """Returns a name made from a hash of the function.
+
+    It first drops what differs between two traces of the same code, which changes no result.
+    """
     function.signature.name = ""
     for node in function.node_def:
         node.ClearField("experimental_debug_info")
@@ -234,7 +252,10 @@ def _name_after_content(function: Any) -> str:
 
 
 def _copy_before_storing(functions: Mapping[str, Any]) -> bool:
-    """XLA has no kernel for the copy, and needs none: it stores only buffers of the right size."""
+    """Makes the uncompiled functions copy a slice before storing it. Returns whether any changed.
+
+    XLA has no kernel for the copy, and needs none: it stores only buffers of the right size.
+    """
     plain = functions.keys() - xla_marks.compiled_functions(functions)
     changes = [views.copy_before_storing(functions, functions[name]) for name in plain]
     return any(changes)
@@ -245,7 +266,10 @@ def _copy_of(function: Any) -> Any:
 
 
 def call_of_registered(engine: Engine, owner: Hashable, name: str) -> Call:
-    """For a function that TensorFlow has loaded itself. It must stay while the call does."""
+    """Returns a `Call` of a function that TensorFlow has loaded itself.
+
+    The function must stay registered for as long as the call lives.
+    """
     functions: dict[str, Any] = {}
     waiting = {name}
     while waiting:

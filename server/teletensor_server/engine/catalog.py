@@ -14,12 +14,19 @@ from teletensor._wire.attrs import split_kind
 from teletensor._wire.errors import InvalidArgumentError
 from teletensor_server.engine import private
 
+# The field of an AttrValue that holds each kind of attr. Any other kind's field has its own name.
 SCALAR_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
 
 
 class Catalog:
+    """Lists the worker's ops, after loading the operator's `libraries` of custom ones.
+
+    `registered` has the OpDef of every op that TensorFlow knows, and `definitions` has those that
+    clients are offered. `serialized` describes the latter to a client, which caches it by `hash`.
+    """
+
     def __init__(self, libraries: Sequence[Path]) -> None:
-        self.registered = own = {op.name: op for op in private.op_definitions()}
+        self.registered = built_in = {op.name: op for op in private.op_definitions()}
         for library in libraries:
             try:
                 tf.load_library(str(library.resolve()))
@@ -29,7 +36,7 @@ class Catalog:
                     f"for TensorFlow {tf.__version__}"
                 ) from None
             self.registered = {op.name: op for op in private.op_definitions()}
-        self.custom = self.registered.keys() - own.keys()
+        self.custom = self.registered.keys() - built_in.keys()
         offered = set(dir(tf.raw_ops)) | self.custom
         self.definitions = {name: op for name, op in self.registered.items() if name in offered}
         ops = [_describe(op) for _, op in sorted(self.definitions.items())]
@@ -38,13 +45,14 @@ class Catalog:
 
 
 def _describe(op: Any) -> pb.OpDef:
+    """Converts TensorFlow's OpDef to ours, with the keywords that `tf.raw_ops` uses."""
     if hasattr(tf.raw_ops, op.name):
         function = inspect.unwrap(getattr(tf.raw_ops, op.name))
         code, summary = function.__code__, function.__doc__ or ""
         parameters = code.co_varnames[: code.co_argcount]
     else:
         names = (each.name for each in (*op.input_arg, *op.attr))
-        parameters = (*(name + "_" * keyword.iskeyword(name) for name in names), "name")
+        parameters = (*(name + "_" if keyword.iskeyword(name) else name for name in names), "name")
         summary = op.summary or "An op from the worker's --op-library."
     # A few inputs and attrs have other names in Python. Inputs come first, and keep their order.
     keywords = parameters[: len(op.input_arg)]
@@ -87,6 +95,7 @@ def _describe_arg(arg: Any, name: str) -> pb.ArgDef:
 
 
 def convert_attr(value: Any, kind: str, is_list: bool) -> pb.Attr:
+    """Converts TensorFlow's AttrValue to our `Attr`, which is left without a name."""
     field = SCALAR_FIELDS.get(kind, kind)
     elements = getattr(value.list, field) if is_list else [getattr(value, field)]
     attr = pb.Attr()

@@ -1,4 +1,7 @@
-"""Reading and writing TensorFlow's checkpoints, in folders that the worker has made."""
+"""Reads and writes TensorFlow's checkpoints, in folders that the worker has made.
+
+`prefix` is the path that a checkpoint's files start with, and `shown` is what errors call it.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +20,7 @@ from teletensor_server.engine.private import EagerTensor
 
 @contextmanager
 def _reading(prefix: Path, shown: str) -> Iterator[None]:
+    """Turns TensorFlow's errors into ones that say what is wrong with the checkpoint."""
     try:
         yield
     except MemoryError:
@@ -26,11 +30,13 @@ def _reading(prefix: Path, shown: str) -> Iterator[None]:
 
 
 def _pattern(prefix: Path) -> str:
+    """Returns the path to give TensorFlow, with wildcards if the checkpoint is in shards."""
     sharded = any(prefix.parent.glob(f"{prefix.name}-?????-of-?????"))
-    return str(prefix) + "-?????-of-?????" * sharded
+    return f"{prefix}-?????-of-?????" if sharded else str(prefix)
 
 
 def list_tensors(prefix: Path, shown: str) -> dict[str, Entry]:
+    """Returns the dtype and shape of each tensor in a checkpoint, by name."""
     with _reading(prefix, shown):
         reader = tf.compat.v1.train.NewCheckpointReader(_pattern(prefix))
         shapes, types = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
@@ -40,6 +46,7 @@ def list_tensors(prefix: Path, shown: str) -> dict[str, Entry]:
 
 
 def check_only_data(entries: dict[str, Entry], shown: str) -> None:
+    """Raises if any entry is a resource or a variant."""
     for name, entry in entries.items():
         if entry.dtype._kind == "opaque":
             raise PermissionDeniedError(
@@ -50,6 +57,7 @@ def check_only_data(entries: dict[str, Entry], shown: str) -> None:
 def restore(
     engine: Engine, prefix: Path, shown: str, entries: dict[str, Entry]
 ) -> list[EagerTensor]:
+    """Reads the tensors that `entries` name, in that order."""
     check_only_data(entries, shown)
     inputs = _arguments(engine, _pattern(prefix), list(entries))
     attrs = ("dtypes", [entry.dtype._code for entry in entries.values()])
@@ -60,6 +68,7 @@ def restore(
 def write(
     engine: Engine, prefix: Path, shown: str, names: Sequence[str], tensors: Sequence[EagerTensor]
 ) -> None:
+    """Writes `tensors` as a checkpoint, under `names`."""
     inputs = [*_arguments(engine, str(prefix), names), *tensors]
     attrs = ("dtypes", list(map(private.dtype_code, tensors)))
     try:
@@ -72,6 +81,7 @@ def write(
 
 
 def _arguments(engine: Engine, path: str, names: Sequence[str]) -> list[EagerTensor]:
+    """Returns the first inputs of SaveV2 and RestoreV2: the path, the names, and no slices."""
     values = (
         path.encode(errors="surrogateescape"),
         [name.encode() for name in names],

@@ -1,4 +1,4 @@
-"""Ops as nodes of a graph for XLA, for a context that lets the worker compile.
+"""Writes queued ops as nodes of a graph for XLA, for a context that lets the worker compile.
 
 XLA checks no index and no divisor, so only ops that no value can make fail are here.
 """
@@ -33,14 +33,18 @@ _FIXED_INPUTS |= {"reduction_indices"}
 
 
 def fixed_inputs(definition: Any, count: int) -> list[int]:
-    """Counted from the back, since a list of tensors comes before an axis."""
+    """Returns the positions, among an op's `count` inputs, of those whose values XLA must know."""
     names = [arg.name for arg in definition.input_arg]
+    # From the back, since a list of tensors comes before an axis.
     pairs = zip(reversed(range(count)), reversed(names), strict=False)
     return [position for position, name in pairs if name in _FIXED_INPUTS]
 
 
 def plain_node(signature: pb.Signature, result: DType, given: DType) -> AddToGraph | None:
-    """For one of TensorFlow's ops, with one result."""
+    """Returns what adds one of TensorFlow's ops to a graph, or None if it may not be compiled.
+
+    The op has one result, whose dtype is `result`. `given` is the dtype of its first input.
+    """
     is_inexact = given._kind in ("float", "complex")
     if not (_ALWAYS.fullmatch(signature.op) or (is_inexact and _OF_FLOATS.fullmatch(signature.op))):
         return None
@@ -63,20 +67,27 @@ def _integers(graph: graphs.Rewriter, values: Any) -> int:
 
 
 def _bounds(graph: graphs.Rewriter, box: Sequence[int]) -> tuple[list[int], dict[str, Any]]:
-    """The inputs and attrs of the StridedSlice that takes a box."""
+    """Returns the inputs and attrs of the StridedSlice that takes a box.
+
+    A box has a start, a stop and a step for each item of an index. A step of 0 means a new axis if
+    the stop is set, and otherwise the integer `start`. In a slice, a negative stop is an open end.
+    """
     masks = {"end_mask": 0, "new_axis_mask": 0, "shrink_axis_mask": 0}
     rows = []
     for item, at in enumerate(range(0, len(box), 3)):
         start, stop, step = box[at : at + 3]
         rows.append((start, stop, step) if step else (start, start + 1, 1))
-        if not step or stop < 0:
-            mask = "end_mask" if step else "new_axis_mask" if stop else "shrink_axis_mask"
-            masks[mask] |= 1 << item
+        if not step:
+            masks["new_axis_mask" if stop else "shrink_axis_mask"] |= 1 << item
+        elif stop < 0:
+            masks["end_mask"] |= 1 << item
     columns = [_integers(graph, column) for column in zip(*rows, strict=True)]
     return columns, {"Index": dtypes.int64, **masks}
 
 
 def box_reader(dtype: DType) -> AddToGraph:
+    """Returns what adds `x[box]` to a graph."""
+
     def add(graph: graphs.Rewriter, inputs: Sequence[int], box: Sequence[int]) -> int:
         bounds, attrs = _bounds(graph, box)
         return _add(graph, "StridedSlice", [inputs[0], *bounds], dtype, T=dtype, **attrs)
@@ -85,6 +96,8 @@ def box_reader(dtype: DType) -> AddToGraph:
 
 
 def box_writer(dtype: DType) -> AddToGraph:
+    """Returns what adds a copy of `x` with `x[box] = value` to a graph."""
+
     def add(graph: graphs.Rewriter, inputs: Sequence[int], box: Sequence[int]) -> int:
         (whole, value), (bounds, attrs) = inputs, _bounds(graph, box)
         part = box_reader(dtype)(graph, inputs, box)  # XLA's kernel does not broadcast.
@@ -97,6 +110,8 @@ def box_writer(dtype: DType) -> AddToGraph:
 
 
 def multiplier(dtype: DType) -> AddToGraph:
+    """Returns what adds `a @ b` to a graph. The instruction's integers are the operands' ranks."""
+
     def add(graph: graphs.Rewriter, inputs: Sequence[int], ranks: Sequence[int]) -> int:
         operands, added = list(inputs), []
         for number, axis in ((0, -2), (1, -1)):

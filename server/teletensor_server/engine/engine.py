@@ -1,4 +1,4 @@
-"""TensorFlow's devices, and values going in and out of them."""
+"""Sets TensorFlow up, and moves values into and out of its devices."""
 
 import os
 import re
@@ -45,6 +45,11 @@ _MAX_MESSAGE = 4000
 
 
 class Engine:
+    """The process's TensorFlow runtime, its devices, and all that contexts share of them.
+
+    A process has one. Making it fixes TensorFlow's configuration.
+    """
+
     version: str = tf.__version__
 
     def __init__(self, settings: Settings) -> None:
@@ -60,7 +65,8 @@ class Engine:
         self.places = Places(policy.root, settings.mount, settings.read_only)
         self.fuses = not settings.no_fusion
         self.cores = Cores(settings.threads or _core_count())
-        self.own_functions: WeakSet[object] = WeakSet()  # What holds each that is no client's.
+        # The holders of functions that the worker made for itself, which its stats leave out.
+        self.own_functions: WeakSet[object] = WeakSet()
         self.cleanups_due = 0  # Freed models and stopped calls. Each leaves garbage behind.
         self.device_names = [
             f"{device.device_type}:{device.name.rpartition(':')[2]}"
@@ -70,14 +76,14 @@ class Engine:
         self.host = private.HOST
         self.has_gpu = any(not name.startswith("CPU") for name in self.device_names)
         self.xla_cache = XlaCache(self._drop_xla_programs)
-        self._check()
+        self._self_test()
 
     def _drop_xla_programs(self) -> None:
         for device in self.devices:
             if "CPU" in device:
                 self.runtime.drop_xla_programs(device)
 
-    def _check(self) -> None:
+    def _self_test(self) -> None:
         """Makes the private calls once, so that a change in them stops the worker at its start."""
         x = private.make_tensor(np.array([2.0], np.float32), self.host)
         attrs = ("T", private.dtype_code(x))
@@ -94,12 +100,13 @@ class Engine:
         private.release_arrays()
 
     def device(self, index: int) -> str:
+        """Returns TensorFlow's full name for the device that the protocol numbers `index`."""
         if not 0 <= index < len(self.devices):
             raise InvalidArgumentError(f"this worker has no device number {index}")
         return self.devices[index]
 
     def load(self, value: pb.Value, data: bytes | codec.Bytes, device: str) -> EagerTensor:
-        """The tensor that `value` describes and `data` holds."""
+        """Returns the tensor that `value` describes and `data` holds."""
         dtype = dtypes.from_code(value.dtype)
         if dtype is dtypes.variant:
             text = private.make_tensor(clean_serialized(bytes(data)), self.host)
@@ -107,7 +114,7 @@ class Engine:
         return self.adopt(codec.decode(data, dtype, value.shape), dtype, device)
 
     def adopt(self, array: codec.Array, dtype: DType, device: str) -> EagerTensor:
-        """It takes over an aligned array's memory."""
+        """Makes a tensor of `array`. It takes over the memory of one that is aligned."""
         if dtype is dtypes.string:
             if array.size == 0:  # With no element to look at, TensorFlow takes these for floats.
                 return tf.constant([], tf.string, array.shape)
@@ -117,7 +124,7 @@ class Engine:
         return private.make_tensor(array, device)
 
     def dump(self, tensor: EagerTensor) -> tuple[codec.Array, DType]:
-        """The elements of `tensor`. A variant gives its serialized bytes, for `load` to read."""
+        """Returns a tensor's elements and dtype. A variant gives serialized bytes, for `load`."""
         dtype = dtypes.from_code(private.dtype_code(tensor))
         if dtype is dtypes.variant:
             text = self._run(self.host, "SerializeTensor", tensor, "T", dtype)
@@ -126,17 +133,19 @@ class Engine:
 
     @staticmethod
     def elements(tensor: EagerTensor, dtype: DType) -> codec.Array:
+        """Returns a tensor as an array, with no copy if it is on a CPU."""
         element = dtype.dtype  # Raises for a resource or variant.
         codec.check_rank(private.shape_of(tensor))
         return np.asarray(private.view(tensor), element)
 
     def summarize(self, tensor: EagerTensor) -> str:
+        """Returns a short text that shows the tensor's value."""
         if dtypes.from_code(private.dtype_code(tensor))._kind == "opaque":
             return cut(wire_text(private.opaque_summary(tensor)), MAX_BYTES)
         return summarize(self.dump(tensor)[0])
 
     def size_of(self, tensor: EagerTensor) -> int:
-        """The bytes of its elements. What a resource or variant refers to is not counted."""
+        """Returns the bytes of a tensor's elements, less what a resource or variant refers to."""
         dtype = dtypes.from_code(private.dtype_code(tensor))
         size = private.count_of(tensor) * dtype.itemsize
         if dtype is dtypes.string:
@@ -145,6 +154,7 @@ class Engine:
         return size
 
     def table_size(self, device: str, table: EagerTensor) -> int:
+        """Returns the number of entries in a lookup table."""
         (size,) = self.runtime.execute(device, "LookupTableSizeV2", [table], (), 1)
         return int(private.view(size))
 
@@ -170,11 +180,12 @@ def _core_count() -> int:
 
 
 def describe(tensor: EagerTensor) -> tuple[DType, tuple[int, ...]]:
+    """Returns a tensor's dtype and shape."""
     return dtypes.from_code(private.dtype_code(tensor)), private.shape_of(tensor)
 
 
 def explain(error: Exception) -> pb.Error:
-    """The wire form of any exception, TensorFlow's included."""
+    """Returns the wire form of any exception, TensorFlow's included."""
     status = private.status_of(error)
     if status is None:
         return encode_error(error)

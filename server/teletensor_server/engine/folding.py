@@ -8,7 +8,10 @@ _COMPLEX = (dtypes.complex64._code, dtypes.complex128._code)  # A batch's flags 
 
 
 def with_folded_transposes(original: pb.Graph) -> pb.Graph:
-    """A transpose that nothing else reads is then left out by TensorFlow."""
+    """Returns the graph with each product reading a transpose's input, and a flag set instead.
+
+    TensorFlow then leaves out a transpose that nothing else reads.
+    """
     ops = {node.op for node in original.nodes}
     if "Transpose" not in ops or ops.isdisjoint(_FLAGS):
         return original

@@ -1,4 +1,7 @@
-"""Graphs that another TensorFlow wrote, made safe to run beside other clients'."""
+"""Makes graphs that another TensorFlow wrote safe to run beside other clients'.
+
+They come from SavedModels, `tt.from_tf` and stock clients. Each goes through an `Intake`.
+"""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import partial
@@ -20,7 +23,7 @@ PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
 
 def references(attrs: Mapping[str, Any]) -> Iterator[Any]:
-    """The NameAttrLists, by which attrs name functions."""
+    """Yields the NameAttrLists by which `attrs` name functions, and refuses placeholders."""
     for attr in attrs.values():
         if attr.HasField("placeholder"):
             raise PermissionDeniedError("a function's attrs cannot be placeholders")
@@ -33,11 +36,12 @@ def references(attrs: Mapping[str, Any]) -> Iterator[Any]:
 def needed_functions(
     library: Mapping[str, Any], nodes: Iterable[Any] = (), names: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """The FunctionDefs with these `names`, and all that they and `nodes` call."""
+    """Returns the FunctionDefs with these `names`, and all that they and `nodes` call."""
 
     def callees(nodes: Iterable[Any]) -> Iterator[str]:
         for node in nodes:
-            yield from [node.op] if node.op in library else ()
+            if node.op in library:
+                yield node.op
             yield from (each.name for each in references(node.attr))
 
     found: dict[str, Any] = {}
@@ -52,16 +56,21 @@ def needed_functions(
 
 
 def by_name(library: Any) -> dict[str, Any]:
+    """Returns the FunctionDefs of a FunctionDefLibrary, by name."""
     return {function.signature.name: function for function in library.function}
 
 
 def _cpu_or_any(engine: Engine, given: str) -> str:
-    """Only a wish for the CPU is kept: the graph runs where it is called."""
+    """Keeps a node's device only if it asks for the CPU: the graph runs where it is called."""
     return "/device:CPU:0" if "cpu:" in given.lower() and engine.has_gpu else ""
 
 
 class Intake:
-    """Takes in one graph. Keep it for as long as that may run."""
+    """Checks and rewrites one foreign graph. Keep it for as long as that may run.
+
+    It runs the operator's passes, applies the op policy, adds guards, and moves the names of the
+    graph's resources into its context. The methods' `exempt` are ops that the caller sees to.
+    """
 
     def __init__(
         self,
@@ -75,10 +84,10 @@ class Intake:
         self._engine = engine
         self._resources = resources
         self._screen = screen
-        self.makers: list[Any] = []
+        self.makers: list[Any] = []  # The nodes that make named resources.
 
     def functions(self, functions: Mapping[str, Any], exempt: Container[str] = ()) -> None:
-        """Changes the FunctionDefs in place. They must be all that any of them calls."""
+        """Checks and rewrites FunctionDefs in place. They must be all that any of them calls."""
         for name, function in functions.items():
             if name in self._engine.catalog.registered:
                 raise InvalidArgumentError(f"a function has the name of the op {name}")
@@ -86,7 +95,7 @@ class Intake:
         needed_functions(functions, names=functions)  # A pass may have added calls.
         for function in functions.values():
             self.nodes(function.node_def, functions, exempt, in_function=True)
-        self._screen.kernel_guards.functions(functions, {})
+        self._screen.kernel_guards.guard_functions(functions, {})
 
     def nodes(
         self,
@@ -96,6 +105,7 @@ class Intake:
         *,
         in_function: bool = False,
     ) -> None:
+        """Checks and rewrites the nodes of a GraphDef, or of one function, in place."""
         unchecked = set()
         for node in list(nodes):
             node.device = self._device_for(node.device)
@@ -110,10 +120,10 @@ class Intake:
             if node.op in OVERWRITE_FIRST_INPUT and node.input:
                 copy = nodes.add(name=f"{node.name}/copy", op="DeepCopy", input=node.input[:1])
                 copy.attr["T"].type = node.attr["T"].type
-                node.input[0] = copy.name + ":y:0" * in_function
-        self._screen.nodes(nodes, unchecked, ":output:0" * in_function)
+                node.input[0] = f"{copy.name}:y:0" if in_function else copy.name
+        self._screen.check_nodes(nodes, unchecked, in_function=in_function)
         if not in_function:
-            self._screen.kernel_guards.nodes(nodes)
+            self._screen.kernel_guards.guard_nodes(nodes)
         self.makers += (
             type(node).FromString(node.SerializeToString())  # Apart from its large message.
             for node in named_makers(self._engine, nodes)
@@ -133,6 +143,7 @@ class Intake:
         return self._engine.catalog.registered[op]
 
     def _scope_name(self, node: Any, in_function: bool) -> None:
+        """Gives a node a `shared_name` that no other context can use."""
         name = node.attr["shared_name"].s
         by_node = "use_node_name_sharing" in node.attr and node.attr["use_node_name_sharing"].b
         if not name and (by_node or not in_function):
@@ -140,11 +151,13 @@ class Intake:
         node.attr["shared_name"].s = self._resources.name_in_function(node.op, name)
 
     def expect_resources(self, device: str) -> None:
+        """Has the resources that the graph makes on `device` destroyed with their owner."""
         for node in self.makers:
-            self._resources.expect(device, node)
+            self._resources.track_maker(device, node)
 
 
 def parse_graph(data: bytes) -> Any:
+    """Parses a serialized GraphDef."""
     try:
         return tf.compat.v1.GraphDef.FromString(data)
     except DecodeError:
@@ -152,19 +165,23 @@ def parse_graph(data: bytes) -> Any:
 
 
 def make_dataset(engine: Engine, intake: Intake, graph: Any) -> EagerTensor:
+    """Checks a dataset's GraphDef, and returns the dataset."""
     text = private.make_tensor(screen_dataset(engine, intake, graph), engine.host)
     return engine.runtime.execute(engine.host, "DatasetFromGraph", [text], (), 1)[0]
 
 
 def screen_dataset(engine: Engine, intake: Intake, graph: Any) -> bytes:
-    """What DatasetFromGraph may be given. The dataset has a function library of its own."""
+    """Checks a dataset's GraphDef, and returns the bytes that DatasetFromGraph may be given.
+
+    The dataset has a function library of its own.
+    """
     _forget_state(graph)
     functions = needed_functions(by_name(graph.library), graph.node)
     intake.functions(functions)
     intake.nodes(graph.node, functions, exempt=("_Retval",))
     marked = xla_marks.compiled_functions(functions)
     xla_marks.unmark_unwatched(functions, graph.node)
-    engine.screen.kernel_guards.uncompiled(functions, marked, {})
+    engine.screen.kernel_guards.guard_uncompiled(functions, marked, {})
     checked = tf.compat.v1.GraphDef(node=graph.node, versions=graph.versions)
     checked.library.function.extend(functions.values())
     intake.expect_resources(engine.host)
@@ -172,7 +189,7 @@ def screen_dataset(engine: Engine, intake: Intake, graph: Any) -> bytes:
 
 
 def _forget_state(graph: Any) -> None:
-    """A shuffle or a cache names its state in the client. Without that, it starts anew."""
+    """Makes each shuffle and cache start anew, since the state that it names is in the client."""
     nodes = {node.name: node for node in graph.node}
     for node in graph.node:
         for source in filter(None, map(nodes.get, node.input)):

@@ -1,8 +1,8 @@
-"""Our graphs as TensorFlow's functions and GraphDefs."""
+"""Converts our graphs to TensorFlow's FunctionDefs and GraphDefs."""
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from google.protobuf import text_format
@@ -24,12 +24,21 @@ from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.nodes import outputs_of
 from teletensor_server.engine.xla_marks import MUST_COMPILE
 
+# These write over their first input even if it has other readers, so they are given a copy.
 OVERWRITE_FIRST_INPUT = {"InplaceAdd", "InplaceSub", "InplaceUpdate"}
 
 _numbers = itertools.count()  # Function names are global to the process.
 
 
+class Origin(NamedTuple):
+    """The op of a function's node, and the line of the user's program that traced it."""
+
+    op: str
+    site: pb.Site
+
+
 def find_op(engine: Engine, op: str) -> Any:
+    """Returns the OpDef of an op that the worker offers."""
     definition = engine.catalog.definitions.get(op)
     if definition is None:
         raise NotFoundError(f"TensorFlow {engine.version} has no op {op!r}")
@@ -37,6 +46,7 @@ def find_op(engine: Engine, op: str) -> Any:
 
 
 def read_attrs(definition: Any, given: Iterable[pb.Attr]) -> dict[str, Any]:
+    """Decodes an op's attrs. It raises if one is unknown, or missing and has no default."""
     kinds = {attr.name: attr.type for attr in definition.attr}
     attrs = {}
     for attr in given:
@@ -50,7 +60,11 @@ def read_attrs(definition: Any, given: Iterable[pb.Attr]) -> dict[str, Any]:
 
 
 class Library:
-    """The functions of one graph: its own, and those in its nodes' attrs."""
+    """Collects the FunctionDefs of one graph: its own, and those in its nodes' attrs.
+
+    `scope_name` takes an op and its `shared_name`, and gives the name to use. `rewrite` is applied
+    to each graph before it is converted.
+    """
 
     def __init__(
         self,
@@ -59,17 +73,17 @@ class Library:
         rewrite: Callable[[pb.Graph], pb.Graph] | None = None,
     ) -> None:
         self.functions: list[function_pb2.FunctionDef] = []  # A callee comes before its caller.
-        self.origins: dict[str, tuple[str, pb.Site]] = {}  # Each node's op and site, by name.
+        self.origins: dict[str, Origin] = {}  # By each node's name.
         self.shapes: list[bytes] = []  # What the graph declares of each value. Functions do not.
+        self.edge_shapes: dict[str, Shape] = {}  # The same, by the names that its nodes use.
         # The same graph gets the same names for its nodes, so that XLA's work can be shared.
         self._node_numbers = itertools.count()
-        self.edge_shapes: dict[str, Shape] = {}  # The same, by the names that its nodes use.
         self._engine = engine
         self._scope_name = scope_name
         self._rewrite = rewrite
 
     def define(self, graph: pb.Graph) -> str:
-        """Adds `graph` as a function, and returns its name."""
+        """Adds `graph` as a function, and returns its name. Stateful ops keep their order."""
         graph = self._rewrite(graph) if self._rewrite else graph
         function = function_pb2.FunctionDef()
         signature = function.signature
@@ -95,9 +109,10 @@ class Library:
             values += (edge for edge, _ in outputs_of(made, definition))
             if len(values) != len(types):
                 raise InvalidArgumentError(f"a {node.op} node has the wrong number of outputs")
-            self.origins[name] = (node.op, node.site)
+            self.origins[name] = Origin(node.op, node.site)
             if definition.is_stateful:
-                made.input.extend([f"^{last_stateful}"] * bool(last_stateful))
+                if last_stateful:
+                    made.input.append(f"^{last_stateful}")
                 last_stateful = name
         declared = (output for node in graph.nodes for output in node.outputs)
         for edge, output in zip(values, declared, strict=True):
@@ -141,6 +156,7 @@ class Library:
             setattr(target, field, self._graph_form(value))
 
     def _graph_form(self, value: Any) -> Any:
+        """Converts a decoded attr to what a NodeDef holds. A function is defined on the way."""
         match value:
             case dtypes.DType():
                 return value._code
@@ -154,13 +170,14 @@ class Library:
 
 
 def node_def(engine: Engine, signature: pb.Signature) -> Any:
-    """The op and its attrs, as TensorFlow writes them."""
+    """Returns a NodeDef with the op and the attrs of `signature`."""
     made = tf.compat.v1.NodeDef(op=signature.op)
     Library(engine, scope_name=None).fill(made, pb.Node(op=signature.op, attrs=signature.attrs))
     return made
 
 
 def to_graph_def(engine: Engine, graph: pb.Graph) -> graph_pb2.GraphDef:
+    """Converts a graph to a GraphDef, with its functions in the library."""
     library, result = Library(engine, scope_name=None), graph_pb2.GraphDef()
     result.versions.producer = tf.version.GRAPH_DEF_VERSION
     values: list[str] = []

@@ -1,4 +1,4 @@
-"""TensorFlow's graphs as ours."""
+"""Converts TensorFlow's graphs to ours: an imported GraphDef, or a traced gradient."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from teletensor_server.engine.catalog import convert_attr
 from teletensor_server.engine.engine import Engine
 
 _MAX_FOLDED = 128  # Elements. A larger constant is cheaper to compute than to send.
-_OF_SHAPE: dict[str, Any] = {"Shape": list, "ShapeN": list, "Size": np.prod, "Rank": len}
+_SHAPE_OPS: dict[str, Any] = {"Shape": list, "ShapeN": list, "Size": np.prod, "Rank": len}
 
 
 def _dtype(tensor: Any) -> dtypes.DType:
@@ -27,11 +27,12 @@ def _shape(tensor: Any) -> Shape:
 
 
 def output_types(op: Any) -> list[pb.TensorType]:
+    """Returns the dtype and the inferred shape of each output of a `tf.Operation`."""
     return [tensor_type(_dtype(each), _shape(each)) for each in op.outputs]
 
 
-class _Writer:
-    """Tensors go by name, since `==` on them is an op."""
+class _GraphWriter:
+    """Builds our graph node by node. It knows tensors by name, since `==` on them is an op."""
 
     def __init__(self, engine: Engine) -> None:
         self.graph = pb.Graph()
@@ -40,12 +41,14 @@ class _Writer:
         self._engine = engine
 
     def add(self, node: pb.Node, outputs: Sequence[Any]) -> None:
+        """Appends `node`, whose values stand for TensorFlow's tensors `outputs`."""
         self.graph.nodes.append(node)
         for tensor in outputs:
             self.numbers[tensor.name] = self._count
             self._count += 1
 
     def node_for(self, op: Any, inputs: Sequence[Any]) -> pb.Node:
+        """Converts a `tf.Operation`. Its `inputs` must have been added already."""
         definition = self._engine.catalog.definitions.get(op.type)
         if (
             definition is None
@@ -65,10 +68,11 @@ class _Writer:
 
 
 def from_graph_def(engine: Engine, serialized: bytes) -> pb.Graph:
+    """Checks a serialized GraphDef against the op policy, and converts it."""
     with tf.Graph().as_default() as graph:
         try:
             graph_def = tf.compat.v1.GraphDef.FromString(serialized)
-            engine.screen.graph_def(graph_def)
+            engine.screen.check_graph_def(graph_def)
             tf.graph_util.import_graph_def(graph_def, name="")
         except Error:
             raise
@@ -76,7 +80,7 @@ def from_graph_def(engine: Engine, serialized: bytes) -> pb.Graph:
             raise InvalidArgumentError(
                 f"not a GraphDef that TensorFlow can import: {error}"
             ) from None
-    writer = _Writer(engine)
+    writer = _GraphWriter(engine)
     for op in graph.get_operations():
         node = writer.node_for(op, op.inputs)
         node.name = op.name
@@ -87,11 +91,15 @@ def from_graph_def(engine: Engine, serialized: bytes) -> pb.Graph:
 
 
 def simplified(engine: Engine, arguments: Sequence[Any], results: Sequence[Any]) -> pb.Graph:
-    """What computes `results` from `arguments`, with arithmetic on known shapes done already."""
+    """Returns a graph that computes `results` from `arguments`, which are symbolic tensors.
+
+    Arithmetic on known shapes is done already, and ops that change nothing are left out. A result
+    of None becomes the number -1.
+    """
     ops = arguments[0].graph.get_operations()
     given = {each.name for each in arguments if each.op.type != "Const"}
-    known: dict[str, Any] = {}
-    aliases: dict[str, Any] = {}
+    known: dict[str, Any] = {}  # The values of tensors that are constant, by name.
+    aliases: dict[str, Any] = {}  # For the result of an op that changes nothing, its input.
     for op in ops:
         if not any(each.name in given for each in op.outputs):
             inputs = [aliases.get(each.name, each) for each in op.inputs]
@@ -111,7 +119,7 @@ def simplified(engine: Engine, arguments: Sequence[Any], results: Sequence[Any])
             computed.add(op.name)
             needed |= {aliases.get(each.name, each).name for each in op.inputs}
 
-    writer = _Writer(engine)
+    writer = _GraphWriter(engine)
     for each in arguments:
         writer.add(placeholder_node(_dtype(each), _shape(each)), [each])
     for op in ops:
@@ -125,11 +133,12 @@ def simplified(engine: Engine, arguments: Sequence[Any], results: Sequence[Any])
 
 
 def _fold(engine: Engine, op: Any, inputs: list[Any], values: list[Any]) -> list[Any] | None:
+    """Returns the values of an op's outputs, if they are small and can be known now."""
     if op.type == "Const":
         return [tf.make_ndarray(op.get_attr("value"))]
-    if op.type in _OF_SHAPE and all(each.shape.is_fully_defined() for each in inputs):
+    if op.type in _SHAPE_OPS and all(each.shape.is_fully_defined() for each in inputs):
         dtype = op.outputs[0].dtype.as_numpy_dtype
-        return [np.array(_OF_SHAPE[op.type](each.shape.as_list()), dtype) for each in inputs]
+        return [np.array(_SHAPE_OPS[op.type](each.shape.as_list()), dtype) for each in inputs]
     small = all((each.shape.num_elements() or 0) <= _MAX_FOLDED for each in op.outputs)
     if (
         not (inputs and op.outputs and small)

@@ -1,4 +1,7 @@
-"""Work on graphs that clients, having no TensorFlow, ask of a worker."""
+"""Does the work on graphs that needs TensorFlow, for clients, which have none.
+
+The tasks are tracing an op's gradient, inferring its shapes, and converting to and from GraphDefs.
+"""
 
 import re
 from functools import lru_cache
@@ -25,6 +28,7 @@ _TAKE_NONE = ("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCross", "FusedBatch
 
 
 def run_task(engine: Engine, task: pb.GraphTask) -> pb.Answer:
+    """Does one task. If it fails, the answer holds the error."""
     try:
         if task.HasField("gradient"):
             return pb.Answer(graph=_gradient(engine, task.gradient.SerializeToString()))
@@ -43,14 +47,16 @@ def run_task(engine: Engine, task: pb.GraphTask) -> pb.Answer:
 
 
 def _last_op(engine: Engine, graph: pb.Graph) -> Any:
+    """Imports `graph` into TensorFlow, and returns the `tf.Operation` of its last node."""
     graph_def = to_graph_def(engine, graph)
-    engine.screen.graph_def(graph_def)
+    engine.screen.check_graph_def(graph_def)
     with tf.Graph().as_default() as imported:
         tf.graph_util.import_graph_def(graph_def, name="")
     return imported.get_operation_by_name(f"unnamed/{len(graph.nodes) - 1}")
 
 
 def infer_shapes(engine: Engine, graph: pb.Graph) -> pb.Graph:
+    """Returns a graph of one node, with the output types that `graph`'s last node will have."""
     try:
         op = _last_op(engine, graph)
     except ValueError as error:
@@ -61,6 +67,7 @@ def infer_shapes(engine: Engine, graph: pb.Graph) -> pb.Graph:
 
 @lru_cache(maxsize=2048)
 def _gradient(engine: Engine, request: bytes) -> pb.Graph:
+    """Returns the graph of an op's gradient, for a serialized `GradientTask`."""
     task = pb.GradientTask.FromString(request)
     node = task.forward.nodes[-1]
     try:
@@ -74,14 +81,18 @@ def _gradient(engine: Engine, request: bytes) -> pb.Graph:
     try:
         op = _last_op(engine, task.forward)
         with op.graph.as_default():
-            arguments, results = _trace(function, op, task)
+            arguments, results = _trace_gradient(function, op, task)
         return simplified(engine, arguments, results)
     except Exception as error:
         problem = type(error) if isinstance(error, Error) else InvalidArgumentError
         raise problem(f"cannot differentiate {node.op}: {error}") from None
 
 
-def _trace(function: Any, op: Any, task: pb.GradientTask) -> tuple[list[Any], list[Any]]:
+def _trace_gradient(function: Any, op: Any, task: pb.GradientTask) -> tuple[list[Any], list[Any]]:
+    """Calls TensorFlow's gradient function for `op`, and returns the arguments and the results.
+
+    The arguments are the op's inputs, its outputs, and the gradients of those that have one.
+    """
     arguments, incoming = [*op.inputs, *op.outputs], []
     types = task.forward.nodes[-1].outputs
     for output, known, present in zip(op.outputs, types, task.present, strict=True):
@@ -90,10 +101,9 @@ def _trace(function: Any, op: Any, task: pb.GradientTask) -> tuple[list[Any], li
             arguments.append(tf.compat.v1.placeholder(output.dtype, output.shape))
             incoming.append(arguments[-1])
         else:
-            zeros = (
-                output.dtype.is_floating or output.dtype.is_complex
-            ) and not op.type.startswith(_TAKE_NONE)
-            incoming.append(tf.zeros_like(output) if zeros else None)
+            is_inexact = output.dtype.is_floating or output.dtype.is_complex
+            needs_zeros = is_inexact and not op.type.startswith(_TAKE_NONE)
+            incoming.append(tf.zeros_like(output) if needs_zeros else None)
     op.skip_input_indices = {index for index, wanted in enumerate(task.wanted) if not wanted}
     results = function(op, *incoming)
     results = list(results) if isinstance(results, list | tuple) else [results]

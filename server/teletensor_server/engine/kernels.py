@@ -1,4 +1,10 @@
-"""Signatures made ready to run."""
+"""Turns a signature (an op and its attrs) into a `Kernel`, which an executor can run.
+
+All that follows from the signature is worked out once, in `prepare`: the attrs in TensorFlow's
+form, the checks, any host kernel, and the facts that the planner and the meter ask about. A kernel
+runs as an eager op where it can. A traced function, an op with a tensor or a function for an attr,
+and an op that the policy must look into run as functions.
+"""
 
 import math
 import re
@@ -40,18 +46,18 @@ _READS_DATASET = re.compile("GetNext|^DatasetToSingleElement|^InitializeTableFro
 
 
 class Kernel:
-    """An op with its attrs in the form that TensorFlow takes."""
+    """Runs one op with fixed attrs, and tells the planner and the meter what kind of op it is."""
 
-    plain = False  # It has one output, and no effect, resource or wait. So it needs no `Detail`.
+    plain = False  # It has one output, and no effect, resource or wait: the common, cheap case.
     host: HostKernel | None = None  # What runs in its place on a CPU, unless that declines.
-    in_tensorflow = True  # There is a `run` for when it does.
+    in_tensorflow = True  # `run` works, for when the host kernel declines.
     is_write = False  # Its result replaces its first input, as if a REPLACE had said so.
     # For an op that XLA may compile with others, and the inputs that it has to know for that.
     add_to_graph: compilable.AddToGraph | None = None
     fixed_inputs: Sequence[int] = ()
     immediates = 0  # Integers that follow its inputs in an instruction.
     quick = False  # It is plain, and takes microseconds if its inputs are small.
-    blocking = False
+    blocking = False  # It can wait for another op, for as long as that takes.
     repeatable = False  # Running it again changes nothing.
     # For an op that makes a variable: its shared name, which is empty if it has none.
     variable_name: bytes | None = None
@@ -64,7 +70,7 @@ class Kernel:
     uses: Sequence[int] = ()
     # The input whose memory the results may share.
     source: int | None = None
-    is_view: bool = False  # They usually do, and not just when the op has nothing to do.
+    is_view: bool = False  # They share it as a rule, not just when the op has nothing to do.
     # It gives one array of numbers, which nothing else has unless it is in an input's memory.
     allocates = False
     backing: Sequence[Backing] = ()  # For a function: whose buffers its results may be in.
@@ -74,25 +80,26 @@ class Kernel:
 
     def __init__(self, op: str, inputs: int, outputs: int) -> None:
         self.op = op
-        self.label = b""  # For whoever runs it to set.
+        self.label = b""  # Its name in the journal, for whoever runs it to set.
         self.inputs = inputs
         self.outputs = outputs
         self.effect = not outputs  # Its failure is for the next wait to raise.
         self.attrs: tuple[Any, ...] = ()
 
     def run(self, device: str, inputs: list[EagerTensor], canceller: Any) -> list[EagerTensor]:
+        """Runs the op on `device`, and returns its results."""
         raise NotImplementedError
 
     def origin_of(self, error: Exception) -> tuple[str, pb.Site] | None:
-        """For a function, the op inside it that raised `error`, and where that was traced."""
+        """Returns the op inside a function that raised `error`, and where that was traced."""
         return None
 
     def guess_bytes(self, inputs: list[EagerTensor]) -> int:
-        """A quick, generous figure for the memory that running it takes."""
+        """Returns a quick, generous figure for the memory that running it takes."""
         return 0
 
     def known_bytes(self, inputs: list[EagerTensor]) -> int:
-        """What it is sure to take."""
+        """Returns the memory that running it is sure to take. Finding that may be slow."""
         return 0
 
 
@@ -108,6 +115,8 @@ class RefusedKernel(Kernel):
 
 
 class _OpKernel(Kernel):
+    """Runs one of TensorFlow's ops, or a traced function."""
+
     def __init__(self, engine: Engine, resources: Resources, signature: pb.Signature) -> None:
         super().__init__(signature.op, signature.inputs, signature.outputs)
         definition = find_op(engine, self.op)
@@ -124,7 +133,7 @@ class _OpKernel(Kernel):
         self._engine = engine
         self._execute: summation.Execute = engine.runtime.execute
         self._resources = resources
-        self._makes_named = self._needs_fresh_name = False
+        self._makes_named = self._needs_fresh_name = False  # `_scope_name` sets these.
         self.blocking = bool(_BLOCKING.search(self.op))
         self.takes_resource = dtypes.resource._code in input_types
         self.gives_variant = dtypes.variant._code in output_types
@@ -133,7 +142,7 @@ class _OpKernel(Kernel):
         self._checks: EagerChecks | None = None  # Of its inputs. A function makes its own.
         self._function_bytes = 0
 
-        def alone() -> pb.Graph:
+        def one_op_graph() -> pb.Graph:
             nodes = [placeholder_node(dtypes.from_code(code), None) for code in input_types]
             outputs = [pb.TensorType(dtype=code) for code in output_types]
             return one_op(nodes, self.op, signature.attrs, outputs)
@@ -143,11 +152,13 @@ class _OpKernel(Kernel):
             self._function = Traced(engine, resources, graph, lone_op=False)
             self._function_bytes = function_bytes(graph)
         elif any(map(_needs_graph, attrs.values())) or engine.screen.policy.has_conditions(self.op):
-            self._function = Traced(engine, resources, alone(), lone_op=True)
+            self._function = Traced(engine, resources, one_op_graph(), lone_op=True)
         else:
             if has_checks(self.op):
                 node = node_def(engine, signature)
-                self._checks = EagerChecks(engine.guards, engine.runtime, node) or None
+                checks = EagerChecks(engine.guards, engine.runtime, node)
+                if checks.looks_at_inputs:
+                    self._checks = checks
             if any(attr.name == "shared_name" for attr in definition.attr):
                 self._scope_name(attrs, dtypes.resource._code in output_types)
             self.attrs = tuple(
@@ -159,10 +170,10 @@ class _OpKernel(Kernel):
             self.is_view = self.op in ALIASES | VIEWS
             converts = self.op == "Cast" and input_types != output_types
             if self.is_view or (self.op in HAND_BACK and not converts):
-                self.source = int(self.op == "Split")
+                self.source = views.source_position(self.op)
             if output_types and summation.is_sum(self.op, output_types[0]):
                 dtype, keep_dims = attrs["T"], attrs.get("keep_dims", False)
-                self._execute = summation.accurately(self._execute, dtype, keep_dims)
+                self._execute = summation.accurate_execute(self._execute, dtype, keep_dims)
         if self._function is not None:
             self.blocking = any(map(_BLOCKING.search, self._function.ops))
             self.backing = self._function.call.backing
@@ -186,8 +197,7 @@ class _OpKernel(Kernel):
         numeric = not {dtypes.string._code, dtypes.variant._code} & {*input_types, *output_types}
         self.quick = self.plain and numeric and bool(_QUICK.fullmatch(self.op))
         if self._sizer is not None and self._checks is None and not signature.effect:
-            types = input_types, output_types
-            self.host = host_kernel(engine, self.op, attrs, self.attrs, types)
+            self.host = host_kernel(engine, self.op, attrs, self.attrs, input_types, output_types)
         self.repeatable = self._function is None and (
             self.op == "ReadVariableOp"
             or not (definition.is_stateful or self.takes_resource or signature.effect)
@@ -215,6 +225,7 @@ class _OpKernel(Kernel):
         return max(checked, self._sizer.infer(inputs) if self._sizer else self._function_bytes)
 
     def _scope_name(self, attrs: dict[str, Any], makes_resource: bool) -> None:
+        """Replaces the attr `shared_name` with one that no other context can use."""
         name = attrs.pop("shared_name", b"")
         if name == private.ANONYMOUS_NAME:
             name = b""
@@ -240,8 +251,9 @@ class _OpKernel(Kernel):
             self._checks.run(inputs)
         if self._needs_fresh_name:
             attrs += ("shared_name", self._resources.fresh_name())
-        for node in function.makers if function else ():
-            self._resources.expect(device, node)
+        if function is not None:
+            for node in function.makers:
+                self._resources.track_maker(device, node)
         if self.op in OVERWRITE_FIRST_INPUT:
             element = ("T", private.dtype_code(inputs[0]))
             inputs = runtime.execute(device, "DeepCopy", inputs[:1], element, 1) + inputs[1:]
@@ -258,12 +270,13 @@ class _OpKernel(Kernel):
         if self._copies_results:
             results = [views.copy(self._engine, each) for each in results]
         if self._makes_named:
-            self._resources.keep((device, self.op, repr(attrs)), results[0])
+            self._resources.track_handle((device, self.op, repr(attrs)), results[0])
             note_made(self.op, attrs, results[0])
         return results or []
 
 
 def prepare(engine: Engine, resources: Resources, signature: pb.Signature) -> Kernel:
+    """Returns the kernel for `signature`. If that is refused, the kernel raises when it is run."""
     kernel: Kernel
     try:
         check_signature(signature)
@@ -278,7 +291,7 @@ def prepare(engine: Engine, resources: Resources, signature: pb.Signature) -> Ke
 
 
 def _arg_types(definition: Any, args: Any, attrs: dict[str, Any]) -> list[int]:
-    """The dtype of each tensor in `args`, with lists laid flat."""
+    """Returns the dtype of each tensor in `args`, with lists laid flat."""
     defaults = {attr.name: attr.default_value for attr in definition.attr}
     types: list[int] = []
     for arg in args:
@@ -295,12 +308,13 @@ def _arg_types(definition: Any, args: Any, attrs: dict[str, Any]) -> list[int]:
 
 
 def _needs_graph(value: Any) -> bool:
-    """Eager execution takes no such attr, but a function's nodes do."""
+    """Returns whether an attr is one that only a function's node can take, and no eager op."""
     elements = value if isinstance(value, tuple) else (value,)
     return any(isinstance(element, TensorAttr | FunctionAttr) for element in elements)
 
 
 def _eager_form(value: Any) -> Any:
+    """Converts a decoded attr to what `Runtime.execute` takes."""
     match value:
         case tuple():
             return [_eager_form(element) for element in value]

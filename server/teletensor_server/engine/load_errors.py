@@ -1,4 +1,4 @@
-"""Saying why TensorFlow could not read a checkpoint or a SavedModel.
+"""Explains why TensorFlow could not read a checkpoint or a SavedModel.
 
 Its Python code changes the classes of errors as it passes them on, so only their words tell a
 damaged file from a sound one that it cannot use.
@@ -26,6 +26,7 @@ _ABSENT = re.compile(r"(.*); No such file|Failed to find any matching files for 
 
 
 def of_checkpoint(error: Exception, prefix: Path, shown: str) -> Error:
+    """Returns the error to report for the checkpoint at `prefix`, which the user calls `shown`."""
     why = _reason(error).replace(str(prefix), shown)
     if absent := re.search(r"(\.data-\d+-of-\d+); No such file", why):
         return incomplete(shown, shown + absent[1])
@@ -35,6 +36,7 @@ def of_checkpoint(error: Exception, prefix: Path, shown: str) -> Error:
 
 
 def of_model(error: Exception, folder: Path, shown: str) -> Error:
+    """Returns the error to report for the SavedModel in `folder`, which the user calls `shown`."""
     why = _reason(error).replace(str(folder), shown)
     if absent := _ABSENT.search(why):
         return incomplete(shown, (absent[1] or absent[2]).strip())
@@ -48,11 +50,12 @@ def of_model(error: Exception, folder: Path, shown: str) -> Error:
 
 
 def incomplete(shown: str, missing: str) -> DataLossError:
+    """Returns the error for a checkpoint or a model that lacks a file."""
     return DataLossError(f"{shown} is incomplete: {missing} is missing. Copy or save it again")
 
 
 def _reason(error: Exception) -> str:
-    """Without the traceback that TensorFlow puts first, or its advice, which does not apply."""
+    """Returns an error's text, less TensorFlow's traceback and its advice, which does not apply."""
     text = explain(error).message if private.status_of(error) else str(error)
     text = text.partition("\n You may be trying")[0].strip()
     if "Graph execution error" in text:
@@ -61,6 +64,7 @@ def _reason(error: Exception) -> str:
 
 
 def _unusable(error: Exception, shown: str, why: str) -> Error:
+    """Returns the error for files that are sound, but that TensorFlow cannot use."""
     code = explain(error).code
     vague = code in (tf.errors.INTERNAL, tf.errors.UNKNOWN)
     kind = InvalidArgumentError if vague else error_class(code)

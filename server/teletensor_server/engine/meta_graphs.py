@@ -1,7 +1,7 @@
-"""Reading a SavedModel's graph file, and what its signatures take and give."""
+"""Reads a SavedModel's graph file, and describes what its signatures take and give."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from google.protobuf import text_format
@@ -20,7 +20,7 @@ _MAX_REASON = 300  # The text parser quotes a whole line.
 
 
 def read_meta_graph(folder: Path, shown: str) -> Any:
-    """The one for serving, if there are several."""
+    """Returns the MetaGraphDef of the model in `folder`: the one for serving, if it has several."""
     binary, text = GRAPH_FILES
     if (folder / binary).exists():
         model = _parse_binary((folder / binary).read_bytes(), f"{shown}/{binary}")
@@ -30,6 +30,7 @@ def read_meta_graph(folder: Path, shown: str) -> Any:
 
 
 def _parse_binary(data: bytes, shown: str) -> Any:
+    """Parses a saved_model.pb. If the bytes are something else, the error says what."""
     try:
         model = saved_model_pb2.SavedModel.FromString(data)
     except DecodeError as error:
@@ -80,12 +81,14 @@ def _parse_text(data: bytes, shown: str) -> Any:
 
 
 def public_signatures(meta_graph: Any) -> dict[str, Any]:
-    """The SignatureDefs by name, without those that only name ops for the loader to run."""
+    """Returns the SignatureDefs by name, less those that only name ops for the loader to run."""
     signatures = sorted(meta_graph.signature_def.items())
     return {name: each for name, each in signatures if not name.startswith("__")}
 
 
 def describe_signatures(meta_graph: Any) -> dict[str, Any]:
+    """Returns JSON with the dtype's code and the shape of each signature's inputs and outputs."""
+
     def describe(info: Any) -> list[Any]:
         shape = tf.TensorShape(info.tensor_shape)
         code = info.dtype % 100  # From 101 on, the codes are of references.
@@ -100,9 +103,22 @@ def describe_signatures(meta_graph: Any) -> dict[str, Any]:
     }
 
 
-def tensor_names(info: Any) -> list[tuple[Any, str]]:
-    """Where a TensorInfo names tensors: each place is a message, and one of its fields."""
+class NameField(NamedTuple):
+    """A field of a message that holds a tensor's name."""
+
+    message: Any
+    field: str
+
+    def get(self) -> str:
+        return str(getattr(self.message, self.field))
+
+    def set(self, name: str) -> None:
+        setattr(self.message, self.field, name)
+
+
+def tensor_names(info: Any) -> list[NameField]:
+    """Returns the places where a TensorInfo names tensors."""
     sparse = ("values_tensor_name", "indices_tensor_name", "dense_shape_tensor_name")
-    places = [(info, "name"), *((info.coo_sparse, field) for field in sparse)]
+    places = [NameField(info, "name"), *(NameField(info.coo_sparse, field) for field in sparse)]
     places += (place for part in info.composite_tensor.components for place in tensor_names(part))
-    return [place for place in places if getattr(*place)]
+    return [place for place in places if place.get()]

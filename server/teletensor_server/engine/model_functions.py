@@ -1,4 +1,8 @@
-"""A model's functions: what the worker calls, and the descriptions by which a client binds them."""
+"""Lists a loaded model's functions, and describes them so that a client can bind its arguments.
+
+A description is JSON. Each function has `parameters`, `defaults` and `traces`, and each trace gives
+its `inputs` and `results` as nests whose tensors are numbered.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -13,6 +17,8 @@ from teletensor_server.engine.private import EagerTensor
 
 
 class Function(NamedTuple):
+    """One concrete function of a model or a graph, as the worker calls it."""
+
     call: Callable[[], Call]  # Made when it is first needed, as most of a model's never are.
     inputs: Sequence[tuple[str, Any]]  # Each one's name, and its TensorShape or None.
     captured: Sequence[EagerTensor]
@@ -20,13 +26,14 @@ class Function(NamedTuple):
     keep: object  # What it needs alive.
 
     def check(self, values: Sequence[EagerTensor]) -> None:
+        """Raises unless `values` have the shapes that the function takes."""
         for (name, shape), value in zip(self.inputs, values, strict=True):
             if shape is not None and not shape.is_compatible_with(given := private.shape_of(value)):
                 raise InvalidArgumentError(f"the input {name} has shape {given}, and needs {shape}")
 
 
 class Describer:
-    """Its methods give JSON, in which a number stands for one of `functions`."""
+    """Describes a model as JSON, in which a trace's `number` is its place in `functions`."""
 
     def __init__(self, call_of: Callable[[str], Call], keep: object) -> None:
         """`call_of` takes the name of a function in TensorFlow's library."""
@@ -35,6 +42,7 @@ class Describer:
         self._keep = keep
 
     def model(self, root: Any) -> dict[str, Any]:
+        """Describes the signatures and the `tf.function`s of a loaded model."""
         signatures = sorted(getattr(root, "signatures", {}).items())
         children = sorted(tf.train.TrackableView.children(root).items())
         return {
@@ -56,6 +64,7 @@ class Describer:
         }
 
     def _polymorphic(self, function: Any) -> dict[str, Any]:
+        """Describes a `tf.function`, which may have several traces."""
         spec = function.function_spec.fullargspec
         parameters = list(spec.args)
         defaults = dict(zip(parameters[::-1], (spec.defaults or ())[::-1], strict=False))
@@ -80,6 +89,7 @@ class Describer:
         return {"parameters": parameters, "defaults": described, "traces": traces}
 
     def _trace(self, concrete: Any, inputs: dict[str, Any], names: list[str]) -> dict[str, Any]:
+        """Describes one concrete function, and adds it to `functions`."""
         shapes = [(name, each.shape) for name, each in zip(names, concrete.inputs, strict=False)]
         concrete.add_to_graph()
         call, count = cache(partial(self._call_of, concrete.name.decode())), len(concrete.outputs)
@@ -99,7 +109,7 @@ def _tensor(number: int, spec: Any) -> dict[str, Any]:
 
 
 def _describe(part: Any, leaves: list[Any]) -> dict[str, Any]:
-    """Tensors are numbered as `tf.nest.flatten` orders them."""
+    """Describes a nest, and adds its tensors to `leaves` in the order of `tf.nest.flatten`."""
     if isinstance(part, Mapping):
         return {"dict": [[key, _describe(part[key], leaves)] for key in sorted(part)]}
     if isinstance(part, list | tuple):

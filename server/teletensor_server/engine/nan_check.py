@@ -18,7 +18,10 @@ _UNCHECKED = {"Const", "Empty", "Identity", "IdentityN", "_Recv"}
 
 
 def nan_check(function: Any) -> None:
-    """Infinities are left alone, since masks use them."""
+    """Adds an assertion after each op of a FunctionDef that gives floats.
+
+    Infinities are left alone, since masks use them.
+    """
     if any(node.op in ("Switch", "Merge") for node in function.node_def):
         return  # A check on a branch that is not taken would stop the rest.
     nodes, checks = list(function.node_def), {}
@@ -41,13 +44,18 @@ def _definitions() -> dict[str, Any]:
 
 
 def _outputs(node: Any) -> Iterator[tuple[str, int]]:
+    """Yields the edge and dtype of each of a node's outputs that may need a check."""
     definition = _definitions().get(node.op)
+    if definition is None or node.op in _UNCHECKED:
+        return
     # A list of outputs comes from another function, which has its own checks.
-    if definition and not any(arg.type_list_attr for arg in definition.output_arg):
-        yield from () if node.op in _UNCHECKED else outputs_of(node, definition)
+    if not any(arg.type_list_attr for arg in definition.output_arg):
+        yield from outputs_of(node, definition)
 
 
 def _add_check(function: Any, node: Any, output: str, dtype: int, number: int) -> str:
+    """Adds nodes that assert that `output` has no NaN, and returns the name of the Assert."""
+
     def add(name: str, op: str, *inputs: str) -> Any:
         return function.node_def.add(name=f"{node.name}/{name}_{number}", op=op, input=inputs)
 

@@ -1,4 +1,4 @@
-"""Reading and adding the nodes of a FunctionDef, and following their calls."""
+"""Reads and adds the nodes of a FunctionDef, and follows their calls."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,20 +10,22 @@ from teletensor_server.engine import private
 
 
 def node_of(edge: str) -> str:
-    """The node or argument that an input names."""
+    """Returns the name of the node or argument that an edge comes from."""
     return edge.lstrip("^").partition(":")[0]
 
 
 def data_inputs(node: Any) -> list[str]:
+    """Returns the edges whose values a node takes."""
     return [each for each in node.input if not each.startswith("^")]
 
 
 def control_inputs(node: Any) -> list[str]:
+    """Returns the edges that a node only waits for."""
     return [each for each in node.input if each.startswith("^")]
 
 
 def function_attrs(attrs: Mapping[str, Any]) -> Iterator[Any]:
-    """The NameAttrLists, by which attrs name functions."""
+    """Yields the NameAttrLists by which `attrs` name functions, at any depth."""
     for attr in attrs.values():
         for each in [attr.func] if attr.HasField("func") else attr.list.func:
             if each.name:
@@ -32,13 +34,13 @@ def function_attrs(attrs: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def callees_of(functions: Container[str], node: Any) -> list[str]:
-    """The names of the functions that `node` itself calls."""
+    """Returns the names of the functions that `node` itself calls."""
     named = [each.name for each in function_attrs(node.attr)]
     return [node.op, *named] if node.op in functions else named
 
 
 def called_by(functions: Mapping[str, Any], nodes: Iterable[Any]) -> set[str]:
-    """The names of all the functions that `nodes` lead to."""
+    """Returns the names of all the functions that `nodes` lead to."""
     found: set[str] = set()
     waiting = list(nodes)
     while waiting:
@@ -49,12 +51,15 @@ def called_by(functions: Mapping[str, Any], nodes: Iterable[Any]) -> set[str]:
 
 
 def reachable(functions: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """The function, and all that it leads to."""
+    """Returns the function `name` and all that it leads to, by name."""
     return {key: functions[key] for key in {name, *called_by(functions, functions[name].node_def)}}
 
 
 class Builder:
-    """Adds nodes that the op policy need not see. Keep it while they may run: it has callbacks."""
+    """Adds the worker's own nodes to functions. The op policy need not see them.
+
+    Keep it for as long as they may run, since it holds their callbacks.
+    """
 
     def __init__(self, prefix: str = "teletensor") -> None:
         self._prefix = prefix  # Of its nodes' names. Builders that share a function need their own.
@@ -66,21 +71,23 @@ class Builder:
         return bool(self._callbacks)
 
     def add(self, function: Any, op: str, inputs: Sequence[str], **attrs: Any) -> Any:
+        """Adds a node, and returns it. A list among the attrs is one of dtypes."""
         self._count += 1
         node = function.node_def.add(name=f"{self._prefix}_{self._count}", op=op, input=inputs)
         for name, value in attrs.items():
-            _set(node.attr[name], value)
+            _set_attr(node.attr[name], value)
         return node
 
     def constant(
         self, function: Any, value: Any, after: Sequence[str] = (), dtype: Any = np.int64
     ) -> str:
+        """Adds a constant that waits for the control edges `after`, and returns its edge."""
         node = self.add(function, "Const", after, dtype=tf.as_dtype(dtype))
         node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(np.array(value, dtype)))
         return f"{node.name}:output:0"
 
     def any(self, function: Any, edge: str) -> str:
-        """Whether any element of a boolean tensor is true."""
+        """Adds nodes that tell whether any element of `edge` is true, and returns their edge."""
         inputs = [edge, self.constant(function, [-1])]
         flat = self.add(function, "Reshape", inputs, T=tf.bool, Tshape=tf.int64)
         inputs = [f"{flat.name}:output:0", self.constant(function, 0)]
@@ -94,13 +101,16 @@ class Builder:
         takes: list[Any],
         gives: list[Any],
     ) -> Any:
-        """It runs on one of TensorFlow's few threads, so it must not wait."""
+        """Adds a node that calls `python`, whose dtypes are `takes` and `gives`.
+
+        It runs on one of TensorFlow's few threads, so it must not wait.
+        """
         self._callbacks.append(python)
         token = private.register_callback(python)
         return self.add(function, "PyFunc", inputs, token=token, Tin=takes, Tout=gives)
 
     def filter(self, function: Any, edge: str, change: Callable[[bytes], bytes]) -> Any:
-        """A node that passes a string through `change`."""
+        """Adds a node that passes a string through `change`, and returns it."""
 
         def python(text: Any) -> Any:
             return np.array(change(np.asarray(text, object).item()), object)
@@ -108,7 +118,7 @@ class Builder:
         return self.callback(function, python, [edge], [tf.string], [tf.string])
 
 
-def _set(attr: Any, value: Any) -> None:
+def _set_attr(attr: Any, value: Any) -> None:
     match value:
         case list():
             attr.list.SetInParent()
@@ -123,8 +133,17 @@ def _set(attr: Any, value: Any) -> None:
             attr.s = value.encode()
 
 
+def redirect(function: Any, readers: Iterable[Any], old: str, new: str) -> None:
+    """Gives `readers`, and the function's results, the edge `new` in place of `old`."""
+    for node in readers:
+        if old in node.input:
+            node.input[:] = [new if edge == old else edge for edge in node.input]
+    for name in [name for name, edge in function.ret.items() if edge == old]:
+        function.ret[name] = new
+
+
 def outputs_of(node: Any, definition: Any) -> Iterator[tuple[str, int]]:
-    """Each output's name, as an input would give it, and its dtype."""
+    """Yields the edge and the dtype of each output of a function's node."""
     attrs = {each.name: each.default_value for each in definition.attr} | dict(node.attr)
     for arg in definition.output_arg:
         if arg.type_list_attr:

@@ -1,4 +1,4 @@
-"""The operator's plugins, which see each function before the op policy does."""
+"""Runs the operator's plugins over each function, before the op policy sees it."""
 
 import importlib.metadata
 from collections.abc import Callable, Sequence
@@ -11,6 +11,8 @@ GROUP = "teletensor.passes"
 
 
 class Passes:
+    """The plugins that `--pass` names, loaded from their entry points. It is false if empty."""
+
     def __init__(self, names: Sequence[str]) -> None:
         self._passes = {name: _load(name) for name in names}
 
@@ -18,9 +20,9 @@ class Passes:
         return bool(self._passes)
 
     def run(self, function: Any) -> None:
-        """A pass changes the FunctionDef in place, or returns another."""
+        """Runs each pass over a FunctionDef. A pass changes it in place, or returns another."""
         for name, each in self._passes.items():
-            face = _face(function)
+            interface = _interface(function)
             try:
                 result = each(function)
                 if result is not None and result is not function:
@@ -29,13 +31,14 @@ class Passes:
                 raise FailedPreconditionError(
                     f"the pass {name} failed: {str(error) or repr(error)}"
                 ) from None
-            if _face(function) != face:
+            if _interface(function) != interface:
                 raise FailedPreconditionError(
                     f"the pass {name} changed a function's name, inputs or outputs"
                 )
 
 
-def _face(function: Any) -> tuple[Any, ...]:
+def _interface(function: Any) -> tuple[Any, ...]:
+    """Returns what no pass may change: the name, and the dtypes of the inputs and outputs."""
     signature = function.signature
     sides = signature.input_arg, signature.output_arg
     return signature.name, *([arg.type for arg in side] for side in sides)

@@ -1,8 +1,11 @@
-"""Every private TensorFlow call that the worker makes."""
+"""Wraps the private TensorFlow calls that the worker makes, so that an upgrade breaks one file.
+
+Only `saved_optimizers.py` has others.
+"""
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -48,17 +51,18 @@ class Cancellation:
         return bool(self._manager.is_cancelled)
 
     def check(self) -> None:
-        """For after work that may have ended early without saying so."""
+        """Raises if it is cancelled. Call it after work that may end early without saying so."""
         if self.is_cancelled:
             raise CancelledError("cancelled")
 
     def start_cancel(self) -> None:
+        """Tells the running kernels to stop, and does not wait for them."""
         self._manager.start_cancel()
         for flags, _ in list(self._flags.values()):
             view(flags).fill(STOP)
 
     def flags_on(self, device: str) -> tuple[EagerTensor, EagerTensor]:
-        """The flags and the first probe, for a function from `xla_loops` on a CPU."""
+        """Returns the flags and the first probe, for a function from `xla_loops` on a CPU."""
         if device not in self._flags:
             arrays = np.zeros(STOP + 1, np.int32), np.zeros((), np.int32)
             flags, probe = (make_tensor(each, device) for each in arrays)
@@ -83,6 +87,7 @@ class Runtime:
     def execute_cancelable(
         self, device: str, op: str, inputs: Any, attrs: Any, outputs: int, canceller: Cancellation
     ) -> Any:
+        """Runs an op or a function like `execute`, but so that `canceller` can stop it."""
         return pywrap_tfe.TFE_Py_ExecuteCancelable(
             self._handle, device, op, inputs, attrs, canceller._manager._impl, outputs
         )
@@ -91,7 +96,7 @@ class Runtime:
         self._context.add_function_def(definition)
 
     def call_attrs(self) -> tuple[Any, ...]:
-        """For `execute` of a function. With these TensorFlow optimises its graph, as usual."""
+        """Returns the attrs with which `execute` has a function's graph optimised, as usual."""
         return ("executor_type", "", "config_proto", self._context.config.SerializeToString())
 
     def function_count(self) -> int:
@@ -101,7 +106,7 @@ class Runtime:
         self._context.remove_function(name)
 
     def function_def(self, name: str) -> Any:
-        """A copy of a registered function."""
+        """Returns a copy of a registered function."""
         return self._context.get_function_def(name)
 
     def drop_xla_programs(self, device: str) -> None:
@@ -118,7 +123,7 @@ class Runtime:
 
 @cache
 def hash64(text: str) -> int:
-    """TensorFlow's Hash64, which is MurmurHash64A with this seed."""
+    """Computes TensorFlow's Hash64, which is MurmurHash64A with this seed."""
     data, factor = text.encode(), 0xC6A4A7935BD1E995
     state = (0xDECAFCAFFE ^ len(data) * factor) & _MASK
     for start in range(0, len(data), 8):
@@ -132,7 +137,10 @@ def hash64(text: str) -> int:
 
 
 def release_arrays() -> None:
-    """TensorFlow lets go of an array that it adopted only as it next makes a tensor from one."""
+    """Makes TensorFlow let go of the adopted arrays that it has done with.
+
+    It does so only as it next makes a tensor from an array.
+    """
     make_tensor(_ANY_ARRAY, HOST)
 
 
@@ -141,6 +149,7 @@ def uses_onednn() -> bool:
 
 
 def op_definitions() -> Any:
+    """Returns the OpDef of every op that is registered now."""
     buffer = pywrap_tf_session.TF_GetAllOpList()
     try:
         return op_def_pb2.OpList.FromString(pywrap_tf_session.TF_GetBuffer(buffer)).op
@@ -149,25 +158,36 @@ def op_definitions() -> Any:
 
 
 def gradient_function(op: str) -> Any:
-    """None if the op is registered as having no gradient, and LookupError if it is absent."""
+    """Returns an op's gradient function, or None if it is registered as having none.
+
+    It raises LookupError if nothing is registered for the op.
+    """
     return ops._gradient_registry.lookup(op)
 
 
 def register_callback(function: Callable[..., Any]) -> str:
-    """The token by which a PyFunc node calls `function`, for as long as that lives."""
+    """Returns the token by which a PyFunc node calls `function`, for as long as that lives."""
     return str(script_ops._py_funcs.insert(function))
 
 
-def status_of(error: Exception) -> tuple[int, str] | None:
-    """The code and message, if TensorFlow raised `error`."""
+class Status(NamedTuple):
+    """What one of TensorFlow's errors says."""
+
+    code: int
+    message: str
+
+
+def status_of(error: Exception) -> Status | None:
+    """Returns the code and message of an error that TensorFlow raised, or None for any other."""
     if isinstance(error, tf.errors.OpError):
-        return error.error_code, error.message
+        return Status(error.error_code, error.message)
     if isinstance(error, core._NotOkStatusException):
-        return error.code, error.message
+        return Status(error.code, error.message)
     return None
 
 
 def dtype_code(tensor: EagerTensor) -> int:
+    """Returns the number of a tensor's dtype, which is also our code for it."""
     code: int = tensor._datatype_enum()
     return code
 
@@ -178,23 +198,27 @@ def shape_of(tensor: EagerTensor) -> tuple[int, ...]:
 
 
 def view(tensor: EagerTensor) -> Any:
-    """The elements, with no copy for a CPU tensor. A scalar is not an array."""
+    """Returns a tensor's elements, with no copy if it is on a CPU. A scalar is not an array."""
     return tensor._numpy()
 
 
 def opaque_summary(tensor: EagerTensor) -> str:
+    """Returns the text by which TensorFlow shows a resource or a variant."""
     return str(tensor._summarize_value())
 
 
 def overlaps(a: EagerTensor, b: EagerTensor) -> bool:
-    """Whether they are known to share memory. Looking at any but a CPU's numbers would copy."""
+    """Returns whether two tensors are known to share memory.
+
+    Only numbers on a CPU are compared, since looking at any others would copy them.
+    """
     on_host = "CPU" in a.backing_device and "CPU" in b.backing_device
     plain = a._datatype_enum() not in _OBJECT_TYPES
     return on_host and plain and bool(np.may_share_memory(a._numpy(), b._numpy()))
 
 
 def eager_attrs(node: Any) -> tuple[Any, ...]:
-    """A NodeDef's attrs, as `Runtime.execute` takes them."""
+    """Returns a NodeDef's attrs as `Runtime.execute` takes them: names and values in turn."""
 
     def plain(value: Any) -> Any:
         if not hasattr(value, "unknown_rank"):
@@ -212,10 +236,10 @@ def eager_attrs(node: Any) -> tuple[Any, ...]:
 
 
 def keywords_of(signature: Any) -> list[str]:
-    """The names of a loaded signature's inputs, in order."""
+    """Returns the names of a loaded signature's inputs, in order."""
     return list(signature._arg_keywords)
 
 
 def parts_of(model: Any) -> list[Any]:
-    """Every object that a loaded model refers to."""
+    """Returns every object that a loaded model refers to."""
     return list(tf.train.TrackableView(model).descendants())

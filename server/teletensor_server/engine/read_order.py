@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from teletensor._wire import dtypes
 from teletensor._wire.graphs import Shape
-from teletensor_server.engine.nodes import Builder, called_by, data_inputs, node_of
+from teletensor_server.engine.nodes import Builder, called_by, data_inputs, node_of, redirect
 from teletensor_server.engine.views import ALIASES
 from teletensor_server.engine.xla_marks import LOOPS
 
@@ -36,10 +36,12 @@ def read_before_writing(function: Any, shapes: dict[str, Shape]) -> None:
     `shapes` has those of the function's edges, and gets those of any new ones.
     """
     if any(node.op in _WRITES or node.op in _ASSIGNS for node in function.node_def):
-        _Orderer(function, shapes).run()
+        _ReadOrderer(function, shapes).run()
 
 
-class _Orderer:
+class _ReadOrderer:
+    """Adds control edges from the reads of a tensor to the write that follows them."""
+
     def __init__(self, function: Any, shapes: dict[str, Shape]) -> None:
         self._function, self._shapes = function, shapes
         self._builder = Builder("teletensor_order")
@@ -48,7 +50,7 @@ class _Orderer:
         for node in self._nodes:
             for edge in data_inputs(node):
                 self._readers[edge].append(node)
-        self._after = _last_writes(self._nodes, _WRITES | _ASSIGNS)
+        self._last_write = _last_writes(self._nodes, _WRITES | _ASSIGNS)
 
     def run(self) -> None:
         origins: dict[str, str] = {}  # For an alias, the edge whose memory it is.
@@ -66,24 +68,28 @@ class _Orderer:
                 node.input.extend(f"^{name}" for name in dict.fromkeys(awaited))
 
     def _awaited(self, source: str, place: int) -> list[str]:
-        """The nodes that the write at `place` can wait for, to have the memory of `source`."""
+        """Returns the nodes that the write at `place` can wait for, to have `source`'s memory."""
         awaited = []
-        for reader in self._users(source, ALIASES)[0]:
-            if self._after[reader.name] >= place:
+        readers, _ = self._users(source, ALIASES)
+        for reader in readers:
+            if self._last_write[reader.name] >= place:
                 continue
             if reader.op != "StridedSlice":
                 awaited.append(reader.name)
                 continue
             # A slice may share the memory, which is then in use for as long as the slice is.
             users, is_result = self._users(f"{reader.name}:output:0", ALIASES | {"StridedSlice"})
-            if not is_result and all(self._after[each.name] < place for each in users):
+            if not is_result and all(self._last_write[each.name] < place for each in users):
                 awaited += (each.name for each in users)
             elif _is_number(reader.attr["T"].type):
                 awaited.append(self._copy(reader))
         return awaited
 
     def _users(self, source: str, through: set[str]) -> tuple[list[Any], bool]:
-        """Who takes `source`, or what the ops in `through` make of it. Is any of that a result?"""
+        """Returns the readers of `source`, and whether it is among the function's results.
+
+        What the ops in `through` make of it counts as `source` too.
+        """
         users, edges = [], [source]
         for edge in edges:
             for reader in self._readers[edge]:
@@ -94,18 +100,23 @@ class _Orderer:
         return users, not set(edges).isdisjoint(self._function.ret.values())
 
     def _copy(self, node: Any) -> str:
-        """Gives the readers of a slice a copy. The kernel makes none if it shares no memory."""
+        """Gives a slice's readers a copy, and returns the name of the node that makes it.
+
+        The kernel copies nothing if the slice shares no memory.
+        """
         old = f"{node.name}:output:0"
         copy = self._builder.add(self._function, "Snapshot", [old])
         copy.attr["T"].type = node.attr["T"].type
         new = f"{copy.name}:output:0"
         self._readers[new], self._readers[old] = self._readers[old], [copy]
-        _redirect(self._function, self._readers[new], old, new)
-        self._after[copy.name], self._shapes[new] = self._after[node.name], self._shapes.get(old)
+        redirect(self._function, self._readers[new], old, new)
+        self._last_write[copy.name] = self._last_write[node.name]
+        self._shapes[new] = self._shapes.get(old)
         return str(copy.name)
 
 
 def _live_nodes(function: Any) -> list[Any]:
+    """Returns the nodes that the function's results and effects need, in order."""
     needed = {*map(node_of, function.ret.values()), *function.control_ret.values()}
     for node in reversed(function.node_def):
         if node.name in needed:
@@ -114,7 +125,7 @@ def _live_nodes(function: Any) -> list[Any]:
 
 
 def _last_writes(nodes: Sequence[Any], writes: set[str]) -> dict[str, int]:
-    """The place in `nodes` of the last write that each is, or follows from.
+    """Returns, by name, the place in `nodes` of the last write that each is or follows from.
 
     A write is made to wait only for nodes that follow from earlier ones, so no cycle can form.
     """
@@ -126,7 +137,7 @@ def _last_writes(nodes: Sequence[Any], writes: set[str]) -> dict[str, int]:
 
 
 def finish_reads_in_loops(functions: Mapping[str, Any]) -> None:
-    """The same for the loops of traced functions that XLA is to compile.
+    """Orders reads before writes in the loops of traced functions that XLA is to compile.
 
     XLA ignores control edges, and fuses a read into whatever uses it, even if that comes after the
     write. So such a read goes through a barrier, and the written value is made to depend on it.
@@ -145,7 +156,7 @@ def finish_reads_in_loops(functions: Mapping[str, Any]) -> None:
 
 
 def _outliving_reads(function: Any) -> list[tuple[Any, list[Any]]]:
-    """Each write, with the reads of its tensor that a result needs by another way than it."""
+    """Returns each write, with the reads of its tensor that reach a result by another way."""
     nodes = _live_nodes(function)
     after = _last_writes(nodes, _WRITES_IN_XLA)
     origins: dict[str, str] = {}
@@ -177,6 +188,7 @@ def _dtype_of(node: Any) -> Any:
 
 
 def _barrier(function: Any, builder: Builder, edge: str, dtype: Any) -> str:
+    """Adds a node that XLA cannot optimise across, and returns its edge."""
     return f"{builder.add(function, 'XlaOptimizationBarrier', [edge], T=[dtype]).name}:output:0"
 
 
@@ -184,12 +196,12 @@ def _behind_barrier(function: Any, builder: Builder, node: Any) -> str:
     """Puts a barrier between a node and its users, and returns the edge that they now take."""
     old, users = f"{node.name}:output:0", list(function.node_def)
     new = _barrier(function, builder, old, _dtype_of(node))
-    _redirect(function, users, old, new)
+    redirect(function, users, old, new)
     return new
 
 
 def _finished(function: Any, builder: Builder, read: Any) -> str:
-    """A boolean that depends on a read, which XLA then cannot fuse into its users."""
+    """Returns a boolean edge that depends on `read`, which XLA then cannot fuse into its users."""
     new, dtype = _behind_barrier(function, builder, read), _dtype_of(read)
     zeros = builder.add(function, "ZerosLike", [new], T=dtype)
     same = builder.add(function, "Equal", [new, f"{zeros.name}:y:0"], T=dtype)
@@ -197,7 +209,10 @@ def _finished(function: Any, builder: Builder, read: Any) -> str:
 
 
 def _make_depend(function: Any, builder: Builder, write: Any, booleans: list[str]) -> None:
-    """The value is replaced if they all hold, and so does a False that XLA cannot see through."""
+    """Makes the value that `write` stores depend on `booleans`, without changing it.
+
+    The value is replaced only if they all hold, and so does a False that XLA cannot see through.
+    """
     never = _barrier(function, builder, builder.constant(function, False, dtype=bool), tf.bool)
     for each in booleans:
         never = f"{builder.add(function, 'LogicalAnd', [never, each]).name}:z:0"
@@ -205,12 +220,3 @@ def _make_depend(function: Any, builder: Builder, write: Any, booleans: list[str
     zeros = builder.add(function, "ZerosLike", [write.input[place]], T=dtype)
     choices = [never, f"{zeros.name}:y:0", write.input[place]]
     write.input[place] = f"{builder.add(function, 'SelectV2', choices, T=dtype).name}:output:0"
-
-
-def _redirect(function: Any, users: Sequence[Any], old: str, new: str) -> None:
-    """Gives `users`, and the function's results, one edge in place of another."""
-    for node in users:
-        if old in node.input:
-            node.input[:] = [new if edge == old else edge for edge in node.input]
-    for name in [name for name, edge in function.ret.items() if edge == old]:
-        function.ret[name] = new

@@ -37,24 +37,26 @@ _RESOURCE = tf.resource.as_datatype_enum
 
 
 def convert(meta_graph: Any, definitions: Mapping[str, Any], served: Container[str]) -> None:
-    """Changes the graph, its signatures and its collections in place.
+    """Converts the variables of a MetaGraphDef in place, with its signatures and collections.
 
     Args:
         definitions: Each op's OpDef, by name.
         served: The names of the nodes that a signature may run.
     """
-    graph = _Graph(meta_graph, definitions, served)
-    graph.rewrite_nodes()
-    if not graph.dtypes:
+    converter = _Converter(meta_graph, definitions, served)
+    converter.rewrite_nodes()
+    if not converter.dtypes:
         return
     for signature in meta_graph.signature_def.values():
-        graph.rewrite_outputs(signature)
+        converter.rewrite_outputs(signature)
     for key in meta_graph.collection_def.keys() & COLLECTIONS:
         listed = meta_graph.collection_def[key].bytes_list.value
-        listed[:] = map(graph.as_resource_variable, list(listed))
+        listed[:] = map(converter.as_resource_variable, list(listed))
 
 
-class _Graph:
+class _Converter:
+    """Rewrites the nodes of one graph so that they carry handles in place of references."""
+
     def __init__(
         self, meta_graph: Any, definitions: Mapping[str, Any], served: Container[str]
     ) -> None:
@@ -69,7 +71,7 @@ class _Graph:
                     self._users[node_of(edge)].append((node, position))
         # A signature's input replaces its node, which therefore cannot be a carrier.
         self._fed = {
-            node_of(getattr(*place))
+            node_of(place.get())
             for signature in meta_graph.signature_def.values()
             for info in signature.inputs.values()
             for place in tensor_names(info)
@@ -79,9 +81,10 @@ class _Graph:
         self._reshaped: set[str] = set()  # The variables to which one may give another shape.
         for node in self._nodes:
             if node.op in _VARIABLES:
-                self._trace(node, served)
+                self._follow_variable(node, served)
 
-    def _trace(self, variable: Any, served: Container[str]) -> None:
+    def _follow_variable(self, variable: Any, served: Container[str]) -> None:
+        """Records a variable's carriers, and whether a signature updates or reshapes it."""
         carriers = self._carriers_of(variable, _PASSING_ON)
         updates = [
             user
@@ -97,6 +100,7 @@ class _Graph:
         self.dtypes |= dict.fromkeys(carriers, variable.attr["dtype"].type)
 
     def _carriers_of(self, variable: Any, passing_on: Container[str]) -> set[str]:
+        """Returns the names of the nodes that a reference reaches through `passing_on`."""
         found, waiting = {variable.name}, [variable.name]
         while waiting:
             for user, position in self._users[waiting.pop()]:
@@ -109,27 +113,33 @@ class _Graph:
         return found
 
     def _feeds_loop_value(self, node: Any) -> bool:
-        """Such a node must give a value, as no read may come between it and the loop's merge."""
+        """Returns whether a node feeds a loop's plain Merge.
+
+        Such a node must give a value, as no read may come between it and the merge.
+        """
         return node.op in ("Enter", "RefEnter", "RefNextIteration") and any(
             user.op == "Merge" for user, _ in self._users[node.name]
         )
 
     def _could_be_reference(self, edge: str) -> bool:
-        """The second output of a merge only tells which input it took."""
+        """Rules out the second output of a merge, which only tells which input it took."""
         return not (edge.endswith(":1") and self._ops.get(node_of(edge)) == "RefMerge")
 
     def _is_handle(self, edge: str) -> bool:
         return node_of(edge) in self.dtypes and self._could_be_reference(edge)
 
     def _references_of(self, node: Any) -> list[int]:
-        """Which of its inputs must be variables. A reference of fixed type is a table or queue."""
+        """Returns the positions of a node's inputs that must be variables.
+
+        A reference of a fixed type is a table or a queue, and does not count.
+        """
         if node.op == "RefMerge":
             return list(range(len(data_inputs(node))))
         arguments = self._definitions[node.op].input_arg if node.op in self._definitions else ()
         return [number for number, each in enumerate(arguments) if each.is_ref and each.type_attr]
 
     def _twin(self, node: Any) -> Any:
-        """The OpDef of what does the same to a resource variable, or None."""
+        """Returns the OpDef of the op that does the same to a resource variable, or None."""
         name = _TWINS.get(node.op, f"Resource{node.op}")
         return self._definitions.get(name) if self._references_of(node) else None
 
@@ -164,6 +174,7 @@ class _Graph:
                 node.attr.pop("_output_shapes", None)
 
     def _read_inputs(self, node: Any, skip: Container[int]) -> None:
+        """Gives `node` a read in place of each handle among its inputs, but for those in `skip`."""
         inputs, controls = data_inputs(node), control_inputs(node)
         for position, edge in enumerate(inputs):
             if position in skip or not self._is_handle(edge):
@@ -182,6 +193,7 @@ class _Graph:
         return name
 
     def _become_handle(self, node: Any) -> None:
+        """Turns a variable's node into a VarHandleOp."""
         shape = node.attr["shape"].shape
         # The oldest op cannot tell a scalar from an unknown shape.
         if node.name in self._reshaped or (node.op == "Variable" and not shape.dim):
@@ -192,7 +204,10 @@ class _Graph:
             del node.attr[name]
 
     def _become_twin(self, node: Any, twin: Any) -> None:
-        """Updates of resource variables have no output, so a second node gives the handle on."""
+        """Turns a node into its twin.
+
+        Updates of resource variables have no output, so a second node passes the handle on.
+        """
         attrs = {name: node.attr[name] for name in node.attr}
         if "T" in attrs:
             attrs["dtype"] = attrs["T"]
@@ -209,14 +224,14 @@ class _Graph:
         node.CopyFrom(made)
 
     def rewrite_outputs(self, signature: Any) -> None:
-        """An output that is a variable has the value that the whole call leaves in it."""
+        """Makes each output that is a variable give the value that the whole call leaves in it."""
         places = [place for info in signature.outputs.values() for place in tensor_names(info)]
-        outputs = [getattr(*place) for place in places]
+        outputs = [place.get() for place in places]
         for place, edge in zip(places, outputs, strict=True):
             if ":" in edge and self._is_handle(edge):  # With no colon, it names an op to run.
                 after = outputs if node_of(edge) in self._changing else ()
                 name = f"{node_of(edge)}/teletensor_output{len(self._nodes)}"
-                setattr(*place, self._read(name, edge, after) + ":0")
+                place.set(self._read(name, edge, after) + ":0")
 
     def as_resource_variable(self, serialized: bytes) -> bytes:
         """Rewrites the VariableDef from which the loader makes a variable's Python object."""

@@ -1,4 +1,4 @@
-"""Loading a SavedModel. TensorFlow's loader is shown only a copy that has passed the policy."""
+"""Loads a SavedModel. TensorFlow's loader is shown only a copy that has passed the policy."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -23,15 +23,20 @@ from teletensor_server.engine import (
 from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.engine.foreign import Intake, by_name, needed_functions
 from teletensor_server.engine.meta_graphs import public_signatures, read_meta_graph, tensor_names
+from teletensor_server.engine.nodes import node_of
 from teletensor_server.engine.resources import Resources
 
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
 
 
 class SavedModel:
-    """`folder` holds its files, or links to them. Making this runs nothing of the model's."""
+    """One model, whose files or links to them are in `folder`. Errors call it `shown`.
 
-    root: Any
+    Making this checks the graph, and writes the checked copy into `folder`. Nothing of the model's
+    runs until `load`. `size` is the bytes of its graph and weights.
+    """
+
+    root: Any  # What `tf.saved_model.load` gave.
 
     def __init__(self, engine: Engine, resources: Resources, folder: Path, shown: str) -> None:
         self._engine, self._folder, self._shown = engine, folder, shown
@@ -63,10 +68,12 @@ class SavedModel:
             wanted = {node.constant.operation for node in objects.nodes}
         else:
             wanted = _ancestors(graph, _roots_of_session(meta_graph))
-        _keep(graph.node, [node.name in wanted for node in graph.node])
+        _keep_only(graph.node, [node.name in wanted for node in graph.node])
         library = by_name(graph.library)
         kept = needed_functions(library, graph.node, objects.concrete_functions).keys()
-        _keep(graph.library.function, [f.signature.name in kept for f in graph.library.function])
+        _keep_only(
+            graph.library.function, [f.signature.name in kept for f in graph.library.function]
+        )
         graph.library.ClearField("gradient")
         graph.library.ClearField("registered_gradients")
         if meta_graph.HasField("object_graph_def"):
@@ -81,6 +88,7 @@ class SavedModel:
         self._intake.nodes(graph.node, functions)
 
     def load(self, device: str) -> None:
+        """Has TensorFlow load the model onto `device`, as `root`."""
         try:
             with tf.device(device):
                 self.root = tf.saved_model.load(str(self._folder))
@@ -91,27 +99,29 @@ class SavedModel:
             raise load_errors.of_model(error, self._folder, self._shown) from None
 
     def variables(self) -> list[Any]:
-        """Those that the model lists come first, then the rest as in the file, then any slots."""
+        """Returns the variables: those that the model lists, the rest in file order, then slots."""
         listed = getattr(self.root, "variables", ())
         parts = [*(listed if isinstance(listed, list) else ()), *private.parts_of(self.root)]
         parts += saved_optimizers.slots_of(parts)
         return list({id(each): each for each in parts if isinstance(each, tf.Variable)}.values())
 
     def __del__(self) -> None:
+        """Destroys the model's named resources, such as tables, which would outlive it."""
         if hasattr(self, "root"):
             functions = list(getattr(self.root, "signatures", {}).values())
             for part in private.parts_of(self.root):
                 if not isinstance(part, tf.Variable) and hasattr(part, "resource_handle"):
-                    self._resources.keep(id(part), part.resource_handle)
-            graphs = [self.root.graph] if hasattr(self.root, "prune") and functions else []
-            for op in (op for graph in graphs for op in graph.get_operations()):
-                if "Table" in op.type and "shared_name" in op.node_def.attr:
-                    self._resources.expect(self._engine.host, op.node_def)
+                    self._resources.track_handle(id(part), part.resource_handle)
+            if hasattr(self.root, "prune") and functions:  # It is TensorFlow 1's kind of model.
+                for op in self.root.graph.get_operations():
+                    if "Table" in op.type and "shared_name" in op.node_def.attr:
+                        self._resources.track_maker(self._engine.host, op.node_def)
             self._engine.cleanups_due += 1
         self._resources.destroy()
 
 
-def _keep(messages: Any, wanted: list[bool]) -> None:
+def _keep_only(messages: Any, wanted: list[bool]) -> None:
+    """Deletes from a repeated field the messages that are not `wanted`."""
     for index in reversed(range(len(wanted))):
         if not wanted[index]:
             del messages[index]
@@ -120,11 +130,11 @@ def _keep(messages: Any, wanted: list[bool]) -> None:
 def _tensors_of(signatures: Iterable[Any]) -> Iterator[str]:
     for signature in signatures:
         for info in (*signature.inputs.values(), *signature.outputs.values()):
-            yield from (getattr(*place) for place in tensor_names(info))
+            yield from (place.get() for place in tensor_names(info))
 
 
 def _roots_of_session(meta_graph: Any) -> Iterator[str]:
-    """What TensorFlow 1's kind of model runs. This drops the collections that name the rest."""
+    """Yields the names of what a TensorFlow 1 model runs, and drops its other collections."""
     yield from _tensors_of(meta_graph.signature_def.values())
     saver = meta_graph.saver_def
     if meta_graph.HasField("saver_def"):
@@ -145,20 +155,22 @@ def _roots_of_session(meta_graph: Any) -> Iterator[str]:
 
 
 def _ancestors(graph: Any, roots: Iterator[str]) -> set[str]:
+    """Returns the names of `roots`, and of all nodes that they need or must be placed with."""
     nodes = {node.name: node for node in graph.node}
     found: set[str] = set()
     waiting = list(roots)
     while waiting:
-        name = waiting.pop().lstrip("^").partition(":")[0]
+        name = node_of(waiting.pop())
         if name in nodes and name not in found:
             found.add(name)
             waiting += nodes[name].input
-            if "_class" in nodes[name].attr:
+            if "_class" in nodes[name].attr:  # Each is "loc:@" and a node's name.
                 waiting += (each.decode()[5:] for each in nodes[name].attr["_class"].list.s)
     return found
 
 
 def _variable_ops(serialized: bytes) -> list[str]:
+    """Returns the names of the nodes that a serialized VariableDef refers to."""
     about = variable_pb2.VariableDef.FromString(serialized)
     names = about.variable_name, about.initializer_name, about.snapshot_name
     return [*names, about.initial_value_name]

@@ -15,7 +15,7 @@ _OWNER, _SLOT = "teletensor_owner:", "teletensor_slot:"
 
 
 class _StandIn(tf.__internal__.tracking.AutoTrackable):  # type: ignore[misc]
-    """Has the methods by which a checkpoint finds an optimizer's slots."""
+    """Takes an optimizer's place, with the methods by which a checkpoint finds its slots."""
 
     def __init__(self) -> None:
         # An ordinary attribute would be tracked, and the checkpoint has no entry for it.
@@ -67,6 +67,6 @@ def replace(object_graph: Any) -> None:
 
 
 def slots_of(parts: list[Any]) -> list[Any]:
-    """The slots of the optimizers among a loaded model's parts, in the file's order."""
+    """Returns the slots of the optimizers among a loaded model's parts, in the file's order."""
     optimizers = [each for each in parts if isinstance(each, _StandIn)]
     return [slot for each in optimizers for slot in each._teletensor_slots.values()]

@@ -1,10 +1,14 @@
-"""Applies the op policy to TensorFlow's graphs, before TensorFlow sees them."""
+"""Applies the op policy to TensorFlow's graphs, before TensorFlow sees them.
+
+Ops and attrs are checked at once. A path may be computed, so each one is sent through a callback,
+which confines it to the data root as the graph runs.
+"""
 
 import itertools
 import re
 from collections.abc import Callable, Container
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,12 +45,19 @@ _RUNTIME_ATTRS = ("config", "config_proto", "executor_type")
 
 
 def refusal_in(message: str) -> Error | None:
-    """The error that a guard's callback raised, from TensorFlow's report of it."""
+    """Returns the error that one of our callbacks raised, from TensorFlow's report of it."""
     found = _REFUSAL.search(message)
     return _REFUSALS[found[1]](found[2]) if found else None
 
 
+class _PathCallback(NamedTuple):
+    token: str
+    function: Callable[[Any], Any]  # The token is good only while this lives.
+
+
 class Screen:
+    """Checks graphs against the op policy. `constant_bytes` bounds each constant in them."""
+
     def __init__(
         self,
         policy: OpPolicy,
@@ -59,55 +70,62 @@ class Screen:
         self._catalog = catalog
         self._definitions = catalog.definitions
         self._constant_bytes = constant_bytes
-        self._guards: dict[Use, tuple[str, Callable[[Any], Any]]] = {}
+        self._path_callbacks: dict[Use, _PathCallback] = {}
         self._numbers = itertools.count()
 
     def for_graph(self, size: int, folder: Path | None = None) -> "Screen":
-        """For a graph of `size` bytes, with its own files in `folder`. Keep it while that lives."""
+        """Returns a screen for one graph of `size` bytes, which may read its files in `folder`.
+
+        Keep it for as long as the graph may run, since it holds the callbacks.
+        """
         policy = self.policy if folder is None else self.policy.with_files(folder)
         return Screen(policy, self._catalog, self.kernel_guards, max(8 * size, MAX_CONSTANT_BYTES))
 
     @property
-    def has_guards(self) -> bool:
-        return bool(self._guards)
+    def has_callbacks(self) -> bool:
+        """Whether any graph that it has checked calls back to it to resolve a path."""
+        return bool(self._path_callbacks)
 
-    def function(self, function: Any, exempt: Container[str] = ()) -> None:
+    def check_function(self, function: Any, exempt: Container[str] = ()) -> None:
         """Checks a FunctionDef that is to run. `exempt` are ops that the caller has seen to."""
-        self.nodes(function.node_def, exempt, ":output:0")
+        self.check_nodes(function.node_def, exempt, in_function=True)
 
-    def nodes(self, nodes: Any, exempt: Container[str], output: str = "") -> None:
-        """Each path gets a guard. `output` is what follows a PyFunc's name to mean its result."""
+    def check_nodes(self, nodes: Any, exempt: Container[str], *, in_function: bool) -> None:
+        """Checks nodes that are to run, and puts a callback before each input that is a path."""
         for node in list(nodes):
-            is_exempt = node.op in exempt or self.kernel_guards.is_guard(node)
-            for position, use in () if is_exempt else self._check(node):
-                guard = self._before(nodes, node, position, "PyFunc")
-                node.input[position] += output
-                guard.attr["token"].s = self._guard(use).encode()
+            if node.op in exempt or self.kernel_guards.is_guard(node):
+                continue
+            for position, use in self._check_node(node):
+                callback = self._insert_before(nodes, node, position, "PyFunc")
+                if in_function:
+                    node.input[position] += ":output:0"
+                callback.attr["token"].s = self._path_token(use).encode()
                 for name in ("Tin", "Tout"):
-                    guard.attr[name].list.type.append(dtypes.string._code)
+                    callback.attr[name].list.type.append(dtypes.string._code)
 
-    def graph_def(self, graph: Any) -> None:
+    def check_graph_def(self, graph: Any) -> None:
         """Checks a GraphDef that is only to be looked at.
 
         TensorFlow computes constants to infer shapes, so a stateful op is put before each path.
         """
         for function in graph.library.function:
-            self.function(function)
+            self.check_function(function)
         for node in list(graph.node):
             if node.op in self._definitions:  # Importing names any other.
-                for position, _ in self._check(node):
-                    barrier = self._before(graph.node, node, position, "DeepCopy")
+                for position, _ in self._check_node(node):
+                    barrier = self._insert_before(graph.node, node, position, "DeepCopy")
                     barrier.attr["T"].type = dtypes.string._code
-        self.kernel_guards.inspect(graph.node)
+        self.kernel_guards.check_known(graph.node)
 
-    def _before(self, nodes: Any, node: Any, position: int, op: str) -> Any:
+    def _insert_before(self, nodes: Any, node: Any, position: int, op: str) -> Any:
+        """Sends one input of `node` through a new node, and returns that."""
         name = f"teletensor_path_{next(self._numbers)}"
         made = nodes.add(name=name, op=op, input=[node.input[position]])
         node.input[position] = name
         return made
 
-    def _check(self, node: Any) -> list[tuple[int, Use]]:
-        """Returns which inputs are paths."""
+    def _check_node(self, node: Any) -> list[tuple[int, Use]]:
+        """Checks a node's op and attrs. Returns the position and use of each path that it takes."""
         op, policy = node.op, self.policy
         policy.check(op)
         for name, attr in node.attr.items():
@@ -129,15 +147,16 @@ class Screen:
                 if not in_place and attr.s != b"local://":
                     attr.s = policy.resolve(attr.s, Use.OPTIONAL)
         uses = policy.path_inputs(op)
+        if not uses:
+            return []
         return [
             (position, uses[arg.name])
-            for position, arg in enumerate(self._definitions[op].input_arg if uses else ())
+            for position, arg in enumerate(self._definitions[op].input_arg)
             if arg.name in uses and position < len(node.input)
         ]
 
-    def _guard(self, use: Use) -> str:
-        """A path may be computed, so it is resolved as the graph runs, by a call back to here."""
-
+    def _path_token(self, use: Use) -> str:
+        """Returns the token of the callback that resolves paths for this use."""
         policy = self.policy
 
         def resolve(given: Any) -> Any:
@@ -146,6 +165,7 @@ class Screen:
                 paths[index] = policy.resolve(path, use)
             return paths
 
-        if use not in self._guards:
-            self._guards.setdefault(use, (private.register_callback(resolve), resolve))
-        return self._guards[use][0]
+        if use not in self._path_callbacks:
+            callback = _PathCallback(private.register_callback(resolve), resolve)
+            self._path_callbacks.setdefault(use, callback)  # Another thread may have come first.
+        return self._path_callbacks[use].token

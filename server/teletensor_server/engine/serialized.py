@@ -1,4 +1,4 @@
-"""Tensors that arrive as protobuf messages, which could hold a forged resource handle."""
+"""Checks tensors that arrive as protobuf messages, which could hold a forged resource handle."""
 
 import math
 from typing import Any
@@ -26,7 +26,10 @@ _MAX_DEPTH = 16
 
 
 def clean_serialized(data: bytes) -> bytes:
-    """The checked tensor is written afresh, so TensorFlow cannot read it in another way."""
+    """Checks a serialized TensorProto, and returns it serialized afresh.
+
+    TensorFlow then cannot read the bytes in another way than we did.
+    """
     try:
         proto = tensor_pb2.TensorProto.FromString(data)
         clean_tensor(proto, most_bytes=max(8 * len(data), MAX_CONSTANT_BYTES))
@@ -36,7 +39,7 @@ def clean_serialized(data: bytes) -> bytes:
 
 
 def clean_tensor(proto: Any, most_bytes: int = MAX_CONSTANT_BYTES, depth: int = 0) -> None:
-    """Raises unless the TensorProto holds only data."""
+    """Raises unless a TensorProto holds only data, of at most `most_bytes` once expanded."""
     if proto.dtype % 100 == dtypes.resource._code:  # From 101 on, the codes are of references.
         raise PermissionDeniedError("a resource handle can only come from the op that makes it")
     if depth > _MAX_DEPTH:
@@ -52,17 +55,19 @@ def clean_tensor(proto: Any, most_bytes: int = MAX_CONSTANT_BYTES, depth: int = 
             _unpack_variants(proto)
         for variant in proto.variant_val:
             if variant.type_name not in _CONTAINERS:
-                hint = ": make the dataset under that worker's tf.device"
-                raise PermissionDeniedError(
-                    f"a variant of type {printable(variant.type_name)} cannot be sent to a worker"
-                    + hint * ("Dataset" in variant.type_name)
-                )
+                why = f"a variant of type {printable(variant.type_name)} cannot be sent to a worker"
+                if "Dataset" in variant.type_name:
+                    why += ": make the dataset under that worker's tf.device"
+                raise PermissionDeniedError(why)
             for tensor in variant.tensors:
                 clean_tensor(tensor, most_bytes, depth + 1)
 
 
 def _unpack_variants(proto: Any) -> None:
-    """The packed form is each element's size as a varint, and then each element."""
+    """Moves packed variants from `tensor_content` to `variant_val`, where they can be checked.
+
+    The packed form is each element's size as a varint, and then each element.
+    """
     content, position, sizes = proto.tensor_content, 0, []
     for _ in range(math.prod(dim.size for dim in proto.tensor_shape.dim)):
         size = 0

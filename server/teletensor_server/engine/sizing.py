@@ -1,4 +1,4 @@
-"""How large an op's results will be, before it runs."""
+"""Works out how large an op's results will be before it runs, so that memory can be reserved."""
 
 import math
 import re
@@ -30,13 +30,16 @@ _PRODUCTS = re.compile("Einsum|Conv.*|Depthwise.*|GatherNd|.*Solve")
 _SQUARING = re.compile("(Matrix)?Diag(V.)?|Qr|Svd|Extract.*Patches")
 _MAX_CACHED = 256
 _MAX_CONSTANT = 128  # Elements of an integer input that inference is told.
-_ENDLESS = 1 << 62
+_OVERFLOWED = 1 << 62
 
 _Values = Sequence[EagerTensor]
 
 
 class Sizer:
-    """`guess` is quick, and errs on the large side. `infer` takes about a millisecond."""
+    """Estimates the bytes of one op's results from its inputs.
+
+    `guess` is quick, and errs on the large side. `infer` takes about a millisecond.
+    """
 
     def __init__(
         self,
@@ -51,8 +54,8 @@ class Sizer:
         self._attrs = attrs
         self._node = pb.Node(op=op, attrs=[each for each in signature.attrs if not each.funcs])
         self._inferred: dict[Any, int] = {}
-        self._itemsizes = [dtypes.from_code(code).itemsize for code in output_types]
-        self.itemsize = max(self._itemsizes, default=0) * (op not in ALIASES | VIEWS)
+        itemsizes = [dtypes.from_code(code).itemsize for code in output_types]
+        self.itemsize = 0 if op in ALIASES | VIEWS else max(itemsizes, default=0)
         self._names = [arg.name for arg in definition.input_arg]
         # Whether the results have at most as many elements as the inputs' counts multiplied.
         self.bounded = True
@@ -79,26 +82,29 @@ class Sizer:
             self._elements, self.bounded = self._by_value, False
 
     def guess(self, values: _Values) -> int:
+        """Returns a generous estimate, or 0 if the inputs are malformed."""
+        if not self.itemsize:
+            return 0
         try:
-            return self.itemsize and self._elements(values) * self.itemsize
+            return self._elements(values) * self.itemsize
         except (ValueError, IndexError, TypeError, ArithmeticError):  # The kernel will say why.
             return 0
 
     def infer(self, values: _Values) -> int:
-        """What TensorFlow can tell of the size, which may be nothing."""
+        """Returns the size that TensorFlow's shape inference gives, or 0 if it cannot tell."""
         if self._op == "ResourceGather":  # A handle tells inference nothing.
             return self.guess(values)
         if self._op == "Where":  # Counting is quick, and takes no memory.
             count = int(np.count_nonzero(private.view(values[0])))
             return count * len(private.shape_of(values[0])) * self.itemsize
-        key = tuple(map(_known, values))
+        key = tuple(map(_input_key, values))
         if key not in self._inferred:
             if len(self._inferred) >= _MAX_CACHED:
                 self._inferred.clear()
-            self._inferred[key] = self._ask(values, key)
+            self._inferred[key] = self._ask_tensorflow(values, key)
         return self._inferred.get(key, 0)
 
-    def _ask(self, values: _Values, key: Any) -> int:
+    def _ask_tensorflow(self, values: _Values, key: Any) -> int:
         inputs = [
             graphs.placeholder_node(dtype, shape)
             if data is None
@@ -109,11 +115,12 @@ class Sizer:
             graph = graphs.one_op(inputs, self._op, self._node.attrs)
             outputs = infer_shapes(self._engine, graph).nodes[0].outputs
         except Exception as error:
-            return _ENDLESS if "overflow" in str(error) else 0
+            return _OVERFLOWED if "overflow" in str(error) else 0
         return sum(map(declared_bytes, outputs))
 
     @staticmethod
     def _total(values: _Values) -> int:
+        """Counts the elements of all the inputs."""
         # Reducing an empty axis leaves as many elements as the other axes have.
         return sum(
             private.count_of(value) or math.prod(n or 1 for n in private.shape_of(value))
@@ -150,6 +157,7 @@ class Sizer:
         return max(int((limit - start) / delta), 0) + 1
 
     def _by_value(self, values: _Values) -> int:
+        """Bounds the elements of a result whose shape, or a factor of it, is an input's value."""
         largest = factor = 1
         for name, value in zip(self._names, values, strict=True):
             count = private.count_of(value)
@@ -170,7 +178,8 @@ def _broadcast_count(shapes: list[tuple[int, ...]]) -> int:
     return count
 
 
-def _known(value: EagerTensor) -> tuple[dtypes.DType, tuple[int, ...], bytes | None]:
+def _input_key(value: EagerTensor) -> tuple[dtypes.DType, tuple[int, ...], bytes | None]:
+    """Returns what inference is told of an input: its dtype, its shape and, if small, its bytes."""
     dtype, shape = describe(value)
     told = dtype in (dtypes.int32, dtypes.int64) and math.prod(shape) <= _MAX_CONSTANT
     told |= shape == () and dtype in (dtypes.float32, dtypes.float64)
@@ -178,7 +187,7 @@ def _known(value: EagerTensor) -> tuple[dtypes.DType, tuple[int, ...], bytes | N
 
 
 def declared_bytes(output: pb.TensorType) -> int:
-    """0 if a dimension is unknown."""
+    """Returns the bytes of a value of this type, or 0 if a dimension is unknown."""
     shape = decode_shape(output.shape)
     if shape is None or not dtypes.is_known(output.dtype):
         return 0
@@ -186,7 +195,7 @@ def declared_bytes(output: pb.TensorType) -> int:
 
 
 def function_bytes(graph: pb.Graph) -> int:
-    """What a call needs at once: all its results, or the largest value in any branch."""
+    """Returns what a call needs at once: all its results, or the largest value in any branch."""
     sizes = [
         0
         if node.op in ("Placeholder", "ReadVariableOp", *ALIASES, *VIEWS)

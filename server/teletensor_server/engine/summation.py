@@ -1,9 +1,9 @@
-"""Long sums and means, with an error of a few roundings along any axes.
+"""Computes long sums and means with an error of a few roundings, along any axes.
 
-TensorFlow adds most terms one after another, so the error grows with their number, and a
-`float32` total stops growing at 2**24 times a term. Here a long axis is first folded: short runs of
-its terms are summed, at TensorFlow's speed and into a small temporary. Single precision is then
-finished in double, and double is folded again and again, which makes a tree like NumPy's.
+TensorFlow adds most terms one after another, so the error grows with their number, and a `float32`
+total stops growing at 2**24 times a term. Here a long axis is first folded: short runs of its terms
+are summed, at TensorFlow's speed and into a small temporary. Single precision is then finished in
+double, and double is folded again and again, which makes a tree like NumPy's.
 
 The steps follow from the dtype, the shape and the axes alone. They are written once, against
 `Steps`, so that an eager op and a node of a function give the same bits.
@@ -13,6 +13,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -37,13 +38,18 @@ Value = Any  # An eager tensor, or a value's number in a graph.
 
 
 class Steps(Protocol):
+    """Runs ops at once, or adds them to a graph."""
+
     def op(self, name: str, inputs: Sequence[Value], result: DType, **attrs: Any) -> Value: ...
 
     def constant(self, value: Any, dtype: DType) -> Value: ...
 
 
 class LongSum(NamedTuple):
-    """Neighbouring axes that are both summed, or both kept, are merged into one."""
+    """The plan for one sum.
+
+    In `dims`, neighbouring axes that are both summed, or both kept, are merged into one.
+    """
 
     dims: tuple[int, ...]
     summed: tuple[int, ...]
@@ -52,17 +58,22 @@ class LongSum(NamedTuple):
 
 
 def is_sum(op: str, dtype: int) -> bool:
+    """Returns whether this module handles the op: a Sum or a Mean in single or double precision."""
     return op in ("Sum", "Mean") and any(each._code == dtype for each in (*_DOUBLE, *_SINGLE))
 
 
 @lru_cache(maxsize=4096)
 def long_sum(shape: tuple[int, ...], given: tuple[int, ...]) -> LongSum | None:
-    """None if TensorFlow's kernel will do, or has an error to give."""
+    """Plans a sum along the axes `given`.
+
+    It returns None if TensorFlow's kernel will do, or has an error to give.
+    """
     if 0 in shape or not all(-len(shape) <= axis < len(shape) for axis in given):
         return None
     axes = {axis % len(shape) for axis in given}
     real = [(axis in axes, size) for axis, size in enumerate(shape) if size > 1]
-    runs = [(key, [size for _, size in run]) for key, run in itertools.groupby(real, _first)]
+    groups = itertools.groupby(real, itemgetter(0))
+    runs = [(is_summed, [size for _, size in run]) for is_summed, run in groups]
     dims = tuple(math.prod(sizes) for _, sizes in runs)
     summed = tuple(axis for axis, (is_summed, _) in enumerate(runs) if is_summed)
     if len(summed) > 1:
@@ -75,17 +86,14 @@ def long_sum(shape: tuple[int, ...], given: tuple[int, ...]) -> LongSum | None:
     return LongSum(dims, summed, result, tuple(n for i, n in enumerate(shape) if i not in axes))
 
 
-def _first(pair: tuple[bool, int]) -> bool:
-    return pair[0]
-
-
-class _Adder:
-    """The steps of one `Sum` or `Mean`."""
+class _SumWriter:
+    """Spells out one `Sum` or `Mean` as steps."""
 
     def __init__(self, steps: Steps, op: str, dtype: DType, keep_dims: bool) -> None:
         self._steps, self._op, self._dtype, self._keep_dims = steps, op, dtype, keep_dims
 
-    def known(self, x: Value, plan: LongSum) -> Value:
+    def with_plan(self, x: Value, plan: LongSum) -> Value:
+        """Sums `x`, whose shape is known."""
         dims, dtype = list(plan.dims), self._dtype
         terms = math.prod(dims[axis] for axis in plan.summed)
         if dtype in _DOUBLE:
@@ -101,8 +109,8 @@ class _Adder:
         x = self._cast(x, dtype, self._dtype)
         return self._reshape(x, plan.result if self._keep_dims else plan.kept, self._dtype)
 
-    def unknown(self, x: Value, axes: Value, index: DType) -> Value:
-        """For a function that does not know its sizes. It takes full-size temporaries."""
+    def without_plan(self, x: Value, axes: Value, index: DType) -> Value:
+        """Sums `x` in a function that does not know its sizes. It takes full-size temporaries."""
         op, dtype = self._steps.op, self._dtype
 
         def reduce(terms: Value, of: DType) -> Value:
@@ -123,15 +131,16 @@ class _Adder:
         axis, dtype = max(summed, key=dims.__getitem__), self._dtype
         before, length, after = math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :])
         folds = _ROW_FOLDS if after == 1 else _COLUMN_FOLDS
-        fold = (
-            length if length <= folds[0] else next((n for n in folds if not length % n), folds[0])
-        )
+        if length <= folds[0]:
+            fold = length
+        else:  # Best is one that leaves nothing over.
+            fold = next((n for n in folds if not length % n), folds[0])
         count, left_over = divmod(length, fold)
         dims[axis] = count + left_over
         if left_over:
             # With nothing before the axis, these slices copy almost nothing.
             x = self._reshape(x, [length * after] if before == 1 else [before, -1], dtype)
-            cut, rank = count * fold * after, 1 + (before > 1)
+            cut, rank = count * fold * after, 2 if before > 1 else 1
             x, rest = self._slice(x, rank, 0, cut), self._slice(x, rank, cut, left_over * after)
         split = [before * count, fold] if after == 1 else [before, fold, count * after]
         x = self._sum(self._reshape(x, split, dtype), [1], dtype)
@@ -186,20 +195,24 @@ def _eager_constant(value: Any, dtype: DType) -> EagerTensor:
 
 
 def plan_for(inputs: Sequence[EagerTensor]) -> LongSum | None:
-    """For the inputs of an op that `is_sum`."""
+    """Returns `long_sum`'s plan for the inputs of an op that `is_sum`."""
     x, axes = inputs
     if private.count_of(x) <= _SHORT_SCATTERED or len(private.shape_of(axes)) > 1:
         return None
     return long_sum(private.shape_of(x), tuple(private.view(axes).ravel().tolist()))
 
 
-def accurately(execute: Execute, dtype: DType, keep_dims: bool) -> Execute:
-    """Stands in for `Runtime.execute`, for an op that `is_sum`."""
+def accurate_execute(execute: Execute, dtype: DType, keep_dims: bool) -> Execute:
+    """Returns a stand-in for `Runtime.execute`, for an op that `is_sum`."""
 
     def run(device: str, op: str, inputs: Sequence[Any], attrs: Any, count: int) -> list[Any]:
         if (plan := plan_for(inputs)) is None:
             return execute(device, op, inputs, attrs, count)
-        return [_Adder(_EagerSteps(execute, device), op, dtype, keep_dims).known(inputs[0], plan)]
+        return [
+            _SumWriter(_EagerSteps(execute, device), op, dtype, keep_dims).with_plan(
+                inputs[0], plan
+            )
+        ]
 
     return run
 
@@ -220,17 +233,17 @@ class _GraphSteps:
 
 def add_to_graph(graph: graphs.Rewriter, node: pb.Node, x: int, plan: LongSum) -> int:
     """Adds the steps that stand for `node`, which sums the value `x`."""
-    return int(_adder_for(graph, node).known(x, plan))
+    return int(_writer_for(graph, node).with_plan(x, plan))
 
 
-def _adder_for(graph: graphs.Rewriter, node: pb.Node) -> _Adder:
+def _writer_for(graph: graphs.Rewriter, node: pb.Node) -> _SumWriter:
     keep_dims = any(attr.name == "keep_dims" and any(attr.bools) for attr in node.attrs)
     dtype = dtypes.from_code(node.outputs[0].dtype)
-    return _Adder(_GraphSteps(graph, node.site), node.op, dtype, keep_dims)
+    return _SumWriter(_GraphSteps(graph, node.site), node.op, dtype, keep_dims)
 
 
 def with_accurate_sums(original: pb.Graph) -> pb.Graph:
-    """A traced function, with those of its sums that may be long spelt out."""
+    """Returns a traced function with those of its sums that may be long spelt out."""
     graph = graphs.Rewriter()
 
     def replace(node: pb.Node, inputs: list[int]) -> list[int] | None:
@@ -247,7 +260,7 @@ def with_accurate_sums(original: pb.Graph) -> pb.Graph:
             if None not in shape:
                 return [add_to_graph(graph, node, x, plan)]
         index = dtypes.from_code(graph.types[axes].dtype)
-        return [_adder_for(graph, node).unknown(x, axes, index)]
+        return [_writer_for(graph, node).without_plan(x, axes, index)]
 
     return graph.rewrite(original, replace) if any(map(_is_sum_node, original.nodes)) else original
 

@@ -1,4 +1,4 @@
-"""A graph in our own form, as a function to call: a client's traced one, or a lone op."""
+"""Makes one of our graphs into a function to call: a client's traced one, or a lone op."""
 
 import re
 
@@ -7,7 +7,7 @@ from teletensor_server.engine import private
 from teletensor_server.engine.calls import Call
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.folding import with_folded_transposes
-from teletensor_server.engine.functions import Library
+from teletensor_server.engine.functions import Library, Origin
 from teletensor_server.engine.read_order import read_before_writing
 from teletensor_server.engine.resources import Resources, named_makers
 from teletensor_server.engine.summation import with_accurate_sums
@@ -15,28 +15,31 @@ from teletensor_server.engine.summation import with_accurate_sums
 _NODE = re.compile(r"\{\{node \S*?(n\d+)\S*\}\}")
 
 
-def _improved(graph: pb.Graph) -> pb.Graph:
+def _rewritten(graph: pb.Graph) -> pb.Graph:
     return with_folded_transposes(with_accurate_sums(graph))
 
 
 class Traced:
-    """`lone_op` says that `graph` only wraps one op, so the operator's passes do not see it."""
+    """A graph that has been rewritten, converted and checked, and that `call` runs.
+
+    `lone_op` says that `graph` only wraps one op, so the operator's passes do not see it.
+    """
 
     def __init__(
         self, engine: Engine, resources: Resources, graph: pb.Graph, *, lone_op: bool
     ) -> None:
-        library = Library(engine, resources.name_in_function, _improved)
+        library = Library(engine, resources.name_in_function, _rewritten)
         name = library.define(graph)
         functions = {function.signature.name: function for function in library.functions}
         for key, function in functions.items():
             read_before_writing(function, library.edge_shapes)
             if not (lone_op and key == name):
                 engine.passes.run(function)
-            engine.screen.function(function)
-        engine.screen.kernel_guards.functions(functions, library.edge_shapes)
+            engine.screen.check_function(function)
+        engine.screen.kernel_guards.guard_functions(functions, library.edge_shapes)
         nodes = (node for function in library.functions for node in function.node_def)
         self.makers = named_makers(engine, nodes)  # Of resources that outlive the call.
-        self.ops = {op for op, _ in library.origins.values()}
+        self.ops = {origin.op for origin in library.origins.values()}
         self._origins = library.origins
         self.call = Call(
             engine,
@@ -47,8 +50,10 @@ class Traced:
             shapes=library.edge_shapes,
         )
 
-    def origin_of(self, error: Exception) -> tuple[str, pb.Site] | None:
-        """The op inside it that raised `error`, and where that was traced."""
+    def origin_of(self, error: Exception) -> Origin | None:
+        """Returns the op inside it that raised `error`, and where that was traced."""
         status = private.status_of(error)
-        origins = (self._origins.get(name) for name in _NODE.findall(status[1] if status else ""))
-        return next((each for each in origins if each and each[1].file), None)
+        if status is None:
+            return None
+        origins = map(self._origins.get, _NODE.findall(status.message))
+        return next((each for each in origins if each and each.site.file), None)

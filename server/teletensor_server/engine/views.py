@@ -82,8 +82,9 @@ class Backing(NamedTuple):
 
 
 def backing_of_results(functions: Mapping[str, Any], name: str) -> list[Backing]:
+    """Returns, for each result of the function `name`, whose buffer it may be in."""
     function = functions[name]
-    known, count = _trace(functions, function), len(function.signature.input_arg)
+    known, count = _buffer_bits(functions, function), len(function.signature.input_arg)
     found = []
     for output in function.signature.output_arg:
         bits = known[node_of(function.ret.get(output.name, ""))]
@@ -101,7 +102,7 @@ def copy_before_storing(functions: Mapping[str, Any], function: Any) -> bool:
         stores = [node for node in stores if node.op in STORES]  # A loop's lists are spared a copy.
     if not stores:
         return False
-    known, builder, changed = _trace(functions, function), Builder("teletensor_copy"), False
+    known, builder, changed = _buffer_bits(functions, function), Builder("teletensor_copy"), False
     nodes = {node.name: node for node in function.node_def}
     for node in stores:
         for position, edge, code in _kept_inputs(node):
@@ -117,7 +118,7 @@ def copy_before_storing(functions: Mapping[str, Any], function: Any) -> bool:
 
 
 def _kept_inputs(node: Any) -> list[tuple[int, str, int]]:
-    """The position, edge and dtype of each input whose buffer the node keeps."""
+    """Returns the position, edge and dtype of each input whose buffer the node keeps."""
     first, name = STORES.get(node.op) or _WRAPS[node.op]
     inputs, attr = list(enumerate(data_inputs(node)))[first:], node.attr[name]
     pairs = zip(inputs, attr.list.type or [attr.type], strict=False)
@@ -125,7 +126,7 @@ def _kept_inputs(node: Any) -> list[tuple[int, str, int]]:
 
 
 def _variant_may_outlive(functions: Mapping[str, Any]) -> bool:
-    """Whether a call of the outermost function gives a variant, or stores one."""
+    """Returns whether a call of the outermost function gives a variant, or stores one."""
     nodes = [node for function in functions.values() for node in function.node_def]
     outermost = functions.keys() - called_by(functions, nodes)
     types = [arg.type for name in outermost for arg in functions[name].signature.output_arg]
@@ -134,14 +135,14 @@ def _variant_may_outlive(functions: Mapping[str, Any]) -> bool:
 
 
 def detached(engine: Engine, result: EagerTensor, backing: Backing) -> EagerTensor:
-    """A function's result, copied if it may be in a buffer for which nothing could be charged."""
+    """Returns a function's result, copied if it may be in a buffer that nothing is charged for."""
     # An empty slice keeps its source too, and has no elements by which that could be seen.
     unseen = backing.sliced and not private.count_of(result)
     return copy(engine, result) if backing.loose or unseen else result
 
 
 def copy(engine: Engine, tensor: EagerTensor) -> EagerTensor:
-    """The same elements in a buffer of their own. A resource or a variant is left as it is."""
+    """Copies a tensor into a buffer of its own. A resource or a variant is returned as it is."""
     code = private.dtype_code(tensor)
     if _has_copying_kernel(code):
         return engine.runtime.execute(tensor.device, "DeepCopy", [tensor], ("T", code), 1)[0]
@@ -159,8 +160,8 @@ def _has_copying_kernel(code: int) -> bool:
     return dtype._kind not in ("opaque", "quantized")
 
 
-def _trace(functions: Mapping[str, Any], function: Any) -> dict[str, int]:
-    """The bits of each argument and each node, by name."""
+def _buffer_bits(functions: Mapping[str, Any], function: Any) -> dict[str, int]:
+    """Returns the bits of each argument and each node, by name. They spread to every reader."""
     nodes = {node.name: node for node in function.node_def}
     known: dict[str, int] = defaultdict(int)
     for number, argument in enumerate(function.signature.input_arg):
@@ -171,13 +172,13 @@ def _trace(functions: Mapping[str, Any], function: Any) -> dict[str, int]:
             continue
         inputs = data_inputs(node)
         if node.op in ALIASES | VIEWS:
-            inputs = [_source(node)]
+            inputs = [_source_edge(node)]
         for edge in inputs:
             readers[node_of(edge)].append(node.name)
         if node.op in VIEWS and _is_argument(nodes, inputs[0], ALIASES | VIEWS):
             known[node.name] = _SLICED  # The caller holds it, so no kernel writes over it.
-        elif _slices(node) or any(
-            _slices(inner)
+        elif _may_slice(node) or any(
+            _may_slice(inner)
             for name in called_by(functions, [node])
             for inner in functions[name].node_def
         ):
@@ -192,19 +193,24 @@ def _trace(functions: Mapping[str, Any], function: Any) -> dict[str, int]:
     return known
 
 
-def _slices(node: Any) -> bool:
+def _may_slice(node: Any) -> bool:
     return node.op in VIEWS or bool(GIVES_ELEMENTS.fullmatch(node.op))
 
 
-def _source(node: Any) -> str:
-    return str(node.input[int(node.op == "Split")])
+def source_position(op: str) -> int:
+    """Returns which input of a view or an alias has the memory that its results share."""
+    return 1 if op == "Split" else 0
+
+
+def _source_edge(node: Any) -> str:
+    return str(node.input[source_position(node.op)])
 
 
 def _is_argument(nodes: Mapping[str, Any], edge: str, through: set[str]) -> bool:
-    """Whether `edge` is an argument, or comes from one by way of the ops in `through` alone."""
+    """Returns whether `edge` is an argument, or comes from one by the ops in `through` alone."""
     for _ in range(len(nodes) + 1):  # A bad graph may have a cycle.
         node = nodes.get(node_of(edge))
         if node is None or node.op not in through:
             return node is None
-        edge = _source(node)
+        edge = _source_edge(node)
     return False

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
-MAX_NEW = 128
+MAX_NEW = 128  # New programs that make the cache full.
 _MAX_PROGRAMS = 1024  # With those that came back after a release.
 SHARE = 16  # New programs that a context may add to a cache that is full.
 _REMEMBERED = 4 * _MAX_PROGRAMS
@@ -26,6 +26,8 @@ _SPACING = 10
 
 @dataclass(eq=False)
 class Program:
+    """One compiled program: a function, on one device, for one set of shapes."""
+
     owner: Hashable  # The context that had it compiled.
     callers: WeakSet[object] = field(default_factory=WeakSet)
     first_seconds: float | None = None
@@ -33,7 +35,10 @@ class Program:
 
 
 class XlaCache:
-    """Each compiled call goes between `enter` and `leave`. `release` deletes XLA's own cache."""
+    """Counts XLA's programs, and decides when to drop them all.
+
+    Each compiled call goes between `enter` and `leave`. `release` deletes XLA's own cache.
+    """
 
     def __init__(self, release: Callable[[], None]) -> None:
         self._release = release
@@ -50,7 +55,10 @@ class XlaCache:
         self._may_release = "tf_xla_cpu_global_jit" not in os.environ.get("TF_XLA_FLAGS", "")
 
     def enter(self, owner: Hashable, caller: object, key: Hashable) -> Program | None:
-        """The program that `key` stands for. If it is None, run without XLA and do not `leave`."""
+        """Starts a compiled call, and returns the program that `key` stands for.
+
+        If it returns None there is no room: run without XLA, and do not call `leave`.
+        """
         with self._lock:
             program = self._programs.get(key) or self._admit(owner, key)
             if program is not None:
@@ -60,7 +68,7 @@ class XlaCache:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Around work that may use XLA in ways that are not counted."""
+        """Puts off any release, around work that may use XLA in ways that are not counted."""
         with self._lock:
             self._running += 1
         try:
@@ -71,6 +79,7 @@ class XlaCache:
                 self._release_if_due()
 
     def leave(self, program: Program, seconds: float) -> None:
+        """Ends a compiled call that took `seconds`."""
         with self._lock:
             self._running -= 1
             if program.first_seconds is None:
@@ -84,18 +93,20 @@ class XlaCache:
         return self._may_release and (self._new >= MAX_NEW or len(self._programs) >= _MAX_PROGRAMS)
 
     def _admit(self, owner: Hashable, key: Hashable) -> Program | None:
+        """Adds a program, unless the cache is full and `owner` has had its share."""
         if self._full:
             self._due = time.monotonic() - self._released_at >= _SPACING * self._cost_to_others()
             self._release_if_due()
         if self._full and self._added[owner] >= SHARE:
             return None
         self._added[owner] += 1
-        self._new += hash(key) not in self._released
+        if hash(key) not in self._released:
+            self._new += 1
         program = self._programs[key] = Program(owner)
         return program
 
     def _cost_to_others(self) -> float:
-        """Seconds to compile again what is in use, apart from that of whoever added the most."""
+        """Returns the seconds to compile again what is in use, less that of whoever added most."""
         ((busiest, _),) = self._added.most_common(1)
         programs = self._programs.values()
         return sum(p.compile_seconds for p in programs if p.owner != busiest and p.callers)

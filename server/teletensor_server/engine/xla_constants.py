@@ -15,13 +15,17 @@ _IGNORE_VALUES = {"Shape", "ShapeN", "Size", "Rank"}
 
 
 def constant_arguments(engine: Engine, functions: Mapping[str, Any], name: str) -> set[int]:
-    """Their positions. It may name too many, which only makes programs seem more than they are."""
+    """Returns the positions of the arguments whose values XLA compiles into the function `name`.
+
+    It may name too many, which only makes the cache count more programs than there are.
+    """
     return _search(engine, functions, name, {})
 
 
 def _search(
     engine: Engine, functions: Mapping[str, Any], name: str, found: dict[str, set[int]]
 ) -> set[int]:
+    """Follows each input that decides a shape back to the arguments. `found` is a memo."""
     if name in found:
         return found[name]
     function, waiting = functions[name], []

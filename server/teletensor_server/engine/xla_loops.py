@@ -50,39 +50,48 @@ _FIRST_CHECK = 1 << 30  # Later checks get lower numbers, so that the first to f
 
 
 class Stoppable(NamedTuple):
+    """A function and its callees, as `make_stoppable` rewrote them."""
+
     functions: dict[str, Any]
     root: str  # The one to call. It also takes the flags and 0, and gives its probe.
     failures: dict[int, str]  # For each check's number, what TensorFlow's own kernel would say.
 
 
 def _is_check(node: Any) -> bool:
+    """Returns whether a node is one by which a client checks values."""
     message: bytes = node.attr["message"].s if node.op == "CheckNumerics" else b""
     return message.startswith(CHECK_PREFIX.encode())
 
 
 def has_compiled_check(functions: Mapping[str, Any]) -> bool:
+    """Returns whether XLA would be given one of a client's checks."""
     compiled = (functions[name] for name in compiled_functions(functions))
     return any(_is_check(node) for function in compiled for node in function.node_def)
 
 
 def has_compiled_loop(functions: Mapping[str, Any]) -> bool:
+    """Returns whether XLA would be given a loop."""
     nodes = (node for name in compiled_functions(functions) for node in functions[name].node_def)
     return any(node.op in LOOPS or node.op == "LoopCond" for node in nodes)
 
 
 def can_be_stopped(functions: Mapping[str, Any]) -> bool:
-    """Arguments cannot simply be passed into the frames and branches of low-level control flow."""
+    """Returns whether `make_stoppable` can rewrite the functions.
+
+    Arguments cannot simply be passed into the frames and branches of low-level control flow.
+    """
     return not any(node.op == "Switch" for each in functions.values() for node in each.node_def)
 
 
 def make_stoppable(functions: Mapping[str, Any], name: str) -> Stoppable:
+    """Returns the function `name` and its callees, rewritten to take the flags and give a probe."""
     rewriter = _Rewriter(functions)
-    root = rewriter.compiled(name) if is_marked(functions[name]) else rewriter.passing(name)
+    root = rewriter.compiled(name) if is_marked(functions[name]) else rewriter.with_flags(name)
     return Stoppable(reachable(rewriter.functions, root), root, rewriter.failures)
 
 
 class _Rewriter:
-    """Its public methods add a version of a function to `functions`, and give the new name."""
+    """Rewrites functions. Each public method adds a version to `functions`, and gives its name."""
 
     def __init__(self, functions: Mapping[str, Any]) -> None:
         self.functions = dict(functions)
@@ -90,16 +99,21 @@ class _Rewriter:
         # Putting variables back costs a copy of each, which a check alone is not worth.
         self._restores = has_compiled_loop(functions)
         self._builder = Builder("teletensor_stop")
-        self._loops: dict[tuple[str, bool], bool] = {}
+        self._has_probe: dict[tuple[str, bool], bool] = {}
 
-    def passing(self, name: str, *, in_xla: bool = False, role: str = "call") -> str:
-        """Passes the flags on to its loops. Its `role` may also be a loop's "cond" or "body"."""
+    def with_flags(self, name: str, *, in_xla: bool = False, role: str = "call") -> str:
+        """Adds a version that passes the flags on to its loops and checks.
+
+        Its `role` is "call", or a loop's "cond" or "body".
+        """
         new_name = f"{name}_{role}_{'xla' if in_xla else 'plain'}"
-        function = self._start(new_name, name)
+        function = self._new_version(new_name, name)
         if function is not None:
             function.attr.pop(MUST_COMPILE, None)
             probes = [
-                self._check(function, node) if _is_check(node) else self._pass_flags(node, in_xla)
+                self._check_probe(function, node)
+                if _is_check(node)
+                else self._pass_flags(node, in_xla)
                 for node in list(function.node_def)
                 if self._needs_probe(node, in_xla)
             ]
@@ -111,23 +125,23 @@ class _Rewriter:
                 _add_result(function, probe)
             elif in_xla:
                 output = function.signature.output_arg[0].name
-                inputs = [function.ret[output], self._goes_on(function, _PROBE)]
+                inputs = [function.ret[output], self._may_continue(function, _PROBE)]
                 both = self._builder.add(function, "LogicalAnd", inputs)
                 function.ret[output] = f"{both.name}:z:0"
         return new_name
 
     def compiled(self, name: str) -> str:
-        """What XLA is given. If it was stopped, it leaves each variable as it found it."""
-        function = self._start(f"{name}_compiled", name, empty=True)
+        """Adds the version that XLA is given. If it is stopped, it puts its variables back."""
+        function = self._new_version(f"{name}_compiled", name, empty=True)
         if function is not None:
             function.attr[MUST_COMPILE].b = True
             arguments, add = function.signature.input_arg, self._builder.add
-            changed = self._written(name) if self._restores else {}
+            changed = self._written_variables(name) if self._restores else {}
             written = [(arguments[position].name, dtype) for position, dtype in changed.items()]
             before = [add(function, "ReadVariableOp", [v], dtype=dtype) for v, dtype in written]
-            call, probe = self._call(function, self.passing(name, in_xla=True), before)
+            call, probe = self._call(function, self.with_flags(name, in_xla=True), before)
             _add_result(function, probe := self._read_flag(function, probe))
-            finished = self._goes_on(function, probe)
+            finished = self._may_continue(function, probe)
             for (variable, dtype), old in zip(written, before, strict=True):
                 new = add(function, "ReadVariableOp", [variable, f"^{call.name}"], dtype=dtype)
                 choices = [finished, f"{new.name}:value:0", f"{old.name}:value:0"]
@@ -138,12 +152,12 @@ class _Rewriter:
         return f"{name}_compiled"
 
     def checked(self, name: str) -> str:
-        """Calls the compiled function from outside XLA, and fails if that was stopped."""
-        function = self._start(f"{name}_checked", name, empty=True)
+        """Adds a version that calls the compiled one from outside XLA, and fails on a stop."""
+        function = self._new_version(f"{name}_checked", name, empty=True)
         if function is not None:
             call, probe = self._call(function, self.compiled(name), [])
             call.attr[MUST_COMPILE].b = True
-            inputs = [self._goes_on(function, probe), probe]
+            inputs = [self._may_continue(function, probe), probe]
             check = self._builder.add(function, "Assert", inputs, T=[tf.int32])
             _must_run(function, check)
             for output in function.signature.output_arg:
@@ -153,8 +167,8 @@ class _Rewriter:
             _add_result(function, probe)
         return f"{name}_checked"
 
-    def _start(self, new_name: str, name: str, *, empty: bool = False) -> Any:
-        """A copy that takes the two arguments, or None if it has been made already."""
+    def _new_version(self, new_name: str, name: str, *, empty: bool = False) -> Any:
+        """Adds a copy that also takes the flags and the probe. Returns None if there is one."""
         if new_name in self.functions:
             return None
         function = self.functions[new_name] = function_pb2.FunctionDef()
@@ -188,17 +202,19 @@ class _Rewriter:
         return is_call(self.functions, node) and any(map(is_marked, marks))
 
     def _needs_probe(self, node: Any, in_xla: bool) -> bool:
-        """Whether it is a compiled loop or check, or leads to one."""
+        """Returns whether a node is a compiled loop or check, or leads to one."""
         if node.op not in CONTROL and node.op not in self.functions:
             return in_xla and _is_check(node)
         if in_xla and node.op in LOOPS:
             return True
         in_xla = in_xla or self._enters_xla(node)
         for name in callees_of(self.functions, node):
-            if (name, in_xla) not in self._loops:
+            if (name, in_xla) not in self._has_probe:
                 nodes = self.functions[name].node_def
-                self._loops[name, in_xla] = any(self._needs_probe(each, in_xla) for each in nodes)
-            if self._loops[name, in_xla]:
+                self._has_probe[name, in_xla] = any(
+                    self._needs_probe(each, in_xla) for each in nodes
+                )
+            if self._has_probe[name, in_xla]:
                 return True
         return False
 
@@ -207,9 +223,9 @@ class _Rewriter:
         enters_xla = not in_xla and self._enters_xla(node)
 
         def version(name: str, role: str = "call") -> str:
-            return (
-                self.checked(name) if enters_xla else self.passing(name, in_xla=in_xla, role=role)
-            )
+            if enters_xla:
+                return self.checked(name)
+            return self.with_flags(name, in_xla=in_xla, role=role)
 
         node.input[:] = [*data_inputs(node), _FLAGS, _PROBE, *control_inputs(node)]
         node.ClearField("experimental_type")
@@ -235,8 +251,8 @@ class _Rewriter:
         outputs.extend([_INT32] * len(shapes))
         return f"{node.name}:output:{len(outputs) - 1}"
 
-    def _check(self, function: Any, node: Any) -> str:
-        """The check's number if its input has a NaN, which says that it failed, or else 0."""
+    def _check_probe(self, function: Any, node: Any) -> str:
+        """Returns an edge that is 0, or the check's number if its input has a NaN and so failed."""
         number = _FIRST_CHECK - len(self.failures)
         message = node.attr["message"].s.decode(errors="replace")
         self.failures[number] = f"{message} : Tensor had NaN values [[{{{{node {node.name}}}}}]]"
@@ -246,8 +262,8 @@ class _Rewriter:
         inputs = [self._builder.any(function, failed), *choices]
         return self._add(function, "SelectV2", inputs, "output")
 
-    def _written(self, name: str) -> dict[int, Any]:
-        """The positions and dtypes of the variables that the function may change."""
+    def _written_variables(self, name: str) -> dict[int, Any]:
+        """Returns the positions and dtypes of the variables that the function may change."""
         function, written = self.functions[name], {}
         nodes = {node.name: node for node in function.node_def}
         variables = {
@@ -260,7 +276,9 @@ class _Rewriter:
             changed: dict[int, Any] = {}
             for callee in callees_of(self.functions, node):
                 first = CONTROL.get(node.op, 0)
-                changed |= {first + n: dtype for n, dtype in self._written(callee).items()}
+                changed |= {
+                    first + n: dtype for n, dtype in self._written_variables(callee).items()
+                }
             if node.op.startswith(("Rng", "Stateful")) and node.op not in CONTROL:
                 changed = {0: tf.int64}  # The state of a random generator.
             elif node.op.startswith(("Assign", "Resource")) and node.op not in _READS:
@@ -277,20 +295,27 @@ class _Rewriter:
         return f"{self._builder.add(function, op, inputs, T=dtype).name}:{output}:0"
 
     def _read_flag(self, function: Any, probe: str) -> str:
+        """Returns the edge of the next probe, which is `flags[probe]`."""
         inputs = [_FLAGS, probe, self._builder.constant(function, 0)]
         types = {"Tparams": tf.int32, "Tindices": tf.int32, "Taxis": tf.int64}
         flag = f"{self._builder.add(function, 'GatherV2', inputs, **types).name}:output:0"
         # XLA reads the last flag for a check's number, which has to stay.
         return self._add(function, "Maximum", [flag, probe], "z")
 
-    def _goes_on(self, function: Any, probe: str) -> str:
-        """Not `probe == 0`, from which a compiler could tell the index of the next read."""
+    def _may_continue(self, function: Any, probe: str) -> str:
+        """Returns an edge that is true while nothing has stopped or failed.
+
+        It is not `probe == 0`, from which a compiler could tell the index of the next read.
+        """
         limit = self._builder.constant(function, STOP, dtype=np.int32)
         return self._add(function, "Less", [probe, limit], "z")
 
 
 def _origin(nodes: Mapping[str, Any], edge: str) -> str:
-    """Where a variable's handle comes from. A loop gives each back in the place that it took it."""
+    """Returns the edge that a variable's handle comes from.
+
+    A loop gives each handle back in the place where it took it.
+    """
     node = nodes.get(node_of(edge))
     if node is not None and (node.op in LOOPS or node.op in ("Identity", "IdentityN")):
         return _origin(nodes, node.input[int(edge.rpartition(":")[2])])
@@ -304,6 +329,7 @@ def _add_result(function: Any, edge: str) -> None:
 
 
 def _must_run(function: Any, node: Any) -> None:
+    """Keeps `node` from being pruned, though no result needs it."""
     function.signature.is_stateful = True
     function.signature.control_output.append(f"{node.name}_ran")
     function.control_ret[f"{node.name}_ran"] = node.name

@@ -1,4 +1,4 @@
-"""The attrs by which a graph asks for XLA: reading them, and taking them away."""
+"""Reads and removes the attrs, or *marks*, by which a graph asks for XLA."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,16 +19,18 @@ _SIZED_BY_VALUES = {"Where", "Unique", "UniqueV2", "DynamicPartition"}
 
 
 def is_marked(node_or_function: Any) -> bool:
+    """Returns whether a NodeDef or a FunctionDef asks to be compiled."""
     attrs = node_or_function.attr
     return MUST_COMPILE in attrs and bool(attrs[MUST_COMPILE].b)
 
 
 def is_call(functions: Mapping[str, Any], node: Any) -> bool:
+    """Returns whether a node is a plain call of a function, and no branch or loop."""
     return node.op in CALLS or node.op in functions
 
 
 def compiled_functions(functions: Mapping[str, Any]) -> set[str]:
-    """The names of all that XLA may be given, with those that they call."""
+    """Returns the names of all the functions that XLA may be given, with those that they call."""
     marked = {name for name, function in functions.items() if is_marked(function)}
     entering = [
         node
@@ -40,13 +42,13 @@ def compiled_functions(functions: Mapping[str, Any]) -> set[str]:
 
 
 def has_size_from_values(functions: Mapping[str, Any]) -> bool:
-    """Whether XLA would be given an op whose result's size depends on its input's values."""
+    """Returns whether XLA would be given an op whose result's size depends on values."""
     compiled = (functions[name] for name in compiled_functions(functions))
     return any(node.op in _SIZED_BY_VALUES for each in compiled for node in each.node_def)
 
 
 def unmark(functions: Iterable[Any]) -> bool:
-    """Makes them run without XLA. Returns whether that changed anything."""
+    """Makes `functions` run without XLA. Returns whether that changed anything."""
     holders = [each for function in functions for each in (function, *function.node_def)]
     return _remove(holders, (MUST_COMPILE, *_CLUSTERING))
 

@@ -1,4 +1,4 @@
-"""Who may call a worker."""
+"""Decides who may call a worker, from tokens and TLS certificates."""
 
 import hashlib
 import hmac
@@ -23,15 +23,23 @@ Tokens = dict[str, str] | None
 
 @dataclass(frozen=True)
 class Caller:
+    """Someone who has been let in, by the name of their token or certificate."""
+
     name: str
     is_admin: bool
     token: str | None = field(default=None, repr=False)  # Shown to peers, on pulls for this caller.
 
     def may_see(self, name: str) -> bool:
+        """Returns whether this caller may see what belongs to the user `name`."""
         return self.is_admin or name == self.name
 
 
 class Access:
+    """Holds the worker's tokens and certificates, and identifies callers by them.
+
+    `tls` is for gRPC and `https` for the status page. `refusals` counts calls with a wrong token.
+    """
+
     def __init__(self, settings: Settings) -> None:
         self.tokens = read_tokens(settings)
         self.tls: Certificates | None = None
@@ -49,7 +57,10 @@ class Access:
         self._admins = settings.admin
 
     def identify(self, token: str | None, certified_name: str | None = None) -> Caller:
-        """`certified_name` is from a client certificate that has been verified."""
+        """Returns who is calling, or raises if they may not.
+
+        `certified_name` is from a client certificate that has been verified.
+        """
         if self.tokens is None:
             name = printable(certified_name or DEFAULT_NAME)
         elif not token:
@@ -67,21 +78,24 @@ class Access:
 
 
 def bearer_token(header: str) -> str | None:
+    """Returns the token in an Authorization header, if it has the Bearer scheme."""
     scheme, _, token = header.strip().partition(" ")
     return token.strip() if scheme.lower() == "bearer" else None
 
 
 def read_tokens(settings: Settings) -> Tokens:
+    """Reads the tokens that `--token` and `--token-file` give."""
     if not settings.has_tokens:
         return None
     lines = [("the token", settings.token)] if settings.token else []
     if (file := settings.token_file) is not None:
         for number, line in enumerate(read_text(file, "the token file").split("\n"), 1):
             lines.append((f"{file}, line {number}", _COMMENT.sub("", line)))
-    return _table(lines)
+    return _names_by_digest(lines)
 
 
-def _table(lines: Iterable[tuple[str, str]]) -> dict[str, str]:
+def _names_by_digest(lines: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Parses tokens. Each of `lines` has where it came from, for errors, and its text."""
     tokens: dict[str, str] = {}
     for where, line in lines:
         line = line.replace("\ufeff", "").strip()
@@ -105,5 +119,5 @@ def _unquoted(text: str) -> str:
 
 
 def _digest(token: str) -> str:
-    """Of one length, so that comparing does not tell a secret's."""
+    """Hashes a token to a fixed length, so that comparing does not tell a secret's length."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()

@@ -1,4 +1,4 @@
-"""The one folder that file ops may use."""
+"""Confines the paths of file ops to one folder, the data root."""
 
 import enum
 import glob
@@ -13,6 +13,8 @@ _URI = re.compile(r"([A-Za-z][\w+.-]*)://(.*)", re.S)
 
 
 class Use(enum.Flag):
+    """What an op does with a path."""
+
     READ = 0
     WRITE = enum.auto()
     PATTERN = enum.auto()  # It has wildcards.
@@ -21,12 +23,14 @@ class Use(enum.Flag):
 
 
 class DataRoot:
+    """A folder that paths may not leave, even by links. With no folder, every path is refused."""
+
     def __init__(self, folder: Path | None, read_only: bool) -> None:
         self.folder = None if folder is None else os.path.realpath(folder)
         self._read_only = read_only
 
     def check_use(self, use: Use) -> str:
-        """Returns the folder."""
+        """Raises unless files may be used in this way. Returns the folder."""
         if self.folder is None:
             raise PermissionDeniedError("this worker has no --data-root, so ops cannot use files")
         if Use.WRITE in use and self._read_only:
@@ -34,7 +38,10 @@ class DataRoot:
         return self.folder
 
     def resolve(self, given: bytes, use: Use) -> bytes:
-        """The real path that `given` names. A relative one starts at the root."""
+        """Returns the real path that `given` names, or raises if it could lead outside.
+
+        A relative path starts at the root.
+        """
         if not given and Use.OPTIONAL in use:
             return given
         folder = self.check_use(use)

@@ -33,7 +33,7 @@ def raise_limit() -> None:
 
 
 def _limit() -> int:
-    """It is read each time, since `prlimit` can change it while the worker runs."""
+    """Returns the limit on open files. It is read each time, since `prlimit` can change it."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return sys.maxsize if soft == resource.RLIM_INFINITY else soft
 
@@ -46,7 +46,10 @@ def _count_open() -> int:
 
 
 class Descriptors:
-    """Make it before any client comes. `count_clients` says how many hold connections."""
+    """Decides whether there are descriptors enough for another client or transfer.
+
+    Make it before any client comes. `count_clients` says how many hold connections.
+    """
 
     def __init__(self, count_clients: Callable[[], int]) -> None:
         self._count_clients = count_clients
@@ -58,6 +61,7 @@ class Descriptors:
         return self._own + _PER_CLIENT * clients
 
     def check_room_for_client(self) -> None:
+        """Raises if another client would leave too few descriptors in reserve."""
         clients, limit = self._count_clients(), _limit()
         # Peers, files and idle connections are promised nothing, so what is open counts too.
         # They are what the reserve is for, and may take half of it.

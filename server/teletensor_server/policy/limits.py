@@ -23,7 +23,7 @@ MAX_NAME = 1024  # Characters in a name or an address.
 
 
 def default_max_memory() -> int:
-    """Most of the memory that this process may have. The rest is for what is not counted."""
+    """Returns 80% of the memory that this process may have. The rest is for what is not counted."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     root = Path("/sys/fs/cgroup")
     files = [root / "memory.max", root / "memory/memory.limit_in_bytes"]

@@ -21,6 +21,8 @@ _CACHE_LINKS = f"^(({'|'.join(CACHES)})(://)?::)+"
 
 
 class Mount(NamedTuple):
+    """A folder or a URI that the operator has opened to clients, under a name."""
+
     name: str
     uri: str
     folder: Path | None  # If it is on this machine.
@@ -33,6 +35,7 @@ class Mount(NamedTuple):
 
 
 def read_mount(text: str) -> Mount:
+    """Parses the value of a `--mount`."""
     name, _, uri = (part.strip() for part in text.partition("="))
     if not (re.fullmatch(_NAME, name) and uri):
         raise ValueError("write NAME=URI, as in models=s3://bucket/prefix")
@@ -42,27 +45,33 @@ def read_mount(text: str) -> Mount:
 
 
 class Places:
+    """Turns a client's path into a `Location` in the data root or in a mount."""
+
     def __init__(self, root: DataRoot, mounts: Sequence[Mount], read_only: bool) -> None:
         self._root = root
         self._uris = {mount.uri: mount.name for mount in mounts if is_uri(mount.uri)}
         # What opens each mount. Every request has a connection of its own.
-        self._tops: dict[str, Callable[[], Location]] = {}
+        self._openers: dict[str, Callable[[], Location]] = {}
         for name, uri, folder in mounts:
             if folder:
-                self._tops[name] = partial(_under, DataRoot(folder, read_only), "", name)
+                self._openers[name] = partial(_under, DataRoot(folder, read_only), "", name)
                 continue
             for scheme in schemes_of(uri):  # So that a missing plugin shows at the start.
                 plugin_for(scheme, f"--mount {name}")
-            self._tops[name] = partial(uri_location, uri, name, read_only=read_only)
+            self._openers[name] = partial(uri_location, uri, name, read_only=read_only)
 
     def find(self, given: str) -> Location:
-        """`models/x` and `models://x` are in a mount, and so is a URI that starts with its own."""
+        """Returns the location that `given` names, or raises if clients may not use it.
+
+        `models/x` and `models://x` are in the mount `models`, and so is a URI that starts with its
+        own.
+        """
         path = given
         for uri, name in self._uris.items():
             if f"{given}/".startswith(f"{uri}/"):
                 path = name + given.removeprefix(uri)
         match = re.fullmatch(rf"/?({_NAME})(?:[:/](.*))?", path, re.S)
-        if match and match[1] in self._tops and not self._in_root(path):
+        if match and match[1] in self._openers and not self._in_root(path):
             inside = posixpath.normpath((match[2] or "").lstrip("/"))
             if inside.split("/")[0] == "..":
                 raise PermissionDeniedError(f"{printable(given)} is outside the mount {match[1]}")
@@ -72,13 +81,13 @@ class Places:
                     f"{printable(given)} has {odd[0]!r}, which could lead outside the mount "
                     f"{match[1]}"
                 )
-            top = self._tops[match[1]]()
+            top = self._openers[match[1]]()
             return top if inside == "." else top / inside
         elsewhere = is_uri(given) and not given.lower().startswith("file://")
-        if self._tops and (self._root.folder is None or elsewhere):
+        if self._openers and (self._root.folder is None or elsewhere):
             raise PermissionDeniedError(
                 f"{printable(given)} is in none of this worker's mounts: start the path with "
-                + " or ".join(f"{name}/" for name in self._tops)
+                + " or ".join(f"{name}/" for name in self._openers)
             )
         if elsewhere and self._root.folder is not None:
             raise PermissionDeniedError(
@@ -92,6 +101,7 @@ class Places:
 
 
 def _under(root: DataRoot, path: str, shown: str) -> Location:
+    """Returns a location in `root`, whose path is checked again each time that it is used."""
     absolute = os.path.normpath(os.path.join(root.check_use(Use.READ), path))
     return LocalLocation(absolute, shown, partial(_resolve, root))
 

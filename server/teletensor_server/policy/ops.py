@@ -1,4 +1,8 @@
-"""Which ops a client may run."""
+"""Decides which ops a client may run, and which files those may use.
+
+`allowed_ops.txt` lists the ops that need no conditions on files. `engine/screening.py` applies the
+conditions to graphs.
+"""
 
 import copy
 import os
@@ -60,6 +64,8 @@ DESERIALIZERS = {
 
 
 class OpPolicy:
+    """The ops that this worker allows: those listed, those with paths, and `--allow-op`'s."""
+
     def __init__(self, settings: Settings) -> None:
         listed = resources.files(__package__).joinpath("allowed_ops.txt").read_text()
         self._listed = {op for line in listed.splitlines() for op in line.partition("#")[0].split()}
@@ -68,15 +74,17 @@ class OpPolicy:
         self._own_files: str | None = None
 
     def allow(self, ops: Iterable[str]) -> None:
+        """Adds ops to the list, as for those of an `--op-library`."""
         self._listed.update(ops)
 
     def with_files(self, folder: Path) -> "OpPolicy":
-        """For a model, which may also read the folder that the worker has made for it."""
+        """Returns a policy for a model, which may also read the folder that was made for it."""
         wider = copy.copy(self)
         wider._own_files = str(folder)
         return wider
 
     def resolve(self, given: bytes, use: Use) -> bytes:
+        """Returns the real path for an op to use, or raises if it may not use that file."""
         if self._own_files is not None and Use.WRITE not in use:
             path = os.path.normpath(os.fsdecode(given))
             if path.startswith(self._own_files + os.sep) and "\0" not in path:
@@ -84,10 +92,13 @@ class OpPolicy:
         return self.root.resolve(given, use)
 
     def check_names(self, known: Iterable[str]) -> None:
-        for op in sorted(self._added - set(known)):
+        """Raises if `--allow-op` names an op that is not among `known`."""
+        if unknown := self._added - set(known):
+            op = min(unknown)
             raise InvalidArgumentError(f"--allow-op: there is no op {op!r}{suggestion(op, known)}")
 
     def check(self, op: str) -> None:
+        """Raises unless clients may run `op`."""
         if op in PATH_INPUTS:
             for use in self.path_inputs(op).values():
                 if Use.OPTIONAL not in use and (self._own_files is None or Use.WRITE in use):
@@ -100,16 +111,21 @@ class OpPolicy:
             )
 
     def confines(self, op: str) -> bool:
-        """With no data root to keep it in, an op that the operator allowed may use any file."""
+        """Returns whether the paths of `op` are checked.
+
+        With no data root to keep it in, an op that the operator allowed may use any file.
+        """
         return op not in self._added or self.root.folder is not None
 
     def path_inputs(self, op: str) -> dict[str, Use]:
+        """Returns the use of each input of `op` that is a path to check, by the input's name."""
         return PATH_INPUTS.get(op, {}) if self.confines(op) else {}
 
     def may_deserialize_anything(self, op: str) -> bool:
+        """Returns whether the operator has let `op` make resources and variants from bytes."""
         return op in self._added and op not in PATH_INPUTS
 
     @staticmethod
     def has_conditions(op: str) -> bool:
-        """Whether `check` leaves something to be checked in its attrs or inputs."""
+        """Returns whether `check` leaves something to be checked in the op's attrs or inputs."""
         return op in PATH_INPUTS or op in PATH_ATTRS or op in DESERIALIZERS

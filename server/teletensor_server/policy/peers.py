@@ -1,4 +1,4 @@
-"""Which addresses a client may make the worker dial."""
+"""Decides which addresses a client may make the worker dial."""
 
 import ipaddress
 import socket
@@ -11,11 +11,14 @@ _Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
 class PeerRule(NamedTuple):
+    """One value of `--peers`: a network, a host's name or a socket's path, and maybe a port."""
+
     target: _Network | str | None  # None matches nothing.
     port: int | None = None  # None matches any.
 
 
 def read_peer(text: str) -> PeerRule:
+    """Parses one value of `--peers`."""
     if text.lower() == "none":
         return PeerRule(None)
     try:
@@ -32,7 +35,7 @@ def read_peer(text: str) -> PeerRule:
 
 
 def permitted(address: Address, rules: Sequence[PeerRule]) -> Address | None:
-    """What to dial for `address`, if anything.
+    """Returns what to dial for `address`, or None if there are rules and none allows it.
 
     A name that passes by what it resolves to is replaced by that, so it cannot change in between.
     """
@@ -43,24 +46,26 @@ def permitted(address: Address, rules: Sequence[PeerRule]) -> Address | None:
         return address if address.host in targets else None
     if address.host.lower() in targets:
         return address
-    networks = [
-        network
-        for target in targets
-        for network in (
-            map(ipaddress.ip_network, _resolve(target)) if isinstance(target, str) else [target]
-        )
-    ]
-    for ip in _resolve(address.host) if networks else ():
+    networks: list[_Network] = []
+    for target in targets:
+        if isinstance(target, str):
+            networks += map(ipaddress.ip_network, _resolve(target))
+        else:
+            networks.append(target)
+    if not networks:
+        return None
+    for ip in _resolve(address.host):
         if any(ipaddress.ip_address(ip) in network for network in networks):
             return Address(ip, address.port)
     return None
 
 
 def _resolve(host: str) -> list[str]:
+    """Returns a host's IP addresses. A socket's path or an unknown name has none."""
+    if host.startswith("/"):
+        return []
     try:
-        found = (
-            [] if host.startswith("/") else socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-        )
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return []
-    return [str(each[4][0]) for each in found]
+    return [str(ip) for *_, (ip, *_) in found]

@@ -14,18 +14,22 @@ from teletensor_server.policy.peers import PeerRule, read_peer
 
 
 class Definition(NamedTuple):
+    """How one setting is parsed, and how `--help` shows it."""
+
     read: Callable[[str], Any]
     metavar: str | None  # None for a switch.
     help: str
 
 
 def setting(default: Any, read: Callable[[str], Any], metavar: str | None, help: str) -> Any:
-    """A default of `()` makes it a list."""
+    """Declares a field of `Settings`. A default of `()` makes it a list."""
     return field(default=default, metadata={"definition": Definition(read, metavar, help)})
 
 
 @dataclass(frozen=True, repr=False)  # A repr would show the token.
 class Settings:
+    """All of a worker's settings. Making one checks that they go together."""
+
     listen: Address = setting(
         Address("127.0.0.1", DEFAULT_PORT),
         values.listener,
@@ -147,16 +151,18 @@ class Settings:
 
     @property
     def open_folders(self) -> list[Path]:
-        """Those on this machine whose files clients may use."""
+        """The folders on this machine whose files clients may use."""
         return list(filter(None, (self.data_root, *(each.folder for each in self.mount))))
 
     def check_out_of_reach(self, file: Path | None) -> None:
+        """Raises if `file`, which holds secrets or settings, is where clients can reach it."""
         for folder in self.open_folders:
             if file and file.resolve().is_relative_to(folder.resolve()):
                 where = "--data-root" if folder is self.data_root else "a --mount"
                 raise InvalidArgumentError(f"{file} is in {where}, where clients can reach it")
 
     def check_exposure(self, address: Address) -> None:
+        """Raises if listening on `address` would let anyone in, unless `--insecure` allows it."""
         if not (address.is_loopback or self.has_tokens or self.tls_client_ca or self.insecure):
             raise InvalidArgumentError(
                 f"refusing to listen on {address}: anyone could reach it. Give it "

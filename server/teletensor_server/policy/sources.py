@@ -16,16 +16,19 @@ from teletensor_server.policy.settings import Definition, Settings
 
 PREFIX = "TELETENSOR_"
 _FIELDS = {field.name.rstrip("_"): field for field in dataclasses.fields(Settings)}
-_WITH_SPACES = ("admin", "mount", "op_library")
+_WITH_SPACES = ("admin", "mount", "op_library")  # Lists that only commas separate.
 
 
-class Given(NamedTuple):
+class Invocation(NamedTuple):
+    """All that `teletensor serve` was started with."""
+
     settings: Settings
     parent: int | None  # The pid of a process to stop with.
     warnings: list[str]
 
 
-def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> Given:
+def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> Invocation:
+    """Reads the settings from the command line, the environment and any config file."""
     flags = vars(_parse(arguments))
     config = flags.pop("config") or environment.get(f"{PREFIX}CONFIG", "").strip()
     parent = flags.pop("parent")
@@ -38,16 +41,17 @@ def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> G
             found[name] = _read(name, given, _flag(name))
     settings = Settings(**{_FIELDS[name].name: value for name, value in found.items()})
     settings.check_out_of_reach(Path(config).expanduser() if config else None)
-    return Given(settings, parent, _misspelt(environment))
+    return Invocation(settings, parent, _misspelt_variables(environment))
 
 
 def early_log_format(arguments: Sequence[str], environment: Mapping[str, str]) -> str:
-    """For an error in the other settings."""
+    """Returns the log format alone, so that an error in the other settings can be logged in it."""
     given = _parse(arguments).log_format or environment.get(f"{PREFIX}LOG_FORMAT", "")
     return str(given).strip().lower()
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """Returns "; did you mean X?" for the closest of `known`, or "" if none is close."""
     close = difflib.get_close_matches(word, list(known), 1)
     return f"; did you mean {close[0]}?" if close else ""
 
@@ -82,7 +86,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
                 _flag(name), action="append", metavar=metavar, help=f"{help} Repeatable."
             )
         else:
-            help += f" Default: {field.default}." if field.default else ""
+            if field.default:
+                help += f" Default: {field.default}."
             parser.add_argument(_flag(name), metavar=metavar, help=help)
     flags, rest = parser.parse_known_args(arguments)
     if rest:
@@ -91,8 +96,11 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return flags
 
 
-def _misspelt(environment: Iterable[str]) -> list[str]:
-    """They are no error, since Kubernetes and others make variables with our prefix too."""
+def _misspelt_variables(environment: Iterable[str]) -> list[str]:
+    """Returns a warning for each variable that is nearly a setting's.
+
+    They are no error, since Kubernetes and others make variables with our prefix too.
+    """
     names = [name.upper() for name in (*_FIELDS, "config", "cluster", "tls_ca")]
     given = [each.removeprefix(PREFIX) for each in environment if each.startswith(PREFIX)]
     return [
@@ -124,20 +132,21 @@ def _from_file(file: Path) -> dict[str, Any]:
         if name in found:
             raise InvalidArgumentError(f"{file}: {key} is given twice")
         value = _read(name, given, f"{file}: {key}")
-        found[name] = _beside(file, value)
+        found[name] = _relative_to_file(file, value)
     return found
 
 
-def _beside(file: Path, value: Any) -> Any:
-    """A relative path starts at the file's folder."""
+def _relative_to_file(file: Path, value: Any) -> Any:
+    """Makes each relative path in `value` start at the config file's folder."""
     if isinstance(value, Mount):
-        return value._replace(folder=_beside(file, value.folder))
+        return value._replace(folder=_relative_to_file(file, value.folder))
     if type(value) is tuple:
-        return tuple(_beside(file, each) for each in value)
+        return tuple(_relative_to_file(file, each) for each in value)
     return file.parent / value if isinstance(value, Path) else value
 
 
 def _read(name: str, given: Any, where: str) -> Any:
+    """Parses what was given for the setting `name`. An error starts with `where`."""
     read = _definition(name).read
     try:
         if _FIELDS[name].default == ():

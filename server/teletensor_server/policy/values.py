@@ -14,7 +14,10 @@ _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 8
 
 
 def size(text: str) -> int:
-    """`8GB` counts in thousands. `8GiB`, `8Gi` and, as in Docker, `8g` count in 1024s."""
+    """Reads a number of bytes.
+
+    `8GB` counts in thousands. `8GiB`, `8Gi` and, as in Docker, `8g` count in 1024s.
+    """
     match = _SIZE.fullmatch(text.replace("_", ""))
     if match is None:
         raise ValueError(f"{text!r} is not a size: write one such as 256MiB or 8GB")
@@ -27,6 +30,7 @@ def size(text: str) -> int:
 
 
 def seconds(text: str) -> float:
+    """Reads a duration, such as `30`, `10m` or `12h`."""
     match = _DURATION.fullmatch(text)
     assert match is not None
     try:
@@ -39,6 +43,8 @@ def seconds(text: str) -> float:
 
 
 def count(most: int) -> Callable[[str], int]:
+    """Returns a reader of whole numbers from 1 to `most`."""
+
     def read(text: str) -> int:
         if not (text.isascii() and text.isdigit() and 1 <= int(text) <= most):
             raise ValueError(f"{text!r} is not a whole number from 1 to {most}")
@@ -48,6 +54,8 @@ def count(most: int) -> Callable[[str], int]:
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
+    """Returns a reader of these words, in any case."""
+
     def read(text: str) -> str:
         if text.lower() not in choices:
             raise ValueError(f"{text!r} is not {' or '.join(choices)}")
@@ -57,6 +65,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def switch(text: str) -> bool:
+    """Reads true or false."""
     if text.lower() in ("1", "true", "yes", "on"):
         return True
     if text.lower() in ("0", "false", "no", "off"):
@@ -65,14 +74,17 @@ def switch(text: str) -> bool:
 
 
 def path(text: str) -> Path:
+    """Reads a path, in which `~` is the home folder."""
     return Path(text).expanduser()
 
 
 def web_listener(text: str) -> Address:
+    """Reads a HOST:PORT to listen on, which may be written as a URL."""
     return tcp_listener(re.sub("^https?://", "", text))
 
 
 def tcp_listener(text: str) -> Address:
+    """Reads a HOST:PORT to listen on."""
     address = listener(text)
     if address.is_unix:
         raise ValueError("it takes HOST:PORT")
@@ -80,4 +92,5 @@ def tcp_listener(text: str) -> Address:
 
 
 def listener(text: str) -> Address:
+    """Reads a HOST:PORT or a unix:PATH to listen on."""
     return parse_address(text, listening=True)

@@ -1,4 +1,4 @@
-"""The nodes that guard one node of a graph.
+"""Adds the nodes that guard one node of a graph.
 
 Its inputs come by way of a callback that checks them:
 
@@ -23,7 +23,7 @@ _INT64, _STRING = dtypes.int64._code, dtypes.string._code
 _RESOURCE, _VARIANT = dtypes.resource._code, dtypes.variant._code
 
 
-class Adder:
+class GuardAdder:
     """Adds nodes before `node`. They are named after it, so an error is traced to its line."""
 
     def __init__(self, nodes: Any, node: Any, guard: Guard, in_function: bool) -> None:
@@ -31,17 +31,25 @@ class Adder:
         self._in_function = in_function
         self._prefix = f"{node.name}/guard{len(nodes)}"  # A graph may be guarded twice.
 
-    def copy(self, n: int) -> None:
+    def copy_input(self, n: int) -> None:
+        """Gives the node a copy of its input `n`, for it to write over."""
         made = self._add(f"copy{n}", "DeepCopy", [self._node.input[n]], T=self._guard.types[n])
-        self._node.input[n] = made.name + ":y:0" * self._in_function
+        self._node.input[n] = f"{made.name}:y:0" if self._in_function else made.name
 
-    def make_scalars(self, positions: Iterable[int]) -> None:
-        """A Reshape refuses any other count of elements, and costs far less than a callback."""
+    def require_scalars(self, positions: Iterable[int]) -> None:
+        """Reshapes these inputs to scalars, which fails unless each has one element.
+
+        That costs far less than a callback.
+        """
         for n in positions:
             shape = self._constant(f"scalar{n}", np.zeros(0, np.int64), beside=n)
             self._reshape(n, shape)
 
-    def call_back(self, token: bytes, *, name_op: bool) -> None:
+    def add_callback(self, token: bytes, *, name_op: bool) -> None:
+        """Makes the node wait for the callback `token`, which checks its inputs.
+
+        `name_op` starts any error with the op's name.
+        """
         guard, inputs = self._guard, data_inputs(self._node)
         shapes = [
             self._add(f"shape{n}", "VariableShape", [edge], out_type=_INT64)
@@ -72,7 +80,7 @@ class Adder:
         self._node.input[n] = self._output(made)
 
     def _constant(self, label: str, value: Any, beside: int) -> str:
-        """It follows the input `beside`, so that it is in the same loop and the same branch."""
+        """Adds a constant in the same loop and branch as the input `beside`. Returns its edge."""
         tensor, code = tf.make_tensor_proto(value), self._guard.types[beside]
         anchor = self._add(f"{label}_anchor", "Identity", [self._node.input[beside]], T=code)
         made = self._add(label, "Const", [f"^{anchor.name}"], dtype=tensor.dtype)

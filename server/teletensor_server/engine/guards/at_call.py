@@ -1,4 +1,4 @@
-"""The checks that a function cannot make for itself, made on its arguments before it is called.
+"""Checks a function's arguments before it is called, where it cannot check them itself.
 
 Those are the checks of handles, and in a function that XLA compiles, all checks.
 """
@@ -26,7 +26,9 @@ _MAX_DEPTH = 24
 _MAX_FOLLOWED = 1024  # Calls whose computed arguments are followed, as each is a search of its own.
 
 
-class _OfHandles(NamedTuple):
+class _HandleCheck(NamedTuple):
+    """A check of one node's handles, which are the call's arguments at these positions."""
+
     guard: Guard
     check: handles.HandleCheck
     arguments: Sequence[int]
@@ -35,7 +37,9 @@ class _OfHandles(NamedTuple):
         self.check(runtime, self.guard.attrs, [given[n] for n in self.arguments])
 
 
-class _OfTensors(NamedTuple):
+class _TensorCheck(NamedTuple):
+    """A condition of one compiled node, on inputs that are known or follow from the arguments."""
+
     guard: Guard
     check: Check
     formulas: Formulas
@@ -62,7 +66,10 @@ class _Reach(Enum):
 
 
 class ArgumentChecks:
-    """For the FunctionDef `name`. `traced` has the shapes that a trace found."""
+    """The checks to make before each call of the FunctionDef `name`.
+
+    `traced` has the shapes that a trace found.
+    """
 
     def __init__(
         self, guards: Guards, functions: Mapping[str, Any], name: str, traced: Mapping[str, Shape]
@@ -76,6 +83,7 @@ class ArgumentChecks:
         del self._functions, self._seen
 
     def run(self, runtime: Runtime, arguments: Sequence[EagerTensor]) -> None:
+        """Raises unless the function may be called with `arguments`."""
         for each in self._checks:
             try:  # It is quicker than `naming`, and a training step has a check for each variable.
                 each.run(runtime, arguments)
@@ -84,8 +92,11 @@ class ArgumentChecks:
 
     def _find(
         self, name: str, passed: Sequence[int | None], depth: int, reach: _Reach
-    ) -> Iterator[_OfHandles | _OfTensors]:
-        """`passed` has the formula of each of this function's arguments that has one."""
+    ) -> Iterator[_HandleCheck | _TensorCheck]:
+        """Yields the checks of the function `name`, and of all that it calls.
+
+        `passed` has the formula of each of its arguments that has one.
+        """
         if depth > _MAX_DEPTH or (name, reach, *passed) in self._seen:
             return
         self._seen.add((name, reach, *passed))
@@ -97,7 +108,12 @@ class ArgumentChecks:
         for node in function.node_def:
             is_call = xla_marks.is_call(self._functions, node)
             if is_call or node.op in xla_marks.CONTROL:
-                inner = reach if is_call else _Reach.COMPILED if is_compiled else _Reach.POSSIBLE
+                if is_call:
+                    inner = reach
+                elif is_compiled:  # It is a branch or a loop, which may not run.
+                    inner = _Reach.COMPILED
+                else:
+                    inner = _Reach.POSSIBLE
                 follows = self._compiled and len(self._seen) < _MAX_FOLLOWED
                 inputs = data_inputs(node)[xla_marks.CONTROL.get(node.op, 0) :]
                 given = list(map(scope.formula if follows else scope.argument, inputs))
@@ -108,13 +124,14 @@ class ArgumentChecks:
                 typed = zip(data_inputs(node), guard.types, strict=False)
                 opaque = [scope.argument(edge) for edge, code in typed if code in handles.OPAQUE]
                 if None not in opaque:
-                    yield _OfHandles(guard, check, [n for n in opaque if n is not None])
+                    yield _HandleCheck(guard, check, [n for n in opaque if n is not None])
         if is_compiled:
-            yield from self._of_tensors(function, edges, scope, reach)
+            yield from self._tensor_checks(function, edges, scope, reach)
 
-    def _of_tensors(
+    def _tensor_checks(
         self, function: Any, edges: Edges, scope: Scope, reach: _Reach
-    ) -> Iterator[_OfTensors]:
+    ) -> Iterator[_TensorCheck]:
+        """Yields the checks of a compiled function's nodes whose inputs can be worked out."""
         # XLA may never make a large value that is only a step on the way.
         results = {node_of(edges.source(edge)) for edge in function.ret.values()}
         nodes = (n for n in function.node_def if n.name in results or table.conditions_of(n.op))
@@ -129,4 +146,4 @@ class ArgumentChecks:
                     continue
                 found = {n: k for n in unknown if (k := scope.formula(inputs[n])) is not None}
                 if found.keys() == unknown:
-                    yield _OfTensors(guard, check, self._formulas, found, shapes, values)
+                    yield _TensorCheck(guard, check, self._formulas, found, shapes, values)

@@ -19,6 +19,8 @@ _MAX_ELEMENTS = 2**63 - 1
 
 
 class Kind(Enum):
+    """What a condition's `test` gives."""
+
     RULE = auto()  # `test` says whether the arguments are good.
     SINGLE = auto()  # A rule that an input has one element, which a graph can check by itself.
     COST = auto()  # `test` gives the bytes that the kernel takes.
@@ -27,7 +29,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Condition:
-    """`test` takes the facts in order."""
+    """Something that must hold of an op's arguments. `test` takes the `facts` in order."""
 
     kind: Kind
     facts: tuple[str, ...]
@@ -45,20 +47,25 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def must(rule: str, test: Callable[..., Any], *facts: str) -> Condition:
-    """Unless they are given, the facts are the names of the parameters of `test`."""
+    """Returns a rule that `test` holds.
+
+    Unless they are given, the facts are the names of the parameters of `test`.
+    """
     return Condition(Kind.RULE, facts or _parameters(test), test, rule)
 
 
 def takes(size: Callable[..., Any], *facts: str) -> Condition:
+    """Returns a cost: the kernel takes `size(*facts)` bytes, which must fit in memory."""
     return Condition(Kind.COST, facts or _parameters(size), size, of_sizes=True)
 
 
 def takes_per_element(size: Callable[..., Any]) -> Condition:
+    """Returns a cost that grows only with the number of elements that it reads."""
     return replace(takes(size), per_element=True)
 
 
 def shapes_agree(*told: str) -> Condition:
-    """TensorFlow's own check, which eager mode skips. The results must fit in memory too.
+    """Requires TensorFlow's own shape check, which eager mode skips, and results that fit.
 
     It sees every input's shape, and the values of those in `told` that the op has.
     """
@@ -66,37 +73,44 @@ def shapes_agree(*told: str) -> Condition:
 
 
 def results_fit(*told: str) -> Condition:
-    """As `shapes_agree`, but that is slow, so it is asked only if the results might be large."""
+    """Is like `shapes_agree`, but as that is slow, it asks only if the results might be large."""
     return replace(shapes_agree(*told), of_sizes=True)
 
 
 def only_if(attr: str, value: Any, condition: Condition) -> Condition:
+    """Restricts `condition` to ops whose `attr` has this value."""
     return replace(condition, only_if=(attr, value))
 
 
 def shape_of(name: str) -> str:
+    """Returns the name of the fact that is the shape of the input `name`."""
     return "|".join(SHAPE_OF + each for each in name.split("|"))
 
 
 def numbers(value: Any) -> list[Any]:
-    """The elements as Python's numbers, which cannot overflow."""
+    """Returns the elements as Python's numbers, which cannot overflow."""
     return list(np.ravel(value).tolist())
 
 
 def product(value: Any) -> int:
+    """Multiplies the elements, taking a negative one for 0."""
     return math.prod(max(int(each), 0) for each in numbers(value))
 
 
 def largest(value: Any) -> int:
+    """Returns the largest element, or 0 if none is larger."""
     return int(np.max(value, initial=0))
 
 
 def rank(axes: int, *names: str) -> list[Condition]:
+    """Requires each of these inputs to have so many axes."""
     rule = f"{{0}} must have rank {axes}"
     return [must(rule, lambda shape: len(shape) == axes, shape_of(name)) for name in names]
 
 
 def single(*names: str) -> list[Condition]:
+    """Requires each of these inputs to have one element."""
+
     def test(shapes: Any) -> bool:
         return all(math.prod(each) == 1 for each in (shapes if type(shapes) is list else [shapes]))
 
@@ -104,7 +118,7 @@ def single(*names: str) -> list[Condition]:
 
 
 def length(count: int, *names: str) -> list[Condition]:
-    """For list attrs, or inputs that stand for them."""
+    """Requires each list attr, or input that stands for one, to have `count` numbers."""
     rule = f"{{0}} must be a list of {count} numbers"
     return [must(rule, lambda value: np.shape(value) == (count,), name) for name in names]
 
@@ -148,6 +162,8 @@ def not_nan(name: str) -> Condition:
 
 
 def a_shape(name: str) -> Condition:
+    """Requires the value of `name` to be a shape that a tensor can have."""
+
     def test(value: Any) -> bool:
         sizes = numbers(value)
         fits = math.prod(size or 1 for size in sizes) <= _MAX_ELEMENTS
@@ -158,14 +174,15 @@ def a_shape(name: str) -> Condition:
 
 
 def sizes_in_a_list(name: str) -> Condition:
+    """Requires the value of `name`, which holds sizes, to have rank 1."""
     return replace(must("{0} must have rank 1", lambda x: np.ndim(x) == 1, name), of_sizes=True)
 
 
 def each_takes(name: str, size: int) -> Condition:
-    """The kernel makes as many things as `name` says, and each has `size` bytes."""
+    """Returns the cost of as many things as `name` says, of `size` bytes each."""
     return takes(lambda count: largest(count) * size, name)
 
 
 def shape_takes(name: str, size: int) -> Condition:
-    """The kernel makes an array of the shape `name`, whose elements have `size` bytes."""
+    """Returns the cost of an array of the shape `name`, whose elements have `size` bytes."""
     return takes(lambda shape: product(shape) * size, name)

@@ -1,4 +1,4 @@
-"""What is known of the values in a graph before it runs."""
+"""Finds what is known of the values in a graph before it runs."""
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +17,7 @@ _SAME_VALUE = {"Identity", "Enter"}
 
 
 class Edges:
-    """For the nodes of a function or a GraphDef. `traced` has the shapes that a trace found."""
+    """Looks up the edges of a function or a GraphDef. `traced` has the shapes from a trace."""
 
     def __init__(
         self, nodes: Iterable[Any], definitions: Mapping[str, Any], traced: Mapping[str, Shape]
@@ -26,11 +26,11 @@ class Edges:
         self._definitions, self._traced = definitions, traced
 
     def node(self, edge: str) -> Any:
-        """None for an argument."""
+        """Returns the node that gives `edge`, or None for an argument."""
         return self._nodes.get(node_of(edge))
 
     def source(self, edge: str) -> str:
-        """The edge that it is a mere copy of, or else itself."""
+        """Returns the edge that `edge` is a mere copy of, or else `edge` itself."""
         for _ in self._nodes:  # A malformed graph could go round for ever.
             node = self._nodes.get(node_of(edge))
             if node is None or node.op not in _SAME_VALUE or not node.input:
@@ -39,7 +39,7 @@ class Edges:
         return edge
 
     def values(self, edges: Sequence[str], positions: Iterable[int]) -> dict[int, Any]:
-        """Those of `edges` at `positions` that are constants."""
+        """Returns, by position, the values of those `edges` at `positions` that are constants."""
         found = {}
         for position in positions:
             node = self._nodes.get(node_of(self.source(edges[position])))
@@ -49,7 +49,7 @@ class Edges:
         return found
 
     def shapes(self, edges: Sequence[str], positions: Iterable[int]) -> dict[int, Any]:
-        """Those of `edges` at `positions` whose shapes are wholly known."""
+        """Returns, by position, the shapes of those `edges` at `positions` that are fully known."""
         found = {position: self._shape(self.source(edges[position])) for position in positions}
         return {n: shape for n, shape in found.items() if shape is not None and None not in shape}
 
@@ -68,7 +68,7 @@ class Edges:
         return None
 
     def follow_from_shapes(self, edges: Iterable[str]) -> bool:
-        """Whether they are computed from the sizes of tensors, and from small constants, alone."""
+        """Returns whether `edges` follow from only the sizes of tensors and small constants."""
         waiting, seen = list(map(node_of, edges)), set()
         while waiting:
             if (name := waiting.pop()) in seen:
@@ -91,6 +91,7 @@ def _is_small(value: Any) -> bool:
 
 
 def dims_of(proto: Any) -> Shape:
+    """Converts a TensorShapeProto to a tuple, with None for what is unknown."""
     if proto.unknown_rank:
         return None
     return tuple(None if dim.size < 0 else dim.size for dim in proto.dim)

@@ -14,7 +14,10 @@ from teletensor_server.policy.settings import Settings
 
 
 def _tightest_limit(settings: Settings) -> Limit:
-    """A function's callback does not know whose it is, so it cannot ask how much room is left."""
+    """Returns the lowest of the worker's limits on memory.
+
+    A function's callback does not know whose it is, so it cannot ask how much room is left.
+    """
     return min(
         Limit(settings.max_memory or default_max_memory(), "--max-memory"),
         Limit(settings.user_memory or math.inf, "--user-memory"),
@@ -23,17 +26,20 @@ def _tightest_limit(settings: Settings) -> Limit:
 
 
 class Guards:
+    """Makes the `Guard` for a NodeDef, from the table of conditions."""
+
     def __init__(self, definitions: Mapping[str, Any], settings: Settings) -> None:
         self.definitions, self._limit = definitions, _tightest_limit(settings)
         # From a serialized NodeDef, which is how a graph names the guard to its callback.
         self.parse: Callable[[bytes], Guard] = lru_cache(4096)(self._parse)
 
-    def alone(self, node: Any) -> Guard:
-        """For a NodeDef that runs as an eager op."""
+    def eager(self, node: Any) -> Guard:
+        """Returns the guard for a NodeDef that runs as an eager op."""
         conditions = table.conditions_of(node.op)
         return Guard(self._bare(node), self.definitions[node.op], conditions, self._limit)
 
     def in_graph(self, node: Any) -> Guard:
+        """Returns the guard for a node of a graph. Nodes with the same op and attrs share one."""
         return self.parse(self._bare(node).SerializeToString(deterministic=True))
 
     def _parse(self, serialized: bytes) -> Guard:
@@ -42,7 +48,7 @@ class Guards:
         return Guard(node, self.definitions[node.op], conditions, self._limit)
 
     def _bare(self, node: Any) -> Any:
-        """The op and all its attrs, less the functions, whose names mean nothing elsewhere."""
+        """Returns a NodeDef of the op and all its attrs, less functions, whose names are local."""
         bare = tf.compat.v1.NodeDef(name="op", op=node.op)
         for attr in self.definitions[node.op].attr:
             value = node.attr.get(attr.name, attr.default_value)

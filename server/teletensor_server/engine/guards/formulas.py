@@ -1,4 +1,4 @@
-"""Small values inside a function, worked out from its arguments before it is called.
+"""Works out small values inside a function from its arguments, before it is called.
 
 XLA takes no callback, so this is how a size such as `n * 2` is checked in a compiled function.
 """
@@ -42,6 +42,8 @@ class _Constant(NamedTuple):
 
 
 class _Step(NamedTuple):
+    """One output of an op, whose inputs are the formulas with these numbers."""
+
     guard: Guard  # It has the op and its attrs.
     inputs: tuple[int, ...]
     output: int
@@ -49,7 +51,10 @@ class _Step(NamedTuple):
 
 
 class Formulas:
-    """Each has a number, and the first `arguments` numbers stand for the arguments themselves."""
+    """The formulas of one call, by number. A formula is an argument, a constant or a `_Step`.
+
+    The first `arguments` numbers stand for the arguments themselves.
+    """
 
     def __init__(self, guards: Guards, functions: Mapping[str, Any], arguments: int) -> None:
         self.guards, self.arguments = guards, arguments
@@ -59,6 +64,7 @@ class Formulas:
         self.variables_change = any(map(_WRITES_VARIABLE.fullmatch, ops))
 
     def number_of(self, formula: _Constant | _Step) -> int:
+        """Returns the number of `formula`, and adds it if it is new."""
         if formula not in self._numbers:
             self._numbers[formula] = self.arguments + len(self._listed)
             self._listed.append(formula)
@@ -67,7 +73,10 @@ class Formulas:
     def evaluate(
         self, runtime: Runtime, number: int, found: dict[int, EagerTensor | None]
     ) -> EagerTensor | None:
-        """None if it is large, or fails. `found` starts with the arguments, and is added to."""
+        """Returns the value of a formula, or None if that is large or cannot be computed.
+
+        `found` starts with the arguments, and gets each value that is computed.
+        """
         if number not in found:
             formula = self._listed[number - self.arguments]
             if isinstance(formula, _Constant):
@@ -87,11 +96,12 @@ class Scope:
         self._formulas, self._edges, self._found = formulas, edges, dict(passed)
 
     def argument(self, edge: str) -> int | None:
-        """Which of the outermost function's arguments it is, if any."""
+        """Returns which of the outermost function's arguments `edge` is, if any."""
         number = self._found.get(self._edges.source(edge))
         return number if number is not None and number < self._formulas.arguments else None
 
     def formula(self, edge: str, steps: int = 0) -> int | None:
+        """Returns the number of the formula for `edge`, or None if it has none."""
         edge = self._edges.source(edge)
         if edge not in self._found and steps < _MAX_STEPS:
             made = self._make(edge, steps)
@@ -132,6 +142,7 @@ def _constant(value: Any) -> _Constant | None:
 
 
 def _run(runtime: Runtime, step: _Step, inputs: Sequence[EagerTensor]) -> EagerTensor | None:
+    """Runs one step on the CPU. It returns None if the result may be large, or the op fails."""
     op = step.guard.node.op
     sizes = [math.prod(size or 1 for size in private.shape_of(each)) for each in inputs]
     if inputs and _PICKING.fullmatch(op) and private.count_of(inputs[0]):

@@ -1,4 +1,4 @@
-"""Checks one op's conditions."""
+"""Checks one op's conditions against its attrs, and its inputs' shapes and values."""
 
 import math
 import re
@@ -32,6 +32,8 @@ class Limit(NamedTuple):
 
 
 class _Fact(NamedTuple):
+    """Something that a condition is about: an attr, or an input's value or shape."""
+
     name: str
     is_shape: bool
     positions: Sequence[int]  # An attr has none.
@@ -48,7 +50,12 @@ class Check(NamedTuple):
 
 
 class Guard:
-    """For one op with its attrs. `node` is a NodeDef that has them all."""
+    """Checks the conditions of one op with its attrs. `node` is a NodeDef that has them all.
+
+    `measures` are the positions of the inputs whose shapes it needs, and `reads` of those whose
+    values it needs. `types` has each input's dtype, and `inputs` the positions of each named
+    argument.
+    """
 
     def __init__(
         self, node: Any, definition: Any, conditions: Sequence[Condition], limit: Limit
@@ -66,10 +73,10 @@ class Guard:
         self.checks = [check for check in map(self._bind, conditions) if check is not None]
         self.measures = sorted({n for check in self.checks for n in check.measures})
         self.reads = sorted({n for check in self.checks for n in check.reads})
-        self._passed: dict[Any, int] = {}
+        self._passed: dict[Any, int] = {}  # What `check` returned, for small inputs that passed.
 
     def _bind(self, condition: Condition) -> Check | None:
-        """None if it does not apply to this op."""
+        """Finds a condition's facts in this op. It returns None if the condition does not apply."""
         facts = [fact for fact in map(self._fact, condition.facts) if fact is not None]
         measures = [n for fact in facts if fact.is_shape for n in fact.positions]
         reads = [n for fact in facts if not fact.is_shape for n in fact.positions]
@@ -77,8 +84,10 @@ class Guard:
             measures = [n for n, code in enumerate(self.types) if code != dtypes.resource._code]
         elif len(facts) < len(condition.facts):
             return None
-        if condition.only_if and self.attrs.get(condition.only_if[0]) != condition.only_if[1]:
-            return None
+        if condition.only_if is not None:
+            attr, wanted = condition.only_if
+            if self.attrs.get(attr) != wanted:
+                return None
         return Check(condition, facts, measures, reads)
 
     def _fact(self, names: str) -> _Fact | None:
@@ -91,7 +100,7 @@ class Guard:
         return None
 
     def check_tensors(self, runtime: private.Runtime, inputs: Sequence[EagerTensor]) -> int:
-        """As `check`, for the inputs themselves."""
+        """Does what `check` does, given the inputs themselves."""
         shapes = {n: measure(runtime, inputs[n]) for n in self.measures}
         return self.check(shapes, {n: np.asarray(private.view(inputs[n])) for n in self.reads})
 
@@ -110,7 +119,7 @@ class Guard:
         return size
 
     def apply(self, check: Check, shapes: Shapes, values: Values) -> int:
-        """As `check`, for one condition."""
+        """Does what `check` does, for one condition."""
         condition, facts = check.condition, check.facts
         if condition.kind is Kind.SHAPES:
             result = self._infer_bytes(check, shapes, values)
@@ -134,6 +143,7 @@ class Guard:
         return int(result)
 
     def _infer_bytes(self, check: Check, shapes: Shapes, values: Values) -> int:
+        """Runs TensorFlow's shape function, which may refuse. Returns the results' bytes."""
         told = {n: values[n] for n in check.reads if values[n].size <= _SMALL}
         if check.condition.of_sizes and told:
             largest = max(math.prod(size or 1 for size in shapes[n]) for n in check.measures)
@@ -165,11 +175,12 @@ class Guard:
 
 
 def growth(values: Values) -> float:
-    """A bound on how many times larger than its inputs these sizes can make an op's results."""
+    """Returns a bound on how many times larger than its inputs these sizes can make a result."""
     return float(math.prod(abs(float(n)) + 1 for each in values.values() for n in numbers(each)))
 
 
 def measure(runtime: private.Runtime, tensor: EagerTensor) -> tuple[int, ...]:
+    """Returns a tensor's shape, or for a handle, the shape of its variable."""
     if private.dtype_code(tensor) != dtypes.resource._code:
         return private.shape_of(tensor)
     attrs = ("out_type", dtypes.int64._code)
@@ -197,7 +208,7 @@ def _attr_fact(name: str, value: Any) -> _Fact:
 
 
 def _quoted(facts: Sequence[_Fact], shapes: Shapes, values: Values) -> str:
-    """What the facts were, to end a message with."""
+    """Returns the facts' values as text, to end a message with."""
 
     def quote(fact: _Fact) -> str:
         value = fact.get(shapes, values)

@@ -1,4 +1,4 @@
-"""Conditions on what a resource or a dataset holds, which some kernels take on trust.
+"""Checks what a resource or a dataset holds, which some kernels take on trust.
 
 A handle cannot be passed to a callback. So these are checked where the worker has it: as an input
 of an eager op, or as an argument of a function.
@@ -28,7 +28,10 @@ _accumulators: OrderedDict[str, int] = OrderedDict()  # The dtypes of the latest
 
 
 def _variables_match(_: Runtime, attrs: Mapping[str, Any], handles: Sequence[EagerTensor]) -> None:
-    """Only a handle's summary tells the dtype without reading the variable, which may copy it."""
+    """Requires each variable to have the update's dtype.
+
+    Only a handle's summary tells the dtype without reading the variable, which may copy it.
+    """
     for handle in handles:
         if (code := getattr(handle, "teletensor_dtype", None)) is None:  # Kept for the next step.
             found = _DECLARED_DTYPE.search(private.opaque_summary(handle))
@@ -39,7 +42,7 @@ def _variables_match(_: Runtime, attrs: Mapping[str, Any], handles: Sequence[Eag
 
 
 def note_made(op: str, flat_attrs: Sequence[Any], handle: EagerTensor) -> None:
-    """An accumulator's handle does not tell its dtype, and no op does."""
+    """Records the dtype of a new accumulator, since neither its handle nor any op tells it."""
     if op == "ResourceConditionalAccumulator":
         if len(_accumulators) >= _MAX_ACCUMULATORS:
             _accumulators.popitem(last=False)
@@ -58,9 +61,10 @@ def _accumulator_matches(
 def _check_elements(
     runtime: Runtime, dataset: EagerTensor, types: Sequence[int], shape: list[int] | None = None
 ) -> None:
-    """Starting an iterator compares the dataset's elements with its own.
+    """Raises unless a dataset's elements have these dtypes, and `shape` if that is given.
 
-    It is started on a dataset that takes none of them, or a shuffle would move to its next order.
+    Starting an iterator makes the comparison. It is started on a dataset that takes no elements, or
+    a shuffle would move to its next order.
     """
     attrs = ("output_types", list(types), "output_shapes", [shape] * len(types))
     none = private.make_tensor(np.int64(0), dataset.device)
@@ -80,13 +84,17 @@ def _holds_output_types(
 
 
 def _table_types(runtime: Runtime, table: EagerTensor) -> list[int]:
-    """Of its keys and values. No table has bool keys, and the error for one names what it has."""
+    """Returns the dtypes of a table's keys and values.
+
+    No table has bool keys, and the error for looking one up names what it has.
+    """
     key = private.make_tensor(np.bool_(False), table.device)
     attrs = ("Tin", dtypes.bool._code, "Tout", dtypes.bool._code)
     try:
         runtime.execute(table.device, "LookupTableFindV2", [table, key, key], attrs, 1)
     except Exception as error:
-        message = (private.status_of(error) or (0, ""))[1]
+        status = private.status_of(error)
+        message = status.message if status else ""
         if not (found := re.search(r"expected: resource, (\w+), (\w+)->", message)):
             raise
         return [tf.as_dtype(name).as_datatype_enum for name in found.groups()]
@@ -118,7 +126,7 @@ def _ragged_values_match(
             raise InvalidArgumentError(f"the values are {held.name}, but Tvalues is {given.name}")
 
 
-def _never(*_: Any) -> None:
+def _always_refuse(*_: Any) -> None:
     raise UnimplementedError(
         "it runs only inside TensorFlow's own distributed datasets, as nothing can tell whether "
         "its iterator has been initialized: read the dataset with IteratorGetNext"
@@ -133,10 +141,11 @@ _ROWS: list[tuple[str, HandleCheck]] = [
     ("InitializeTableFromDataset", _holds_table_entries),
     ("RaggedTensorToVariantGradient", _ragged_values_match),
     ("LookupTableExportV2", _table_matches),
-    ("MultiDeviceIteratorGetNextFromShard", _never),
+    ("MultiDeviceIteratorGetNextFromShard", _always_refuse),
 ]
 
 
 @cache
 def check_for(op: str) -> HandleCheck | None:
+    """Returns the check of an op's handles, if it has one."""
     return next((check for ops, check in _ROWS if re.fullmatch(ops, op)), None)

@@ -16,7 +16,7 @@ from teletensor._wire.errors import Error, InvalidArgumentError
 from teletensor._wire.graphs import Shape
 from teletensor_server.engine import private, xla_marks
 from teletensor_server.engine.guards import table
-from teletensor_server.engine.guards.adder import Adder
+from teletensor_server.engine.guards.adder import GuardAdder
 from teletensor_server.engine.guards.conditions import Kind
 from teletensor_server.engine.guards.edges import Edges, dims_of
 from teletensor_server.engine.guards.finder import Guards
@@ -28,21 +28,26 @@ _MODEST_ELEMENTS = 1 << 21
 
 
 class Refusal(Exception):
-    """TensorFlow passes on only the text of a callback's error, so that names our error's class."""
+    """Carries one of our errors out of a callback.
+
+    TensorFlow passes on only its text, so that names the error's class.
+    """
 
 
 class GraphGuards:
+    """Adds guards to graphs, and answers the callback by which they check their inputs."""
+
     def __init__(self, guards: Guards) -> None:
         self._guards = guards
         # The callback keeps nothing for any one graph, as a dataset outlives its function.
-        self._callback = self._check
+        self._callback = self._check_inputs
         self._token = private.register_callback(self._callback).encode()
 
     def is_guard(self, node: Any) -> bool:
-        """A dataset that a worker has serialized comes back with these in it."""
+        """Returns whether a node is a guard's callback, as a serialized dataset may have."""
         return bool(node.op == "PyFunc" and node.attr["token"].s == self._token)
 
-    def functions(self, functions: Mapping[str, Any], traced: Mapping[str, Shape]) -> None:
+    def guard_functions(self, functions: Mapping[str, Any], traced: Mapping[str, Shape]) -> None:
         """Guards FunctionDefs, which must be all that any of them calls.
 
         XLA takes no callback, so a compiled function is only held to what is known beforehand.
@@ -57,7 +62,7 @@ class GraphGuards:
             else:
                 self._protect(function.node_def, edges, in_function=True, name_op=not traced)
 
-    def uncompiled(
+    def guard_uncompiled(
         self, functions: Mapping[str, Any], were_compiled: set[str], traced: Mapping[str, Shape]
     ) -> None:
         """Guards those of `were_compiled` that are now to run without XLA."""
@@ -66,43 +71,54 @@ class GraphGuards:
             edges = Edges(nodes, self._guards.definitions, shapes)
             self._protect(nodes, edges, in_function=True, name_op=not traced)
 
-    def nodes(self, nodes: Any) -> None:
+    def guard_nodes(self, nodes: Any) -> None:
         """Guards the nodes of a GraphDef that is to run."""
         edges = Edges(nodes, self._guards.definitions, {})
         self._protect(nodes, edges, in_function=False, name_op=True)
 
-    def inspect(self, nodes: Any) -> None:
-        """For a graph that is only to be looked at, as a shape function can abort too."""
+    def check_known(self, nodes: Any) -> None:
+        """Checks what is known beforehand of a graph that is only to be looked at.
+
+        A shape function can abort too.
+        """
         self._refuse_known(nodes, Edges(nodes, self._guards.definitions, {}))
 
     def _refuse_known(self, nodes: Any, edges: Edges) -> None:
+        """Raises if a node's attrs, or its inputs that are known, break a condition."""
         for node, guard, shapes, values in guarded_nodes(self._guards, nodes, edges):
             with naming(node.op):
-                _undecided(guard, {}, {}, tuple(Kind))
-                _undecided(guard, shapes, values, (Kind.RULE, Kind.SINGLE))
+                _apply_known(guard, {}, {}, tuple(Kind))
+                _apply_known(guard, shapes, values, (Kind.RULE, Kind.SINGLE))
 
     def _protect(self, nodes: Any, edges: Edges, *, in_function: bool, name_op: bool) -> None:
-        """An error need not `name_op` if it is traced back to that op, as in our own functions."""
+        """Adds to each node the cheapest guard that is enough for it.
+
+        An error need not `name_op` if it is traced back to that op, as in our own functions.
+        """
         for node, guard, shapes, values in list(guarded_nodes(self._guards, nodes, edges)):
-            inputs, adder = data_inputs(node), Adder(nodes, node, guard, in_function)
+            inputs, adder = data_inputs(node), GuardAdder(nodes, node, guard, in_function)
             if node.op in table.OVERWRITTEN:
-                adder.copy(guard.inputs[table.OVERWRITTEN[node.op]][0])
+                adder.copy_input(guard.inputs[table.OVERWRITTEN[node.op]][0])
             with naming(node.op):  # A kernel reads its attrs when it is made, even if unused.
-                _undecided(guard, {}, {}, tuple(Kind))
+                _apply_known(guard, {}, {}, tuple(Kind))
             try:
-                left = _undecided(guard, shapes, values, tuple(Kind))
+                left = _apply_known(guard, shapes, values, tuple(Kind))
             except Error:  # It is to fail only if it runs, as its branch may never be taken.
-                adder.call_back(self._token, name_op=name_op)
+                adder.add_callback(self._token, name_op=name_op)
                 continue
             singles = [check for check in left if check.condition.kind is Kind.SINGLE]
             others = (check for check in left if check.condition.kind is not Kind.SINGLE)
             if all(has_sane_sizes(check, inputs, values, edges) for check in others):
-                adder.make_scalars(n for check in singles for n in check.measures)
+                adder.require_scalars(n for check in singles for n in check.measures)
             else:
-                adder.call_back(self._token, name_op=name_op)
+                adder.add_callback(self._token, name_op=name_op)
 
-    def _check(self, texts: Any, *given: Any) -> list[Any]:
-        """It gets the inputs' shapes and then the values that it reads, and returns the shapes."""
+    def _check_inputs(self, texts: Any, *given: Any) -> list[Any]:
+        """Checks one node's inputs as a graph runs. This is the callback.
+
+        It gets the serialized node and its label, the inputs' shapes, and then the values that the
+        guard reads. It returns the shapes.
+        """
         serialized, label = texts[0], texts[1].decode()
         guard = self._guards.parse(serialized)
         shapes = list(given[: len(guard.types)])
@@ -118,7 +134,7 @@ class GraphGuards:
 
 @contextmanager
 def naming(op: str) -> Iterator[None]:
-    """An error in a graph must say which of its ops it is about."""
+    """Starts any error with the name of `op`, since a graph has many."""
     try:
         yield
     except Error as error:
@@ -128,7 +144,7 @@ def naming(op: str) -> Iterator[None]:
 def guarded_nodes(
     guards: Guards, nodes: Iterable[Any], edges: Edges
 ) -> Iterator[tuple[Any, Guard, Shapes, Values]]:
-    """Each node that has conditions, with what is known of its inputs."""
+    """Yields each node that has conditions, with its guard and what is known of its inputs."""
     for node in nodes:
         if node.op in guards.definitions and table.conditions_in_graphs(node.op):
             guard, inputs = guards.in_graph(node), data_inputs(node)
@@ -138,7 +154,9 @@ def guarded_nodes(
                 yield node, guard, edges.shapes(inputs, tensors), edges.values(inputs, guard.reads)
 
 
-def _undecided(guard: Guard, shapes: Shapes, values: Values, kinds: Container[Kind]) -> list[Check]:
+def _apply_known(
+    guard: Guard, shapes: Shapes, values: Values, kinds: Container[Kind]
+) -> list[Check]:
     """Makes the checks of these kinds for which enough is known, and returns the others."""
     left = []
     for check in guard.checks:
@@ -151,7 +169,10 @@ def _undecided(guard: Guard, shapes: Shapes, values: Values, kinds: Container[Ki
 
 
 def has_sane_sizes(check: Check, inputs: list[str], values: Values, edges: Edges) -> bool:
-    """Whether it only bounds sizes, and those are modest constants or come from real tensors."""
+    """Returns whether a check can be left out, since it only bounds sizes that are harmless.
+
+    Those are modest constants, or come from real tensors.
+    """
     if check.condition.per_element:
         shapes = edges.shapes(inputs, check.reads).values()
         return len(shapes) == len(check.reads) and sum(map(math.prod, shapes)) <= _MODEST_ELEMENTS
@@ -165,7 +186,7 @@ def has_sane_sizes(check: Check, inputs: list[str], values: Values, edges: Edges
 
 
 def _check_calls(function: Any, functions: Mapping[str, Any]) -> None:
-    """A call whose attrs promise too few results aborts when it gives the rest."""
+    """Refuses a call whose attrs promise the wrong number of results: too few would abort."""
     for node in function.node_def:
         callee = functions.get(node.attr["f"].func.name) if node.op in xla_marks.CALLS else None
         if callee is not None and "Tout" in node.attr:
@@ -175,7 +196,7 @@ def _check_calls(function: Any, functions: Mapping[str, Any]) -> None:
 
 
 def _argument_shapes(function: Any) -> dict[str, Shape]:
-    """As TensorFlow's own tracing declares them."""
+    """Returns the shapes of a function's arguments, as TensorFlow's own tracing declares them."""
     return {
         arg.name: dims_of(shape)
         for number, arg in enumerate(function.signature.input_arg)

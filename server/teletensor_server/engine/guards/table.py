@@ -241,14 +241,17 @@ def _range_bytes(starts: Any, limits: Any, deltas: Any) -> float:
 
 
 def _padded_bytes(shape: Any, partitions: Any, kinds: Any) -> int:
-    """A size that `shape` leaves open is that of the longest row, which the values bound."""
+    """Returns the bytes of a ragged tensor made dense.
+
+    A size that `shape` leaves open is that of the longest row, which the values bound.
+    """
     levels = zip(partitions, kinds, strict=True)
     rows = max((largest(each) for each, kind in levels if kind != b"VALUE_ROWIDS"), default=0)
     return max(4 * product([size for size in numbers(shape) if size >= 0]), 8 * rows)
 
 
 def _splits_fit(partitions: Any, kinds: Any, values: Any) -> bool:
-    """Each level's splits rise from 0, to at most the count of the rows or values below them.
+    """Returns whether each level's splits rise from 0 to at most the rows or values below them.
 
     Row ids leave out the empty rows, so they do not tell that count.
     """
@@ -267,7 +270,7 @@ def _is_permutation(permutation: Any) -> bool:
 
 
 def _rows_take(count: str, data: str) -> Condition:
-    """The result has about as many rows as `count` says, and each is like one of `data`."""
+    """Returns the cost of about as many rows as `count` says, each like one of `data`."""
     return takes(lambda n, shape: 4 * largest(n) * math.prod(shape[1:]), count, f"shape_of_{data}")
 
 
@@ -333,7 +336,10 @@ _SPARSE_AND_RAGGED: _Rows = {
 
 
 def _rates_fit(rates: Any, code: int) -> bool:
-    """A sample that does not fit is drawn again. An infinite rate is a case apart."""
+    """Returns whether the rates fit the dtype, since a sample that does not is drawn again.
+
+    An infinite rate is a case apart.
+    """
     dtype = dtypes.from_code(code).dtype
     most = np.iinfo(dtype).max if dtype.kind == "i" else np.finfo(dtype).max
     return bool(np.max(rates.astype(np.float64), where=np.isfinite(rates), initial=0) <= most)
@@ -496,9 +502,11 @@ def _matching(op: str, *groups: _Rows) -> list[Condition]:
 
 @cache
 def conditions_of(op: str) -> list[Condition]:
+    """Returns the conditions of `op` when it runs by itself."""
     return _matching(op, *_EVERYWHERE)
 
 
 @cache
 def conditions_in_graphs(op: str) -> list[Condition]:
+    """Returns the conditions of `op` when it is a node of a graph."""
     return _matching(op, *_EVERYWHERE, _IN_GRAPHS)

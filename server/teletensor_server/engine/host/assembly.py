@@ -1,4 +1,7 @@
-"""Kernels that put a new array together: filling, joining and gathering."""
+"""Kernels that put a new array together: filling, joining and gathering.
+
+A function named `*_size` gives the bytes that its kernel is about to take.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,6 +13,7 @@ from teletensor_server.engine.host.kernel import Array, aligned, decline_unless
 
 
 def fill(dims: Array, value: Array) -> Array:
+    """Returns an array of the shape `dims`, full of the scalar `value`."""
     shape = tuple(dims.tolist())
     decline_unless(not value.ndim)
     if not any(value.tobytes()):  # The system gives zeros for nothing, as they are first touched.
@@ -26,6 +30,7 @@ def fill_size(dims: Array, value: Array) -> int:
 
 
 def concatenate(*inputs: Array) -> Array:
+    """Joins arrays along the axis that is the last input."""
     *arrays, axis = inputs
     decline_unless(len(arrays) > 1 and not axis.ndim)
     shape, axis = list(arrays[0].shape), int(axis)
@@ -38,6 +43,7 @@ def concatenated_size(*inputs: Array) -> int:
 
 
 def stacker(attrs: Mapping[str, Any]) -> Callable[..., Array]:
+    """Returns the kernel of a Pack with these attrs."""
     axis = attrs.get("axis", 0)
 
     def stack(*arrays: Array) -> Array:
@@ -55,7 +61,11 @@ def total_size(*arrays: Array) -> int:
 
 
 def gather(array: Array, indices: Array, axis: Array) -> Array:
-    """TensorFlow's kernel uses every core, but needs all of `array` to be contiguous."""
+    """Takes `indices` along `axis`.
+
+    It declines a large gather from a contiguous array. TensorFlow's kernel uses every core, but
+    needs all of `array` to be contiguous.
+    """
     contiguous = array.flags.c_contiguous
     decline_unless(array.size and indices.size and not axis.ndim)
     decline_unless(not contiguous or gathered_size(array, indices, axis) <= 1 << 16)
@@ -70,8 +80,8 @@ def gathered_size(array: Array, indices: Array, axis: Array) -> int:
     return int(array.nbytes // array.shape[axis] * indices.size)
 
 
-def argument_of(method: str, dtype: np.dtype[Any]) -> Callable[..., Array]:
-    """For "argmax" or "argmin"."""
+def arg_extreme(method: str, dtype: np.dtype[Any]) -> Callable[..., Array]:
+    """Returns the kernel for `method`, which is "argmax" or "argmin"."""
 
     def find(array: Array, axis: Array) -> Array:
         decline_unless(array.ndim and not axis.ndim)
@@ -81,5 +91,6 @@ def argument_of(method: str, dtype: np.dtype[Any]) -> Callable[..., Array]:
 
 
 def running_sum(array: Array, axis: Array) -> Array:
+    """Returns the cumulative sum along `axis`."""
     decline_unless(array.ndim and not axis.ndim)
     return np.cumsum(array, int(axis), array.dtype, aligned(array.shape, array.dtype))

@@ -31,12 +31,14 @@ def prepare_thread() -> None:
 
 
 class Block(NamedTuple):
+    """Where one block lies in an array, and its shape."""
+
     cuts: tuple[slice, ...]  # For the leading axes. The rest are whole.
     shape: Shape
 
 
 def cut_axis(shape: Shape) -> int:
-    """The last axis that blocks divide. They take one position of each axis before it."""
+    """Returns the last axis that blocks divide. They take one position of each axis before it."""
     axis, inner = len(shape) - 1, 1
     while axis > 0 and inner * shape[axis] <= BLOCK_ELEMENTS:
         axis, inner = axis - 1, inner * shape[axis]
@@ -45,13 +47,13 @@ def cut_axis(shape: Shape) -> int:
 
 @lru_cache(maxsize=32)
 def _parts(shape: Shape, most: int) -> Sequence[Sequence[Block]]:
+    """Cuts `shape` into blocks, and groups those into at most `most` runs of neighbours."""
     axis = cut_axis(shape)
     length, rest = shape[axis], shape[axis + 1 :]
     pieces = -(-length // (BLOCK_ELEMENTS // math.prod(rest)))
     step = -(-length // pieces)
-    step -= (
-        step % 4 if step > 4 and pieces > 1 and step < 64 else 0
-    )  # BLAS takes four rows at a time.
+    if pieces > 1 and 4 < step < 64:
+        step -= step % 4  # BLAS takes four rows at a time.
     cuts = [
         (slice(start, start + step), (*[1] * axis, min(step, length - start), *rest))
         for start in range(0, length, step)
@@ -70,11 +72,15 @@ class Cores:
         self._pool = ThreadPoolExecutor(max(count - 1, 1), "blocks", initializer=prepare_thread)
 
     def parts(self, shape: Shape) -> Sequence[Sequence[Block]]:
-        """The blocks of an array that is not empty, in runs that one thread takes at a time."""
+        """Returns the blocks of a shape that is not empty, in runs that a thread takes whole."""
         return _parts(shape, min(self._count * _PARTS_PER_THREAD, _MAX_PARTS))
 
     def share(self, work: Callable[[int], None], count: int, cost: int) -> None:
-        """Calls `work` with each number below `count`. It never waits for a busy pool."""
+        """Calls `work` with each number below `count`, on as many threads as `cost` is worth.
+
+        `cost` is about the elements times the steps that each takes. It never waits for a busy
+        pool.
+        """
         numbers = iter(range(count))
 
         def take_turns() -> None:
@@ -91,14 +97,14 @@ class Cores:
             raise problem
 
     def store(self, array: Array, key: Any, value: Array, *, is_basic: bool) -> None:
-        """`array[key] = value`. If it fails, `array` is as it was."""
+        """Does `array[key] = value`, on all cores if it pays. A failure changes nothing."""
         if is_basic and array.size >= _WORTH_A_THREAD and array[key].size >= _WORTH_A_THREAD:
             self.copy(array[key], value)
         else:
             array[key] = value
 
     def copy(self, target: Array, source: Array) -> None:
-        """`target[...] = source`."""
+        """Does `target[...] = source`, on all cores if it pays."""
         if target.size < _WORTH_A_THREAD or np.may_share_memory(target, source):
             target[...] = source
             return

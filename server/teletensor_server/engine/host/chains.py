@@ -24,6 +24,8 @@ from teletensor_server.engine.host.routine_code import Formula
 
 @dataclass(slots=True, eq=False)
 class Step:
+    """One op of a chain: an elementwise map or a reduction."""
+
     kernel: HostKernel
     inputs: list[Any]  # Arrays, and earlier steps.
     axes: Shape = ()  # Of a reduction, whose `out` has a 1 for each of these.
@@ -33,6 +35,7 @@ class Step:
 
 
 def map_step(kernel: HostKernel, inputs: list[Any]) -> Step:
+    """Returns the step for an elementwise kernel."""
     if kernel.operation == "Square" and len(inputs) == 2:  # It is a power.
         is_two = type(inputs[1]) is not Step and is_square(inputs[1])
         return Step(kernel, inputs, (), "Square" if is_two else "")
@@ -40,7 +43,7 @@ def map_step(kernel: HostKernel, inputs: list[Any]) -> Step:
 
 
 def _as_formula(steps: Sequence[Step], results: Sequence[Step]) -> tuple[Formula, list[Any]]:
-    """The steps for a routine, and what they read from outside."""
+    """Returns the steps as a routine's formula, and what they read from outside."""
     made = set(map(id, steps))
     inputs = {id(each): each for step in steps for each in step.inputs if id(each) not in made}
     numbers = {key: number for number, key in enumerate(inputs)}
@@ -55,6 +58,8 @@ def _as_formula(steps: Sequence[Step], results: Sequence[Step]) -> tuple[Formula
 
 
 class _Call(NamedTuple):
+    """One call to make on each block. `inputs` and `out` are the numbers of its values."""
+
     step: Step
     run: Callable[..., Any] | Tally
     inputs: list[int]
@@ -74,9 +79,10 @@ def _copy(source: Array, out: Array) -> None:
 
 
 class Program:
-    """Steps whose values all have `shape`, and lie in memory with their axes in `order`.
+    """A chain's steps, made ready to run block by block.
 
-    Making one touches no `out`, and running it can fail only if the machine has no memory left.
+    Their values all have `shape`, and lie in memory with their axes in `order`. Making one touches
+    no `out`, and running it can fail only if the machine has no memory left.
     """
 
     def __init__(self, cores: Cores, steps: Sequence[Step], shape: Shape, order: Shape) -> None:
@@ -88,12 +94,13 @@ class Program:
         self._arrays: list[tuple[int, Array]] = []
         self._scratch: dict[int, np.dtype[Any]] = {}
         self._numbers: dict[int, int] = {}  # By the id of each step and array.
-        self._spare: list[int] = []
+        self._free_scratch: list[int] = []
         self._last_reader = {id(each): step for step in steps for each in step.inputs}
         groups = itertools.groupby(steps, lambda step: bool(step.operation))
         self._stages = [self._stage(list(group)) for _, group in groups]
 
-    def _add(self, array: Array | None = None) -> int:
+    def _add_value(self, array: Array | None = None) -> int:
+        """Numbers a new value: an array from outside, or else one in scratch memory."""
         number = len(self._values)
         self._values.append(array)
         if array is not None and array.ndim:
@@ -103,6 +110,7 @@ class Program:
         return number
 
     def _stage(self, steps: list[Step]) -> _Stage:
+        """Plans steps in a row, of which either all or none can be in a routine."""
         calls = [call for step in steps for call in self._calls_for(step)]
         if len(steps) == 1 or not steps[0].operation:
             return _Stage(calls)
@@ -117,33 +125,37 @@ class Program:
         return _Stage(calls, formula, values)
 
     def _calls_for(self, step: Step) -> list[_Call]:
+        """Chooses where a step's value goes, and returns the calls that put it there."""
         numbers, last_reader = self._numbers, self._last_reader
         for each in step.inputs:
             if id(each) not in numbers:
-                numbers[id(each)] = self._add(each)
+                numbers[id(each)] = self._add_value(each)
         inputs = [numbers[id(each)] for each in step.inputs]
         done = {numbers[id(each)] for each in step.inputs if last_reader[id(each)] is step}
-        self._spare += done & self._scratch.keys()
+        self._free_scratch += done & self._scratch.keys()
         kernel, out = step.kernel, step.out
         if kernel.kind is Kind.REDUCE:
             if id(step) in last_reader:
-                numbers[id(step)] = self._add(out)
+                numbers[id(step)] = self._add_value(out)
             return [_Call(step, self._tally(step), inputs, -1)]
         # NumPy picks its loops by strides, which must not show in a rounding, here or in a reader.
         is_exact = (kernel.exact or step.operation) and id(step) not in last_reader
         direct = out is not None and (is_exact or out.transpose(self._order).flags.c_contiguous)
-        number = numbers[id(step)] = self._add(out) if direct else self._take_scratch(kernel.dtype)
+        number = numbers[id(step)] = (
+            self._add_value(out) if direct else self._take_scratch(kernel.dtype)
+        )
         calls = [_Call(step, kernel.run, inputs, number)]
         if out is not None and not direct:
-            calls.append(_Call(step, _copy, [number], self._add(out)))
+            calls.append(_Call(step, _copy, [number], self._add_value(out)))
         return calls
 
     def _take_scratch(self, dtype: np.dtype[Any]) -> int:
-        for number in reversed(self._spare):
+        """Returns the number of a value in scratch memory, reusing one that is done with."""
+        for number in reversed(self._free_scratch):
             if self._scratch[number] == dtype:
-                self._spare.remove(number)
+                self._free_scratch.remove(number)
                 return number
-        self._scratch[number := self._add()] = dtype
+        self._scratch[number := self._add_value()] = dtype
         return number
 
     def _tally(self, step: Step) -> Tally:
@@ -153,6 +165,8 @@ class Program:
         return Tally(reducer, self._shape, axes, out, len(self._parts))
 
     def run(self, is_cancelled: Callable[[], bool], *, timed: bool) -> None:
+        """Runs the steps on all cores, and fills each one's `out`."""
+
         def run_part(part: int) -> None:
             values, blocks, shape = self._values.copy(), self._parts[part], None
             largest = (math.prod(self._parts[0][0].shape),)
@@ -177,12 +191,14 @@ class Program:
 
 
 def _run_stage(stage: _Stage, values: list[Array], part: int, block: Block, timed: bool) -> None:
-    start = timed and time.perf_counter_ns()
+    """Runs a stage on one block: as a routine if there is one yet, or else call by call."""
+    start = time.perf_counter_ns() if timed else 0
     if stage.formula is not None:
         arrays = [np.asarray(values[number]) for number in stage.values]
         if routines.run(stage.formula, arrays, block.shape):
-            for call in stage.calls if timed else ():
-                call.step.nanoseconds += (time.perf_counter_ns() - start) // len(stage.calls)
+            if timed:
+                for call in stage.calls:
+                    call.step.nanoseconds += (time.perf_counter_ns() - start) // len(stage.calls)
             return
     for step, run, inputs, out in stage.calls:
         if isinstance(run, Tally):

@@ -9,7 +9,7 @@ from teletensor_server.engine.host.kernel import Array, decline_unless
 
 
 def with_out(function: Callable[..., Array]) -> Callable[..., Array]:
-    """For a function that always makes a new array."""
+    """Gives an `out` parameter to a function that always makes a new array."""
 
     def run(*arrays: Array, out: Array | None = None) -> Array:
         if out is None:
@@ -21,7 +21,7 @@ def with_out(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def converter(dtype: np.dtype[Any], part: str = "") -> Callable[..., Array]:
-    """A copy in `dtype`, of the array or of its "real" or "imag" part."""
+    """Returns a kernel that copies an array, or its "real" or "imag" part, into `dtype`."""
 
     def convert(array: Array, out: Array | None = None) -> Array:
         array = getattr(array, part) if part else array
@@ -34,6 +34,7 @@ def converter(dtype: np.dtype[Any], part: str = "") -> Callable[..., Array]:
 
 
 def is_square(exponent: Array) -> bool:
+    """Returns whether an exponent is the scalar 2."""
     return bool(not exponent.ndim and exponent == 2)
 
 
@@ -52,7 +53,10 @@ def sigmoid(array: Array, out: Array | None = None) -> Array:
 
 
 def softmax(array: Array) -> Array:
-    """Along the last axis. TensorFlow's kernel uses every core, but is slow to start."""
+    """Returns the softmax of a small array along its last axis.
+
+    TensorFlow's kernel uses every core, but is slow to start.
+    """
     decline_unless(array.ndim and 0 < array.size <= 1 << 14)
     weights = np.exp(array - np.maximum.reduce(array, -1, keepdims=True))
     weights /= np.add.reduce(weights, -1, keepdims=True)
@@ -63,9 +67,11 @@ def reciprocal_root(array: Array, out: Array | None = None) -> Array:
     return np.reciprocal(np.sqrt(array, out=out), out=out)
 
 
-def has_no_zero(divisor: Array) -> None:
+def decline_zeros(divisor: Array) -> None:
+    """Leaves an integer division by zero to TensorFlow, which has the error to give."""
     decline_unless(divisor.all())
 
 
-def has_no_negative(exponent: Array) -> None:
+def decline_negatives(exponent: Array) -> None:
+    """Leaves a negative power of an integer to TensorFlow, which has the error to give."""
     decline_unless(exponent.min(initial=0) >= 0)

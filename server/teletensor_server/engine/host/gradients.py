@@ -40,7 +40,7 @@ def add_all(first: Array, second: Array, *others: Array) -> Array:
 
 
 def tile(array: Array, multiples: Array) -> Array:
-    """Only along axes of length 1, as the gradient of a sum does."""
+    """Repeats an array along axes of length 1 only, as the gradient of a sum does."""
     decline_unless(multiples.shape == (array.ndim,))
     shape = []
     for length, times in zip(array.shape, multiples.tolist(), strict=True):
@@ -62,7 +62,7 @@ def _stretched(array: Array, shape: list[int]) -> Array:
 
 
 def sparse_cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
-    """Each row's loss, and its gradient."""
+    """Returns each row's loss, and its gradient."""
     decline_unless(logits.ndim == 2 and 0 < logits.size <= _SMALL)
     decline_unless(labels.shape == logits.shape[:1] and np.minimum.reduce(labels) >= 0)
     shifted = np.subtract(logits, np.maximum.reduce(logits, 1, keepdims=True), order="C")

@@ -10,7 +10,7 @@ _MAX_PARTS = 8  # Each has totals of its own.
 
 
 def histogram(cores: Cores, array: Array, edges: Array, weights: Array = None) -> Array:
-    """The total of each bin: an int64 count, or a sum in the dtype of `weights`.
+    """Returns the total of each bin: an int64 count, or a sum in the dtype of `weights`.
 
     `edges` are evenly spaced floats, and the elements are cast to their dtype. A bin includes its
     left edge, and the last includes both.
@@ -41,11 +41,13 @@ def histogram(cores: Cores, array: Array, edges: Array, weights: Array = None) -
 
 
 def scratch_size(array: Array, edges: Array, weights: Array = None) -> int:
-    """About what the totals and the copies of the edges take."""
+    """Returns about how many bytes the totals and the copies of the edges take."""
     return int(4 * 8 * edges.size)
 
 
 class _Bins:
+    """Finds values' bins by arithmetic, and compares with the edges only where that is in doubt."""
+
     def __init__(self, edges: Array) -> None:
         self._edges, self._count = edges.astype(np.float64), len(edges) - 1
         self.first, self.last = self._edges[0], self._edges[-1]
@@ -60,7 +62,7 @@ class _Bins:
         return scaled
 
     def of(self, values: Array) -> Array:
-        """The bin of each value. All must be in range."""
+        """Returns the bin of each value. All must be in range."""
         scaled = self._scaled(values)
         bins: Array = scaled.astype(np.intp)
         scaled -= np.rint(scaled)

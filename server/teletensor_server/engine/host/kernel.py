@@ -1,4 +1,4 @@
-"""What the planner needs to know of a kernel that works on NumPy arrays."""
+"""What the planner needs to know of a kernel that works on NumPy arrays, and of their layouts."""
 
 import math
 from collections.abc import Callable
@@ -17,6 +17,8 @@ Shape = tuple[int, ...]
 
 
 class Kind(Enum):
+    """How a kernel's result relates to its inputs, which decides how the planner may run it."""
+
     VIEW = auto()  # The result is in its first input's memory.
     MAP = auto()  # Each element follows from the inputs' elements at the same place.
     REDUCE = auto()  # The inputs are an array and its axes.
@@ -37,7 +39,7 @@ class NeedsContiguous(Exception):
 
 @dataclass(frozen=True, slots=True)
 class HostKernel:
-    """`run` takes the op's inputs.
+    """One op's kernel for NumPy arrays. `run` takes the op's inputs.
 
     For a MAP it also takes `out=`, and cannot fail once the shapes fit and `check` has passed. For
     a REDUCE it is a `Reducer`. For a WRITE it gives the key and the value that NumPy is to store.
@@ -61,12 +63,13 @@ class HostKernel:
 
 
 def decline_unless(condition: object) -> None:
+    """Leaves the op to TensorFlow's kernel unless `condition` holds."""
     if not condition:
         raise Declined
 
 
 def aligned(shape: Shape, dtype: np.dtype[Any], make: Callable[..., Array] = np.empty) -> Array:
-    """A new array whose memory TensorFlow can use as it is."""
+    """Returns a new array whose memory TensorFlow can use as it is."""
     size = math.prod(shape) * dtype.itemsize
     if size <= 1 << 16:  # Copying it costs no more than aligning it.
         return make(shape, dtype)
@@ -76,7 +79,7 @@ def aligned(shape: Shape, dtype: np.dtype[Any], make: Callable[..., Array] = np.
 
 
 def order_of(array: Array) -> Shape:
-    """Its axes, from the slowest in memory to the fastest."""
+    """Returns an array's axes, from the slowest in memory to the fastest."""
     return _order(array.shape, array.strides)
 
 
@@ -88,14 +91,15 @@ def _order(shape: Shape, strides: Shape) -> Shape:
 
 
 def is_row_major(array: Array) -> bool:
-    """Whether its axes are in that order in memory, with or without gaps."""
+    """Returns whether the last axis is the fastest in memory, and so on, with or without gaps."""
     return bool(array.flags.c_contiguous) or order_of(array) == tuple(range(array.ndim))
 
 
 def inverse(order: Shape) -> Shape:
+    """Returns the permutation that undoes `order`."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def is_dense(array: Array) -> bool:
-    """Whether it is contiguous, in some order of its axes."""
+    """Returns whether an array is contiguous, in some order of its axes."""
     return bool(array.flags.c_contiguous or array.transpose(order_of(array)).flags.c_contiguous)

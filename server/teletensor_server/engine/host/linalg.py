@@ -1,4 +1,7 @@
-"""Products and factorisations, by the BLAS and LAPACK that NumPy has."""
+"""Products and factorisations, by the BLAS and LAPACK that NumPy has.
+
+`solver`, `inverter`, `svd`, `qr` and `eigh` take an op's attrs, and return its kernel.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -17,7 +20,7 @@ _LARGE_PRODUCT = 1 << 18
 
 
 def product(a: Array, b: Array, large_float32: Multiply) -> Array:
-    """`a @ b`. A transposed view is read where it lies."""
+    """Returns `a @ b`. A transposed view is read where it lies."""
     if a.ndim > 2 and b.ndim <= 2 and a.size and a.flags.c_contiguous:
         # One tall product is far quicker than NumPy's many short ones.
         rows = product(a.reshape(-1, a.shape[-1]), b, large_float32)
@@ -27,12 +30,13 @@ def product(a: Array, b: Array, large_float32: Multiply) -> Array:
     (rows, inner), columns = a.shape, b.shape[1]
     if a.dtype == np.float32 and min(rows, columns) > 1 and a.size * columns >= _LARGE_PRODUCT:
         decline_unless(inner == len(b))
-        flips = [not each.flags.c_contiguous and each.flags.f_contiguous for each in (a, b)]
-        return large_float32(a.T if flips[0] else a, b.T if flips[1] else b, *flips)
+        flip_a, flip_b = [not x.flags.c_contiguous and x.flags.f_contiguous for x in (a, b)]
+        return large_float32(a.T if flip_a else a, b.T if flip_b else b, flip_a, flip_b)
     return np.matmul(a, b, aligned((rows, columns), a.dtype))
 
 
 def product_size(a: Array, b: Array) -> int:
+    """Returns the bytes of `a @ b`, or 0 if their inner dimensions differ."""
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2:][0]:
         return 0
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else a.shape[:-2]
@@ -40,7 +44,7 @@ def product_size(a: Array, b: Array) -> int:
 
 
 def operand_reader(op: str, attrs: Attrs) -> Callable[[Array, Array], tuple[Array, Array]]:
-    """The matrices that a MatMul or a BatchMatMulV2 is to multiply."""
+    """Returns a function that applies a MatMul's or a BatchMatMulV2's flags to its inputs."""
     batched = op != "MatMul"
     names = ("adj_x", "adj_y") if batched else ("transpose_a", "transpose_b")
     flip_a, flip_b = (attrs.get(name, False) for name in names)
@@ -56,7 +60,7 @@ def operand_reader(op: str, attrs: Attrs) -> Callable[[Array, Array], tuple[Arra
 
 
 def _finite(array: Array) -> Array:
-    """TensorFlow has its own answer, or its own error, where there is a NaN or an infinity."""
+    """Returns `array`, or declines a NaN or an infinity: TensorFlow has its own answer to them."""
     decline_unless(array.ndim >= 2 and array.size and np.isfinite(array).all())
     return array
 
@@ -93,7 +97,10 @@ def svd(attrs: Attrs) -> Callable[..., tuple[Array, ...]]:
 
 
 def factors_size(attrs: Attrs) -> Callable[[Array], int]:
-    """For a Qr or an Svd, whose square factors can be far larger than the matrix."""
+    """Returns a function that gives the bytes of a Qr's or an Svd's square factors.
+
+    They can be far larger than the matrix.
+    """
 
     def size(matrix: Array) -> int:
         full = attrs.get("full_matrices", False) and attrs.get("compute_uv", True)

@@ -1,4 +1,4 @@
-"""Reading and writing through a boolean mask over the leading axes.
+"""Reads and writes through a boolean mask over the leading axes.
 
 A large mask is read a piece at a time, on all cores, so its positions take little memory.
 """
@@ -12,8 +12,8 @@ from teletensor_server.engine.host.kernel import Array, aligned
 _PIECE = 1 << 18
 
 
-def _check(array: Array, mask: Array) -> None:
-    """As in NumPy, an empty mask fits any size."""
+def _check_fit(array: Array, mask: Array) -> None:
+    """Raises unless the mask matches the leading axes. As in NumPy, an empty one fits any size."""
     pairs = zip(mask.shape, array.shape, strict=False)
     if mask.dtype != bool or mask.ndim > array.ndim or any(n not in (0, size) for n, size in pairs):
         problem = f"a mask of shape {mask.shape} does not match axis 0 on of shape {array.shape}"
@@ -25,7 +25,8 @@ def _is_flat(array: Array, mask: Array) -> bool:
 
 
 def select(cores: Cores, array: Array, mask: Array) -> Array:
-    _check(array, mask)
+    """Returns `array[mask]`."""
+    _check_fit(array, mask)
     if mask.size <= _PIECE or not _is_flat(array, mask):
         return array[mask]
     rows, flat = array.reshape(-1, *array.shape[mask.ndim :]), mask.reshape(-1)
@@ -42,12 +43,14 @@ def select(cores: Cores, array: Array, mask: Array) -> Array:
 
 
 def selected_size(array: Array, mask: Array) -> int:
-    _check(array, mask)
+    """Returns the bytes of `array[mask]`."""
+    _check_fit(array, mask)
     return int(np.count_nonzero(mask) * (array.nbytes // (mask.size or 1)))
 
 
 def store(array: Array, mask: Array, values: Array) -> tuple[Array, Array]:
-    _check(array, mask)
+    """Checks `array[mask] = values`, and returns the key and the value for the planner to store."""
+    _check_fit(array, mask)
     rest = array.shape[mask.ndim :]
     has_rows = values.ndim > len(rest) and len(values) != 1
     if has_rows and len(values) != (count := np.count_nonzero(mask)):

@@ -28,16 +28,21 @@ def _read_axes(given: tuple[int, ...], rank: int) -> Shape:
 
 
 def read_axes(given: Array, rank: int) -> Shape:
+    """Returns the axes to reduce, sorted and from 0. It declines none, a bad one or a repeat."""
     decline_unless(given.ndim < 2)
     return _read_axes(tuple(given.tolist()) if given.ndim else (int(given),), rank)
 
 
 def spans_blocks(shape: Shape, axes: Shape) -> bool:
+    """Returns whether an element of the result has terms in more than one block."""
     return axes[0] <= cut_axis(shape)
 
 
 def is_worth_blocks(shape: Shape, axes: Shape) -> bool:
-    """With a few terms from different blocks, partial results would be as large as the input."""
+    """Returns whether to reduce block by block.
+
+    With a few terms from different blocks, partial results would be as large as the input.
+    """
     return not spans_blocks(shape, axes) or math.prod(shape[axis] for axis in axes) > _FEW_TERMS
 
 
@@ -61,7 +66,7 @@ class Reducer:
         return self.finish(self.partial(array, axes), array.shape, axes)
 
     def partial(self, array: Array, axes: Shape) -> Array:
-        """It keeps the reduced axes, and may have more precision than the result."""
+        """Reduces an array or a block, keeping the axes, and maybe in higher precision."""
         if not self._rounds or math.prod([array.shape[axis] for axis in axes]) <= _FOLD:
             return self.ufunc.reduce(array, axes, self.dtype, keepdims=True)
         kept = [1 if axis in axes else length for axis, length in enumerate(array.shape)]
@@ -80,7 +85,7 @@ class Reducer:
         return array.reshape(kept)
 
     def _sum_of_rows(self, array: Array) -> Array:
-        """Along the middle one of three axes."""
+        """Sums along the middle one of three axes, as a tree."""
         before, length, after = array.shape
         while length > _FOLD:
             whole = length - length % _FOLD
@@ -92,9 +97,11 @@ class Reducer:
         return np.add.reduce(array, 1)
 
     def widened(self, partial: Array) -> Array:
+        """Converts a partial result to the precision in which such results are joined."""
         return partial.astype(self._wide, copy=False)
 
     def scaled(self, total: Array, terms: int) -> Array:
+        """Divides a total by its number of terms, if this is a mean."""
         return self.widened(total) / terms if self._mean else total
 
     def result_shape(self, shape: Shape, axes: Shape) -> Shape:
@@ -103,12 +110,13 @@ class Reducer:
         return tuple([n for axis, n in enumerate(shape) if axis not in axes])
 
     def finish(self, total: Array, shape: Shape, axes: Shape) -> Array:
+        """Turns the total of an array of `shape` into the result, in its own dtype and shape."""
         total = self.scaled(total, math.prod(shape) // total.size)
         return total.astype(self.dtype, copy=False).reshape(self.result_shape(shape, axes))
 
 
 class Tally:
-    """A reduction that is given its input's blocks. `out` has a 1 for each reduced axis."""
+    """Gathers a reduction from its input's blocks. `out` has a 1 for each reduced axis."""
 
     def __init__(self, reducer: Reducer, shape: Shape, axes: Shape, out: Array, parts: int) -> None:
         self._reducer, self._axes, self._out = reducer, axes, out
@@ -118,7 +126,7 @@ class Tally:
         self._stacks: list[dict[Any, list[tuple[int, Array]]]] = [{} for _ in range(parts)]
 
     def add(self, part: int, block: Block, values: Array, weights: Array = None) -> None:
-        """With `weights`, a vector that has been broadcast to the block, it is a product."""
+        """Adds one block. With `weights`, a vector broadcast to the block, it adds a product."""
         reducer, axes = self._reducer, self._axes
         if weights is None:
             partial = reducer.partial(values, axes)
@@ -148,6 +156,7 @@ class Tally:
         return total
 
     def finish(self) -> None:
+        """Joins the parts' results in a fixed order, and writes them to `out`."""
         joined: dict[Any, list[tuple[int, Array]]] = {}
         while self._stacks:
             for region, stack in self._stacks.pop().items():

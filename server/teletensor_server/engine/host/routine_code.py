@@ -17,12 +17,12 @@ class Stride(IntEnum):
     """How an array's elements lie along the innermost loop."""
 
     NONE = auto()  # It is one element, broadcast.
-    NEXT = auto()
-    APART = auto()
+    NEXT = auto()  # They are side by side.
+    APART = auto()  # They have any other stride.
 
 
 class Formula(NamedTuple):
-    """Its inputs are numbered up from 0, and its ops' results down from -1."""
+    """A routine's ops. Its inputs are numbered up from 0, and its ops' results down from -1."""
 
     inputs: tuple[DType, ...]
     ops: tuple[tuple[str, DType, tuple[int, ...]], ...]  # The name, result dtype and operands.
@@ -30,7 +30,7 @@ class Formula(NamedTuple):
 
     @property
     def dtypes(self) -> list[DType]:
-        """Of its values, by their numbers."""
+        """The dtypes of its values, in a list that their numbers index."""
         return [*self.inputs, *(dtype for _, dtype, _ in reversed(self.ops))]
 
 
@@ -91,7 +91,7 @@ _MAX_LANES, _VECTOR_BYTES = 16, 64
 
 
 def can_write(op: str, given: DType, result: DType) -> bool:
-    """`given` is the dtype of the op's last operand."""
+    """Returns whether `op` can be in a routine. `given` is the dtype of its last operand."""
     if not all(each.kind in "biu" or each.char in "fd" for each in (given, result)):
         return False
     if op == "Cast":  # A float that is out of range has no one right integer.
@@ -108,6 +108,7 @@ def _in_register(dtype: DType) -> str:
 
 
 def _conversion(given: DType, result: DType) -> str:
+    """Returns the template of the instruction that casts `given` to `result`."""
     if result.kind == "b":
         return ("fcmp une" if given.kind == "f" else "icmp ne") + " {T} {0}, zeroinitializer"
     if _in_register(given) == _in_register(result):
@@ -123,8 +124,16 @@ def _conversion(given: DType, result: DType) -> str:
     return name + " {T} {0} to {R}"
 
 
+class _Row(NamedTuple):
+    """Where one array's elements are in the innermost loop. The strings name LLVM's values."""
+
+    pointer: str
+    stride: str
+    how: Stride
+
+
 class _Writer:
-    """The arrays are the formula's inputs, and then those that take its results."""
+    """Writes a routine's lines. Its arrays are the formula's inputs, and then its results."""
 
     def __init__(self, formula: Formula, strides: tuple[Stride, ...]) -> None:
         self.lines: list[str] = []
@@ -132,15 +141,17 @@ class _Writer:
         self._dtypes = formula.dtypes
 
     def add(self, instruction: str) -> str:
+        """Appends an instruction, and returns the name of its value."""
         self.lines.append(f"{(name := f'%v{len(self.lines)}')} = {instruction}")
         return name
 
     def words(self, pointer: str, kind: str, first: int, count: int) -> list[str]:
+        """Loads `count` 64-bit words of the type `kind`, from the word `first` at `pointer`."""
         places = (f"getelementptr i64, ptr {pointer}, i64 {first + n}" for n in range(count))
         return [self.add(f"load {kind}, ptr {self.add(place)}") for place in places]
 
     def counting(self, start: str, stop: str, step: int) -> Iterator[str]:
-        """Gives the counter once, for the caller to write the loop's body."""
+        """Writes a loop. It yields the counter once, for the caller to write the body."""
         name, write = f"loop{len(self.lines)}", self.lines.append
         write(f"br label %{name}.in\n{name}.in:\nbr label %{name}\n{name}:")
         counter = self.add(f"phi i64 [{start}, %{name}.in], [%{name}.next, %{name}.end]")
@@ -155,7 +166,10 @@ class _Writer:
         return self.add(f"getelementptr i8, ptr {pointer}, i64 {offset}")
 
     def loops(self, pointers: list[str], axes: list[list[str]]) -> None:
-        """Each axis has its length, and then each array's stride."""
+        """Writes a loop for each axis, which has its length and then each array's stride.
+
+        The innermost takes whole vectors, and then the rest one element at a time.
+        """
         (length, *strides), *inner = axes
         if inner:
             for index in self.counting("0", length, 1):
@@ -165,19 +179,20 @@ class _Writer:
         lanes = min(_MAX_LANES, _VECTOR_BYTES // max(each.itemsize for each in self._dtypes))
         whole = self.add(f"and i64 {length}, {-lanes}")
         for start, stop, width in ("0", whole, lanes), (whole, length, 1):
-            places = list(zip(pointers, strides, self._strides, strict=True))
+            places = [_Row(*each) for each in zip(pointers, strides, self._strides, strict=True)]
             broadcast = {
                 number: self._load(self._dtypes[number], width, "0", *place)
                 for number, place in enumerate(places[: len(self._formula.inputs)])
-                if place[-1] is Stride.NONE
+                if place.how is Stride.NONE
             }
             for index in self.counting(start, stop, width):
                 self._body(width, index, places, broadcast)
 
-    def _body(
-        self, lanes: int, index: str, places: list[tuple[str, str, Stride]], loaded: dict[int, str]
-    ) -> None:
-        """It stores nothing until it has read everything, as a result may go over an input."""
+    def _body(self, lanes: int, index: str, places: list[_Row], loaded: dict[int, str]) -> None:
+        """Writes one turn of the innermost loop.
+
+        It stores nothing until it has read everything, as a result may go over an input.
+        """
         (inputs, ops, results), values = self._formula, dict(loaded)
         for number, (op, result, operands) in enumerate(ops, 1):
             for each in operands:
@@ -239,7 +254,7 @@ class _Writer:
 
 
 def write_routine(formula: Formula, strides: tuple[Stride, ...], rank: int) -> str:
-    """A function `routine` of two lists of 64-bit words.
+    """Returns the assembly of a function `routine`, which takes two lists of 64-bit words.
 
     The first has the `id` of each ndarray, which is quicker to get than the address of its
     elements. That is the first field after the object's header, in NumPy's C ABI. The second has,

@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class _Routine:
+    """A routine that has been compiled, or that may come to be worth compiling."""
+
     work: float = 0  # What NumPy has done in its place.
     call: Callable[[bytes, bytes], None] | None = None
     owner: object = None  # The machine code lasts as long as this.
@@ -45,6 +47,7 @@ class _Loops(NamedTuple):
 
 @lru_cache(maxsize=_MAX_KEPT)
 def _routine(formula: Formula, loops: _Loops) -> _Routine:
+    """Returns the one record for a formula and its loops. One with wrong dtypes never compiles."""
     # Nothing else checks that a client's ops declare the dtypes that their inputs have.
     results = (formula.dtypes[number] for number in formula.results)
     return _Routine(0 if loops.dtypes == (*formula.inputs, *results) else -math.inf)
@@ -79,8 +82,8 @@ def _compile(routine: _Routine, formula: Formula, loops: _Loops) -> None:
 
 @lru_cache(maxsize=1024)
 def _loops(shape: Shape, *arrays: tuple[Shape, Shape, DType]) -> tuple[_Loops, bytes]:
-    """The fewest loops that cover `shape`, and their lengths and strides."""
-    axes: list[list[int]] = []
+    """Returns the fewest loops that cover `shape`, and their lengths and strides, packed."""
+    axes: list[list[int]] = []  # Each has its length, and then each array's stride.
     for axis, length in enumerate(shape, -len(shape)):
         if length == 1:
             continue
@@ -92,7 +95,7 @@ def _loops(shape: Shape, *arrays: tuple[Shape, Shape, DType]) -> tuple[_Loops, b
         axes.append([length, *strides])
     axes = axes or [[1] + [0] * len(arrays)]
     innermost = tuple(
-        Stride.NEXT if stride == dtype.itemsize else Stride.APART if stride else Stride.NONE
+        _kind_of_stride(stride, dtype)
         for stride, (_, _, dtype) in zip(axes[-1][1:], arrays, strict=True)
     )
     words = [word for axis in axes for word in axis]
@@ -100,8 +103,14 @@ def _loops(shape: Shape, *arrays: tuple[Shape, Shape, DType]) -> tuple[_Loops, b
     return _Loops(dtypes, innermost, len(axes)), struct.pack(f"{len(words)}q", *words)
 
 
+def _kind_of_stride(stride: int, dtype: DType) -> Stride:
+    if stride == dtype.itemsize:
+        return Stride.NEXT
+    return Stride.APART if stride else Stride.NONE
+
+
 class _Compiler:
-    """For this machine's CPU. One thread may use it at a time."""
+    """Compiles routines for this machine's CPU. One thread may use it at a time."""
 
     def __init__(self) -> None:
         from llvmlite import binding as llvm  # It takes memory that many workers never need.
@@ -114,7 +123,7 @@ class _Compiler:
         self._linker = llvm.create_lljit_compiler(self._machine)
 
     def compile(self, code: str) -> tuple[object, Callable[[bytes, bytes], None]]:
-        """What keeps the machine code in memory, and the function."""
+        """Returns what keeps the machine code in memory, and the function."""
         with self._llvm.parse_assembly(code) as module:
             module.verify()  # LLVM may abort on bad code.
             image = self._machine.emit_object(module)

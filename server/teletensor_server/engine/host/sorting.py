@@ -31,7 +31,7 @@ _RowKernel = Callable[[Array, Array, bool], None]
 
 
 def sort(array: Array, axis: int, descending: bool) -> Array:
-    """A sorted copy, along `axis`."""
+    """Returns a copy that is sorted along `axis`."""
     if array.size <= _VERY_FEW:
         if descending:
             return np.flip(np.sort(np.flip(array, axis), axis, kind="stable"), axis).copy()
@@ -40,7 +40,7 @@ def sort(array: Array, axis: int, descending: bool) -> Array:
 
 
 def argsort(array: Array, axis: int, descending: bool) -> Array:
-    """The int64 indices that sort `array` along `axis`."""
+    """Returns the int64 indices that sort `array` along `axis`."""
     length = array.shape[normalize_axis_index(axis, array.ndim)]
     if array.size <= _FEW or length <= _SHORT_ROW or length > _MAX_PACKED_ROW:
         return _plain_argsort(array, axis, descending)
@@ -55,7 +55,7 @@ def argsort(array: Array, axis: int, descending: bool) -> Array:
 
 
 def unique_counts(array: Array) -> tuple[Array, Array]:
-    """The distinct elements in order, and an int64 count of each. Each NaN is distinct."""
+    """Returns the distinct elements in order, and an int64 count of each. Each NaN is distinct."""
     flat = array.reshape(-1)
     ordered = np.empty_like(flat)
     _sort_unstably(flat[None], ordered[None])
@@ -123,7 +123,7 @@ def _sort_rows(rows: Array, out: Array, descending: bool) -> None:
 
 
 def _reverse_rows(rows: Array) -> None:
-    """In place, with no temporary larger than a block."""
+    """Reverses each row in place, with no temporary larger than a block."""
     mirrored = rows[:, ::-1]
     for piece in _slices(rows.shape[1] // 2, _BLOCK):
         rows[:, piece], mirrored[:, piece] = mirrored[:, piece].copy(), rows[:, piece].copy()
@@ -150,13 +150,13 @@ def _is_zero(array: Array) -> Any:
 
 
 def _zeros_in(ordered: Array) -> Array:
-    """A view of the zeros in a sorted vector."""
+    """Returns a view of the zeros in a sorted vector."""
     zero = ordered.dtype.type(0)  # For a Python number, NumPy might cast the whole vector.
     return ordered[ordered.searchsorted(zero, "left") : ordered.searchsorted(zero, "right")]
 
 
 def _has_negative_zero(array: Array) -> bool:
-    """As a signed integer, -0.0 is the least there is."""
+    """Looks for -0.0, which as a signed integer is the least there is."""
     return int(array.view(f"i{array.itemsize}").min()) == -(1 << 8 * array.itemsize - 1)
 
 
@@ -182,13 +182,16 @@ def _plain_argsort(array: Array, axis: int, descending: bool) -> Array:
 
 
 def _is_in_order(vector: Array, descending: bool) -> bool:
-    """This stops at the first block that is not, and takes any NaN to be out of order."""
+    """Returns whether a vector is sorted already, taking any NaN to be out of order.
+
+    It stops at the first block that is not.
+    """
     earlier, later = (vector[1:], vector[:-1]) if descending else (vector[:-1], vector[1:])
     return all((earlier[piece] <= later[piece]).all() for piece in _slices(len(later), _BLOCK))
 
 
 def _few_values(vector: Array) -> range | None:
-    """The range of the elements, if they are integers and it is narrow, as with flags or labels."""
+    """Returns the range of the elements if they are integers and it is narrow, as with labels."""
     if vector.dtype.kind == "f":
         return None
     for part in (vector[:_FEW], vector):  # A glance rules out most.
@@ -199,7 +202,7 @@ def _few_values(vector: Array) -> range | None:
 
 
 def _argsort_by_value(vector: Array, values: range) -> Array:
-    """The positions of each of `values` in turn. They must be all that `vector` has."""
+    """Returns the positions of each of `values` in turn. They must be all that `vector` has."""
     order, filled = np.empty(len(vector), np.int64), 0
     low_bytes = vector.astype(np.uint8)  # They differ too, and are quicker to go through.
     for value in values:
@@ -211,7 +214,7 @@ def _argsort_by_value(vector: Array, values: range) -> Array:
 
 
 def _keys(values: Array, descending: bool) -> Array:
-    """Signed integers whose rising order is the wanted order of `values`."""
+    """Returns signed integers whose rising order is the wanted order of `values`."""
     keys = values.view(f"i{values.itemsize}")
     largest = (1 << 8 * values.itemsize - 1) - 1
     if values.dtype.kind == "u":
@@ -229,6 +232,7 @@ def _keys(values: Array, descending: bool) -> Array:
 
 
 def _argsort_rows(rows: Array, out: Array, descending: bool) -> None:
+    """Fills `out` with each row's order, by sorting words that hold a key and a position."""
     length = rows.shape[1]
     pieces = list(_slices(length, _BLOCK))
     lowest, key_bits, idle_bits = _store_keys(rows, out, pieces, descending)
@@ -272,7 +276,7 @@ def _store_keys(
 
 
 def _ties(packed: Array, index_bits: int) -> Array:
-    """For each word of the flattened rows, whether the one before it in its row has its key."""
+    """Returns, for each word of the flat rows, whether the one before it in its row has its key."""
     words, is_tied = packed.reshape(-1), np.empty(packed.size, bool)
     for piece in _slices(len(words) - 1, _BLOCK):
         np.less(words[1:][piece] ^ words[piece], 1 << index_bits, out=is_tied[1:][piece])
@@ -305,7 +309,7 @@ def _order_ties(
 
 
 def _may_have_false_tie(elements: Array, order: Array, is_tied: Array) -> bool:
-    """Whether any tied neighbours may differ. Where most are tied, they are usually just equal."""
+    """Returns whether any tied neighbours may differ. If most are tied, they are usually equal."""
     if np.count_nonzero(is_tied) < len(is_tied) // 8:
         return True  # Sorting so few again costs less than looking at all.
     if len(order) > 1:

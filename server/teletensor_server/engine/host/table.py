@@ -1,4 +1,4 @@
-"""Which ops run on NumPy arrays on a CPU, by op and dtype. Every other op is TensorFlow's.
+"""Says which ops run on NumPy arrays on a CPU, by op and dtype. Every other op is TensorFlow's.
 
 A kernel may still decline some sizes or values, as `linalg.product` and `assembly.gather` do. The
 choice depends only on the op's own arguments, so a program gives the same bits at every run.
@@ -71,13 +71,16 @@ def _copy(part: str = "") -> _Maker:
 
 
 def run_in_tensorflow(engine: Engine, op: str, attrs: tuple[Any, ...], *arrays: Array) -> Array:
-    """For an op that keeps nothing of its inputs, and whose result is in memory of its own."""
+    """Runs TensorFlow's kernel on arrays, and returns its one result as an array.
+
+    The op must keep nothing of its inputs, and give a result in memory of its own.
+    """
     tensors = [private.make_tensor(each, engine.host) for each in arrays]
     return private.view(engine.runtime.execute(engine.host, op, tensors, attrs, 1)[0])
 
 
 def _tensorflow_map(op: _Op) -> HostKernel | None:
-    """TensorFlow's kernel, given a block at a time, so that a chain need not end at it."""
+    """Wraps TensorFlow's kernel to take a block at a time, so that a chain need not end at it."""
     run = partial(run_in_tensorflow, op.engine, op.name, op.eager_attrs)
     inputs = len(op.engine.catalog.definitions[op.name].input_arg)
     try:
@@ -104,15 +107,21 @@ def _whole(run: Any, size: Any = None) -> _Maker:
 
 
 def _from_attrs(maker: Callable[..., _Maker], *factories: Any) -> _Maker:
+    """Calls `maker` with what each of `factories` makes of the op's attrs."""
     return lambda op: maker(*(factory(op.attrs) for factory in factories))(op)
 
 
 def _unless(maker: _Maker, *attrs: str) -> _Maker:
+    """Gives no kernel if any of these attrs is set."""
     return lambda op: None if any(map(op.attrs.get, attrs)) else maker(op)
 
 
 def multiply(engine: Engine, a: Array, b: Array) -> Array:
-    """`a @ b`. oneDNN is up to three times as fast as OpenBLAS on a large product in float32."""
+    """Returns `a @ b`.
+
+    A large product in float32 goes to TensorFlow, whose oneDNN is up to three times as fast as
+    OpenBLAS.
+    """
     return linalg.product(a, b, partial(_multiply_in_tensorflow, engine))
 
 
@@ -140,16 +149,18 @@ def _bitcast(op: _Op) -> HostKernel | None:
 
 
 def _exact(names: frozenset[str], **ufuncs: Any) -> list[tuple[str, frozenset[str], _Maker]]:
+    """Returns rows for maps that have only one right result."""
     return [(op, names, _map(ufunc, exact=True)) for op, ufunc in ufuncs.items()]
 
 
 def _rounding(names: frozenset[str], **ufuncs: Any) -> list[tuple[str, frozenset[str], _Maker]]:
+    """Returns rows for maps whose bits may depend on the strides."""
     return [(op, names, _map(ufunc)) for op, ufunc in ufuncs.items()]
 
 
 # The op's name or a pattern, the dtypes, and the kernel. The first row that matches counts.
 _ROWS: list[tuple[str, frozenset[str], _Maker]] = [
-    ("Identity|StopGradient", ANY, _view(slices.same)),
+    ("Identity|StopGradient", ANY, _view(slices.identity)),
     ("Reshape", ANY, _view(slices.reshape)),
     ("ExpandDims", ANY, _view(slices.expand_dims)),
     ("Squeeze", ANY, _from_attrs(_view, slices.squeeze)),
@@ -193,9 +204,9 @@ _ROWS: list[tuple[str, frozenset[str], _Maker]] = [
     *_rounding(INEXACT, Pow=elementwise.power),
     *_rounding(COMPLEX, Mul=np.multiply, Square=np.square, RealDiv=np.divide),
     *_rounding(COMPLEX, Conj=np.conjugate, ComplexAbs=np.absolute),
-    ("FloorDiv", INTEGER, _map(np.floor_divide, exact=True, check=elementwise.has_no_zero)),
-    ("FloorMod", INTEGER, _map(np.remainder, exact=True, check=elementwise.has_no_zero)),
-    ("Pow", SIGNED, _map(elementwise.power, exact=True, check=elementwise.has_no_negative)),
+    ("FloorDiv", INTEGER, _map(np.floor_divide, exact=True, check=elementwise.decline_zeros)),
+    ("FloorMod", INTEGER, _map(np.remainder, exact=True, check=elementwise.decline_zeros)),
+    ("Pow", SIGNED, _map(elementwise.power, exact=True, check=elementwise.decline_negatives)),
     ("Snapshot|DeepCopy", ANY, _copy()),
     ("Real", COMPLEX, _copy("real")),
     ("Imag", COMPLEX, _copy("imag")),
@@ -226,8 +237,8 @@ _ROWS: list[tuple[str, frozenset[str], _Maker]] = [
     ("ConcatV2", ANY, _whole(assembly.concatenate, assembly.concatenated_size)),
     ("Pack", ANY, lambda op: _whole(assembly.stacker(op.attrs), assembly.total_size)(op)),
     ("GatherV2", ANY, _unless(_whole(assembly.gather, assembly.gathered_size), "batch_dims")),
-    ("ArgMax", INTEGER | BOOL, lambda op: _whole(assembly.argument_of("argmax", op.result))(op)),
-    ("ArgMin", INTEGER | BOOL, lambda op: _whole(assembly.argument_of("argmin", op.result))(op)),
+    ("ArgMax", INTEGER | BOOL, lambda op: _whole(assembly.arg_extreme("argmax", op.result))(op)),
+    ("ArgMin", INTEGER | BOOL, lambda op: _whole(assembly.arg_extreme("argmin", op.result))(op)),
     (
         "Cumsum",
         NUMBER,
@@ -242,7 +253,7 @@ _ROWS: list[tuple[str, frozenset[str], _Maker]] = [
     ("SelfAdjointEigV2", INEXACT, _from_attrs(_whole, linalg.eigh)),
 ]
 _PATTERNS = [(re.compile(ops), names, maker) for ops, names, maker in _ROWS]
-# A power counts only where its exponent turns out to be 2.
+# The ops that go by another's name in a routine. A power counts only if its exponent is 2.
 _IN_A_ROUTINE = {
     "Add": "AddV2",
     "Round": "Rint",
@@ -258,10 +269,12 @@ def host_kernel(
     op: str,
     attrs: Mapping[str, Any],
     eager_attrs: tuple[Any, ...],
-    types: tuple[Sequence[int], Sequence[int]],
+    input_types: Sequence[int],
+    output_types: Sequence[int],
 ) -> HostKernel | None:
-    """`types` are the codes of the op's inputs and of its outputs."""
-    inputs, outputs = ([dtypes.from_code(code) for code in codes] for codes in types)
+    """Returns the host kernel for an op with these attrs and dtype codes, if it has one."""
+    inputs = [dtypes.from_code(code) for code in input_types]
+    outputs = [dtypes.from_code(code) for code in output_types]
     if not (inputs and outputs and {each.name for each in inputs + outputs} <= ANY):
         return None
     if any(attrs.get(name, dtypes.int64).name not in ("int32", "int64") for name in _INDEX_ATTRS):
@@ -275,6 +288,7 @@ def host_kernel(
 
 
 def _with_operation(kernel: HostKernel, op: str, given: np.dtype[Any]) -> HostKernel:
+    """Gives a kernel its name in a routine, if it can be in one."""
     name = _IN_A_ROUTINE.get(op, op)
     if kernel.library == "NumPy" and routine_code.can_write(name, given, kernel.dtype):
         return replace(kernel, operation=name)

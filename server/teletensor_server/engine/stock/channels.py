@@ -1,4 +1,4 @@
-"""The _Send and _Recv nodes of a component function, rewritten to use our rendezvous.
+"""Rewrites the _Send and _Recv nodes of a component function to use our rendezvous.
 
 A send calls back with the serialized tensor. A receive calls back to ask for one, and then takes it
 from a queue, whose kernel waits without holding a thread. A key names its iteration of each loop
@@ -21,7 +21,7 @@ from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, UnimplementedError
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine
-from teletensor_server.engine.nodes import Builder, control_inputs, data_inputs, node_of
+from teletensor_server.engine.nodes import Builder, control_inputs, data_inputs, node_of, redirect
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.engine.stock.tensors import Incoming, has_serializing_kernel
 
@@ -39,12 +39,16 @@ class Exchange(Protocol):
     def send(self, key: str, tensor: bytes | None) -> None: ...
 
     def receive(self, key: str, then: Callable[[bytes | None], None]) -> None:
-        """Returns at once. If the tensor cannot be had, it calls `fail` in place of `then`."""
+        """Has `then` called with the tensor, and returns at once.
+
+        If the tensor cannot be had, it calls `fail` in place of `then`.
+        """
 
     def fail(self, error: Exception) -> None: ...
 
 
 def key_prefix(attrs: Any) -> str:
+    """Returns the start of a rendezvous key, from the attrs of a _Send or a _Recv."""
     source, target, name = (
         attrs[each].s.decode() for each in ("send_device", "recv_device", "tensor_name")
     )
@@ -52,26 +56,33 @@ def key_prefix(attrs: Any) -> str:
 
 
 def _combine(a: int, b: int) -> int:
+    """Computes TensorFlow's Hash64Combine."""
     return (a ^ (b + 0x9E3779B97F4A7800 + (a << 10) + (a >> 4))) & _MASK
 
 
 class _Edge(NamedTuple):
+    """One end of a transfer between tasks, and the loops that it is in."""
+
     prefix: str
     frame: _Frame
 
     def key(self, path: Sequence[int]) -> str:
-        """It ends with the id that TensorFlow's executor gives the frame, and the iteration."""
+        """Returns the rendezvous key for one iteration.
+
+        It ends with the id that TensorFlow's executor gives the frame, and the iteration.
+        """
         frame_id = iteration = 0
         for name, inner in zip(self.frame, path[1:], strict=True):
-            frame_id, iteration = (
-                _combine(frame_id, _combine(iteration, private.hash64(name))),
-                int(inner),
-            )
+            frame_id = _combine(frame_id, _combine(iteration, private.hash64(name)))
+            iteration = int(inner)
         return f"{self.prefix};{frame_id}:{iteration}"
 
 
 class Mailboxes:
-    """The queues, for all functions to reuse: each new one leaves a kernel in a cache for good."""
+    """A pool of the queues through which received tensors enter a running function.
+
+    All functions reuse them, since each new one leaves a kernel in a cache for good.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._run = partial(engine.runtime.execute, engine.host)
@@ -79,6 +90,7 @@ class Mailboxes:
         self._free: list[EagerTensor] = []
 
     def take(self) -> EagerTensor:
+        """Returns an empty queue, for one run to use."""
         try:
             return self._free.pop()
         except IndexError:
@@ -86,18 +98,23 @@ class Mailboxes:
             return self._run("FIFOQueueV2", [], attrs, 1)[0]
 
     def put(self, queue: EagerTensor, tensor: bytes | None) -> None:
+        """Enqueues a serialized tensor, or None for a branch that was not taken."""
         values = tensor or b"", np.array(tensor is not None)
         inputs = [queue, *(private.make_tensor(each, self._host) for each in values)]
         self._run("QueueEnqueueV2", inputs, ("Tcomponents", _QUEUE_TYPES), 0)
 
     def give_back(self, queues: list[EagerTensor], *, dirty: bool) -> None:
-        for queue in queues if dirty else ():
-            for _ in range(private.view(self._run("QueueSizeV2", [queue], (), 1)[0])):
-                self._run("QueueDequeueV2", [queue], ("component_types", _QUEUE_TYPES), 2)
+        """Returns queues to the pool. If they may be `dirty`, it empties them first."""
+        if dirty:
+            for queue in queues:
+                for _ in range(private.view(self._run("QueueSizeV2", [queue], (), 1)[0])):
+                    self._run("QueueDequeueV2", [queue], ("component_types", _QUEUE_TYPES), 2)
         self._free += queues
 
 
 class _Run:
+    """The state of one call of the function, which its callbacks find by the run's number."""
+
     def __init__(self, exchange: Exchange, queues: list[EagerTensor]) -> None:
         self.exchange = exchange
         self.queues = queues
@@ -107,7 +124,10 @@ class _Run:
 
 
 class Channels:
-    """Making one rewrites `function`, which then also takes what `running` gives."""
+    """The sends and receives of one function.
+
+    Making this rewrites `function`, which then also takes the inputs that `running` gives.
+    """
 
     def __init__(self, function: Any, mailboxes: Mailboxes, host: str) -> None:
         self._mailboxes, self._host = mailboxes, host
@@ -154,10 +174,11 @@ class Channels:
         live = builder.add(function, "Switch", [*parts, *control_inputs(node)], T=tf.string)
         _replace(node, "ParseTensor", [f"{live.name}:output_true:0"])
         node.attr["out_type"].type = dtype.as_datatype_enum
-        loops.rename(f"{node.name}:tensor:0", f"{node.name}:output:0")
+        redirect(function, function.node_def, f"{node.name}:tensor:0", f"{node.name}:output:0")
 
     @contextmanager
     def running(self, exchange: Exchange) -> Iterator[list[EagerTensor]]:
+        """Connects one call to `exchange`, and gives the extra inputs that the call takes."""
         queues = [self._mailboxes.take() for _ in range(self._queues)]
         run = self._runs[number := next(_numbers)] = _Run(exchange, queues)
         finished = False
@@ -185,6 +206,7 @@ def _send(runs: dict[int, _Run], edge: _Edge, path: Any, tensor: Any) -> list[An
 
 
 def _finish_send(runs: dict[int, _Run], edge: _Edge, path: Any) -> list[Any]:
+    """Sends None if the send was skipped, as in a branch that was not taken."""
     run, key = runs[path[0]], edge.key(path)
     if key in run.sent:
         run.sent.remove(key)
@@ -196,6 +218,7 @@ def _finish_send(runs: dict[int, _Run], edge: _Edge, path: Any) -> list[Any]:
 def _ask(
     runs: dict[int, _Run], edge: _Edge, mailboxes: Mailboxes, index: int, path: Any
 ) -> list[Any]:
+    """Asks for a tensor, which is checked and put in the receive's queue when it comes."""
     run = runs[path[0]]
 
     def deliver(tensor: bytes | None) -> None:
@@ -212,7 +235,7 @@ def _ask(
 
 
 class _Loops:
-    """The loops of a graph with low-level control flow."""
+    """Finds the loops of a graph with low-level control flow, and passes values into them."""
 
     def __init__(self, function: Any, builder: Builder) -> None:
         self._function, self._builder = function, builder
@@ -228,7 +251,7 @@ class _Loops:
         self._paths: dict[_Frame, str] = {(): "teletensor_run"}
 
     def _find_frames(self) -> dict[str, _Frame]:
-        """The frame that each node's outputs are in."""
+        """Returns the frame that each node's outputs are in."""
         frames: dict[str, _Frame] = {}
         waiting: list[tuple[Any, _Frame]] = [
             (node, ())
@@ -240,23 +263,16 @@ class _Loops:
             if node.name not in frames:
                 if node.op == "Enter":
                     frame = (*frame, node.attr["frame_name"].s.decode())
-                frames[node.name] = frame = frame[:-1] if node.op == "Exit" else frame
+                elif node.op == "Exit":
+                    frame = frame[:-1]
+                frames[node.name] = frame
                 waiting += ((reader, frame) for reader in self._readers[node.name])
         if len(frames) != len(self._nodes):
             raise InvalidArgumentError("the function has a cycle that nothing enters")
         return frames
 
-    def rename(self, old: str, new: str) -> None:
-        for node in self._function.node_def:
-            for position, edge in enumerate(node.input):
-                if edge == old:
-                    node.input[position] = new
-        for name, edge in self._function.ret.items():
-            if edge == old:
-                self._function.ret[name] = new
-
     def enter(self, edge: str, dtype: Any, frame: _Frame) -> str:
-        """`edge`, from outside all loops, for use in `frame`."""
+        """Brings `edge` from outside all loops into `frame`, and returns its edge there."""
         for name in frame:
             edge = self._enter(edge, dtype, name, constant=True)
         return edge
@@ -266,7 +282,10 @@ class _Loops:
         return f"{self._builder.add(self._function, 'Enter', [edge], **attrs).name}:output:0"
 
     def path(self, frame: _Frame) -> str:
-        """It has a value in each iteration, even of a loop that is in a branch not taken."""
+        """Returns the edge of the path in `frame`, and adds the loop variable if there is none.
+
+        It has a value in each iteration, even of a loop that is in a branch not taken.
+        """
         if frame not in self._paths:
             add = partial(self._builder.add, self._function, T=tf.int64)
             constant = partial(self._builder.constant, self._function)
@@ -282,6 +301,8 @@ class _Loops:
         return self._paths[frame]
 
     def _condition(self, frame: _Frame) -> str:
+        """Returns the edge that decides whether the loop `frame` goes on."""
+
         def op_behind(edge: str) -> str:
             return str(self._nodes[name].op) if (name := node_of(edge)) in self._nodes else ""
 

@@ -1,4 +1,4 @@
-"""A stock client's ops and functions, made ready to run."""
+"""Holds a stock client's functions, and makes kernels of them and of its ops."""
 
 import math
 import re
@@ -28,7 +28,7 @@ from teletensor_server.engine.calls import Call
 from teletensor_server.engine.catalog import convert_attr
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.kernels import Kernel, prepare
-from teletensor_server.engine.nodes import Builder, node_of, outputs_of
+from teletensor_server.engine.nodes import Builder, node_of, outputs_of, redirect
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.engine.resources import Resources
 from teletensor_server.engine.stock.channels import RECEIVES, SENDS, Channels, Mailboxes
@@ -45,7 +45,7 @@ _FILLING = re.compile("Fill|Empty|(Stateless)?(Random|Truncated)(Uniform|(Standa
 
 
 def read_attrs(entries: Iterable[bytes]) -> Any:
-    """The map whose serialized entries these are."""
+    """Parses the serialized entries of a map of AttrValues, and returns the map."""
     holder = attr_value_pb2.NameAttrList()
     entry_type = type(holder.attr.GetEntryClass()())
     for entry in map(entry_type.FromString, entries):
@@ -54,6 +54,8 @@ def read_attrs(entries: Iterable[bytes]) -> Any:
 
 
 class FunctionKernel(Kernel):
+    """Runs a stock client's function, or an op that has to run as one."""
+
     blocking = takes_resource = True
     channels: Channels | None = None
     call: Call
@@ -63,7 +65,7 @@ class FunctionKernel(Kernel):
         super().__init__(name, len(signature.input_arg), len(signature.output_arg))
         self._intake = intake
         self._bytes = _largest_result(function)
-        self.keep: object = None
+        self.keep: object = None  # What must live while it does, such as its callbacks.
 
     def run(self, device: str, inputs: list[EagerTensor], canceller: Any) -> list[EagerTensor]:
         self._intake.expect_resources(device)
@@ -76,7 +78,7 @@ class FunctionKernel(Kernel):
 
 
 def _largest_result(function: Any) -> int:
-    """Of those ops that make a tensor of a constant shape."""
+    """Returns the bytes of the largest tensor that an op fills from a constant shape."""
     constants = {node.name: node for node in function.node_def if node.op == "Const"}
     largest = 0
     for node in function.node_def:
@@ -85,19 +87,20 @@ def _largest_result(function: Any) -> int:
             # Indexing would add the attr. One that was left out is float32.
             given = node.attr.get("T" if node.op == "Fill" else "dtype")
             code = dtypes.float32._code if given is None else given.type
-            if [dim.size <= 64 for dim in shape.tensor_shape.dim] == [True] and dtypes.is_known(
-                code
-            ):
+            dims = shape.tensor_shape.dim
+            if len(dims) == 1 and dims[0].size <= 64 and dtypes.is_known(code):
                 count = math.prod(tf.make_ndarray(shape).tolist())
                 largest = max(largest, int(count) * dtypes.from_code(code).itemsize)
     return largest
 
 
 class Library:
-    """A client sends each function to every worker, so none is screened until it is called here.
+    """The functions that one stock client has registered.
 
-    `local_name` takes a device's name in the cluster, and gives ours for it or else None.
-    `admit` charges the context for some bytes, until what it returns is dropped.
+    A client sends each function to every worker, so none is screened until it is called here.
+
+    `local_name` takes a device's name in the cluster, and gives ours for it or else None. `admit`
+    charges the context for some bytes, until what it returns is dropped.
     """
 
     def __init__(
@@ -111,13 +114,15 @@ class Library:
         self._engine, self._resources, self._mailboxes = engine, resources, mailboxes
         self._local_name, self._admit = local_name, admit
         self._functions: dict[str, Any] = {}
-        self._private: dict[str, dict[str, Any]] = {}  # What came with each, for it alone to call.
+        # The functions that came with each one, for it alone to call.
+        self._own_libraries: dict[str, dict[str, Any]] = {}
         self._charges: dict[str, object] = {}
         self._lock = threading.Lock()
         self._string_handles: set[bytes] = set()
         self._pipelines: list[object] = []  # Their datasets may last as long as the context.
 
     def add(self, definition: bytes, library: bytes) -> str:
+        """Registers a serialized FunctionDef and the library sent with it. Returns its name."""
         try:
             function = function_pb2.FunctionDef.FromString(definition)
             others = function_pb2.FunctionDefLibrary.FromString(library)
@@ -129,32 +134,36 @@ class Library:
         with self._lock:
             if len(self._functions) >= MAX_DEFINITIONS:
                 raise ResourceExhaustedError(f"a context may have {MAX_DEFINITIONS} functions")
-            self._functions[name], self._private[name] = function, foreign.by_name(others)
+            self._functions[name], self._own_libraries[name] = function, foreign.by_name(others)
             self._charges[name] = charge
         return name
 
     def remove(self, name: str) -> None:
+        """Forgets a function, if there is one of that name."""
         with self._lock:
             if self._functions.pop(name, None) is not None:
-                del self._private[name], self._charges[name]
+                del self._own_libraries[name], self._charges[name]
 
     def reachable(self, name: str) -> dict[str, Any]:
-        """The function, and all that it calls."""
+        """Returns the function `name` and all that it calls, by name."""
         if name not in self._functions:
             raise NotFoundError(  # TensorFlow's coordinator looks for these words.
                 f"{printable(name)} is neither a type of a primitive operation nor a name of a "
                 "function registered on this worker"
             )
-        visible = ChainMap({name: self._functions[name]}, self._private[name], self._functions)
+        visible = ChainMap(
+            {name: self._functions[name]}, self._own_libraries[name], self._functions
+        )
         return foreign.needed_functions(visible, names=[name])
 
     def has_outputs(self, name: str) -> bool:
+        """Returns whether an op or a function gives results. An unknown one is taken to."""
         function = self._functions.get(name)
         definition = function.signature if function else self._engine.catalog.registered.get(name)
         return definition is None or bool(definition.output_arg)
 
     def op_kernel(self, op: str, entries: Sequence[bytes], types: Sequence[int]) -> Kernel:
-        """`types` are those of its inputs."""
+        """Returns the kernel for an op, from its serialized attrs and its inputs' dtypes."""
         definition, attrs = self._engine.catalog.registered[op], read_attrs(entries)
         _check_supported(op)
         if op not in self._engine.catalog.definitions:
@@ -180,6 +189,10 @@ class Library:
     def function_kernel(
         self, title: str, originals: Mapping[str, Any], name: str, *, optimise: bool = False
     ) -> FunctionKernel:
+        """Returns a kernel, called `title`, for a checked copy of the function `name`.
+
+        `originals` has it and all that it calls. `optimise` has TensorFlow optimise its graph.
+        """
         engine, builder = self._engine, Builder()
         functions = {
             key: function_pb2.FunctionDef.FromString(each.SerializeToString())
@@ -194,7 +207,7 @@ class Library:
         intake.functions(functions, exempt)
         kernel = FunctionKernel(title, functions[name], intake)
         for key, function in functions.items():
-            self._guard(function, builder)
+            self._guard_strings(function, builder)
             if any(node.op in SENDS | RECEIVES for node in function.node_def):
                 if key != name:
                     raise UnimplementedError("_Send and _Recv cannot be in a nested function")
@@ -202,7 +215,7 @@ class Library:
         attrs = engine.runtime.call_attrs() if optimise else ()
         kernel.call = Call(engine, self._resources, functions, name, attrs=attrs)
         kernel.backing, kernel.keep = kernel.call.backing, builder
-        if any("Dataset" in op for op in ops) and (builder.has_callbacks or screen.has_guards):
+        if any("Dataset" in op for op in ops) and (builder.has_callbacks or screen.has_callbacks):
             self._pipelines.append((builder, screen))
         return kernel
 
@@ -210,7 +223,8 @@ class Library:
         many = len(self._engine.devices) > 1
         return (self._local_name(given) or "") if many and ("device" in given.lower()) else ""
 
-    def _guard(self, function: Any, builder: Builder) -> None:
+    def _guard_strings(self, function: Any, builder: Builder) -> None:
+        """Adds a callback to each op that a string steers, or that makes such a string."""
         checks: dict[str, Callable[[bytes], bytes]] = {
             **dict.fromkeys(_TAKE_HANDLES, partial(_check_handle, self._string_handles)),
             "RemoteCall": partial(_check_target, self._local_name),
@@ -227,10 +241,11 @@ class Library:
                 _become_identity(function, node, f"{noted.name}:output:0")
 
     def screen_dataset(self, data: bytes) -> bytes:
+        """Checks a dataset's serialized graph, and returns what DatasetFromGraph may be given."""
         screen = self._engine.screen.for_graph(len(data))
         intake = foreign.Intake(self._engine, self._resources, screen)
         checked = foreign.screen_dataset(self._engine, intake, foreign.parse_graph(data))
-        if screen.has_guards:
+        if screen.has_callbacks:
             self._pipelines.append(screen)
         return checked
 
@@ -241,6 +256,7 @@ def _check_supported(op: str) -> None:
 
 
 def _function_of(node: Any, types: Sequence[int], outputs: Sequence[tuple[str, int]]) -> Any:
+    """Wraps one node in a FunctionDef."""
     function = function_pb2.FunctionDef(signature={"name": "lone_op", "is_stateful": True})
     for number, code in enumerate(types):
         node.input.append(function.signature.input_arg.add(name=f"x{number}", type=code).name)
@@ -253,12 +269,11 @@ def _function_of(node: Any, types: Sequence[int], outputs: Sequence[tuple[str, i
 
 
 def _become_identity(function: Any, node: Any, source: str) -> None:
+    """Turns a node that gave a string handle into an Identity of `source`."""
     old, new = f"{node.name}:string_handle:0", f"{node.name}:output:0"
     node.op, node.input[:] = "Identity", [source]
     node.attr["T"].type = dtypes.string._code
-    for reader in function.node_def:
-        reader.input[:] = [new if edge == old else edge for edge in reader.input]
-    function.ret.update({key: new for key, edge in function.ret.items() if edge == old})
+    redirect(function, function.node_def, old, new)
 
 
 def _note_handle(known: set[bytes], handle: bytes) -> bytes:

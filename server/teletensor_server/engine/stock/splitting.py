@@ -10,7 +10,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorflow.core.framework import function_pb2
 
@@ -20,12 +20,20 @@ from teletensor_server.engine import foreign
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.nodes import data_inputs, node_of, outputs_of
 
-# For each kind of node that runs functions: their attrs, and how many inputs are not passed on.
+
+class _ControlOp(NamedTuple):
+    """How an op runs functions."""
+
+    kind: str
+    attrs: tuple[str, ...]  # Those that name the functions.
+    skipped: int  # How many of its first inputs it does not pass on.
+
+
 _CONTROL = {
-    **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), ("call", ("f",), 0)),
-    **dict.fromkeys(("If", "StatelessIf"), ("if", ("else_branch", "then_branch"), 1)),
-    **dict.fromkeys(("Case", "StatelessCase"), ("case", ("branches",), 1)),
-    **dict.fromkeys(("While", "StatelessWhile"), ("while", ("cond", "body"), 0)),
+    **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), _ControlOp("call", ("f",), 0)),
+    **dict.fromkeys(("If", "StatelessIf"), _ControlOp("if", ("else_branch", "then_branch"), 1)),
+    **dict.fromkeys(("Case", "StatelessCase"), _ControlOp("case", ("branches",), 1)),
+    **dict.fromkeys(("While", "StatelessWhile"), _ControlOp("while", ("cond", "body"), 0)),
 }
 _MAX_DEPTH = 64
 
@@ -33,11 +41,14 @@ Homes = tuple[str | None, ...]  # For each value that is a resource, its device.
 
 
 def task_of(device: str) -> str:
+    """Returns the job, replica and task in a device's full name."""
     return device.partition("/device:")[0]
 
 
 @dataclass(eq=False)
 class Part:
+    """A plain function that runs on one task. `inputs` and `outputs` are edges of the original."""
+
     device: str
     inputs: list[str]
     outputs: list[str]
@@ -46,6 +57,7 @@ class Part:
     prepared: Any = None  # For whoever runs it to set.
 
     def serialized(self) -> tuple[bytes, bytes]:
+        """Returns its FunctionDef, and a library of the functions that it calls."""
         others = [each for name, each in self.functions.items() if name != self.name]
         library = function_pb2.FunctionDefLibrary(function=others)
         return self.functions[self.name].SerializeToString(), library.SerializeToString()
@@ -53,6 +65,12 @@ class Part:
 
 @dataclass(eq=False)
 class Control:
+    """A node whose functions span tasks, so that the called worker has to drive it.
+
+    `kind` is "call", "if", "case" or "while". `plans` has a plan for each of its functions: for an
+    "if" the else branch comes first, and for a "while" the condition.
+    """
+
     kind: str
     inputs: list[str]
     outputs: list[str]
@@ -61,6 +79,8 @@ class Control:
 
 @dataclass(eq=False)
 class Plan:
+    """The steps that run one function across tasks. `arguments` and `results` are its edges."""
+
     arguments: list[str]
     results: list[str]
     result_homes: Homes = ()
@@ -69,8 +89,15 @@ class Plan:
     stages: list[list[Part | Control]] = field(default_factory=list)
 
 
+class _Member(NamedTuple):
+    """A node of a part, and the device that it runs on."""
+
+    node: Any
+    device: str
+
+
 def identity_part(device: str, dtype: int) -> Part:
-    """Running it on a task is how to fetch one of that task's tensors."""
+    """Returns a part that gives its input back. Running it on a task fetches a tensor."""
     function = function_pb2.FunctionDef(ret={"y": "x"})
     function.signature.name = name = f"teletensor_fetch_{dtype}"
     function.signature.input_arg.add(name="x", type=dtype)
@@ -79,7 +106,10 @@ def identity_part(device: str, dtype: int) -> Part:
 
 
 class Splitter:
-    """`choose` takes a node's wish for a device and the default one, and gives a full name."""
+    """Plans the functions of one call.
+
+    `choose` takes the device that a node asks for and the default one, and gives a full name.
+    """
 
     def __init__(
         self, engine: Engine, functions: Mapping[str, Any], choose: Callable[[str, str], str]
@@ -90,11 +120,12 @@ class Splitter:
         self._depth = 0
 
     def leaves(self, device: str) -> bool:
-        """Whether any node asks for a task other than that of `device`."""
+        """Returns whether any node asks for a task other than that of `device`."""
         wishes = {node.device for each in self._functions.values() for node in each.node_def}
         return any(task_of(self._choose(wish, device)) != task_of(device) for wish in wishes)
 
     def plan(self, name: str, homes: Homes, device: str) -> Plan:
+        """Returns the plan for calling `name` on `device`, with its resources at `homes`."""
         if (key := (name, homes, device)) not in self._plans:
             self._depth += 1
             if self._depth > _MAX_DEPTH:
@@ -104,6 +135,10 @@ class Splitter:
         return self._plans[key]
 
     def _plan(self, function: Any, given: Homes, default: str) -> Plan:
+        """Gives each node a device and a stage, and groups those that share a task and stage.
+
+        A node's stage is one later than that of each input from another owner.
+        """
         signature = function.signature
         if len(given) != len(signature.input_arg):
             raise InvalidArgumentError(f"{signature.name} takes {len(signature.input_arg)} inputs")
@@ -113,7 +148,7 @@ class Splitter:
         homes = dict(zip(plan.arguments, given, strict=True))
         constants: dict[str, Any] = {}  # Each part gets its own copy.
         places: dict[str, tuple[int, str]] = {}  # Each node's stage, and its task or its own name.
-        groups: dict[tuple[int, str], list[tuple[Any, str]]] = defaultdict(list)
+        groups: dict[tuple[int, str], list[_Member]] = defaultdict(list)  # By stage and task.
         controls: dict[tuple[int, str], Control] = {}
         for node in _in_order(function):
             outputs = dict(outputs_of(node, self._definition(node.op)))
@@ -134,14 +169,14 @@ class Splitter:
                 homes[edge] = home if dtype == dtypes.resource._code else None
             owner = node.name if control else task_of(device)
             earlier = (places[name] for name in map(node_of, node.input) if name in places)
-            stage = max((number + (other != owner) for number, other in earlier), default=0)
+            stage = max((n if other == owner else n + 1 for n, other in earlier), default=0)
             if control is not None:
                 stage = max(stage, 1)
                 controls[stage, owner] = control
                 wanted = [constants[n] for n in map(node_of, inputs) if n in constants]
-                groups[0, task_of(default)] += [(each, default) for each in wanted]
+                groups[0, task_of(default)] += [_Member(each, default) for each in wanted]
             else:
-                groups[stage, owner].append((node, device))
+                groups[stage, owner].append(_Member(node, device))
             places[node.name] = stage, owner
         plan.result_homes = tuple(map(homes.get, results))
         self._make_steps(plan, groups, controls, constants, types)
@@ -150,11 +185,12 @@ class Splitter:
     def _make_steps(
         self,
         plan: Plan,
-        groups: dict[tuple[int, str], list[tuple[Any, str]]],
+        groups: dict[tuple[int, str], list[_Member]],
         controls: dict[tuple[int, str], Control],
         constants: dict[str, Any],
         types: dict[str, int],
     ) -> None:
+        """Makes a part of each group, and fills `plan.stages`."""
         needed = {*plan.results, *(edge for each in controls.values() for edge in each.inputs)}
         for members in groups.values():
             inside = {node.name for node, _ in members} | constants.keys()
@@ -176,11 +212,11 @@ class Splitter:
         return self._definitions[op]
 
     def _place(self, node: Any, homes: Homes, default: str) -> tuple[str, Control | None]:
-        """Its device. If it runs functions that span tasks, what to drive."""
+        """Returns a node's device and, if it runs functions that span tasks, what to drive."""
         device = self._choose(node.device, default)
         resources = sorted(set(filter(None, homes)))
         if node.op in _CONTROL or node.op in self._functions:
-            kind, attrs, skipped = _CONTROL.get(node.op, ("call", (), 0))
+            kind, attrs, skipped = _CONTROL.get(node.op, _ControlOp("call", (), 0))
             names = [f.name for key in attrs for f in foreign.references({key: node.attr[key]})]
             plans = [self.plan(name, homes[skipped:], device) for name in names or [node.op]]
             tasks = set(map(task_of, resources)).union(*(each.tasks for each in plans))
@@ -198,17 +234,18 @@ class Splitter:
 
     def _part(
         self,
-        members: list[tuple[Any, str]],
+        members: list[_Member],
         constants: dict[str, Any],
         types: dict[str, int],
         needed: set[str],
     ) -> Part:
-        function, device = function_pb2.FunctionDef(), members[0][1]
+        """Builds the function of one group. It gives those of its edges that are `needed`."""
+        function, device = function_pb2.FunctionDef(), members[0].device
         signature = function.signature
-        own = {node.name: (node, each) for node, each in members}
+        own = {member.node.name: member for member in members}
         outputs = [edge for edge in types if edge in needed and node_of(edge) in own]
         used = (node_of(edge) for node, _ in members for edge in data_inputs(node))
-        own |= {name: (constants[name], device) for name in used if name in constants}
+        own |= {name: _Member(constants[name], device) for name in used if name in constants}
         arguments: dict[str, str] = {}
         for node, place in own.values():
             function.node_def.append(node)
@@ -227,9 +264,8 @@ class Splitter:
         for edge, name in arguments.items():
             signature.input_arg.add(name=name, type=types[edge])
         for number, edge in enumerate(outputs):
-            function.ret[signature.output_arg.add(name=f"part_{number}", type=types[edge]).name] = (
-                edge
-            )
+            signature.output_arg.add(name=f"part_{number}", type=types[edge])
+            function.ret[f"part_{number}"] = edge
         digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()
         signature.name = name = f"teletensor_part_{digest[:32]}"
         callees = foreign.needed_functions(self._functions, function.node_def)
@@ -237,7 +273,7 @@ class Splitter:
 
 
 def _in_order(function: Any) -> list[Any]:
-    """The nodes that its results and effects need, each after its inputs."""
+    """Returns the nodes that a function's results and effects need, each after its inputs."""
     nodes = {node.name: node for node in function.node_def}
     sources: dict[str, list[str]] = {}
     waiting = [node_of(edge) for edge in (*function.ret.values(), *function.control_ret.values())]

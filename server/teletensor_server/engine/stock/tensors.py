@@ -1,4 +1,4 @@
-"""Tensors as serialized TensorProtos."""
+"""Reads and writes tensors as serialized TensorProtos, which is how stock clients send them."""
 
 import math
 from functools import lru_cache
@@ -21,7 +21,7 @@ _MAX_BYTES = (1 << 31) - 1024  # Protobuf's limit, less room for the message aro
 
 
 class Incoming:
-    """A tensor that has been looked at, and takes no memory of TensorFlow's yet."""
+    """A received tensor whose dtype and size are known, and that TensorFlow does not hold yet."""
 
     def __init__(self, data: bytes) -> None:
         try:
@@ -33,7 +33,7 @@ class Incoming:
         self.size = max(math.prod(self.shape) * self.dtype.itemsize, len(data))
 
     def resource(self) -> tuple[str, str]:
-        """The device and the name in a resource handle."""
+        """Returns the device and the name in a resource handle."""
         if self.shape:
             raise UnimplementedError("a tensor of several resource handles cannot be sent")
         handle = self._proto.resource_handle_val.add()
@@ -44,11 +44,12 @@ class Incoming:
         return handle.device, handle.name
 
     def checked(self) -> bytes:
-        """What ParseTensor may be given."""
+        """Raises unless it holds only data, and returns bytes that ParseTensor may be given."""
         clean_tensor(self._proto, self.size)
         return bytes(self._proto.SerializeToString())
 
     def tensor(self, engine: Engine, device: str) -> EagerTensor:
+        """Makes TensorFlow's tensor of it."""
         if self.dtype._kind not in _OBJECTS and (content := self._proto.tensor_content):
             return engine.adopt(codec.decode(content, self.dtype, self.shape), self.dtype, device)
         text = private.make_tensor(self.checked(), engine.host)
@@ -57,10 +58,12 @@ class Incoming:
 
 
 def has_serializing_kernel(dtype: dtypes.DType) -> bool:
+    """Returns whether SerializeTensor takes this dtype."""
     return dtype._in_numpy or dtype in (dtypes.bfloat16, dtypes.string, dtypes.variant)
 
 
 def serialize(engine: Engine, tensor: EagerTensor) -> bytes:
+    """Returns a tensor as a serialized TensorProto."""
     if (size := engine.size_of(tensor)) > _MAX_BYTES:
         raise UnimplementedError(
             f"TensorFlow's protocol cannot carry a tensor of {size} bytes; the limit is 2 GiB"
@@ -77,6 +80,7 @@ def serialize(engine: Engine, tensor: EagerTensor) -> bytes:
 
 
 def serialize_resource(device: str, name: str) -> bytes:
+    """Returns a serialized TensorProto of a resource handle with this device and name."""
     proto: Any = tensor_pb2.TensorProto(dtype=dtypes.resource._code, tensor_shape={})
     proto.resource_handle_val.add(device=device, name=name)
     return bytes(proto.SerializeToString())
@@ -84,9 +88,10 @@ def serialize_resource(device: str, name: str) -> bytes:
 
 @lru_cache(maxsize=4096)
 def serialize_shape(shape: tuple[int, ...]) -> bytes:
+    """Returns a shape as a serialized TensorShapeProto."""
     return bytes(tf.TensorShape(shape).as_proto().SerializeToString())
 
 
 def stand_in(engine: Engine) -> EagerTensor:
-    """The value of a slot whose real one is on another task."""
+    """Returns the value to put in a slot whose real one is on another task."""
     return private.make_tensor(np.array(True), engine.host)
