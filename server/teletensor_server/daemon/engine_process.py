@@ -47,7 +47,7 @@ _CLOUD_VARIABLES = (
 
 
 @dataclass(frozen=True)
-class Brief:
+class EngineSetup:
     """What the supervisor has read and opened, so that the engine needs no access to it."""
 
     settings: Settings
@@ -58,8 +58,11 @@ class Brief:
     scratch: Path
 
 
-def run_engine(brief: Brief, life: Life, channel: Channel) -> NoReturn:
-    """Call it in a process that has just been forked, and so has one thread."""
+def run_engine(setup: EngineSetup, life: Life, channel: Channel) -> NoReturn:
+    """Serves clients until told to stop, and then ends the process.
+
+    Call it in a process that has just been forked, and so has one thread.
+    """
     code = 1
     try:
         # The terminal sends these to the supervisor too, which says what to do.
@@ -69,8 +72,8 @@ def run_engine(brief: Brief, life: Life, channel: Channel) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         with contextlib.suppress(AttributeError):  # Elsewhere, the channel's end tells.
             ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
-        _confine(brief, first=not life.restarts)
-        _Serving(brief, life, channel).run()
+        _confine(setup, first=not life.restarts)
+        _EngineLoop(setup, life, channel).run()
         code = 0
     except Error as error:
         channel.send(failed=str(error))
@@ -80,38 +83,43 @@ def run_engine(brief: Brief, life: Life, channel: Channel) -> NoReturn:
         os._exit(code)  # A kernel may be running, and the interpreter's exit would wait or crash.
 
 
-def _confine(brief: Brief, *, first: bool) -> None:
-    settings, root = brief.settings, brief.settings.data_root
-    tempfile.tempdir = os.environ["TMPDIR"] = str(brief.scratch)
-    for left in brief.scratch.iterdir():  # By an engine that died.
+def _confine(setup: EngineSetup, *, first: bool) -> None:
+    """Moves temporary files to the scratch folder, and limits file access with Landlock.
+
+    Only the `first` engine warns of a system that has no Landlock.
+    """
+    settings, root = setup.settings, setup.settings.data_root
+    tempfile.tempdir = os.environ["TMPDIR"] = str(setup.scratch)
+    for left in setup.scratch.iterdir():  # By an engine that died.
         shutil.rmtree(left, ignore_errors=True)
-    os.environ["KERAS_HOME"] = str(brief.scratch)  # Importing TensorFlow reads a file there.
+    os.environ["KERAS_HOME"] = str(setup.scratch)  # Importing TensorFlow reads a file there.
     # An op that the operator added may be meant to use files, and no folder is named for it.
     if settings.no_landlock or (settings.allow_op and root is None):
         return
     rights = dict.fromkeys(settings.op_library, landlock.READ)
-    rights[brief.scratch] = landlock.WRITE | landlock.LINKS
+    rights[setup.scratch] = landlock.WRITE | landlock.LINKS
     for folder in settings.open_folders:
         rights[folder] = landlock.READ if settings.read_only else landlock.WRITE
     rights |= {mount.archive: landlock.READ for mount in settings.mount if mount.archive}
     if any(mount.folder is None for mount in settings.mount):
         mimetypes.init()  # An upload guesses its type, from files that will be out of reach.
         rights |= dict.fromkeys(_cloud_settings(), landlock.READ)
-    if brief.address.is_unix:
-        folder = Path(brief.address.host).parent
+    if setup.address.is_unix:
+        folder = Path(setup.address.host).parent
         rights[folder] = rights.get(folder, 0) | landlock.SOCKETS
     if not landlock.confine(rights) and root is not None and first:
         _log.warning("this system has no Landlock, so only the op policy guards the data root")
 
 
 def _cloud_settings() -> list[Path]:
-    """Where fsspec and its plugins look for credentials."""
+    """Returns the paths where fsspec and its plugins look for credentials."""
     names = ["~/.aws", "~/.azure", "~/.config/fsspec", "~/.config/gcloud", "/var/run/secrets"]
     names += (os.environ.get(variable, "") for variable in _CLOUD_VARIABLES)
     return [Path(os.path.expanduser(name)) for name in names if name]
 
 
 def _start_engine(settings: Settings) -> "Engine":
+    """Sets TensorFlow's variables, imports it, and returns the engine."""
     # Op failures go to the client that caused them, not to the operator's terminal.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # On processors where TensorFlow uses oneDNN, its own pool would never give memory back.
@@ -136,33 +144,36 @@ def _start_engine(settings: Settings) -> "Engine":
         ) from error
 
 
-class _Serving:
-    def __init__(self, brief: Brief, life: Life, channel: Channel) -> None:
+class _EngineLoop:
+    """The engine's main thread. It starts the servers, and then does the periodic work."""
+
+    def __init__(self, setup: EngineSetup, life: Life, channel: Channel) -> None:
         gc.disable()  # Importing TensorFlow makes many objects and little garbage.
-        engine = _start_engine(brief.settings)
+        engine = _start_engine(setup.settings)
 
         from teletensor_server.frontends.native.grpc_server import Server
         from teletensor_server.state.worker import Worker
 
-        self._brief = brief
+        self._setup = setup
         self._channel = channel
-        self._worker = Worker(brief.settings, engine, life)
+        self._worker = Worker(setup.settings, engine, life)
         self._stop_cause: str | None = None
-        self._endings = 0  # Of contexts and models, when they were last counted.
+        self._cleanups_seen = 0  # Ended contexts and models, when they were last counted.
         self._trims_at: list[float] = []
-        self._server = Server(self._worker, brief.access, brief.address)
+        self._server = Server(self._worker, setup.access, setup.address)
         self._stock = None
-        if brief.stock is not None:
+        if setup.stock is not None:
             from teletensor_server.frontends.stock.grpc_server import StockServer
 
-            self._stock = StockServer(self._worker, brief.stock)
-        if brief.http is not None:
+            self._stock = StockServer(self._worker, setup.stock)
+        if setup.http is not None:
             from teletensor_server.frontends.http.server import HttpServer
 
-            title = str(brief.settings.advertise or brief.address)
-            HttpServer(self._worker, brief.access, brief.http, title)
+            title = str(setup.settings.advertise or setup.address)
+            HttpServer(self._worker, setup.access, setup.http, title)
 
     def run(self) -> None:
+        """Serves until a stop is asked for, lets queued work finish, and stops the servers."""
         gc.freeze()  # Each full collection would otherwise walk all of TensorFlow's objects.
         gc.enable()
         gc.set_threshold(50_000)  # Queued ops are many small objects, and form no cycles.
@@ -180,6 +191,7 @@ class _Serving:
             self._stock.stop()
 
     def _tick(self, seconds: float) -> None:
+        """Waits up to `seconds` for the supervisor, and does the periodic work."""
         before = time.monotonic()
         select.select([self._channel.socket], [], [], seconds)
         if self._stock is not None:
@@ -187,7 +199,7 @@ class _Serving:
         self._worker.expire_leases(stalled=max(time.monotonic() - before - 2 * _TICK_SECONDS, 0))
         for message in self._channel.receive():
             if "tokens" in message:
-                self._brief.access.tokens = message["tokens"]
+                self._setup.access.tokens = message["tokens"]
                 self._server.service.drop_revoked()
             self._stop_cause = self._stop_cause or message.get("stop")
         if self._channel.closed:
@@ -197,11 +209,14 @@ class _Serving:
         self._give_memory_back()
 
     def _give_memory_back(self) -> None:
-        """A little after a context or a model ends, when threads have let go of what they held."""
-        endings = self._worker.activity.events["ended"] + self._worker.engine.cleanups_due
+        """Returns freed memory to the system after a context or a model ends.
+
+        It does so a little later, when threads have let go of what they held.
+        """
+        cleanups = self._worker.activity.events["ended"] + self._worker.engine.cleanups_due
         now = time.monotonic()
-        if endings != self._endings:
-            self._endings = endings
+        if cleanups != self._cleanups_seen:
+            self._cleanups_seen = cleanups
             soon, later = (now + delay for delay in _TRIM_DELAYS)
             self._trims_at = [min([soon, *self._trims_at]), later]
         if self._trims_at and now >= self._trims_at[0]:
@@ -211,8 +226,9 @@ class _Serving:
                 ctypes.CDLL(None).malloc_trim(0)
 
     def _finish_work(self) -> None:
+        """Waits until the worker has been idle for a moment, or the grace period is over."""
         busy_at = time.monotonic()
-        deadline = busy_at + self._brief.settings.grace
+        deadline = busy_at + self._setup.settings.grace
         while time.monotonic() < min(deadline, busy_at + _QUIET_SECONDS):
             if not self._worker.contexts():
                 return

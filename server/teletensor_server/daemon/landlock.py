@@ -36,7 +36,7 @@ _DEVICES = ("null", "zero", "random", "urandom", "nvidia*", "dri", "kfd", "dxg")
 
 
 def confine(rights: dict[Path, int]) -> bool:
-    """Leaves this thread, and those that it starts, `rights` and what running the code needs.
+    """Limits this thread, and those that it starts, to `rights` and what running the code needs.
 
     Returns whether this Linux has Landlock.
     """
@@ -56,7 +56,7 @@ def confine(rights: dict[Path, int]) -> bool:
     except OSError:
         return False
     ruleset = call(_CREATE_RULESET, struct.pack("=Q", handled), 8, 0)
-    for path, allowed in (*_needed(), *rights.items()):
+    for path, allowed in (*_needed_to_run(), *rights.items()):
         try:
             opened = os.open(path, os.O_PATH)
         except OSError:
@@ -71,7 +71,8 @@ def confine(rights: dict[Path, int]) -> bool:
     return True
 
 
-def _needed() -> Iterator[tuple[Path, int]]:
+def _needed_to_run() -> Iterator[tuple[Path, int]]:
+    """Yields the paths of code, system settings and devices, each with the rights to it."""
     # `python -m` puts the current folder on the path, and that may be the user's home.
     code = [each for each in sys.path if Path(each).resolve() != Path.cwd()]
     code += (os.path.dirname(_wire.__path__[0]), *teletensor_server.__path__)

@@ -1,4 +1,4 @@
-"""The worker's log, on stderr."""
+"""Writes the worker's log to stderr, as text or as JSON."""
 
 import datetime
 import json
@@ -11,14 +11,14 @@ _FIELDS = ("context", "user")
 _MAX_MESSAGE = 2000
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        """One line, whatever a client has put in it."""
+        """Formats a record as one line, whatever a client has put in it."""
         message = printable(record.message, _MAX_MESSAGE)
         return f"{self.formatTime(record)} {record.levelname} {message}"
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         when = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
         entry = {
@@ -34,8 +34,9 @@ class _Json(logging.Formatter):
 
 
 def start_logging(format: str) -> None:
+    """Sends this process's log and warnings to stderr. `format` is "text" or "json"."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if format == "json" else _Text())
+    handler.setFormatter(_JsonFormatter() if format == "json" else _TextFormatter())
     logging.getLogger().handlers[:] = [handler]
     logging.getLogger("teletensor_server").setLevel(logging.INFO)
     logging.captureWarnings(True)

@@ -1,4 +1,4 @@
-"""The addresses that a worker listens on. They stay the same when its engine restarts."""
+"""Reserves the addresses that a worker listens on, so that they outlast a restart of its engine."""
 
 import errno
 import os
@@ -12,11 +12,14 @@ from teletensor._wire.errors import UnavailableError
 
 
 def reserve(address: Address, stack: ExitStack) -> Address:
-    """`address` with its port chosen. It fails at once and with the reason; gRPC would not."""
+    """Claims `address` until `stack` closes, and returns it with its port chosen.
+
+    If the address is taken, it fails at once and with the reason, which gRPC would not.
+    """
     try:
         if address.is_unix:
-            _try_socket(address.host)
-            stack.callback(clear, address)
+            _check_can_bind(address.host)
+            stack.callback(remove_stale_socket, address)
             return address
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
         family, *_, target = found[0]
@@ -37,8 +40,8 @@ def reserve(address: Address, stack: ExitStack) -> Address:
     return bound
 
 
-def clear(address: Address) -> None:
-    """Removes a socket's file, which the engine has no right to do."""
+def remove_stale_socket(address: Address) -> None:
+    """Removes the file of a Unix socket that nobody listens on. The engine has no right to."""
     if address.is_unix and Path(address.host).is_socket():
         with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
             probe.settimeout(1)
@@ -46,8 +49,9 @@ def clear(address: Address) -> None:
                 os.unlink(address.host)
 
 
-def _try_socket(path: str) -> None:
-    clear(Address(path, 0))
+def _check_can_bind(path: str) -> None:
+    """Raises unless a Unix socket can be made at `path`."""
+    remove_stale_socket(Address(path, 0))
     if os.path.lexists(path) and not Path(path).is_socket():
         raise OSError(errno.EEXIST, "a file that is no socket is there")
     with socket.socket(socket.AF_UNIX) as probe:

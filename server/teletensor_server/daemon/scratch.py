@@ -1,4 +1,7 @@
-"""A worker's temporary folder. It may hold clients' files, so a killed worker's must not stay."""
+"""Makes a worker's temporary folder, and removes those that killed workers left behind.
+
+They may hold clients' files, so they must not stay.
+"""
 
 import fcntl
 import os
@@ -13,7 +16,11 @@ _NEW, _IN_USE = "teletensor-new-", "teletensor-worker-"
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """It is locked while this process or a fork of it lives. Those that are not are removed."""
+    """Gives a new temporary folder, and removes it afterwards.
+
+    The folder is locked while this process or a fork of it lives. Any such folder of this user's
+    that is not locked was left by a killed worker, and is removed first.
+    """
     for left in Path(tempfile.gettempdir()).glob(f"{_IN_USE}*"):
         with suppress(OSError), _locked(left) as descriptor:
             if os.fstat(descriptor).st_uid == os.geteuid():
@@ -31,6 +38,7 @@ def scratch_folder() -> Iterator[Path]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[int]:
+    """Holds a folder's lock, and gives its descriptor. It raises if the lock is taken."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

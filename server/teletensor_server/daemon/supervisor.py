@@ -14,9 +14,9 @@ from contextlib import ExitStack, suppress
 
 from teletensor._wire.errors import Error, FailedPreconditionError, InvalidArgumentError
 from teletensor_server.daemon.channel import Channel
-from teletensor_server.daemon.engine_process import Brief, run_engine
+from teletensor_server.daemon.engine_process import EngineSetup, run_engine
 from teletensor_server.daemon.logs import divert_stderr, start_logging
-from teletensor_server.daemon.ports import clear, reserve
+from teletensor_server.daemon.ports import remove_stale_socket, reserve
 from teletensor_server.daemon.scratch import scratch_folder
 from teletensor_server.policy.access import Access, read_tokens
 from teletensor_server.policy.descriptors import raise_limit
@@ -34,7 +34,10 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP, signal
 
 
 def serve(arguments: Sequence[str], check_installed: Callable[[], None]) -> None:
-    """Serves until a signal comes, or the parent ends."""
+    """Runs `teletensor serve` until a signal comes, or the parent ends.
+
+    `check_installed` raises if a package that the worker needs is missing.
+    """
     log_format = early_log_format(arguments, os.environ)
     try:
         settings, parent, warnings = read_settings(arguments, os.environ)
@@ -67,11 +70,11 @@ def _serve(settings: Settings, parent: int | None) -> None:
         if warning := exposure(settings):
             _log.warning("%s", warning)
         scratch = stack.enter_context(scratch_folder())
-        _Supervisor(Brief(settings, access, address, http, stock, scratch), parent).run()
+        _Supervisor(EngineSetup(settings, access, address, http, stock, scratch), parent).run()
 
 
 def exposure(settings: Settings) -> str | None:
-    """What the operator should know about who can reach or overhear the worker."""
+    """Returns a warning about who can reach or overhear the worker, if one is due."""
     exposed = [each for each in (settings.listen, settings.http) if each and not each.is_loopback]
     if not exposed:
         return None
@@ -83,9 +86,9 @@ def exposure(settings: Settings) -> str | None:
 
 
 class _Child:
-    """One run of the engine."""
+    """One run of the engine. Making it forks the process."""
 
-    def __init__(self, brief: Brief, life: Life) -> None:
+    def __init__(self, setup: EngineSetup, life: Life) -> None:
         self.life = life
         self.ready = False
         self.failure: str | None = None  # Why it could not start.
@@ -103,7 +106,7 @@ class _Child:
             divert_stderr(printed)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            run_engine(brief, life, Channel(theirs))
+            run_engine(setup, life, Channel(theirs))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         theirs.close()
         os.close(printed)
@@ -111,6 +114,7 @@ class _Child:
         self.channel = Channel(ours)
 
     def poll(self) -> None:
+        """Takes in the engine's output and messages, and sets `status` if it has ended."""
         pid, status = os.waitpid(self.pid, os.WNOHANG)
         self._log_output(last=bool(pid))
         for message in self.channel.receive():
@@ -122,10 +126,15 @@ class _Child:
             os.close(self.output)
 
     def _log_output(self, *, last: bool) -> None:
-        """What C code prints, as when a kernel aborts, is in no format and may quote a client."""
+        """Logs what the engine has printed, line by line. If it is the `last`, a part line too.
+
+        What C code prints, as when a kernel aborts, is in no format and may quote a client.
+        """
         with suppress(BlockingIOError):
             self._unread += os.read(self.output, 1 << 20)
-        *lines, self._unread = (self._unread + b"\n" * last).split(b"\n")
+        if last:
+            self._unread += b"\n"
+        *lines, self._unread = self._unread.split(b"\n")
         for line in filter(None, lines):
             _log.warning("engine: %s", line.decode(errors="replace"))
 
@@ -136,20 +145,23 @@ class _Child:
 
     @property
     def cause(self) -> str:
+        """How the engine ended, as words to follow "the engine"."""
         if self.status is None or self.status >= 0:
             return f"exited with status {self.status}"
-        hint = " (perhaps for want of memory)" * (self.status == -signal.SIGKILL)
+        hint = " (perhaps for want of memory)" if self.status == -signal.SIGKILL else ""
         return f"was killed by {signal.Signals(-self.status).name}{hint}"
 
 
 class _Supervisor:
-    def __init__(self, brief: Brief, parent: int | None) -> None:
-        self._brief = brief
+    """Starts one engine after another, and answers signals, until the worker is to stop."""
+
+    def __init__(self, setup: EngineSetup, parent: int | None) -> None:
+        self._setup = setup
         self._parent = parent
         self._deaths: dict[int, Death] = {}
         self._restarts = 0
-        self._announced = False
-        self._deadline = math.inf  # For the engine to have stopped by.
+        self._announced = False  # An engine has been ready, and the address has been printed.
+        self._deadline = math.inf  # For the engine to have stopped by. 0 kills it at once.
         self._child: _Child | None = None
         self._signals, self._signal_writer = socket.socketpair()
         self._signal_writer.setblocking(False)
@@ -158,11 +170,12 @@ class _Supervisor:
             signal.signal(number, lambda *_: None)
 
     def run(self) -> None:
+        """Keeps an engine running. It raises if the first one cannot start."""
         pause = 0.0
         while True:
             life = Life(secrets.randbits(64), Journal(), self._restarts, dict(self._deaths))
-            clear(self._brief.address)
-            child = self._child = _Child(self._brief, life)
+            remove_stale_socket(self._setup.address)
+            child = self._child = _Child(self._setup, life)
             try:
                 self._watch(child)
             finally:
@@ -172,7 +185,7 @@ class _Supervisor:
                 return
             if not self._announced:
                 raise FailedPreconditionError(child.failure or f"the engine {child.cause}")
-            self._bury(child)
+            self._record_death(child)
             pause = 0 if child.ready else min(2 * pause + 1, _LONGEST_PAUSE_SECONDS)
             resume = time.monotonic() + pause
             while time.monotonic() < resume:
@@ -181,19 +194,21 @@ class _Supervisor:
                     return
 
     def _watch(self, child: _Child) -> None:
+        """Waits until the engine ends or its deadline passes, and announces when it is ready."""
         while child.status is None and time.monotonic() < self._deadline:
             self._wait([] if child.channel.closed else [child.channel.socket, child.output])
             was_ready = child.ready
             child.poll()
             if child.ready and not self._announced:
                 self._announced = True
-                if self._brief.stock is not None:
-                    print(f"tensorflow protocol on {self._brief.stock}")
-                print(f"listening on {self._brief.address}", flush=True)
+                if self._setup.stock is not None:
+                    print(f"tensorflow protocol on {self._setup.stock}")
+                print(f"listening on {self._setup.address}", flush=True)
             elif child.ready and not was_ready:
                 _log.info("a new engine is serving")
 
-    def _bury(self, child: _Child) -> None:
+    def _record_death(self, child: _Child) -> None:
+        """Logs how an engine ended, and keeps that for the next one to tell its clients."""
         if not child.ready:
             _log.error("a new engine could not start: %s", child.failure or f"it {child.cause}")
             return
@@ -208,33 +223,35 @@ class _Supervisor:
             _log.error("it was running %s, for %s", each, each.owner)
 
     def _wait(self, others: list[socket.socket | int]) -> None:
-        if self._signals in select.select([self._signals, *others], [], [], _TICK_SECONDS)[0]:
+        """Waits one tick at most for a signal or for `others`, and handles any signals."""
+        readable, _, _ = select.select([self._signals, *others], [], [], _TICK_SECONDS)
+        if self._signals in readable:
             for number in self._signals.recv(256):
-                self._obey(signal.Signals(number))
+                self._handle_signal(signal.Signals(number))
         # PR_SET_PDEATHSIG would fire when the parent's *thread* ends.
         if self._parent is not None and os.getppid() != self._parent:
             self._deadline = 0
 
-    def _obey(self, received: signal.Signals) -> None:
+    def _handle_signal(self, received: signal.Signals) -> None:
         child = self._child
         if received == signal.SIGHUP:
-            self._reload()
+            self._reload_tokens()
         elif received == signal.SIGCHLD:
             pass  # It only ends the wait.
         elif received == signal.SIGQUIT or child is None or not child.ready:
             self._deadline = 0
         elif self._deadline == math.inf:
-            self._deadline = time.monotonic() + self._brief.settings.grace + _EXIT_SECONDS
+            self._deadline = time.monotonic() + self._setup.settings.grace + _EXIT_SECONDS
             child.channel.send(stop=received.name)
         elif received == signal.SIGINT:  # A second Ctrl-C.
             self._deadline = 0
 
-    def _reload(self) -> None:
-        if self._brief.settings.token_file is None:
+    def _reload_tokens(self) -> None:
+        if self._setup.settings.token_file is None:
             _log.info("SIGHUP: there is no --token-file to read again")
             return
         try:
-            tokens = self._brief.access.tokens = read_tokens(self._brief.settings)
+            tokens = self._setup.access.tokens = read_tokens(self._setup.settings)
         except Error as error:
             _log.error("SIGHUP: the tokens stay as they were: %s", error)
             return

@@ -69,7 +69,8 @@ class Intake:
     """Checks and rewrites one foreign graph. Keep it for as long as that may run.
 
     It runs the operator's passes, applies the op policy, adds guards, and moves the names of the
-    graph's resources into its context. The methods' `exempt` are ops that the caller sees to.
+    graph's resources into its context. `device_for` gives what to put in place of a node's device.
+    The methods' `exempt` are ops that the caller sees to.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class Intake:
         screen: Screen,
         device_for: Callable[[str], str] | None = None,
     ) -> None:
-        """`device_for` gives what to put in place of a node's device."""
+
         self._device_for = device_for or partial(_cpu_or_any, engine)
         self._engine = engine
         self._resources = resources

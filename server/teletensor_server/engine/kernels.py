@@ -142,41 +142,62 @@ class _OpKernel(Kernel):
         self._checks: EagerChecks | None = None  # Of its inputs. A function makes its own.
         self._function_bytes = 0
 
-        def one_op_graph() -> pb.Graph:
-            nodes = [placeholder_node(dtypes.from_code(code), None) for code in input_types]
-            outputs = [pb.TensorType(dtype=code) for code in output_types]
-            return one_op(nodes, self.op, signature.attrs, outputs)
-
         if self.op == CALL:
             graph = pb.Graph.FromString(attrs["f"].message)
             self._function = Traced(engine, resources, graph, lone_op=False)
             self._function_bytes = function_bytes(graph)
         elif any(map(_needs_graph, attrs.values())) or engine.screen.policy.has_conditions(self.op):
-            self._function = Traced(engine, resources, one_op_graph(), lone_op=True)
+            inputs = [placeholder_node(dtypes.from_code(code), None) for code in input_types]
+            outputs = [pb.TensorType(dtype=code) for code in output_types]
+            graph = one_op(inputs, self.op, signature.attrs, outputs)
+            self._function = Traced(engine, resources, graph, lone_op=True)
         else:
-            if has_checks(self.op):
-                node = node_def(engine, signature)
-                checks = EagerChecks(engine.guards, engine.runtime, node)
-                if checks.looks_at_inputs:
-                    self._checks = checks
-            if any(attr.name == "shared_name" for attr in definition.attr):
-                self._scope_name(attrs, dtypes.resource._code in output_types)
-            self.attrs = tuple(
-                part for name, value in attrs.items() for part in (name, _eager_form(value))
-            )
-            self._sizer = sizer = Sizer(engine, signature, definition, attrs, output_types)
-            self.itemsize = max((dtypes.from_code(t).itemsize for t in output_types), default=0)
-            self.scale = sizer.itemsize if sizer.bounded else 1 << 62
-            self.is_view = self.op in ALIASES | VIEWS
-            converts = self.op == "Cast" and input_types != output_types
-            if self.is_view or (self.op in HAND_BACK and not converts):
-                self.source = views.source_position(self.op)
-            if output_types and summation.is_sum(self.op, output_types[0]):
-                dtype, keep_dims = attrs["T"], attrs.get("keep_dims", False)
-                self._execute = summation.accurate_execute(self._execute, dtype, keep_dims)
+            self._prepare_eager(signature, definition, attrs, input_types, output_types)
         if self._function is not None:
             self.blocking = any(map(_BLOCKING.search, self._function.ops))
             self.backing = self._function.call.backing
+        self._classify(signature, definition, attrs, input_types, output_types)
+
+    def _prepare_eager(
+        self,
+        signature: pb.Signature,
+        definition: Any,
+        attrs: dict[str, Any],
+        input_types: list[int],
+        output_types: list[int],
+    ) -> None:
+        """Sets the op up to run by itself: its checks, its attrs and its results' size."""
+        engine = self._engine
+        if has_checks(self.op):
+            node = node_def(engine, signature)
+            checks = EagerChecks(engine.guards, engine.runtime, node)
+            if checks.looks_at_inputs:
+                self._checks = checks
+        if any(attr.name == "shared_name" for attr in definition.attr):
+            self._scope_name(attrs, dtypes.resource._code in output_types)
+        self.attrs = tuple(
+            part for name, value in attrs.items() for part in (name, _eager_form(value))
+        )
+        self._sizer = sizer = Sizer(engine, signature, definition, attrs, output_types)
+        self.itemsize = max((dtypes.from_code(t).itemsize for t in output_types), default=0)
+        self.scale = sizer.itemsize if sizer.bounded else 1 << 62
+        self.is_view = self.op in ALIASES | VIEWS
+        converts = self.op == "Cast" and input_types != output_types
+        if self.is_view or (self.op in HAND_BACK and not converts):
+            self.source = views.source_position(self.op)
+        if output_types and summation.is_sum(self.op, output_types[0]):
+            dtype, keep_dims = attrs["T"], attrs.get("keep_dims", False)
+            self._execute = summation.accurate_execute(self._execute, dtype, keep_dims)
+
+    def _classify(
+        self,
+        signature: pb.Signature,
+        definition: Any,
+        attrs: dict[str, Any],
+        input_types: list[int],
+        output_types: list[int],
+    ) -> None:
+        """Works out how the op may be run, and finds its host kernel and its node for XLA."""
         # Nothing would be charged for the buffer that these results are a part of.
         self._copies_results = self._function is None and (
             bool(GIVES_ELEMENTS.fullmatch(self.op))
@@ -197,7 +218,9 @@ class _OpKernel(Kernel):
         numeric = not {dtypes.string._code, dtypes.variant._code} & {*input_types, *output_types}
         self.quick = self.plain and numeric and bool(_QUICK.fullmatch(self.op))
         if self._sizer is not None and self._checks is None and not signature.effect:
-            self.host = host_kernel(engine, self.op, attrs, self.attrs, input_types, output_types)
+            self.host = host_kernel(
+                self._engine, self.op, attrs, self.attrs, input_types, output_types
+            )
         self.repeatable = self._function is None and (
             self.op == "ReadVariableOp"
             or not (definition.is_stateful or self.takes_resource or signature.effect)

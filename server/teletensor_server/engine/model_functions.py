@@ -33,10 +33,14 @@ class Function(NamedTuple):
 
 
 class Describer:
-    """Describes a model as JSON, in which a trace's `number` is its place in `functions`."""
+    """Describes a model as JSON, in which a trace's `number` is its place in `functions`.
+
+    `call_of` takes the name of a function in TensorFlow's library. Each function holds on to
+    `keep`.
+    """
 
     def __init__(self, call_of: Callable[[str], Call], keep: object) -> None:
-        """`call_of` takes the name of a function in TensorFlow's library."""
+
         self._call_of = call_of
         self.functions: list[Function] = []
         self._keep = keep

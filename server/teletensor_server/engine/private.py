@@ -145,6 +145,7 @@ def release_arrays() -> None:
 
 
 def uses_onednn() -> bool:
+    """Returns whether TensorFlow's CPU kernels use oneDNN on this machine."""
     return bool(_pywrap_util_port.IsMklEnabled())
 
 

@@ -147,6 +147,7 @@ class _Converter:
         return self._twin(node) is not None and self._definitions[node.op].output_arg[0].is_ref
 
     def rewrite_nodes(self) -> None:
+        """Makes each carrier carry a handle, and gives every other user a read of it."""
         for node in list(self._nodes):
             if node.op in _PASSING_ON and node.name not in self.dtypes:
                 node.op = node.op.removeprefix("Ref")

@@ -178,6 +178,8 @@ Execute = Callable[[str, str, Sequence[EagerTensor], tuple[Any, ...], int], list
 
 
 class _EagerSteps:
+    """Runs each step at once, as an eager op."""
+
     def __init__(self, execute: Execute, device: str) -> None:
         self._execute, self._device = execute, device
 
@@ -218,6 +220,8 @@ def accurate_execute(execute: Execute, dtype: DType, keep_dims: bool) -> Execute
 
 
 class _GraphSteps:
+    """Adds each step to a graph, with the user's line `site`."""
+
     def __init__(self, graph: graphs.Rewriter, site: pb.Site) -> None:
         self._graph, self._site = graph, site
 

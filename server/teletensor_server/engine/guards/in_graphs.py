@@ -119,7 +119,7 @@ class GraphGuards:
         It gets the serialized node and its label, the inputs' shapes, and then the values that the
         guard reads. It returns the shapes.
         """
-        serialized, label = texts[0], texts[1].decode()
+        serialized, label = texts
         guard = self._guards.parse(serialized)
         shapes = list(given[: len(guard.types)])
         values = dict(zip(guard.reads, map(np.asarray, given[len(shapes) :]), strict=True))
@@ -128,7 +128,7 @@ class GraphGuards:
         try:
             guard.check({n: tuple(shapes[n].tolist()) for n in guard.measures}, values)
         except Error as error:
-            raise Refusal(f"{type(error).__name__}: {label}{error}") from None
+            raise Refusal(f"{type(error).__name__}: {label.decode()}{error}") from None
         return [each.copy() for each in shapes]
 
 

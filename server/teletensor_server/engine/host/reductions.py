@@ -7,7 +7,7 @@ sum grows with its length. Here rows are added as a tree too, and so are the sum
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -115,6 +115,13 @@ class Reducer:
         return total.astype(self.dtype, copy=False).reshape(self.result_shape(shape, axes))
 
 
+class _Partial(NamedTuple):
+    """The result of reducing so many blocks."""
+
+    blocks: int
+    value: Array
+
+
 class Tally:
     """Gathers a reduction from its input's blocks. `out` has a 1 for each reduced axis."""
 
@@ -122,8 +129,8 @@ class Tally:
         self._reducer, self._axes, self._out = reducer, axes, out
         self._terms = math.prod(shape[axis] for axis in axes)
         self._spans_blocks = spans_blocks(shape, axes)
-        # For each part and each region of `out`, the partial results and their numbers of blocks.
-        self._stacks: list[dict[Any, list[tuple[int, Array]]]] = [{} for _ in range(parts)]
+        # For each part and each region of `out`, the partial results that are not yet joined.
+        self._stacks: list[dict[Any, list[_Partial]]] = [{} for _ in range(parts)]
 
     def add(self, part: int, block: Block, values: Array, weights: Array = None) -> None:
         """Adds one block. With `weights`, a vector broadcast to the block, it adds a product."""
@@ -141,23 +148,23 @@ class Tally:
         region = tuple([(0, 1) if axis in axes else (cut.start, cut.stop) for axis, cut in cuts])
         self._push(self._stacks[part].setdefault(region, []), reducer.widened(partial))
 
-    def _push(self, stack: list[tuple[int, Array]], partial: Array) -> None:
+    def _push(self, stack: list[_Partial], partial: Array) -> None:
         """Joins results of equal numbers of blocks, as a binary counter carries."""
         count = 1
-        while stack and stack[-1][0] == count:
-            partial = self._reducer.ufunc(stack.pop()[1], partial)
+        while stack and stack[-1].blocks == count:
+            partial = self._reducer.ufunc(stack.pop().value, partial)
             count *= 2
-        stack.append((count, partial))
+        stack.append(_Partial(count, partial))
 
-    def _total(self, stack: Sequence[tuple[int, Array]]) -> Array:
-        total = stack[-1][1]
+    def _total(self, stack: Sequence[_Partial]) -> Array:
+        total = stack[-1].value
         for _, partial in reversed(stack[:-1]):
             total = self._reducer.ufunc(partial, total)
         return total
 
     def finish(self) -> None:
         """Joins the parts' results in a fixed order, and writes them to `out`."""
-        joined: dict[Any, list[tuple[int, Array]]] = {}
+        joined: dict[Any, list[_Partial]] = {}
         while self._stacks:
             for region, stack in self._stacks.pop().items():
                 self._push(joined.setdefault(region, []), self._total(stack))
