@@ -18,18 +18,19 @@ class Bench:
 
     def __init__(self, limit):
         from teletensor_server.engine.host.blocks import Cores
-        from teletensor_server.state.execution import ops, planner, window
-        from teletensor_server.state.memory import buffer_pool as spares, metering, quotas, slots
+        from teletensor_server.state.cancelling import CancelToken
+        from teletensor_server.state.execution import planner, window
+        from teletensor_server.state.memory import buffer_pool, metering, places, quotas
 
         pools = [quotas.Pool("it", "the limit", limit) for _ in range(3)]
         self.account = quotas.Account(*pools, make_room=lambda *_: None)
         engine = SimpleNamespace(cores=Cores(2), fuses=True)
-        self.meter = metering.Meter(engine, self.account, spares.Spares(), lambda: None)
-        self.queue, self.events, self.token = deque(), Counter(), slots.CancelToken()
-        self.arrivals = window.Arrivals(lambda: None)
+        self.meter = metering.Meter(engine, self.account, buffer_pool.BufferPool(), lambda: None)
+        self.queue, self.events, self.token = deque(), Counter(), CancelToken()
+        self.arrivals = window.BatchArrivals(lambda: None)
         view = window.Window(self.queue, threading.Lock(), self.arrivals)
         self.planner = planner.Planner(self.meter, view, self.events)
-        self._place, self._ids = ops.Place("CPU:0", "CPU:0", "", True), itertools.count(1)
+        self._place, self._ids = places.Place("CPU:0", "CPU:0", "", True), itertools.count(1)
 
     def value(self, array):
         from teletensor_server.state.memory.slots import Slot
@@ -47,9 +48,10 @@ class Bench:
         kernel.plain, kernel.in_tensorflow = True, False
         for slot in inputs:
             slot.holds += 1
-        op = (kernel, self._place, list(inputs), Slot(), next(self._ids), None, self.token)
+        output = Slot()
+        op = (kernel, self._place, list(inputs), output, next(self._ids), None, self.token)
         self.queue.append(op)
-        return op[3]
+        return output
 
     def map(self, ufunc, *inputs):
         return self.op("MAP", ufunc, *inputs)
@@ -73,14 +75,14 @@ class Bench:
 
     def run(self):
         """Returns how each op ran."""
-        from teletensor_server.state.execution.ops import release
+        from teletensor_server.state.execution.ops import id_of, inputs_of, release
 
         ways = {}
         while self.queue:
             op = self.queue.popleft()
-            ways[op[4]] = self.planner.run(op)
-            release(op[2])
-            ways |= {each.op[4]: each.how for each in self.planner.companions}
+            ways[id_of(op)] = self.planner.run(op)
+            release(inputs_of(op))
+            ways |= {id_of(each.op): each.how for each in self.planner.companions}
             self.planner.companions.clear()
         return [ways[id] for id in sorted(ways)]
 
@@ -183,7 +185,7 @@ def test_a_plan_waits_for_a_free_that_it_cannot_do_without():
         bench.arrivals.note_batch()
 
     bench.arrivals.note_batch()
-    bench.arrivals.last_at += 60  # So that a busy machine cannot use up its patience.
+    bench.arrivals.last_at += 60  # So that a busy machine cannot make it stop waiting.
     threading.Timer(0.05, arrive).start()
     assert bench.run() == ["in place"]
     assert (new.array == -DATA).all()

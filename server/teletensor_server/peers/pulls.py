@@ -5,8 +5,8 @@ import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import grpc
 
@@ -16,20 +16,23 @@ from teletensor._wire.credentials import Certificates, Credentials
 from teletensor._wire.errors import PermissionDeniedError
 from teletensor._wire.grpc_stub import LINK_FAULTS, Stub, failure_reason
 from teletensor_server.engine.engine import explain
-from teletensor_server.peers.streams import Arrival
+from teletensor_server.peers.streams import IncomingValue
 from teletensor_server.policy.peers import PeerRule, permitted
+from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.context import Context
-from teletensor_server.state.memory.slots import CancelToken, Slot
+from teletensor_server.state.memory.slots import Slot
 
 _MAX_CONNECTIONS = 256
 # How long a pull that makes no progress is tried again. A source that has answered before has
 # only a broken link, and gets longer than one that may never be within reach.
 _FIRST_SECONDS, _KNOWN_SECONDS = 0.3, 3.0
+_RETRY_PAUSE_SECONDS = 0.05
 
 
-class _Peer(NamedTuple):
+@dataclass
+class _Peer:
     stub: Stub
-    answered: threading.Event
+    has_answered: bool = False
 
 
 class Peers:
@@ -52,8 +55,10 @@ class Peers:
             address = parse_address(ticket.address)
             if (target := permitted(address, self._rules)) is None:
                 raise PermissionDeniedError("that is not among its --peers")
-            target = target._replace(name=ticket.name or address.host * (target != address))
-            peer = _Peer(Stub(target, credentials, bulk=True), threading.Event())
+            # If the rules resolved its host, the certificate is still for the host's name.
+            name = address.host if target != address else ""
+            target = target._replace(name=ticket.name or name)
+            peer = _Peer(Stub(target, credentials, bulk=True))
         with self._lock:
             peer = self._peers[key] = self._peers.pop(key, peer)
             if len(self._peers) > _MAX_CONNECTIONS:
@@ -75,7 +80,12 @@ def import_slot(peers: Peers, context: Context, ticket: pb.Ticket, report: Repor
     slot.source = _Import(peers, context, ticket, report)
     ended = weakref.finalize(slot, report)
     ended.atexit = False
-    slot.when_done(lambda done: report(failed=done.error is not None) if ended.detach() else None)
+
+    def report_once(done: Slot) -> None:
+        if ended.detach():
+            report(failed=done.error is not None)
+
+    slot.when_done(report_once)
     return slot
 
 
@@ -93,13 +103,15 @@ class _Import:
         self._report = report
         self._lock = threading.Lock()
         self._attempt: Slot | None = None  # Done when the thread that is pulling stops.
-        self._news: Slot | None = None  # While it is relayed: done when there is a new ticket.
+        self._redirected: Slot | None = (
+            None  # While it is relayed: done when there is a new ticket.
+        )
 
     def redirect(self, ticket: pb.Ticket) -> None:
-        if (news := self._news) is not None:
+        if (redirected := self._redirected) is not None:
             self._ticket.CopyFrom(ticket)
-            self._news = None
-            news.succeed(None)
+            self._redirected = None
+            redirected.succeed(None)
 
     def fill(self, slot: Slot, token: CancelToken) -> None:
         while not (slot.done or token.cancelled):
@@ -110,10 +122,10 @@ class _Import:
                 token.wait_for(theirs)
                 continue
             try:
-                if (news := self._news) is not None:
-                    token.wait_for(slot, news)
+                if (redirected := self._redirected) is not None:
+                    token.wait_for(slot, redirected)
                 elif reason := self._pull(slot, token):
-                    self._news = Slot()
+                    self._redirected = Slot()
                     self._report(reason)
             except Exception as error:
                 slot.fail(explain(error))
@@ -129,31 +141,31 @@ class _Import:
             peer = self._peers.find(ticket, self._context)
         except PermissionDeniedError as refusal:
             return str(refusal)
-        arrival = None
+        incoming = None
         failing_since = None
         while True:
-            ticket.offset = arrival.received if arrival else 0
+            ticket.offset = incoming.received if incoming else 0
             call = peer.stub.pull(ticket)
             try:
                 with token.interrupting(call.cancel):
                     stream = self._context.activity.counted("peer_in", call)
                     value = chunks.read_header(stream).value
-                    peer.answered.set()
-                    if arrival is None or value != arrival.value:
-                        arrival = Arrival(self._context, value)
-                    arrival.fill(stream, ticket.offset if value.bulk_size else 0)
-                arrival.deliver(slot, self._context.engine.host)
+                    peer.has_answered = True
+                    if incoming is None or value != incoming.value:
+                        incoming = IncomingValue(self._context, value)
+                    incoming.fill(stream, ticket.offset if value.bulk_size else 0)
+                incoming.deliver(slot, self._context.engine.host)
                 return None
             except grpc.RpcError as error:
                 error.__traceback__ = None  # It is the call too, so it would keep the op's inputs.
                 if token.cancelled:
                     return None
-                now, known = time.monotonic(), peer.answered.is_set()
-                if failing_since is None or (arrival and arrival.received > ticket.offset):
+                now = time.monotonic()
+                if failing_since is None or (incoming and incoming.received > ticket.offset):
                     failing_since = now
-                patience = _KNOWN_SECONDS if known else _FIRST_SECONDS
-                if error.code() not in LINK_FAULTS or now - failing_since > patience:
+                retry_seconds = _KNOWN_SECONDS if peer.has_answered else _FIRST_SECONDS
+                if error.code() not in LINK_FAULTS or now - failing_since > retry_seconds:
                     return failure_reason(error)
-                time.sleep(0.05)
+                time.sleep(_RETRY_PAUSE_SECONDS)
             finally:
                 call.cancel()

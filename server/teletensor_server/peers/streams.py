@@ -19,7 +19,8 @@ def write_slot(engine: Engine, slot: Slot, offset: int = 0) -> Iterator[chunks.C
             if slot.array is None:
                 array, dtype = engine.dump(slot.value)
             else:
-                array, dtype = slot.lend(), slot.describe()[0]
+                array = slot.lend()
+                dtype, _ = slot.describe()
         except Exception as raised:
             error = explain(raised)
     if error is not None:
@@ -32,7 +33,7 @@ def write_slot(engine: Engine, slot: Slot, offset: int = 0) -> Iterator[chunks.C
         yield from chunks.write_value(pb.Header(offset=offset), array, dtype)
 
 
-class Arrival(chunks.Assembly):
+class IncomingValue(chunks.Assembly):
     """A value on its way in. Its context pays before any memory is taken."""
 
     def __init__(self, context: Context, value: pb.Value) -> None:
@@ -41,7 +42,7 @@ class Arrival(chunks.Assembly):
         super().__init__(value)
 
     def _allocate(self, size: int) -> codec.Bytes:
-        return self._context.meter.spares.take(size, self._context.meter.account.limit)
+        return self._context.meter.buffer_pool.take(size, self._context.meter.account.limit)
 
     def deliver(self, slot: Slot, device: str) -> None:
         if self.value.HasField("error"):

@@ -24,7 +24,7 @@ from teletensor_server.engine import checkpoints, private
 from teletensor_server.engine.engine import Engine, describe
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.requests.folders import Folder
-from teletensor_server.requests.request import Request, thing_in
+from teletensor_server.requests.request import Request, payload_of
 from teletensor_server.state.context import Context
 from teletensor_server.state.memory.slots import Slot
 
@@ -36,14 +36,14 @@ class Upload(Folder):
 
 
 def open_upload(slot: Slot) -> Upload:
-    folder = thing_in(slot, Upload)
+    folder = payload_of(slot, Upload)
     if folder.closed:
         raise InvalidArgumentError("the folder belongs to a model now")
     return folder
 
 
 def new_folder(context: Context, request: Request) -> None:
-    request.thing = Upload(context.disk)
+    request.payload = Upload(context.disk)
 
 
 def append(context: Context, request: Request) -> None:
@@ -52,7 +52,8 @@ def append(context: Context, request: Request) -> None:
 
 
 def bytes_in(slot: Slot) -> Array:
-    if describe(slot.value)[0] is not dtypes.uint8:
+    dtype, _ = describe(slot.value)
+    if dtype is not dtypes.uint8:
         raise InvalidTypeError("a file's bytes are a uint8 tensor")
     return np.asarray(private.view(slot.value)).reshape(-1)
 
@@ -128,13 +129,13 @@ def open_file(context: Context, request: Request) -> dict[str, Any]:
         reader = _CheckpointReader(engine, folder, str(files.prefix), files)
     if reader.unreadable and not request.fields.get("list_unreadable"):
         raise next(iter(reader.unreadable.values())).error()  # This client would drop it silently.
-    request.thing = reader
+    request.payload = reader
     entries = [[name, dtype._code, shape] for name, (dtype, shape) in reader.entries.items()]
     return {"format": format, "entries": entries, "unreadable": reader.unreadable}
 
 
 def read_tensors(context: Context, request: Request) -> None:
-    reader, names = thing_in(request.inputs[0], Reader), request.fields["names"]
+    reader, names = payload_of(request.inputs[0], Reader), request.fields["names"]
     reserved = context.meter.admit(sum(reader.entries[name].size for name in names))
     tensors = reader.read(request, names) if names else []
     del reserved

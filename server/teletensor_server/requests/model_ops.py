@@ -15,11 +15,12 @@ from teletensor_server.engine.calls import Call, call_of_registered
 from teletensor_server.engine.model_functions import Describer, Function
 from teletensor_server.requests.file_ops import bytes_in, open_upload
 from teletensor_server.requests.folders import Folder
-from teletensor_server.requests.request import Request, thing_in
+from teletensor_server.requests.request import Request, payload_of
+from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.context import Context
 from teletensor_server.state.execution.native_kernel import NativeKernel
 from teletensor_server.state.memory.quotas import Contents
-from teletensor_server.state.memory.slots import CancelToken, Slot
+from teletensor_server.state.memory.slots import Slot
 
 
 def _folder(context: Context, request: Request, *, graph_only: bool = False) -> Folder:
@@ -41,9 +42,9 @@ def describe(context: Context, request: Request) -> dict[str, Any] | None:
     return meta_graphs.describe_signatures(meta_graphs.read_meta_graph(folder.path, path))
 
 
-def _standing_for(context: Context, thing: object) -> Slot:
+def _slot_with_payload(context: Context, payload: object) -> Slot:
     slot = Slot()
-    slot.value, slot.thing = private.make_tensor(np.array(True), context.engine.host), thing
+    slot.value, slot.payload = private.make_tensor(np.array(True), context.engine.host), payload
     return slot
 
 
@@ -71,7 +72,7 @@ def load(context: Context, request: Request) -> dict[str, Any]:
     call_of = partial(call_of_registered, context.engine, context.resources)
     describer = Describer(call_of, keep=(model, folder, charges))
     answer = describer.model(model.root)
-    request.bundle = [*slots, *(_standing_for(context, each) for each in describer.functions)]
+    request.bundle = [*slots, *(_slot_with_payload(context, each) for each in describer.functions)]
     return answer | {"variables": variables, "variable_names": names}
 
 
@@ -95,13 +96,13 @@ def define_function(context: Context, request: Request) -> None:
     inputs = [(arg.name, None) for arg in signature.input_arg]
     attrs = context.engine.runtime.call_attrs()
     call = Call(context.engine, context.resources, functions, name, attrs=attrs)
-    request.thing = Function(lambda: call, inputs, (), len(signature.output_arg), keep)
+    request.payload = Function(lambda: call, inputs, (), len(signature.output_arg), keep)
 
 
 def define_dataset(context: Context, request: Request) -> None:
     graph, intake, keep = _take_graph(context, request)
     slot = Slot()
-    slot.value, slot.thing = foreign.make_dataset(context.engine, intake, graph), keep
+    slot.value, slot.payload = foreign.make_dataset(context.engine, intake, graph), keep
     request.bundle = [slot]
 
 
@@ -116,7 +117,7 @@ class CallKernel(NativeKernel):
     def perform(
         self, device: str, inputs: Sequence[Slot], outputs: Sequence[Slot], token: CancelToken
     ) -> None:
-        function = thing_in(inputs[0], Function)
+        function = payload_of(inputs[0], Function)
         values = [slot.value for slot in inputs[1 : 1 + len(function.inputs)]]
         if (len(values), len(outputs)) != (len(function.inputs), function.outputs):
             raise InvalidArgumentError("the function takes other numbers of inputs and outputs")

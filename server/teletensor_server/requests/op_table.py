@@ -10,7 +10,7 @@ from teletensor._wire.protocol import is_native
 from teletensor_server.engine.kernels import Kernel, RefusedKernel, prepare
 from teletensor_server.requests import file_ops, model_ops, shared_ops
 from teletensor_server.requests.array_ops import ArrayKernel
-from teletensor_server.requests.request import Pick, Request, RequestKernel
+from teletensor_server.requests.request import BundleItemKernel, Request, RequestKernel
 from teletensor_server.state.context import Context
 
 _REQUESTS: dict[str, Callable[[Context, Request], Any]] = {
@@ -41,7 +41,7 @@ def kernel_for(context: Context, signature: pb.Signature) -> Kernel:
         except Error as error:
             return RefusedKernel(op, *arity, error)
     if op in ("Bundle.Tensor", "Bundle.Variable") and arity == (2, 1):
-        return Pick(signature)
+        return BundleItemKernel(signature)
     if op == "Model.Call" and signature.inputs:
         return model_ops.CallKernel(signature, context)
     if op in _REQUESTS and signature.inputs and signature.outputs == 2:

@@ -10,16 +10,17 @@ import numpy as np
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import CancelledError, Error, InvalidArgumentError
 from teletensor_server.engine import private
+from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.execution.native_kernel import NativeKernel
-from teletensor_server.state.memory.slots import CancelToken, Slot
+from teletensor_server.state.memory.slots import Slot
 
-_Thing = TypeVar("_Thing")
+_Payload = TypeVar("_Payload")
 
 
-def thing_in(slot: Slot, kind: type[_Thing]) -> _Thing:
-    if not isinstance(slot.thing, kind):
+def payload_of(slot: Slot, kind: type[_Payload]) -> _Payload:
+    if not isinstance(slot.payload, kind):
         raise InvalidArgumentError(f"an input is not a {kind.__name__}")
-    return slot.thing
+    return slot.payload
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Request:
     fields: dict[str, Any]
     # What the answer comes with. Both live as long as the op's second output.
     bundle: Sequence[Slot] = field(default_factory=list)
-    thing: object = None
+    payload: object = None
 
     def check(self) -> None:
         if self.token.cancelled:
@@ -57,13 +58,13 @@ class RequestKernel(NativeKernel):
             raise
         except (TypeError, LookupError, ValueError, RecursionError) as error:
             raise InvalidArgumentError(f"a bad request: {error!r}") from None
-        outputs[1].bundle, outputs[1].thing = request.bundle, request.thing
+        outputs[1].bundle, outputs[1].payload = request.bundle, request.payload
         values = json.dumps(answer).encode(), np.array(True)
         for slot, value in zip(outputs, values, strict=True):
             slot.succeed(private.make_tensor(value, self._host))
 
 
-class Pick(NativeKernel):
+class BundleItemKernel(NativeKernel):
     """From a bundle and a number, to that tensor or variable."""
 
     def __init__(self, signature: pb.Signature) -> None:
@@ -78,5 +79,5 @@ class Pick(NativeKernel):
         if not 0 <= number < len(bundle):
             raise InvalidArgumentError(f"the bundle has no tensor {number}")
         source, output = bundle[number], outputs[0]
-        output.contents, output.thing = source.contents, source.thing
+        output.contents, output.payload = source.contents, source.payload
         output.take_value(source)

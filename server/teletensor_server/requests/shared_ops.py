@@ -7,11 +7,24 @@ from teletensor._wire.errors import PermissionDeniedError
 from teletensor_server.engine import private
 from teletensor_server.requests.request import Request
 from teletensor_server.state.context import Context
-from teletensor_server.state.shared import Call, Parcel
+from teletensor_server.state.shared import Call, SharedItem
 
-_VERBS = ("Publish", "Lookup", "Unpublish", "Set", "Get", "Delete", "Barrier")
-METHODS = {verb: verb.lower() for verb in (*_VERBS, "Put", "Take", "Close", "Size")}
-METHODS |= {"List": "names", "Await": "await_"}
+# For each op `Shared.<verb>`, the method of `Shared` that serves it.
+METHODS = {
+    "Publish": "publish",
+    "Lookup": "lookup",
+    "Unpublish": "unpublish",
+    "List": "names",
+    "Set": "set",
+    "Get": "get",
+    "Delete": "delete",
+    "Barrier": "barrier",
+    "Put": "put",
+    "Take": "take",
+    "Await": "await_",
+    "Close": "close",
+    "Size": "size",
+}
 
 
 def share(method: str, context: Context, request: Request) -> Any:
@@ -22,6 +35,6 @@ def share(method: str, context: Context, request: Request) -> Any:
             raise PermissionDeniedError("only tensors and unnamed variables can be shared")
     call = Call(context, request.token, request.inputs)
     answer = context.shared.perform(method, call, request.fields)
-    if isinstance(answer, Parcel):
+    if isinstance(answer, SharedItem):
         request.bundle, answer = answer.slots, answer.description
     return answer

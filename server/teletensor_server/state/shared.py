@@ -18,8 +18,10 @@ from teletensor._wire.errors import (
     OutOfRangeError,
 )
 from teletensor_server.policy.limits import MAX_SHARED_VALUE_BYTES
+from teletensor_server.state.bells import MIN_WAIT_SECONDS, Bells
+from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.memory.quotas import SMALL_BYTES, Account, Charge
-from teletensor_server.state.memory.slots import CancelToken, Slot
+from teletensor_server.state.memory.slots import Slot
 
 _LOOK_SECONDS = 0.5  # How often a barrier looks for parties that have come back.
 
@@ -39,7 +41,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SharedItem:
     description: Any  # The client's own.
     slots: Sequence[Slot]
     charge: Charge
@@ -50,7 +52,7 @@ class Parcel:
 class _Queue:
     capacity: int
     charge: Charge
-    items: deque[Parcel] = field(default_factory=deque)
+    items: deque[SharedItem] = field(default_factory=deque)
     clients: set[Client] = field(default_factory=set)
     closed: bool = False
 
@@ -68,26 +70,27 @@ class _Barrier:
 
 
 class Shared:
-    """Each public method that takes a `Call` is an op. It returns JSON data, or a `Parcel`."""
+    """Each public method that takes a `Call` is an op. It returns JSON data, or a `SharedItem`."""
 
     def __init__(self, account: Account) -> None:
         self.account = account  # It belongs to no context, and counts toward its user's limit.
-        self._changed = threading.Condition()
-        self._published: dict[str, Parcel] = {}
-        self._values: dict[str, Parcel] = {}
+        self._lock = threading.Lock()  # Held for the whole of an op, except while it waits.
+        self._waiting = Bells()
+        self._published: dict[str, SharedItem] = {}
+        self._values: dict[str, SharedItem] = {}
         self._queues: dict[str, _Queue] = {}
         self._barriers: dict[str, _Barrier] = {}
 
     def perform(self, verb: str, call: Call, request: dict[str, Any]) -> Any:
-        with call.token.interrupting(self._wake), self._changed:
+        with self._lock:
             try:
                 return getattr(self, verb)(call, **request)
             finally:
-                self._changed.notify_all()
+                self._waiting.ring_all()
 
     def sweep(self) -> None:
         """Drops what has expired, and the empty queues that nobody has open."""
-        with self._changed:
+        with self._lock:
             now = time.monotonic()
             for name in [name for name, each in self._published.items() if each.expires <= now]:
                 del self._published[name]
@@ -95,26 +98,28 @@ class Shared:
                 self._sweep_queue(name)
 
     def slots(self) -> Iterator[Slot]:
-        with self._changed:
+        with self._lock:
             queued = (item for queue in self._queues.values() for item in queue.items)
-            parcels = [*self._published.values(), *queued]
-        return (slot for parcel in parcels for slot in parcel.slots)
-
-    def _wake(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
+            items = [*self._published.values(), *queued]
+        return (slot for item in items for slot in item.slots)
 
     def _wait(self, call: Call, ready: Callable[[], object], timeout: float | None) -> bool:
+        """Waits, with the lock released, until `ready()` is true. Returns False on a timeout."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while not ready():
-            if call.token.cancelled:
-                raise CancelledError("cancelled")
-            if (left := deadline - time.monotonic()) <= 0:
-                return False
-            self._changed.wait(min(left, _LOOK_SECONDS))
+        with self._waiting.listening() as bell, call.token.interrupting(bell.ring):
+            while not ready():
+                if call.token.cancelled:
+                    raise CancelledError("cancelled")
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                self._lock.release()
+                try:
+                    bell.wait(min(max(left, MIN_WAIT_SECONDS), _LOOK_SECONDS))
+                finally:
+                    self._lock.acquire()
         return True
 
-    def _keep(self, call: Call, description: Any, ttl: float | None = None) -> Parcel:
+    def _keep(self, call: Call, description: Any, ttl: float | None = None) -> SharedItem:
         size = len(json.dumps(description))
         if size > MAX_SHARED_VALUE_BYTES:
             raise InvalidArgumentError(
@@ -125,10 +130,10 @@ class Shared:
             slot.holds += 1  # For good: what has been shared is never written over.
             self.account.adopt(slot.charge)
             if slot.contents is not None:
-                slot.contents.keeper = self.account
+                slot.contents.shared_account = self.account
                 self.account.adopt(slot.contents.charge)
         expires = math.inf if ttl is None else time.monotonic() + ttl
-        return Parcel(description, call.slots, charge, expires)
+        return SharedItem(description, call.slots, charge, expires)
 
     def publish(
         self, call: Call, name: str, description: Any, ttl: float | None, replace: bool
@@ -137,7 +142,7 @@ class Shared:
             raise AlreadyExistsError(f"{name!r} is already published; pass replace=True")
         self._published[name] = self._keep(call, description, ttl)
 
-    def lookup(self, call: Call, name: str) -> Parcel | None:
+    def lookup(self, call: Call, name: str) -> SharedItem | None:
         found = self._published.get(name)
         return found if found is not None and found.expires > time.monotonic() else None
 
@@ -152,7 +157,7 @@ class Shared:
     def set(self, call: Call, name: str, value: Any) -> None:
         self._values[name] = self._keep(call, value)
 
-    def get(self, call: Call, name: str, timeout: float | None) -> Parcel:
+    def get(self, call: Call, name: str, timeout: float | None) -> SharedItem:
         if not self._wait(call, lambda: name in self._values, timeout):
             raise DeadlineExceededError(f"the key {name!r} was not set within {timeout:g} s")
         return self._values[name]
@@ -174,10 +179,11 @@ class Shared:
         def passed() -> bool:
             nonlocal most
             most = max(most, barrier.arrived)  # Others that time out just before us did arrive.
-            barrier.passed |= barrier.arrived >= parties
+            if barrier.arrived >= parties:
+                barrier.passed = True
             return barrier.passed
 
-        self._changed.notify_all()
+        self._waiting.ring_all()
         try:
             if not self._wait(call, passed, timeout):
                 raise DeadlineExceededError(
@@ -219,7 +225,7 @@ class Shared:
             raise FailedPreconditionError(f"the queue {name!r} is closed")
         queue.items.append(self._keep(call, description))
 
-    def take(self, call: Call, name: str, capacity: int) -> Parcel | None:
+    def take(self, call: Call, name: str, capacity: int) -> SharedItem | None:
         queue = self._queue(call, name, capacity)
         if queue.closed and not queue.items:
             raise OutOfRangeError(f"the queue {name!r} is closed, and empty")

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from functools import partial
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from teletensor._wire import worker_pb2 as pb
@@ -25,16 +26,23 @@ from teletensor_server.policy.descriptors import Descriptors
 from teletensor_server.policy.limits import MAX_NAME, default_max_memory
 from teletensor_server.policy.settings import Settings
 from teletensor_server.state.activity import Activity
-from teletensor_server.state.context import Context, Identity, usage
+from teletensor_server.state.context import Context
+from teletensor_server.state.identity import Identity, Lease
 from teletensor_server.state.journal import Life, fingerprint
-from teletensor_server.state.memory.buffer_pool import Spares
+from teletensor_server.state.memory.buffer_pool import BufferPool
 from teletensor_server.state.memory.quotas import Account, Pool
 from teletensor_server.state.shared import Shared
+from teletensor_server.state.status import Usage, status_of, usage_of
 
 _log = logging.getLogger(__name__)
 
 _MAX_ENDINGS = 4096
 _CONNECTING_SECONDS = 1.0  # From opening a context to attaching its link, or between two links.
+
+
+class _Keyed(NamedTuple):
+    key: bytes
+    context: Context
 
 
 class Worker:
@@ -51,7 +59,7 @@ class Worker:
         self.descriptors = Descriptors(self._count_clients)
         self._users: WeakValueDictionary[str, Pool] = WeakValueDictionary()
         self._shared: dict[str, Shared] = {}  # By user.
-        self._spares = Spares()
+        self._buffer_pool = BufferPool()
         self.life = life
         self._started = time.monotonic()
         self._numbers = itertools.count(1)
@@ -64,8 +72,9 @@ class Worker:
             raise UnavailableError("it is shutting down")
         most = self.settings.max_contexts
         if len(self._contexts) >= most and request.key not in self._contexts:
-            for key, context in self._giving_way()[:1]:
-                self._give_way(key, context, "its place")
+            candidates = self._giving_way()
+            if candidates:
+                self._give_way(*candidates[0], "its place")
         with self._lock:
             if request.key not in self._contexts:
                 if len(self._contexts) >= most:
@@ -79,7 +88,7 @@ class Worker:
     def _count_clients(self) -> int:
         """Those that are connected, or about to be. One that has gone holds no connection."""
         contexts = self._contexts.copy().values()  # `open` may be holding the lock.
-        return sum(each.connected or each.silence < _CONNECTING_SECONDS for each in contexts)
+        return sum(each.connected or each.lease.silence < _CONNECTING_SECONDS for each in contexts)
 
     def _new_context(self, request: pb.OpenRequest, caller: Caller) -> Context:
         settings, name = self.settings, caller.name
@@ -99,26 +108,33 @@ class Worker:
             self.memory,
             partial(self._make_room, request.key),
         )
-        lease, longest = request.lease_seconds, settings.max_lease
-        fixed = lease > 0 and not 0 < longest < lease
         context = Context(
-            self.engine,
-            self.life.journal,
-            self.activity,
             identity,
-            account,
-            self._spares,
-            lease if fixed else longest,
+            self._lease_for(request.lease_seconds),
+            engine=self.engine,
+            journal=self.life.journal,
+            activity=self.activity,
+            account=account,
+            buffer_pool=self._buffer_pool,
+            shared=self._shared_by(name, account.user),
+            compiles=request.compile and self.engine.fuses,
         )
-        context.gives_way = not fixed
-        context.compiles = request.compile and self.engine.fuses
-        if name not in self._shared:
-            pools = Pool("what is shared", "", 0), account.user, self.memory
-            self._shared[name] = Shared(Account(*pools, partial(self._make_room, b"")))
-        context.shared = self._shared[name]
         self.activity.events["opened"] += 1
         _log.info("%s opened by %s", identity, identity.client or "a client", extra=identity.fields)
         return context
+
+    def _lease_for(self, asked: float) -> Lease:
+        """Grants the seconds that a client asked for, if it asked and `--max-lease` allows them."""
+        longest = self.settings.max_lease
+        if asked > 0 and not 0 < longest < asked:
+            return Lease(asked, gives_way=False)
+        return Lease(longest, gives_way=True)
+
+    def _shared_by(self, user: str, user_memory: Pool) -> Shared:
+        if user not in self._shared:
+            own, make_room = Pool("what is shared", "", 0), partial(self._make_room, b"")
+            self._shared[user] = Shared(Account(own, user_memory, self.memory, make_room))
+        return self._shared[user]
 
     def find(self, key: pb.ContextKey, caller: Caller) -> Context:
         if key.incarnation != self.incarnation:
@@ -133,7 +149,8 @@ class Worker:
     def _owned(context: Context, caller: Caller) -> Context:
         if context.identity.user != caller.name:
             raise PermissionDeniedError("that context belongs to another user")
-        context.last_heard, context.token = time.monotonic(), caller.token
+        context.lease.renew()
+        context.token = caller.token
         return context
 
     def find_exporter(self, ticket: pb.Ticket) -> Context:
@@ -157,7 +174,7 @@ class Worker:
             if len(self._endings) > _MAX_ENDINGS:
                 del self._endings[next(iter(self._endings))]
         context.end(encode_error(WorkerLostError(why, context.identity.address)))
-        self._spares.clear()
+        self._buffer_pool.clear()
         self.activity.events["ended"] += 1
         _log.info("%s ended: %s", context.identity, why, extra=context.identity.fields)
 
@@ -173,10 +190,10 @@ class Worker:
                 caller.may_see(identity.user)
                 and (not request.contexts or identity.number in request.contexts)
                 and request.user in ("", identity.user)
-                and context.silence >= request.silent_seconds
+                and context.lease.silence >= request.silent_seconds
                 and (request.connected or not context.connected)
             ):
-                evicted.append(context.status())
+                evicted.append(status_of(context))
                 self.end(key, f"the context was evicted by {caller.name}, which ended its lease")
         return evicted
 
@@ -187,15 +204,15 @@ class Worker:
             shared.sweep()
         for key, context in self._snapshot().items():
             if stalled:
-                context.last_heard = min(context.last_heard + stalled, now)
-            if 0 < context.lease < context.silence:
-                self.end(key, f"the context's lease of {context.lease:g} s ran out")
+                context.lease.last_heard = min(context.lease.last_heard + stalled, now)
+            if context.lease.expired:
+                self.end(key, f"the context's lease of {context.lease.seconds:g} s ran out")
 
     def sample(self) -> None:
         """Call it often. Once a second it notes the counts of ops, and drops spare memory."""
         if (now := time.monotonic()) - self._sampled >= 1:
             self._sampled = now
-            self._spares.expire(now)
+            self._buffer_pool.expire(now)
             self.activity.gather()
             for rate in (self.activity.ops, *(context.ops for context in self.contexts())):
                 rate.sample(now)
@@ -204,15 +221,15 @@ class Worker:
     def uptime(self) -> float:
         return time.monotonic() - self._started
 
-    def _giving_way(self) -> list[tuple[bytes, Context]]:
+    def _giving_way(self) -> list[_Keyed]:
         """The contexts that may be ended for another's sake, the longest silent first."""
         after = self.settings.give_way_after
         silent = [
-            (key, context)
+            _Keyed(key, context)
             for key, context in self._snapshot().items()
-            if context.gives_way and 0 < after < context.silence
+            if context.lease.gives_way and 0 < after < context.lease.silence
         ]
-        return sorted(silent, key=lambda each: each[1].last_heard)
+        return sorted(silent, key=lambda each: each.context.lease.last_heard)
 
     def _make_room(self, asker: bytes, pool: Pool, needed: float) -> None:
         """Ends none unless that frees enough."""
@@ -223,34 +240,37 @@ class Worker:
             if needed > 0 and key != asker and counts and account.own.used:
                 chosen.append((key, context))
                 needed -= account.own.used
-        for key, context in chosen if needed <= 0 else ():
-            self._give_way(key, context, "its memory")
+        if needed <= 0:
+            for key, context in chosen:
+                self._give_way(key, context, "its memory")
 
     def _give_way(self, key: bytes, context: Context, what: str) -> None:
         self.end(
             key,
-            f"the context's lease ran out early: it had been silent for {context.silence:.0f} s, "
-            f"and another needed {what}",
+            "the context's lease ran out early: it had been silent for "
+            f"{context.lease.silence:.0f} s, and another needed {what}",
         )
 
     @property
     def idle(self) -> bool:
-        return all(each.idle for c in self.contexts() for each in list(c.executors.values()))
+        return all(
+            each.idle for context in self.contexts() for each in list(context.executors.values())
+        )
 
     def status(self, caller: Caller) -> pb.StatusReply:
-        contexts = [context.status() for context in self.contexts()]
-        totals = (
+        contexts = [status_of(context) for context in self.contexts()]
+        totals = Usage(
             sum(each.live_tensors for each in contexts),
             sum(each.live_bytes for each in contexts),
         )
         if shared := [slot for each in list(self._shared.values()) for slot in each.slots()]:
-            held = (slot for context in self.contexts() for slot in context.held())
-            totals = usage(self.engine, [*shared, *held])
+            held = (slot for context in self.contexts() for slot in context.handles.held())
+            totals = usage_of(self.engine, [*shared, *held])
         return pb.StatusReply(
             pid=os.getpid(),
             contexts=len(contexts),
-            live_tensors=totals[0],
-            live_bytes=totals[1],
+            live_tensors=totals.tensors,
+            live_bytes=totals.bytes,
             devices=self.engine.device_names,
             release=RELEASE,
             tensorflow=self.engine.version,

@@ -69,7 +69,7 @@ class _WorkerCollector(Collector):
         gone = sum(not context.connected for context in contexts)
         yield _gauge("disconnected_contexts", "Open contexts whose clients are away.", gone)
         yield _gauge(
-            "handles", "Handles that contexts hold.", sum(each.handles for each in contexts)
+            "handles", "Handles that contexts hold.", sum(each.handles.count for each in contexts)
         )
         yield _gauge(
             "queued_ops", "Ops that wait their turn.", sum(len(e.queue) for e in executors)

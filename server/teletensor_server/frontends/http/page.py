@@ -104,7 +104,11 @@ def _memory(worker: Worker, contexts: list[Context]) -> _Markup:
         "Memory",
         _tag("p", format_bytes(used), class_="figure", id="memory"),
         _tag("progress", value=used, max=limit) if limit else "",
-        _tag("p", f"{share} · {sum(each.handles for each in contexts):,} handles", class_="faint"),
+        _tag(
+            "p",
+            f"{share} · {sum(each.handles.count for each in contexts):,} handles",
+            class_="faint",
+        ),
     )
 
 
@@ -125,9 +129,9 @@ def _contexts(contexts: list[Context], caller: Caller) -> _Markup:
             each.identity.number,
             each.identity.user,
             each.identity.client,
-            "connected" if each.connected else f"gone for {_span(each.silence)}",
+            "connected" if each.connected else f"gone for {_span(each.lease.silence)}",
             format_bytes(each.meter.account.own.used),
-            f"{each.handles:,}",
+            f"{each.handles.count:,}",
             f"{each.ops.per_second:,.0f}",
             f"{sum(len(executor.queue) for executor in list(each.executors.values())):,}",
         )

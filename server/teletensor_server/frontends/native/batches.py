@@ -5,36 +5,27 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError, error_class
-from teletensor._wire.graphs import CALL
-from teletensor._wire.protocol import MAX_ARITY
-from teletensor_server.engine.engine import explain
 from teletensor_server.engine.graph_tasks import run_task
-from teletensor_server.engine.kernels import Kernel, RefusedKernel
+from teletensor_server.frontends.native.definitions import Definitions, load_value
 from teletensor_server.frontends.native.outbox import Outbox
 from teletensor_server.peers.pulls import Peers, import_slot
 from teletensor_server.policy.limits import (
     CREDIT,
-    MAX_DEFINITION_BYTES,
-    MAX_DEFINITIONS,
     MAX_HANDLES,
     MAX_QUEUED,
     MAX_REQUESTS,
     MIN_SECRET_BYTES,
 )
-from teletensor_server.requests.array_ops import ArrayKernel
-from teletensor_server.requests.op_table import kernel_for
-from teletensor_server.requests.request import RequestKernel
 from teletensor_server.state.context import Context
 from teletensor_server.state.execution import writes
 from teletensor_server.state.execution.executor import Executor
 from teletensor_server.state.execution.ops import Marker
 from teletensor_server.state.execution.timings import after_timing
-from teletensor_server.state.execution.variable_locks import uses_of
-from teletensor_server.state.journal import CallSite, op_label
+from teletensor_server.state.handles import Loss
+from teletensor_server.state.journal import CallSite
 from teletensor_server.state.memory.places import Place
 from teletensor_server.state.memory.slots import Numbers, Slot
 
@@ -53,17 +44,17 @@ class BatchReader:
         self._context = context
         self._outbox = outbox
         self._peers = peers
-        self._kernels: dict[int, Kernel] = {}
-        self._sites: dict[int, CallSite] = {}
-        self._constants = context.constants
-        self._defined_bytes = 0
+        self._handles = context.handles
+        self._definitions = Definitions(context)
         self._timed = False
         self._unanswered: set[object] = set()
         self._batch = _NO_BATCH
         self._selected: tuple[Executor, Place] | None = None
-        self._touched: set[Executor] = set()
-        self._asked = False
-        self._analyst = ThreadPoolExecutor(1, "graphs")  # Its thread starts with its first task.
+        self._touched: set[Executor] = set()  # Those that this batch has given work.
+        self._asked = False  # This batch asks for something that is not there yet.
+        self._graph_thread = ThreadPoolExecutor(
+            1, "graphs"
+        )  # Its thread starts with its first task.
         context.on_end.append(self._release)
         # Opcode: what runs it, and how many operands it takes.
         self._instructions: dict[int, tuple[Callable[..., None], int]] = {
@@ -95,21 +86,24 @@ class BatchReader:
         """
         self._batch, self._selected, self._asked = batch, None, False
         try:
-            self._define(batch)
+            self._definitions.add(batch)
+            if batch.losses:
+                self._note_losses(batch)
             code = batch.code[:]
             position = 0
             while position < len(code):
-                if code[position] < 0:
+                if code[position] < 0:  # An opcode. A signature's id is never negative.
                     position = self._instruction(code, position)
                 else:
                     position = self._ops(code, position)
-            self._context.free_all(batch.frees[:])
+            if batch.frees:
+                self._context.free(batch.frees[:])
             for id in batch.dropped_signatures:
-                self._kernels.pop(id, None)
-            self._context.meter.account.count_handles(len(self._context.slots))
+                self._definitions.kernels.pop(id, None)
+            self._context.meter.account.count_handles(len(self._handles.slots))
             self._check_limits()
             if self._asked:
-                self._context.arrivals.urge()
+                self._context.arrivals.note_awaited()
             self._context.arrivals.note_batch()
         finally:
             self._batch = _NO_BATCH
@@ -120,58 +114,19 @@ class BatchReader:
         """A client that keeps to its credit and heeds its errors never gets this far."""
         for executor in self._touched:
             _check_count(len(executor.queue), "ops queued on one executor", MAX_QUEUED)
-        _check_count(len(self._context.slots), "handles", 2 * MAX_HANDLES)
+        _check_count(len(self._handles.slots), "handles", 2 * MAX_HANDLES)
         waiting = self._outbox.backlog + len(self._unanswered)
         _check_count(waiting, "unanswered requests", MAX_REQUESTS)
 
-    def _define(self, batch: pb.Batch) -> None:
-        context = self._context
-        if batch.forget:
-            self._kernels.clear()
-            self._sites.clear()
-            self._defined_bytes = 0
-            while self._constants:
-                context.slots.pop(self._constants.pop(), None)
-        if batch.losses:
-            kept = pb.Batch(losses=batch.losses[-_MAX_LOSSES:])
-            context.losses = [(each.below, each.error) for each in kept.losses]
-        if not (batch.signatures or batch.sites or batch.constants):
-            return
-        definitions: Any = [*batch.signatures, *batch.sites, *batch.constants]
-        self._defined_bytes += sum(each.ByteSize() for each in definitions)
-        count = len(definitions) + len(self._kernels) + len(self._sites) + len(self._constants)
-        if count > MAX_DEFINITIONS or self._defined_bytes > MAX_DEFINITION_BYTES:
-            raise ResourceExhaustedError(
-                f"its definitions are over the limit of {MAX_DEFINITIONS}, or of "
-                f"{MAX_DEFINITION_BYTES} bytes"
-            )
-        for signature in batch.signatures:
-            self._kernels[signature.id] = self._kernel(signature)
-        for site in batch.sites:
-            self._sites[site.id] = CallSite(site)
-        for constant in batch.constants:
-            self._constants.append(-constant.id)
-            # They are shared by ops to come, so a refusal would outlast its cause.
-            slot = self._load(Slot(), constant.value, context.engine.host, free=True)
-            context.slots[-constant.id], slot.constant = slot, constant.value.data
-
-    def _kernel(self, signature: pb.Signature) -> Kernel:
-        if max(signature.inputs, signature.outputs, signature.immediates) > MAX_ARITY:
-            raise InvalidArgumentError(f"an op may have at most {MAX_ARITY} inputs or outputs")
-        kernel = kernel_for(self._context, signature)
-        if signature.immediates and not isinstance(kernel, ArrayKernel | RefusedKernel):
-            raise InvalidArgumentError(f"{signature.op} takes no integers in its instruction")
-        kernel.immediates = signature.immediates
-        kernel.label = op_label("traced function" if kernel.op == CALL else kernel.op)
-        if not (kernel.plain or isinstance(kernel, RequestKernel | RefusedKernel)):
-            kernel.uses = uses_of(signature)
-        return kernel
+    def _note_losses(self, batch: pb.Batch) -> None:
+        kept = pb.Batch(losses=batch.losses[-_MAX_LOSSES:])  # The original would keep the batch.
+        self._handles.losses = [Loss(each.below, each.error) for each in kept.losses]
 
     def _ops(self, code: list[int], position: int) -> int:
         """Queues the run of ops at `position`, and returns where it ends."""
         executor, place = self._selection()
-        context, kernels, sites = self._context, self._kernels, self._sites
-        slots, append, token = context.slots, executor.queue.append, executor.token
+        context, kernels, sites = self._context, self._definitions.kernels, self._definitions.sites
+        slots, append, token = self._handles.slots, executor.queue.append, executor.token
         size, find = len(code), slots.__getitem__
         while position < size and (word := code[position]) >= 0:
             try:
@@ -189,21 +144,24 @@ class BatchReader:
                 else:
                     inputs = [*map(find, code[start:position])]
             except KeyError:
-                inputs = [context.slot(handle) for handle in code[start:position]]
+                inputs = [context.handles.find(handle) for handle in code[start:position]]
             for slot in inputs:
                 slot.holds += 1
             if kernel.immediates:
                 inputs.append(numbers := Numbers())
                 numbers.array = code[position : (position := position + kernel.immediates)]
-            outputs: object
+            target: object
             if kernel.plain:
-                outputs = slots[id] = made = Slot()
+                target = slots[id] = made = Slot()
                 if kernel.is_write:
                     made.restorable, executor.writes.last = True, weakref.ref(made)
             else:
-                outputs = context.detail(executor, kernel, place, inputs, id)
+                target = extras = context.resource_table.extras_for(
+                    executor, kernel, place.local, inputs, id
+                )
+                slots.update(enumerate(extras.outputs, id))
             site = sites.get(code[start - 2], _NO_SITE)
-            append((kernel, place, inputs, outputs, id, site, token))
+            append((kernel, place, inputs, target, id, site, token))
         context.arrivals.last_op = id
         return position
 
@@ -225,34 +183,28 @@ class BatchReader:
 
     def _select(self, id: int, stop_on_error: int, device: int) -> None:
         self._context.engine.device(device)
-        executor = self._context.executor(id)
+        executor = self._context.executor(id, self._outbox)
         executor.stop_on_error = bool(stop_on_error)
         executor.time_ops(self._timed)
         self._selected = executor, self._context.places[device]
         self._touched.add(executor)
 
-    def _load(self, slot: Slot, value: pb.Value, device: str, *, free: bool = False) -> Slot:
-        meter, data = self._context.meter, value.data
-        try:
-            charge = None if free else meter.admit(len(data))
-            meter.fill(slot, self._context.engine.load(value, data, device), charge)
-        except Exception as error:
-            slot.fail(explain(error))
-        return slot
-
     def _put(self, handle: int, index: int) -> None:
         if index >= len(self._batch.values):
             raise InvalidArgumentError(f"the batch has no value {index}")
         (executor, place), value = self._selection(), self._batch.values[index]
-        slot = self._load(Slot(), value, place.local)
+        slot = load_value(self._context, Slot(), value, place.local)
         if slot.error is not None and error_class(slot.error.code) is ResourceExhaustedError:
             # It has overtaken this batch's frees and the queued ops, which may make room.
             slot, value = Slot(), pb.Value(dtype=value.dtype, shape=value.shape, data=value.data)
-            executor.queue.append(Marker(partial(self._load, slot, value, place.local)))
-        self._context.slots[handle] = slot
+            executor.queue.append(
+                Marker(partial(load_value, self._context, slot, value, place.local))
+            )
+        self._handles.slots[handle] = slot
 
     def _spend(self, amount: int) -> None:
-        self._selection()[0].queue.append(Marker(credit=min(amount, CREDIT)))
+        executor, _ = self._selection()
+        executor.queue.append(Marker(credit=min(amount, CREDIT)))
 
     def _ticket(self, index: int) -> pb.Ticket:
         if index >= len(self._batch.tickets):
@@ -263,23 +215,25 @@ class BatchReader:
         return ticket
 
     def _export(self, handle: int, source: int, index: int) -> None:
-        self._context.export(handle, self._context.slot(source), self._ticket(index).secret)
-        self._context.arrivals.urge()
+        self._handles.export(handle, self._handles.find(source), self._ticket(index).secret)
+        self._context.arrivals.note_awaited()
 
     def _import(self, handle: int, index: int) -> None:
         report = partial(self._outbox.import_report, handle)
         slot = import_slot(self._peers, self._context, self._ticket(index), report)
-        self._context.slots[handle] = self._context.imports[handle] = slot
+        self._handles.slots[handle] = self._handles.imports[handle] = slot
 
     def _redirect(self, handle: int, index: int) -> None:
-        ticket, slot = self._ticket(index), self._context.imports.get(handle)
+        ticket, slot = self._ticket(index), self._handles.imports.get(handle)
         if slot is not None and slot.source is not None:
             slot.source.redirect(ticket)
 
     def _executors(self, id: int) -> list[Executor]:
         """The executor with this id, if there is one, or all for 0."""
         executors = self._context.executors
-        return list(executors.values()) if id == 0 else [executors[id]] if id in executors else []
+        if id == 0:
+            return list(executors.values())
+        return [executors[id]] if id in executors else []
 
     def _cancel(self, id: int) -> None:
         for executor in self._executors(id):
@@ -290,22 +244,22 @@ class BatchReader:
             executor.clear()
 
     def _halt(self, id: int) -> None:
-        if not self._context.losses:
+        if not self._handles.losses:
             raise InvalidArgumentError("HALT needs a loss")
         for executor in self._executors(id):
-            executor.halt(self._context.losses[-1][1])
+            executor.halt(self._handles.losses[-1].error)
 
     def _replace(self, id: int, handle: int, old: int, side: int, began: int) -> None:
-        executor, slots = self._context.executors.get(id), self._context.slots
+        executor, slots = self._context.executors.get(id), self._handles.slots
         if executor is not None and handle in slots and old in slots and handle > old:
-            operand = self._context.slot(side) if side else None
+            operand = self._handles.find(side) if side else None
             executor.writes.begin(slots[handle], slots[old], operand, handle, began)
 
     def _restore(self, origin: int) -> None:
-        writes.restore(self._context.slots, origin)
+        writes.restore(self._handles.slots, origin)
 
     def _ask(self, opcode: int, request: int, handle: int) -> None:
-        slot = self._context.slot(handle)
+        slot = self._handles.find(handle)
         slot.holds += 1
         if slot.done:
             self._outbox.answer_with(request, opcode, slot)
@@ -338,8 +292,9 @@ class BatchReader:
 
     def _settle(self, request: int, id: int) -> None:
         ends = {each: end for each in self._executors(id) if (end := each.end_of_effects())}
-        self._context.arrivals.urge()
-        self._outbox.closing |= not id  # Only a close settles them all.
+        self._context.arrivals.note_awaited()
+        if id == 0:  # Only a close settles them all.
+            self._outbox.closing = True
         self._outbox.settle(request, ends)
 
     def _finish(self, request: int, id: int) -> None:
@@ -347,25 +302,28 @@ class BatchReader:
         for executor, end in ends.items():
             executor.queue.append(Marker(partial(end.succeed, None)))
         self._touched.update(ends)
-        self._context.arrivals.urge()
+        self._context.arrivals.note_awaited()
         self._outbox.settle(request, ends)
 
     def _profile(self, timed: int) -> None:
         self._timed = bool(timed)
         if self._selected is not None:
-            self._selected[0].time_ops(self._timed)
+            executor, _ = self._selected
+            executor.time_ops(self._timed)
 
     def _analyze(self, request: int, index: int) -> None:
         if index >= len(self._batch.tasks):
             raise InvalidArgumentError(f"the batch has no task {index}")
         engine, outbox, task = self._context.engine, self._outbox, self._batch.tasks[index]
         self._unanswered.add(mark := object())
-        work = self._analyst.submit(lambda: outbox.answer_in_full(request, run_task(engine, task)))
+        work = self._graph_thread.submit(
+            lambda: outbox.answer_in_full(request, run_task(engine, task))
+        )
         work.add_done_callback(lambda _: self._unanswered.discard(mark))
 
     def _release(self) -> None:
-        self._analyst.shutdown(wait=False, cancel_futures=True)
-        self._kernels.clear()
+        self._graph_thread.shutdown(wait=False, cancel_futures=True)
+        self._definitions.kernels.clear()
 
 
 def _check_count(count: int, what: str, limit: int) -> None:

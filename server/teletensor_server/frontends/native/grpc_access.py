@@ -25,7 +25,7 @@ def _token(metadata: Any) -> str | None:
     return next((bearer_token(value) for key, value in metadata if key == "authorization"), None)
 
 
-class Gate(grpc.ServerInterceptor):
+class AuthInterceptor(grpc.ServerInterceptor):
     """Refuses a call before any of its messages is read, whichever service it is for."""
 
     def __init__(self, access: Access) -> None:

@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection
 from teletensor._wire.addresses import Address
 from teletensor._wire.errors import UnavailableError
 from teletensor._wire.grpc_stub import LARGE_READS, SERVICE, link_options, socket_target
-from teletensor_server.frontends.native.grpc_access import Gate
+from teletensor_server.frontends.native.grpc_access import AuthInterceptor
 from teletensor_server.frontends.native.grpc_service import Service
 from teletensor_server.policy.access import Access
 from teletensor_server.state.worker import Worker
@@ -30,7 +30,9 @@ class Server:
         # Links and early pulls hold a thread each, so the pool must never be what runs out.
         pool = ThreadPoolExecutor(max_workers=1 << 20, thread_name_prefix="rpc")
         self.service = Service(worker, access, address)
-        self._server = grpc.server(pool, [self.service.handler()], [Gate(access)], _OPTIONS)
+        self._server = grpc.server(
+            pool, [self.service.handler()], [AuthInterceptor(access)], _OPTIONS
+        )
         self._health = health.HealthServicer()
         self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)

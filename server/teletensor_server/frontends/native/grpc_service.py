@@ -123,8 +123,8 @@ class Service:
             version=version,
             incarnation=self._worker.incarnation,
             context=context.identity.number,
-            lease_seconds=context.lease,
-            give_way_seconds=self._worker.settings.give_way_after * context.gives_way,
+            lease_seconds=context.lease.seconds,
+            give_way_seconds=self._worker.settings.give_way_after if context.lease.gives_way else 0,
             devices=self._engine.device_names,
             advertised_address=str(self._worker.settings.advertise or ""),
             memory_limit=context.meter.account.limit,
@@ -191,7 +191,8 @@ class Service:
             # Part of the batch has run, so the context cannot go on.
             if not isinstance(error, Error | DecodeError):
                 _log.exception("a batch failed")
-            why = "it ended the context" if isinstance(error, MemoryError) else ""
-            self._worker.end(key, f"{why or 'it could not read a batch'}: {error}")
+            is_over_limit = isinstance(error, MemoryError)
+            why = "it ended the context" if is_over_limit else "it could not read a batch"
+            self._worker.end(key, f"{why}: {error}")
         finally:
             link.detach(stream)

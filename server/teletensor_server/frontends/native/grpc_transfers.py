@@ -9,10 +9,11 @@ from teletensor._wire import chunks, worker_pb2 as pb
 from teletensor._wire.errors import Error, InvalidArgumentError, encode_error
 from teletensor_server.engine.engine import explain
 from teletensor_server.frontends.native.grpc_access import caller_of
-from teletensor_server.peers.streams import Arrival, write_slot
+from teletensor_server.peers.streams import IncomingValue, write_slot
 from teletensor_server.policy.access import Access
+from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.context import Context
-from teletensor_server.state.memory.slots import CancelToken, Slot
+from teletensor_server.state.memory.slots import Slot
 from teletensor_server.state.worker import Worker
 
 
@@ -56,27 +57,29 @@ class Transfers:
     ) -> pb.UploadReply:
         handle, relayed = key = header.handle, header.relayed
         with context.lock:
-            if not context.wants_upload(handle, relayed=relayed):  # A repeat, or it was freed.
-                context.uploads.pop(key, None)
+            if not context.handles.wants_upload(
+                handle, relayed=relayed
+            ):  # A repeat, or it was freed.
+                context.handles.uploads.pop(key, None)
                 return pb.UploadReply(complete=True)
-            arrival: Arrival | None = context.uploads.get(key)
+            incoming: IncomingValue | None = context.handles.uploads.get(key)
             if header.probe:
-                return pb.UploadReply(received=arrival.received if arrival else 0)
-            if arrival is None or arrival.value != header.value:
-                context.uploads.pop(key, None)
-                arrival = context.uploads[key] = Arrival(context, header.value)
-        arrival.fill(stream, header.offset if header.value.bulk_size else 0)
+                return pb.UploadReply(received=incoming.received if incoming else 0)
+            if incoming is None or incoming.value != header.value:
+                context.handles.uploads.pop(key, None)
+                incoming = context.handles.uploads[key] = IncomingValue(context, header.value)
+        incoming.fill(stream, header.offset if header.value.bulk_size else 0)
         try:
             if next(stream, None) is not None:
                 raise InvalidArgumentError("more was sent than the tensor holds")
         except InvalidArgumentError:
-            context.uploads.pop(key, None)
+            context.handles.uploads.pop(key, None)
             raise
         arrived = Slot()
         try:
-            arrival.deliver(arrived, self._worker.engine.device(header.device))
+            incoming.deliver(arrived, self._worker.engine.device(header.device))
             with context.lock:
-                target = context.upload_target(handle, relayed=relayed)
+                target = context.handles.upload_target(handle, relayed=relayed)
                 if target.done:
                     pass  # Another call finished first.
                 elif arrived.error is not None:
@@ -84,7 +87,7 @@ class Transfers:
                 else:
                     target.take_value(arrived)
         finally:
-            context.uploads.pop(key, None)
+            context.handles.uploads.pop(key, None)
         return pb.UploadReply(complete=True)
 
     def download(
@@ -99,7 +102,8 @@ class Transfers:
             for index, handle in enumerate(request.handles):
                 offset = 0 if index else request.offset
                 yield from self._counted(
-                    "download", write_slot(self._worker.engine, context.slot(handle), offset)
+                    "download",
+                    write_slot(self._worker.engine, context.handles.find(handle), offset),
                 )
 
     def pull(self, ticket: pb.Ticket, call: grpc.ServicerContext) -> Iterator[chunks.Chunk]:
@@ -111,7 +115,7 @@ class Transfers:
         if not call.add_callback(token.cancel):
             return
         with context.lifetime.interrupting(token.cancel):
-            slot = context.find_export(ticket.secret, token)
+            slot = context.handles.await_export(ticket.secret, token)
         if slot is None or context.ended is not None:  # Its client is the one to say why.
             call.abort(grpc.StatusCode.FAILED_PRECONDITION, "the ticket is no longer valid")
         with self._transfer():

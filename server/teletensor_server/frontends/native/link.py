@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.bell import Bell
 from teletensor._wire.sequencer import Sequencer
 from teletensor_server.frontends.native.batches import BatchReader
-from teletensor_server.frontends.native.outbox import Bell, Outbox
+from teletensor_server.frontends.native.outbox import Outbox
 from teletensor_server.peers.pulls import Peers
 from teletensor_server.policy.limits import REPLY_WINDOW_BYTES
 from teletensor_server.state.context import Context
@@ -32,7 +33,7 @@ class Stream:
 class Link:
     def __init__(self, context: Context, peers: Peers) -> None:
         self._context = context
-        self._outbox = context.listener = Outbox(context.engine)
+        self._outbox = Outbox(context.engine)
         self._reader = BatchReader(context, self._outbox, peers)
         self._sequencer = Sequencer()
         self._lock = threading.Lock()  # Guards the sequencer.
@@ -75,7 +76,7 @@ class Link:
         with context.lock:
             if not self._carries(stream):
                 return
-            context.last_heard = time.monotonic()
+            context.lease.renew()
             context.activity.bytes["link_in"] += size
             with self._lock:
                 fresh = self._sequencer.receive(batch, size)
@@ -100,7 +101,7 @@ class Link:
         if not stream.sending.acquire(blocking=False):
             return False
         try:
-            self._collect(in_haste=True)
+            self._collect(quick_only=True)
             with self._lock:
                 full = sequencer.kept_bytes > _QUICK_REPLY_BYTES or sequencer.kept > _QUICK_REPLIES
                 if full or not self._carries(stream):
@@ -136,12 +137,12 @@ class Link:
         self._context.activity.bytes["link_out"] += len(message)
         stream.send(message)
 
-    def _collect(self, *, in_haste: bool = False) -> None:
-        if not self._collecting.acquire(blocking=not in_haste):
+    def _collect(self, *, quick_only: bool = False) -> None:
+        if not self._collecting.acquire(blocking=not quick_only):
             return
         try:
             if self._sequencer.kept_bytes <= REPLY_WINDOW_BYTES:
-                reply = self._outbox.collect(in_haste=in_haste)
+                reply = self._outbox.collect(quick_only=quick_only)
                 if reply is not None:
                     with self._lock:
                         self._sequencer.send(reply)

@@ -1,12 +1,11 @@
 """What a context has to tell its client, and the replies that are made of it."""
 
-import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 
 from teletensor._wire import codec, dtypes, worker_pb2 as pb
+from teletensor._wire.bell import Bell
 from teletensor._wire.dtypes import DType
 from teletensor._wire.protocol import CHUNK_BYTES, MESSAGE_TARGET_BYTES
 from teletensor._wire.summary import summarize
@@ -19,21 +18,6 @@ from teletensor_server.state.memory.slots import Slot
 _Item = Callable[[pb.Reply], int]
 _SMALL_ITEM_BYTES = 256
 _SMALL_ELEMENTS = 2048
-
-
-class Bell:
-    """Wakes one writer. A finalizer may ring it."""
-
-    def __init__(self) -> None:
-        self._rings: SimpleQueue[None] = SimpleQueue()
-
-    def ring(self) -> None:
-        if self._rings.empty():
-            self._rings.put(None)
-
-    def wait(self, timeout: float | None) -> None:
-        with contextlib.suppress(Empty):
-            self._rings.get(timeout=timeout)
 
 
 class Outbox:
@@ -105,12 +89,12 @@ class Outbox:
         """Answers when each executor has reached its slot, or is blocked."""
         self._settling[request] = ends
         for slot in ends.values():
-            slot.when_done(lambda _: self._look_at(request))
-        self._look_at(request)
+            slot.when_done(lambda _: self._answer_if_settled(request))
+        self._answer_if_settled(request)
         if request in self._settling:
             self.bell.ring()  # So that the writer starts to look for blocked executors.
 
-    def _look_at(self, request: int) -> None:
+    def _answer_if_settled(self, request: int) -> None:
         unfinished = [
             each for each, slot in self._settling.get(request, {}).items() if not slot.done
         ]
@@ -124,17 +108,19 @@ class Outbox:
     def settling(self) -> bool:
         return bool(self._settling)
 
-    def collect(self, *, in_haste: bool) -> pb.Reply | None:
-        """A reply of what has been posted. `in_haste` stops before anything slow to encode."""
+    def collect(self, *, quick_only: bool) -> pb.Reply | None:
+        """A reply of what has been posted. `quick_only` stops before anything slow to encode."""
         for request in self._settling.copy():
-            self._look_at(request)
+            self._answer_if_settled(request)
         if not self._items:
             return None
         reply, size = pb.Reply(), 0
         while self._items and size < MESSAGE_TARGET_BYTES:
             try:
-                if in_haste and not self._items[0][1]:
-                    break
+                if quick_only:
+                    item, is_quick = self._items[0]
+                    if not is_quick:
+                        break
                 item, _ = self._items.popleft()
             except IndexError:  # The context has ended.
                 break

@@ -19,9 +19,9 @@ from teletensor_server.engine.stock.splitting import (
     task_of,
 )
 from teletensor_server.frontends.stock import stock_pb2 as spb
-from teletensor_server.frontends.stock.rendezvous import Parcel
-from teletensor_server.frontends.stock.stock_context import Runner
-from teletensor_server.frontends.stock.values import Away
+from teletensor_server.frontends.stock.rendezvous import Delivery
+from teletensor_server.frontends.stock.runner import Runner
+from teletensor_server.frontends.stock.values import RemoteValue
 from teletensor_server.state.journal import op_label
 from teletensor_server.state.memory.slots import Slot
 
@@ -30,39 +30,39 @@ class Exchange:
     """One step's sends and receives."""
 
     def __init__(self, runner: Runner, step: int) -> None:
-        self._tenant, self._calls, self._step = runner.tenant, runner.calls, step
+        self._stock, self._calls, self._step = runner.stock, runner.calls, step
         self._runner = runner
 
     def send(self, key: str, tensor: bytes | None) -> None:
         try:
-            charge = self._tenant.context.meter.admit(len(tensor or b""))
-            self._tenant.rendezvous.send(self._step, key, Parcel(tensor, charge=charge))
+            charge = self._stock.context.meter.admit(len(tensor or b""))
+            self._stock.rendezvous.send(self._step, key, Delivery(tensor, charge=charge))
         except Exception as error:
             self.fail(error)
 
     def receive(self, key: str, then: Callable[[bytes | None], None]) -> None:
-        tenant, source = self._tenant, key.partition(";")[0]
+        stock, source = self._stock, key.partition(";")[0]
 
-        def take_parcel(parcel: Parcel) -> None:
-            if parcel.error is None:
-                then(parcel.tensor)
+        def take_delivery(delivery: Delivery) -> None:
+            if delivery.error is None:
+                then(delivery.tensor)
             else:
-                self.fail(decode_error(parcel.error))
+                self.fail(decode_error(delivery.error))
 
         def take_reply(call: Any) -> None:
             self._calls.discard(call)
             try:
                 reply = peer.result(call)
-                tenant.context.activity.bytes["peer_in"] += len(tensor := reply.tensor)
+                stock.context.activity.bytes["peer_in"] += len(tensor := reply.tensor)
                 then(None if reply.dead else tensor)
             except Exception as error:
                 self.fail(error)
 
         try:
-            if tenant.cluster.is_own(source):
-                tenant.rendezvous.receive(self._step, key, take_parcel)
+            if stock.cluster.is_own(source):
+                stock.rendezvous.receive(self._step, key, take_delivery)
             else:
-                peer = tenant.peer(task_of(source))
+                peer = stock.peer(task_of(source))
                 self._calls.add(call := peer.receive(self._step, key))
                 call.add_done_callback(take_reply)
         except Exception as error:
@@ -73,15 +73,15 @@ class Exchange:
 
 
 def call_function(runner: Runner, operation: spb.Operation, inputs: list[Slot]) -> list[Slot]:
-    tenant, name = runner.tenant, operation.name
-    device = tenant.cluster.resolve(operation.device)
+    stock, name = runner.stock, operation.name
+    device = stock.cluster.resolve(operation.device)
     homes = None
-    if any(isinstance(slot.thing, Away) for slot in inputs):
+    if any(isinstance(slot.payload, RemoteValue) for slot in inputs):
         inputs = _bring_here(runner, inputs)
-        if any(isinstance(slot.thing, Away) for slot in inputs):
-            homes = tuple(map(tenant.values.home_of, inputs))
+        if any(isinstance(slot.payload, RemoteValue) for slot in inputs):
+            homes = tuple(map(stock.values.home_of, inputs))
     key = name, operation.is_component, device, homes
-    prepared = tenant.prepared(key) or tenant.keep(key, _prepare(runner, key, inputs))
+    prepared = stock.prepared(key) or stock.keep(key, _prepare(runner, key, inputs))
     if isinstance(prepared, Plan):
         return _run_plan(runner, prepared, inputs)
     if len(inputs) != prepared.inputs:
@@ -98,13 +98,13 @@ def _slot_of(value: Any) -> Slot:
 
 
 def _prepare(runner: Runner, key: Any, inputs: Sequence[Slot]) -> FunctionKernel | Plan:
-    tenant, (name, is_component, device, homes) = runner.tenant, key
-    functions, public = tenant.library.reachable(name), tenant.cluster.public_name(device)
-    splitter = Splitter(tenant.context.engine, functions, tenant.cluster.choose)
+    stock, (name, is_component, device, homes) = runner.stock, key
+    functions, public = stock.library.reachable(name), stock.cluster.public_name(device)
+    splitter = Splitter(stock.context.engine, functions, stock.cluster.choose)
     if homes or splitter.leaves(public):
-        return splitter.plan(name, tuple(map(tenant.values.home_of, inputs)), public)
+        return splitter.plan(name, tuple(map(stock.values.home_of, inputs)), public)
     # Whoever split a function has optimised it already.
-    kernel = tenant.library.function_kernel(name, functions, name, optimise=not is_component)
+    kernel = stock.library.function_kernel(name, functions, name, optimise=not is_component)
     kernel.label = op_label(name)
     return kernel
 
@@ -112,9 +112,9 @@ def _prepare(runner: Runner, key: Any, inputs: Sequence[Slot]) -> FunctionKernel
 def _bring_here(runner: Runner, inputs: list[Slot]) -> list[Slot]:
     """A client leaves a function's inputs where they are. Only resources have to stay there."""
     calls = {
-        slot: _start(runner, identity_part(slot.thing.device, slot.thing.dtype), [slot])
+        slot: _start(runner, identity_part(slot.payload.device, slot.payload.dtype), [slot])
         for slot in inputs
-        if isinstance(slot.thing, Away) and runner.tenant.values.home_of(slot) is None
+        if isinstance(slot.payload, RemoteValue) and runner.stock.values.home_of(slot) is None
     }
     found = {slot: finish()[0] for slot, finish in calls.items()}
     return [found.get(slot, slot) for slot in inputs]
@@ -122,8 +122,8 @@ def _bring_here(runner: Runner, inputs: list[Slot]) -> list[Slot]:
 
 def _start(runner: Runner, part: Part, inputs: list[Slot]) -> Callable[[], list[Slot]]:
     """Asks another task to run `part`. What it returns waits for the results."""
-    tenant, values = runner.tenant, runner.tenant.values
-    peer, counts = tenant.peer(task_of(part.device)), tenant.context.activity.bytes
+    stock, values = runner.stock, runner.stock.values
+    peer, counts = stock.peer(task_of(part.device)), stock.context.activity.bytes
 
     def wait(call: Any) -> Any:
         with runner.token.interrupting(call.cancel):
@@ -132,15 +132,17 @@ def _start(runner: Runner, part: Part, inputs: list[Slot]) -> Callable[[], list[
     if part.name not in peer.functions:
         definition, library = part.serialized()
         function = spb.Item.Function(definition=definition, library=library, is_component=True)
-        wait(peer.start(spb.Enqueue(context=tenant.number, items=[spb.Item(register=function)])))
+        wait(peer.start(spb.Enqueue(context=stock.number, items=[spb.Item(register=function)])))
         peer.functions.add(part.name)
-    request = spb.RunComponent(context=tenant.number, outputs=range(len(part.outputs)))
+    request = spb.RunComponent(context=stock.number, outputs=range(len(part.outputs)))
     operation = request.operation
     operation.id, operation.name, operation.device = -1, part.name, part.device
-    operation.is_function, operation.is_component, operation.step = True, True, tenant.own_step
+    operation.is_function, operation.is_component, operation.step = True, True, stock.own_step
     for slot in inputs:
-        away = isinstance(slot.thing, Away) and slot.thing
-        operation.inputs.append(away.input if away else spb.Input(tensor=values.dump(slot)))
+        if isinstance(slot.payload, RemoteValue):
+            operation.inputs.append(slot.payload.input)
+        else:
+            operation.inputs.append(spb.Input(tensor=values.dump(slot)))
     counts["peer_out"] += request.ByteSize()
     runner.calls.add(call := peer.start(request))
 
@@ -156,7 +158,7 @@ def _start(runner: Runner, part: Part, inputs: list[Slot]) -> Callable[[], list[
     def finish() -> list[Slot]:
         outcome = wait(call)
         counts["peer_in"] += outcome.ByteSize()
-        return [values.load(each, tenant.context.engine.host) for each in outcome.tensors]
+        return [values.load(each, stock.context.engine.host) for each in outcome.tensors]
 
     return finish
 
@@ -164,7 +166,7 @@ def _start(runner: Runner, part: Part, inputs: list[Slot]) -> Callable[[], list[
 def _run_plan(runner: Runner, plan: Plan, inputs: Sequence[Slot]) -> list[Slot]:
     if runner.token.cancelled:
         raise CancelledError("the function was cancelled")
-    cluster, known = runner.tenant.cluster, dict(zip(plan.arguments, inputs, strict=True))
+    cluster, known = runner.stock.cluster, dict(zip(plan.arguments, inputs, strict=True))
     for stage in plan.stages:
         here: list[tuple[Part | Control, Callable[[], list[Slot]]]] = []
         elsewhere = []
@@ -182,13 +184,11 @@ def _run_plan(runner: Runner, plan: Plan, inputs: Sequence[Slot]) -> list[Slot]:
 
 
 def _run_here(runner: Runner, part: Part, inputs: list[Slot]) -> list[Slot]:
-    tenant = runner.tenant
+    stock = runner.stock
     if part.prepared is None:
-        kernel = tenant.library.function_kernel(
-            "function", part.functions, part.name, optimise=True
-        )
+        kernel = stock.library.function_kernel("function", part.functions, part.name, optimise=True)
         kernel.label, part.prepared = op_label("part of a function"), kernel
-    return runner.run(part.prepared, tenant.cluster.resolve(part.device), inputs)
+    return runner.run(part.prepared, stock.cluster.resolve(part.device), inputs)
 
 
 def _is_true(slot: Slot) -> bool:
@@ -200,8 +200,9 @@ def _is_true(slot: Slot) -> bool:
 def _drive(runner: Runner, control: Control, inputs: list[Slot]) -> list[Slot]:
     plans = control.plans
     if control.kind == "while":
-        while _is_true(_run_plan(runner, plans[0], inputs)[0]):
-            inputs = _run_plan(runner, plans[1], inputs)
+        condition, body = plans
+        while _is_true(_run_plan(runner, condition, inputs)[0]):
+            inputs = _run_plan(runner, body, inputs)
         return inputs
     if control.kind == "call":
         return _run_plan(runner, plans[0], inputs)
@@ -211,12 +212,12 @@ def _drive(runner: Runner, control: Control, inputs: list[Slot]) -> list[Slot]:
 
 def run_component(runner: Runner, operation: spb.Operation, inputs: Callable[[], Any]) -> Any:
     """If it fails, so do the other tasks that wait for its tensors."""
-    tenant = runner.tenant
+    stock = runner.stock
     if operation.name.startswith(("teletensor_part_", "teletensor_fetch_")):
         return call_function(runner, operation, inputs())  # It sends nothing.
-    tenant.rendezvous.begin(operation.step, tenant)
+    stock.rendezvous.begin(operation.step, stock)
     try:
         return call_function(runner, operation, inputs())
     except Exception as error:
-        tenant.rendezvous.abort(operation.step, explain(runner.cause or error))
+        stock.rendezvous.abort(operation.step, explain(runner.cause or error))
         raise

@@ -24,7 +24,7 @@ _OPTIONS = [
 
 
 class Peer:
-    """A stock server hangs up on frequent pings, so `Watch` asks for its status instead."""
+    """A stock server hangs up on frequent pings, so `LivenessProbe` asks for its status instead."""
 
     def __init__(self, task: str, address: str, rules: Sequence[PeerRule]) -> None:
         target = permitted(parse_address(address), rules)

@@ -5,13 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from queue import SimpleQueue
 from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.bell import Bell
 from teletensor._wire.errors import (
     AbortedError,
     InvalidArgumentError,
@@ -24,11 +24,12 @@ from teletensor_server.engine.engine import explain
 from teletensor_server.engine.stock.channels import Mailboxes
 from teletensor_server.frontends.stock import items, stock_pb2 as spb
 from teletensor_server.frontends.stock.grpc_peers import EAGER, WORKER
-from teletensor_server.frontends.stock.rendezvous import Parcel, Rendezvous
-from teletensor_server.frontends.stock.stock_context import Runner, Tenant
-from teletensor_server.frontends.stock.watch import Watch
+from teletensor_server.frontends.stock.liveness import LivenessProbe
+from teletensor_server.frontends.stock.rendezvous import Delivery, Rendezvous
+from teletensor_server.frontends.stock.runner import Runner
+from teletensor_server.frontends.stock.stock_context import StockContext
 from teletensor_server.policy.access import Caller
-from teletensor_server.state.memory.slots import CancelToken
+from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.worker import Worker
 
 _CALLER = Caller("tensorflow", is_admin=False)
@@ -54,8 +55,8 @@ class Service(grpc.GenericRpcHandler):
         self._worker = worker
         self._rendezvous = Rendezvous()
         self._mailboxes = Mailboxes(worker.engine)
-        self._tenants: dict[int, Tenant] = {}
-        self._watches: dict[Tenant, tuple[Watch, bytes]] = {}  # With its context's key.
+        self._contexts: dict[int, StockContext] = {}
+        self._probes: dict[StockContext, LivenessProbe] = {}
         self._endings: dict[int, str] = {}
         self._creating = threading.Lock()
         self._busy: set[object] = set()
@@ -86,10 +87,10 @@ class Service(grpc.GenericRpcHandler):
         return not self._busy and time.monotonic() - self._heard > 0.1
 
     def tick(self) -> None:
-        for watch, key in list(self._watches.values()):
-            watch.tick()
-            if watch.gone:
-                self._worker.end(key, "its client has exited")
+        for stock, probe in list(self._probes.items()):
+            probe.tick()
+            if probe.gone:
+                self._worker.end(stock.key, "its client has exited")
 
     def _unary(self, kind: Any, method: Callable[[Any, _Call], Any]) -> Any:
         def handle(data: bytes, call: _Call) -> bytes:
@@ -123,59 +124,60 @@ class Service(grpc.GenericRpcHandler):
     def _status(self, request: spb.Empty, call: _Call) -> spb.Devices:
         return spb.Devices(devices=self._devices())
 
-    def _find(self, number: int) -> Tenant:
-        tenant = self._tenants.get(number)
-        if tenant is None:
+    def _find(self, number: int) -> StockContext:
+        stock = self._contexts.get(number)
+        if stock is None:
             why = self._endings.get(number, "perhaps it has restarted")
             raise AbortedError(f"the worker has lost this context: {why}")
-        tenant.context.last_heard = time.monotonic()
-        return tenant
+        stock.context.lease.renew()
+        return stock
 
     def _create(self, request: spb.CreateContext, call: _Call) -> spb.ContextCreated:
         number, server = request.context, request.server
         if self._worker.stopping:
             raise UnavailableError("the worker is shutting down")
         with self._creating:
-            if (old := self._tenants.get(number)) is not None:
+            if (old := self._contexts.get(number)) is not None:
                 if request.view <= old.view:
                     raise InvalidArgumentError(
                         f"this worker is {old.cluster.task} already, and cannot be two tasks"
                     )
-                self._worker.end(self._watches[old][1], "its client has replaced it")
+                self._worker.end(old.key, "its client has replaced it")
+            _, _, address = call.peer().partition(":")
             opening = pb.OpenRequest(
                 key=secrets.token_bytes(16),
                 lease_seconds=max(request.keep_alive_seconds, 0),
                 address_space=f"/job:{server.job}/replica:{server.replica}/task:{server.task}",
-                client=f"TensorFlow at {call.peer().partition(':')[2]}",
+                client=f"TensorFlow at {address}",
             )
             context, rules = self._worker.open(opening, _CALLER), self._worker.settings.peers
             with context.lock:
-                tenant = Tenant(number, context, self._rendezvous, self._mailboxes, rules)
-                tenant.view = request.view
-                tenant.describe(server, request.devices)
-                self._tenants[number] = tenant
-                self._watches[tenant] = (watch := Watch(tenant)), opening.key
-                context.on_end.append(lambda: self._forget(tenant))
-        watch.tick()
-        return spb.ContextCreated(devices=self._devices(tenant.cluster.task))
+                stock = StockContext(
+                    request, opening.key, context, self._rendezvous, self._mailboxes, rules
+                )
+                self._contexts[number] = stock
+                self._probes[stock] = probe = LivenessProbe(stock)
+                context.on_end.append(lambda: self._forget(stock))
+        probe.tick()
+        return spb.ContextCreated(devices=self._devices(stock.cluster.task))
 
-    def _forget(self, tenant: Tenant) -> None:
-        del self._tenants[tenant.number], self._watches[tenant]
-        assert tenant.context.ended is not None
-        self._endings[tenant.number] = tenant.context.ended.message
+    def _forget(self, stock: StockContext) -> None:
+        del self._contexts[stock.number], self._probes[stock]
+        assert stock.context.ended is not None
+        self._endings[stock.number] = stock.context.ended.message
         if len(self._endings) > _MAX_ENDINGS:
             del self._endings[next(iter(self._endings))]
 
     def _update(self, request: spb.UpdateContext, call: _Call) -> spb.Devices:
-        tenant = self._find(request.context)
-        if request.view != tenant.view + 1:
+        stock = self._find(request.context)
+        if request.view != stock.view + 1:
             raise InvalidArgumentError(
-                f"the context is at view {tenant.view}, not {request.view - 1}"
+                f"the context is at view {stock.view}, not {request.view - 1}"
             )
         if request.devices:
-            tenant.describe(request.server, request.devices)
-        tenant.view = request.view
-        return spb.Devices(devices=self._devices(tenant.cluster.task))
+            stock.update_cluster(request.server, request.devices)
+        stock.view = request.view
+        return spb.Devices(devices=self._devices(stock.cluster.task))
 
     def _keep_alive(self, request: spb.ContextName, call: _Call) -> spb.View:
         return spb.View(view=self._find(request.context).view)
@@ -185,17 +187,17 @@ class Service(grpc.GenericRpcHandler):
         return spb.Empty()
 
     def _close(self, request: spb.ContextName, call: _Call) -> spb.Empty:
-        tenant = self._tenants.get(request.context)
-        if tenant is not None and request.view >= tenant.view and tenant in self._watches:
-            self._worker.end(self._watches[tenant][1], "the context was closed")
+        stock = self._contexts.get(request.context)
+        if stock is not None and request.view >= stock.view:
+            self._worker.end(stock.key, "the context was closed")
         return spb.Empty()
 
     @contextmanager
-    def _runner(self, tenant: Tenant, call: _Call) -> Iterator[Runner]:
+    def _runner(self, stock: StockContext, call: _Call) -> Iterator[Runner]:
         token = CancelToken()
         if not call.add_callback(token.cancel):
             token.cancel()
-        with Runner(tenant, token).running() as runner:
+        with Runner(stock, token).running() as runner:
             yield runner
 
     @contextmanager
@@ -208,12 +210,12 @@ class Service(grpc.GenericRpcHandler):
             self._busy.discard(mark)
 
     def _enqueue(self, request: spb.Enqueue, call: _Call) -> spb.Outcomes:
-        tenant = self._find(request.context)
+        stock = self._find(request.context)
         if any(item.HasField("operation") for item in request.items):
-            with self._runner(tenant, call) as runner:
+            with self._runner(stock, call) as runner:
                 return self._run_items(runner, request)
         for item in request.items:  # Most are frees.
-            items.apply(tenant, item)
+            items.apply(stock, item)
         return spb.Outcomes(outcomes=[{}] * len(request.items))
 
     def _run_items(self, runner: Runner, request: spb.Enqueue) -> spb.Outcomes:
@@ -223,7 +225,7 @@ class Service(grpc.GenericRpcHandler):
                 if item.HasField("operation"):
                     items.execute(runner, item.operation, reply.outcomes.add())
                 else:
-                    items.apply(runner.tenant, item)
+                    items.apply(runner.stock, item)
                     reply.outcomes.add()
         return reply
 
@@ -232,11 +234,11 @@ class Service(grpc.GenericRpcHandler):
         try:
             if (data := next(messages, None)) is None:
                 return
-            tenant = self._find(spb.Enqueue.FromString(data).context)
+            stock = self._find(spb.Enqueue.FromString(data).context)
 
             def work() -> spb.Outcomes:
                 request = spb.Enqueue.FromString(data or b"")
-                if self._find(request.context) is not tenant:
+                if self._find(request.context) is not stock:
                     raise InvalidArgumentError("a stream is for one context")
                 reply = spb.Outcomes()
                 with self._working():
@@ -244,7 +246,7 @@ class Service(grpc.GenericRpcHandler):
                         items.stream_item(runner, item, reply.outcomes.add())
                 return reply
 
-            with self._runner(tenant, call) as runner, tenant.streaming():
+            with self._runner(stock, call) as runner, stock.streaming():
                 while data is not None:
                     reply, data = self._counted(data, work), None
                     yield reply
@@ -259,19 +261,26 @@ class Service(grpc.GenericRpcHandler):
     def _component(self, request: spb.RunComponent, call: _Call) -> spb.Outcome:
         outcome = spb.Outcome()
         request.operation.is_component = True
-        (tenant := self._find(request.context)).await_updates()
-        with self._working(), self._runner(tenant, call) as runner:
+        (stock := self._find(request.context)).await_updates()
+        with self._working(), self._runner(stock, call) as runner:
             items.execute(runner, request.operation, outcome, request.outputs)
         return outcome
 
     def _receive(self, request: spb.RecvTensor, call: _Call) -> spb.Received:
-        arrivals: SimpleQueue[Parcel | None] = SimpleQueue()
-        self._rendezvous.receive(request.step, request.key, arrivals.put)
-        if arrivals.empty() and not call.add_callback(lambda: arrivals.put(None)):
-            arrivals.put(None)
-        if (parcel := arrivals.get()) is None:
+        arrived: list[Delivery] = []
+        bell = Bell()
+
+        def take(delivery: Delivery) -> None:
+            arrived.append(delivery)
+            bell.ring()
+
+        self._rendezvous.receive(request.step, request.key, take)
+        if not arrived and call.add_callback(bell.ring):
+            bell.wait()
+        if not arrived:
             self._rendezvous.forget(request.step, request.key)
             raise AbortedError("the call was cancelled")
-        if parcel.error is not None:
-            raise error_class(parcel.error.code)(parcel.error.message)
-        return spb.Received(tensor=parcel.tensor, dead=parcel.tensor is None)
+        delivery = arrived.pop()
+        if delivery.error is not None:
+            raise error_class(delivery.error.code)(delivery.error.message)
+        return spb.Received(tensor=delivery.tensor, dead=delivery.tensor is None)

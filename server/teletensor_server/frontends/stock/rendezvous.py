@@ -9,19 +9,19 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError
 
 
-class Parcel(NamedTuple):
+class Delivery(NamedTuple):
     tensor: bytes | None = None  # None, with no error: it is of a branch that was not taken.
     error: pb.Error | None = None
     charge: object = None
 
 
-Receiver = Callable[[Parcel], object]
+Receiver = Callable[[Delivery], object]
 
 
 @dataclass
 class _Step:
     owner: object = None
-    parcels: dict[str, Parcel] = field(default_factory=dict)
+    deliveries: dict[str, Delivery] = field(default_factory=dict)
     receivers: dict[str, Receiver] = field(default_factory=dict)
     error: pb.Error | None = None
 
@@ -40,26 +40,28 @@ class Rendezvous:
                 raise InvalidArgumentError(f"step {number} belongs to another context")
             step.owner = owner
 
-    def send(self, number: int, key: str, parcel: Parcel) -> None:
+    def send(self, number: int, key: str, delivery: Delivery) -> None:
         with self._lock:
             step = self._steps.get(number)
             if step is None or step.error is not None:
                 return
             if (receiver := step.receivers.pop(key, None)) is None:
-                step.parcels[key] = parcel
+                step.deliveries[key] = delivery
                 return
-        receiver(parcel)
+        receiver(delivery)
 
     def receive(self, number: int, key: str, receiver: Receiver) -> None:
         with self._lock:
             step = self._steps.setdefault(number, _Step())
-            parcel = step.parcels.pop(key, None) if step.error is None else Parcel(error=step.error)
-            if parcel is None:
+            delivery = (
+                step.deliveries.pop(key, None) if step.error is None else Delivery(error=step.error)
+            )
+            if delivery is None:
                 if key in step.receivers:
                     raise InvalidArgumentError("another call is waiting for that tensor")
                 step.receivers[key] = receiver
                 return
-        receiver(parcel)
+        receiver(delivery)
 
     def forget(self, number: int, key: str) -> None:
         """Its receiver has left."""
@@ -74,9 +76,9 @@ class Rendezvous:
         with self._lock:
             if (step := self._steps.get(number)) is None or step.error is not None:
                 return
-            receivers, step.receivers, step.parcels, step.error = step.receivers, {}, {}, error
+            receivers, step.receivers, step.deliveries, step.error = step.receivers, {}, {}, error
         for receiver in receivers.values():
-            receiver(Parcel(error=error))
+            receiver(Delivery(error=error))
 
     def end(self, owner: object, error: pb.Error, number: int | None = None) -> None:
         """Ends that step of `owner`'s, or all of them."""

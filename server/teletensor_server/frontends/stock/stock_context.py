@@ -18,31 +18,33 @@ from teletensor_server.frontends.stock.grpc_peers import Peer
 from teletensor_server.frontends.stock.rendezvous import Rendezvous
 from teletensor_server.frontends.stock.values import Values
 from teletensor_server.policy.peers import PeerRule
+from teletensor_server.state.bells import MIN_WAIT_SECONDS, Bells
 from teletensor_server.state.context import Context
-from teletensor_server.state.memory.slots import CancelToken, Slot
 
 _MAX_KERNELS = 4096
 _GAP_SECONDS = 0.002  # Between two messages of a stream that were both on their way.
 _CATCH_UP_SECONDS = 0.1
 
 
-class Tenant:
-    cluster: Cluster
-
+class StockContext:
     def __init__(
         self,
-        number: int,
+        request: spb.CreateContext,
+        key: bytes,
         context: Context,
         rendezvous: Rendezvous,
         mailboxes: Mailboxes,
         rules: Sequence[PeerRule],
     ) -> None:
-        self.number = number  # The client's for the context.
+        self.number = number = request.context  # The client's for the context.
+        self.key = key  # The worker's.
         self.step = number - (number >> 63 << 64)  # That of copies: the same bits, with a sign.
         self.own_step = -secrets.randbits(62)  # That of the parts that we ask others to run.
-        self.view = self.streams = 0
+        self.view = request.view  # Counts the client's changes to the cluster.
+        self.streams = 0  # Those that are open.
         self.context, self.rendezvous = context, rendezvous
-        self.values = Values(context)
+        self.cluster = self._read_cluster(request.server, request.devices)
+        self.values = Values(context, self.cluster)
         self.library = Library(
             context.engine,
             context.resources,
@@ -53,15 +55,19 @@ class Tenant:
         self.peers: dict[str, Peer] = {}
         self._rules = rules
         self._updating_until = 0.0
+        self._awaiting_updates = Bells()
         self._prepared: dict[Any, Any] = {}
         self._lock = threading.Lock()
         rendezvous.begin(self.step, self)
         context.on_end.append(self._release)
 
-    def describe(self, server: spb.ServerDef, devices: Sequence[spb.Device]) -> None:
+    def _read_cluster(self, server: spb.ServerDef, devices: Sequence[spb.Device]) -> Cluster:
         engine = self.context.engine
         own = dict(zip(engine.device_names, engine.devices, strict=True))
-        self.cluster = self.values.cluster = cluster = Cluster(server, devices, own)
+        return Cluster(server, devices, own)
+
+    def update_cluster(self, server: spb.ServerDef, devices: Sequence[spb.Device]) -> None:
+        self.cluster = self.values.cluster = cluster = self._read_cluster(server, devices)
         with self._lock:
             # Plans depend on the cluster. A kernel does not, and holds its random ops' state.
             self._prepared = {k: v for k, v in self._prepared.items() if isinstance(v, Kernel)}
@@ -92,8 +98,9 @@ class Tenant:
         word = function.encode()
         with self._lock:
             for key, each in list(self._prepared.items()):
-                calls = isinstance(each, FunctionKernel) and isinstance(key[1], frozenset)
-                if key[0] == function or (calls and any(word in attr for attr in key[1])):
+                name, attrs, *_ = key  # Only an op's key has its attrs there.
+                calls = isinstance(each, FunctionKernel) and isinstance(attrs, frozenset)
+                if name == function or (calls and any(word in attr for attr in attrs)):
                     del self._prepared[key]
 
     @contextmanager
@@ -112,14 +119,16 @@ class Tenant:
             yield
         finally:
             self._updating_until = time.monotonic() + _GAP_SECONDS
+            self._awaiting_updates.ring_all()
 
     def await_updates(self) -> None:
         """A client does not wait for its updates before a function's part is called, on another
         connection. Nothing tells which came first, so a stream that is busy gets time to finish.
         """
         deadline = time.monotonic() + _CATCH_UP_SECONDS
-        while time.monotonic() < min(self._updating_until, deadline):
-            time.sleep(_GAP_SECONDS / 4)
+        with self._awaiting_updates.listening() as bell:
+            while (left := min(self._updating_until, deadline) - time.monotonic()) > 0:
+                bell.wait(max(left, MIN_WAIT_SECONDS))
 
     def check(self) -> None:
         if self.context.ended is not None:
@@ -133,48 +142,3 @@ class Tenant:
             self._prepared.clear()
             for peer in self.peers.values():
                 peer.close()
-
-
-class Runner:
-    """Runs kernels on the thread of one call or stream, which is as good as an executor."""
-
-    def __init__(self, tenant: Tenant, token: CancelToken) -> None:
-        self.tenant, self.token = tenant, token
-        self.ops_run = self.ops_counted = 0
-        self.cause: Exception | None = None  # Why it was cancelled, if a peer is to blame.
-        self.deferred: pb.Error | None = None  # The error of an op that had no output to carry it.
-        self.calls: set[Any] = set()  # To peers.
-        self._note: memoryview | None = None
-
-    def fail(self, error: Exception) -> None:
-        if not self.token.cancelled:
-            self.cause = error.with_traceback(None)
-            self.token.cancel()
-
-    def cancel_calls(self) -> None:
-        for call in self.calls.copy():
-            call.cancel()
-
-    @contextmanager
-    def running(self) -> Iterator["Runner"]:
-        context = self.tenant.context
-        with context.lifetime.interrupting(self.token.cancel), context.watching(self) as notes:
-            self._note, site = notes
-            site[:] = bytes(len(site))
-            yield self
-        if context.ended is not None:  # The op may have made a resource since the sweep.
-            context.resources.destroy()
-
-    def run(self, kernel: Kernel, device: str, inputs: Sequence[Slot]) -> list[Slot]:
-        context, note = self.tenant.context, self._note
-        assert note is not None
-        outputs = context.outputs_for(kernel, device, inputs, object())
-        note[:] = kernel.label
-        try:
-            results = context.meter.run(kernel, device, inputs, outputs, self.token.kernels)
-        finally:
-            note[:] = bytes(len(note))
-            self.ops_run += 1
-        for slot, value in zip(outputs, results, strict=True):
-            slot.value = value
-        return outputs

@@ -15,8 +15,8 @@ from teletensor_server.state.context import Context
 from teletensor_server.state.memory.slots import Slot
 
 
-class Away(NamedTuple):
-    """A slot's `thing`, if its value is on another task. TensorFlow is never shown this."""
+class RemoteValue(NamedTuple):
+    """A slot's `payload`, if its value is on another task. TensorFlow is never shown this."""
 
     device: str
     dtype: int
@@ -28,9 +28,8 @@ def handle_of(op: int, output: int) -> int:
 
 
 class Values:
-    cluster: Cluster
-
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, cluster: Cluster) -> None:
+        self.cluster = cluster  # Replaced when the client changes it.
         self._context, self._engine = context, context.engine
         # A resource handle leaves as a secret, so that none that comes back can be forged.
         self._resources: WeakValueDictionary[str, Slot] = WeakValueDictionary()
@@ -40,18 +39,18 @@ class Values:
             return self.load(given.tensor, self._engine.host)
         handle = given.handle
         if handle.device in self.cluster.local or self.cluster.is_own(handle.device):
-            slot = self._context.slots.get(handle_of(handle.op, handle.output))
+            slot = self._context.handles.slots.get(handle_of(handle.op, handle.output))
             if slot is None:
                 raise InvalidArgumentError(  # TensorFlow's coordinator looks for these words.
                     "Unable to find the relevant tensor remote_handle: "
                     f"Op ID: {handle.op}, Output num: {handle.output}"
                 )
             return slot
-        return self._away(Away(handle.device, handle.dtype, spb.Input(handle=handle)))
+        return self._remote(RemoteValue(handle.device, handle.dtype, spb.Input(handle=handle)))
 
-    def _away(self, away: Away) -> Slot:
+    def _remote(self, remote: RemoteValue) -> Slot:
         slot = Slot()
-        slot.value, slot.thing = tensors.stand_in(self._engine), away
+        slot.value, slot.payload = tensors.stand_in(self._engine), remote
         return slot
 
     def load(self, data: bytes, device: str) -> Slot:
@@ -59,7 +58,9 @@ class Values:
         if incoming.dtype is dtypes.resource:
             home, name = incoming.resource()
             if not self.cluster.is_own(home):
-                return self._away(Away(home, dtypes.resource._code, spb.Input(tensor=data)))
+                return self._remote(
+                    RemoteValue(home, dtypes.resource._code, spb.Input(tensor=data))
+                )
             if (known := self._resources.get(name)) is None:
                 raise NotFoundError("that resource handle is not one that this context has given")
             return known
@@ -68,10 +69,10 @@ class Values:
         return slot
 
     def dump(self, slot: Slot) -> bytes:
-        if isinstance(slot.thing, Away):
-            if not slot.thing.input.HasField("tensor"):
-                raise InvalidArgumentError(f"that tensor is on {slot.thing.device}")
-            return slot.thing.input.tensor
+        if isinstance(slot.payload, RemoteValue):
+            if not slot.payload.input.HasField("tensor"):
+                raise InvalidArgumentError(f"that tensor is on {slot.payload.device}")
+            return slot.payload.input.tensor
         if private.dtype_code(slot.value) != dtypes.resource._code:
             return tensors.serialize(self._engine, slot.value)
         name = next((key for key, each in self._resources.items() if each is slot), None)
@@ -84,7 +85,7 @@ class Values:
 
     def home_of(self, slot: Slot) -> str | None:
         """For a resource, its device."""
-        if isinstance(slot.thing, Away):
-            return slot.thing.device if slot.thing.dtype == dtypes.resource._code else None
+        if isinstance(slot.payload, RemoteValue):
+            return slot.payload.device if slot.payload.dtype == dtypes.resource._code else None
         is_resource = private.dtype_code(slot.value) == dtypes.resource._code
         return self.device_of(slot) if is_resource else None

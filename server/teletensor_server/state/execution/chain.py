@@ -21,7 +21,12 @@ from teletensor_server.engine.host.reductions import (
     read_axes,
     spans_blocks,
 )
-from teletensor_server.state.execution.ops import Op
+from teletensor_server.state.execution.ops import (
+    Op,
+    inputs_of,
+    kernel_of,
+    target_of,
+)
 from teletensor_server.state.execution.window import Window
 from teletensor_server.state.memory.buffers import is_same_view, overlap
 from teletensor_server.state.memory.slots import Slot
@@ -58,8 +63,13 @@ def may_overwrite(slot: Slot, region: Array, uses: Mapping[Slot, int]) -> bool:
 
 def is_a_store(op: Op) -> bool:
     """Whether it writes to a part of an array that is a view."""
-    host = op[0].host
+    host = kernel_of(op).host
     return host is not None and host.kind is Kind.WRITE and host.exact
+
+
+def base_of(write: Op) -> Slot:
+    """Returns the slot of the array that a write op writes to."""
+    return inputs_of(write)[0]
 
 
 @lru_cache(maxsize=64)
@@ -85,7 +95,7 @@ def region_for(store: Op, value: Slot, shape: Shape, uses: Mapping[Slot, int]) -
     return region if given is outline and region.shape == shape else None
 
 
-class Link(NamedTuple):
+class Node(NamedTuple):
     op: Op
     step: Step
     output: Slot
@@ -95,15 +105,15 @@ class Store(NamedTuple):
     """A write of one of the chain's values to a part of an array."""
 
     op: Op
-    value: Link
+    value: Node
     region: Array
 
 
 class Placement(NamedTuple):
     """The values that outlive the chain. The rest never exist in full."""
 
-    fresh: list[Link]
-    reusing: list[tuple[Link, Slot]]  # Each with the input whose memory it takes over.
+    fresh: list[Node]
+    reusing: list[tuple[Node, Slot]]  # Each with the input whose memory it takes over.
     store: Store | None
 
 
@@ -111,11 +121,11 @@ class Chain:
     def __init__(self) -> None:
         self.shape: Shape = ()
         self.order: Shape = ()
-        self.links: list[Link] = []
-        self._made: dict[Slot, Link] = {}
-        self._last_read: dict[Slot, int] = {}  # For each input from outside, by which link.
+        self.nodes: list[Node] = []
+        self._made: dict[Slot, Node] = {}
+        self._last_read: dict[Slot, int] = {}  # For each input from outside, by which node.
 
-    def link_for(self, op: Op) -> Link | None:
+    def node_for(self, op: Op) -> Node | None:
         """None unless the op can join. It raises what a host kernel does to decline."""
         kernel, _, inputs, output, *_ = op
         host = kernel.host
@@ -140,17 +150,17 @@ class Chain:
             return None
         if axes and not is_worth_blocks(*_in_memory(shape, order, axes)):
             return None
-        if not self.links:
+        if not self.nodes:
             self.shape, self.order = shape, order
         if (shape, order) != (self.shape, self.order):
             return None
-        return Link(op, Step(host, operands, axes) if axes else map_step(host, operands), output)
+        return Node(op, Step(host, operands, axes) if axes else map_step(host, operands), output)
 
     def _operand(self, slot: Slot) -> Any:
         """An array, or the step that makes it. None if a block of it would not be there in time."""
-        if (link := self._made.get(slot)) is None:
+        if (node := self._made.get(slot)) is None:
             return slot.as_array() if slot.ok else None
-        step = link.step
+        step = node.step
         if step.axes:
             is_late = spans_blocks(*_in_memory(self.shape, self.order, step.axes))
             if is_late or len(self.result_shape(step)) < len(self.shape):
@@ -187,63 +197,63 @@ class Chain:
         }
         return shape, orders.pop() if len(orders) == 1 else tuple(range(len(shape)))
 
-    def add(self, link: Link) -> None:
-        for slot in link.op[2]:
+    def add(self, node: Node) -> None:
+        for slot in inputs_of(node.op):
             if slot not in self._made:
-                self._last_read[slot] = len(self.links)
-        self._made[link.output] = link
-        self.links.append(link)
+                self._last_read[slot] = len(self.nodes)
+        self._made[node.output] = node
+        self.nodes.append(node)
 
     def shorten(self, length: int) -> None:
-        links, self.links, self._made, self._last_read = self.links[:length], [], {}, {}
-        for link in links:
-            self.add(link)
+        nodes, self.nodes, self._made, self._last_read = self.nodes[:length], [], {}, {}
+        for node in nodes:
+            self.add(node)
 
     def end_at_reduction(self, following: Op | None) -> bool:
-        """Drops the links after the last reduction, if they are better run with `following`.
+        """Drops the nodes after the last reduction, if they are better run with `following`.
 
         That op waits for a reduction here, so what it reads of them would have to be made in full.
         Returns whether it dropped any.
         """
-        ends = [number + 1 for number, link in enumerate(self.links) if link.step.axes]
-        if following is None or not ends or ends[-1] == len(self.links):
+        ends = [number + 1 for number, node in enumerate(self.nodes) if node.step.axes]
+        if following is None or not ends or ends[-1] == len(self.nodes):
             return False
-        host, earlier = following[0].host, {link.output for link in self.links[: ends[-1]]}
-        if host is None or host.kind is not Kind.MAP or earlier.isdisjoint(following[2]):
+        host, earlier = kernel_of(following).host, {node.output for node in self.nodes[: ends[-1]]}
+        if host is None or host.kind is not Kind.MAP or earlier.isdisjoint(inputs_of(following)):
             return False
-        if any(slot in earlier for link in self.links[ends[-1] :] for slot in link.op[2]):
+        if any(slot in earlier for node in self.nodes[ends[-1] :] for slot in inputs_of(node.op)):
             return False
         self.shorten(ends[-1])
         return True
 
-    def result_bytes(self, link: Link) -> int:
-        return math.prod(self.result_shape(link.step)) * link.step.kernel.dtype.itemsize
+    def result_bytes(self, node: Node) -> int:
+        return math.prod(self.result_shape(node.step)) * node.step.kernel.dtype.itemsize
 
     def place(self, window: Window | None, *, reuses: bool) -> Placement:
         """The next op in `window` is a part of the placement if it stores a value."""
-        uses, store = count_uses(link.op for link in self.links), None
+        uses, store = count_uses(node.op for node in self.nodes), None
         if window is not None and (following := window.peek()) is not None:
             if is_a_store(following):
-                base, with_store = following[2][0].array, uses + count_uses([following])
+                base, with_store = base_of(following).array, uses + count_uses([following])
                 is_contiguous = base is not None and base.flags.c_contiguous
-                if write := window.write_behind(following[3], is_contiguous, 1):
+                if write := window.write_behind(target_of(following), is_contiguous, 1):
                     with_store[write.old] += 1
                 if store := self._store(following, with_store):
                     uses = with_store
-            elif write := window.write_behind(self.links[-1].output, self._is_row_major()):
+            elif write := window.write_behind(self.nodes[-1].output, self._is_row_major()):
                 uses[write.old] += 1
         placement = Placement([], [], store)
-        taken = [store.op[2][0].buffer] if store else []
-        for position, link in enumerate(self.links):
-            if link.step.axes:
-                placement.fresh.append(link)
-            elif link.output.holds > uses[link.output]:
+        taken = [base_of(store.op).buffer] if store else []
+        for position, node in enumerate(self.nodes):
+            if node.step.axes:
+                placement.fresh.append(node)
+            elif node.output.holds > uses[node.output]:
                 spent = (slot for slot in self._last_read if reuses and slot.buffer not in taken)
                 donor = next((x for x in spent if self._can_reuse(x, position, uses)), None)
                 if donor is None:
-                    placement.fresh.append(link)
+                    placement.fresh.append(node)
                 else:
-                    placement.reusing.append((link, donor))
+                    placement.reusing.append((node, donor))
                     taken.append(donor.buffer)
         return placement
 
@@ -256,14 +266,14 @@ class Chain:
             slot.buffer is not None
             and slot.holds <= uses[slot]
             and (array.shape, array.nbytes) == (self.shape, slot.buffer.size)
-            and array.dtype == self.links[position].step.kernel.dtype
+            and array.dtype == self.nodes[position].step.kernel.dtype
             and array.transpose(self.order).flags.c_contiguous
             and self._is_read_in_time(slot, array, position)
             and may_overwrite(slot, array, uses)
         )
 
     def _is_read_in_time(self, owner: Slot, region: Array, position: int) -> bool:
-        """Whether the chain is done with each element of `region` when this link writes it."""
+        """Whether the chain is done with each element of `region` when this node writes it."""
         return all(
             (last <= position and is_same_view(slot.array, region))
             or not overlap(slot.array, region)
@@ -272,7 +282,7 @@ class Chain:
         )
 
     def _store(self, op: Op, uses: Counter[Slot]) -> Store | None:
-        base, *others = op[2]
+        base, *others = inputs_of(op)
         values = [self._made[slot] for slot in others if slot in self._made]
         if len(values) != 1 or values[0].step.axes:
             return None
@@ -280,7 +290,7 @@ class Chain:
         region = region_for(op, value.output, self.shape, uses)
         is_safe = (
             region is not None
-            and self._is_read_in_time(base, region, self.links.index(value))
+            and self._is_read_in_time(base, region, self.nodes.index(value))
             and may_overwrite(base, region, uses)
         )
         return Store(op, value, region) if is_safe else None

@@ -11,17 +11,26 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from teletensor._wire import graphs
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import explain
+from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.private import Cancellation, EagerTensor
 from teletensor_server.engine.resources import Resources
 from teletensor_server.engine.traced import Traced
 from teletensor_server.state.execution.chain import count_uses
-from teletensor_server.state.execution.ops import Op, release
+from teletensor_server.state.execution.ops import (
+    Op,
+    id_of,
+    inputs_of,
+    place_of,
+    release,
+    target_of,
+)
 from teletensor_server.state.execution.window import Window
+from teletensor_server.state.journal import CallSite
 from teletensor_server.state.memory.metering import Meter, size_of
 from teletensor_server.state.memory.slots import Numbers, Slot
 
@@ -35,6 +44,20 @@ _log = logging.getLogger(__name__)
 _building = threading.Lock()  # One at a time in the process, so that cores are left for ops.
 
 
+_Origin = tuple[Kernel, CallSite]
+
+
+def _origin_of(op: Op) -> _Origin:
+    """Returns its kernel and its line, by which the same op is known in each turn of a loop."""
+    kernel, _, _, _, _, site, _ = op
+    return kernel, site
+
+
+class _Program(NamedTuple):
+    function: Traced
+    positions: list[int]  # In the run, of the ops whose results it gives.
+
+
 @dataclass(eq=False)
 class _Run:
     """Ops with the same kernels, wiring, shapes and fixed inputs."""
@@ -44,7 +67,7 @@ class _Run:
     results: set[int] = field(default_factory=set)  # The positions of those that have outlived it.
     size: int = 0  # Of those results.
     is_building: bool = False
-    program: tuple[Traced, list[int]] | None = None  # With the positions of its results.
+    program: _Program | None = None
     slow_calls: int = 0
     is_given_up: bool = False
 
@@ -67,9 +90,9 @@ class Compiler:
         self._meter, self._resources, self._window, self._events = meter, resources, window, events
         self._runs: dict[Any, _Run] = {}
         self._built = 0
-        self._starts: set[tuple[Any, Any]] = set()  # The kernels and lines that runs begin with.
-        self._misses: Counter[tuple[Any, Any]] = Counter()
-        self._hopeless: set[tuple[Any, Any]] = set()  # Looking at their ops would only cost time.
+        self._starts: set[_Origin] = set()  # The kernels and lines that runs begin with.
+        self._misses: Counter[_Origin] = Counter()
+        self._skipped: set[_Origin] = set()  # Looking at their ops would only cost time.
         self._pass_until = 0  # The id of the last op of the run that is going op by op.
         self._trial: _Trial | None = None
 
@@ -78,13 +101,13 @@ class Compiler:
 
         None if it has no program for them. Either way it may have run the `read_early` ops.
         """
-        if first[4] <= self._pass_until:
+        if id_of(first) <= self._pass_until:
             return None
         self._end_trial()
-        if (first[0], first[5]) in self._hopeless or not _can_compile(first):
+        if _origin_of(first) in self._skipped or not _can_compile(first):
             return None
         ops, is_whole = self._gather(first, read_early)
-        self._pass_until = ops[-1][4]
+        self._pass_until = id_of(ops[-1])
         described = _describe(ops) if is_whole and len(ops) >= _SHORTEST else None
         if described is not None and self._run_compiled(ops, *described):
             return ops[1:]
@@ -92,8 +115,10 @@ class Compiler:
 
     def _gather(self, first: Op, read_early: list[Op]) -> tuple[list[Op], bool]:
         """Takes one turn of a loop from the window. It also says whether all of it had come."""
-        window, ops, start = self._window, [first], (first[0], first[5])
-        is_large = any(slot.ok and _SMALL_ELEMENTS < slot.count < Slot.count for slot in first[2])
+        window, ops, start = self._window, [first], _origin_of(first)
+        is_large = any(
+            slot.ok and _SMALL_ELEMENTS < slot.count < Slot.count for slot in inputs_of(first)
+        )
         enough = _SHORTEST if is_large else _SMALL_RUN
         window.open()
         while len(ops) < _LONGEST:
@@ -103,8 +128,9 @@ class Compiler:
                 if not window.wait(ops[-1], fits=True):
                     return ops, False
                 continue
-            begins_turn = (op[0], op[5]) == start or (op[0], op[5]) in self._starts
-            if (begins_turn and len(ops) >= enough) or op[1] is not first[1]:
+            origin = _origin_of(op)
+            begins_turn = origin == start or origin in self._starts
+            if (begins_turn and len(ops) >= enough) or place_of(op) is not place_of(first):
                 break
             if _can_compile(op):
                 if not window.take(op):
@@ -116,23 +142,23 @@ class Compiler:
 
     def _read_variable(self, op: Op, read_early: list[Op]) -> bool:
         """No op in a run updates a variable, so a read among them may as well come first."""
-        kernel, place, inputs, detail, _, _, token = op
+        kernel, place, inputs, extras, _, _, token = op
         if kernel.op != "ReadVariableOp" or not inputs[0].ok:
             return False
-        if not (all(slot.done for slot in detail.after) and self._window.take(op)):
+        if not (all(slot.done for slot in extras.after) and self._window.take(op)):
             return False
         try:
-            self._meter.run_and_keep(kernel, place, inputs, detail.outputs, token.kernels)
+            self._meter.run_and_keep(kernel, place, inputs, extras.outputs, token.kernels)
         except Exception:  # It will have its error in its own turn.
             self._window.give_back_last()
             return False
-        detail.finished.succeed(None)
+        extras.finished.succeed(None)
         release(inputs)
         read_early.append(op)
         return True
 
     def _run_compiled(self, ops: list[Op], key: Any, arguments: list[Slot]) -> bool:
-        start = (ops[0][0], ops[0][5])
+        start = _origin_of(ops[0])
         if (run := self._runs.get(key)) is None:
             self._forget_if_full()
             run = self._runs[key] = _Run()
@@ -140,14 +166,15 @@ class Compiler:
         else:
             del self._misses[start]
         if run.is_given_up or self._misses[start] > _MAX_MISSES:
-            self._hopeless.update((op[0], op[5]) for op in ops)
+            self._skipped.update(_origin_of(op) for op in ops)
             return False
         uses = count_uses(ops)
-        results = {number for number, op in enumerate(ops) if op[3].holds > uses[op[3]]}
+        outputs = [*map(target_of, ops)]
+        results = {number for number, slot in enumerate(outputs) if slot.holds > uses[slot]}
         run.seen += 1
         if run.seen == 2:
             self._starts.add(start)
-        if run.program is not None and results.issubset(run.program[1]):
+        if run.program is not None and results.issubset(run.program.positions):
             return self._call(run, ops, arguments)
         # A result that seemed to outlive the run at first may only have had its free come late.
         run.results = results if run.program is None else results | run.results
@@ -155,7 +182,7 @@ class Compiler:
         if run.seen >= _BUILD_AFTER and results and fits and not run.is_building:
             self._start_building(run, ops, arguments)
         else:
-            self._trial = _Trial(run, time.perf_counter(), [ops[each][3] for each in results])
+            self._trial = _Trial(run, time.perf_counter(), [outputs[each] for each in results])
         return False
 
     def _forget_if_full(self) -> None:
@@ -163,7 +190,7 @@ class Compiler:
             self._runs = {key: run for key, run in self._runs.items() if run.seen >= _BUILD_AFTER}
             if len(self._runs) >= _MAX_KNOWN // 2:
                 self._runs, self._built = {}, 0
-            for table in (self._starts, self._misses, self._hopeless):
+            for table in (self._starts, self._misses, self._skipped):
                 table.clear()
 
     def _end_trial(self) -> None:
@@ -179,7 +206,7 @@ class Compiler:
         if self._built >= _MAX_BUILT or not _building.acquire(blocking=False):
             return
         try:
-            positions, device = sorted(run.results), ops[0][1].local
+            positions, device = sorted(run.results), place_of(ops[0]).local
             graph, tensors = _graph(ops, arguments, positions), self._tensors(arguments)
         except Exception as error:
             _building.release()
@@ -191,7 +218,7 @@ class Compiler:
                 function = Traced(self._meter.engine, self._resources, graph, lone_op=True)
                 self._meter.engine.own_functions.add(function)
                 function.call.run(device, tensors, Cancellation())  # This has XLA compile it.
-                run.program = function, positions
+                run.program = _Program(function, positions)
             except Exception as error:
                 self._give_up(run, error)
             finally:
@@ -245,7 +272,7 @@ def _describe(ops: Sequence[Op]) -> tuple[Any, list[Slot]] | None:
     """All that decides the run's program, and its arguments. None if one of those has no value."""
     numbers: dict[Slot, int] = {}
     arguments: list[Slot] = []
-    key: list[Any] = [ops[0][1]]
+    key: list[Any] = [place_of(ops[0])]
     for kernel, _, inputs, output, *_ in ops:
         key.append(kernel)
         for position, slot in enumerate(inputs):
@@ -256,7 +283,8 @@ def _describe(ops: Sequence[Op]) -> tuple[Any, list[Slot]] | None:
             elif type(slot) is Numbers:
                 key.append(tuple(slot.array))
             elif position in kernel.fixed_inputs:
-                key.append((slot.constant, slot.describe()[1]))
+                _, shape = slot.describe()
+                key.append((slot.constant, shape))
             else:
                 numbers[slot] = len(numbers)
                 arguments.append(slot)
@@ -275,11 +303,12 @@ def _graph(ops: Sequence[Op], arguments: Sequence[Slot], results: Sequence[int])
             if type(slot) is Numbers:
                 integers = slot.array
             elif position in kernel.fixed_inputs:
-                given += writer.add(graphs.constant_node(slot.as_array()[...], slot.describe()[0]))
+                dtype, _ = slot.describe()
+                given += writer.add(graphs.constant_node(slot.as_array()[...], dtype))
             else:
                 given.append(values[slot])
         assert kernel.add_to_graph is not None
         values[output] = kernel.add_to_graph(writer, given, integers)
-    writer.graph.results.extend(values[ops[position][3]] for position in results)
+    writer.graph.results.extend(values[target_of(ops[position])] for position in results)
     writer.graph.compile = True
     return writer.graph

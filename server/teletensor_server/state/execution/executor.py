@@ -8,30 +8,38 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.errors import CancelledError, encode_error
+from teletensor._wire.bell import Bell
 from teletensor._wire.graphs import CALL
-from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.engine.host.blocks import prepare_thread
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.resources import Resources
 from teletensor_server.policy.limits import CREDIT
 from teletensor_server.state.activity import Activity
+from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.execution.compiler import Compiler
-from teletensor_server.state.execution.ops import Detail, Marker, Op, outputs_of, release
+from teletensor_server.state.execution.op_errors import blame, cancel_outputs, fail_outputs
+from teletensor_server.state.execution.ops import (
+    Marker,
+    Op,
+    OpExtras,
+    inputs_of,
+    outputs_of,
+    release,
+)
 from teletensor_server.state.execution.planner import Planner
 from teletensor_server.state.execution.timings import Timer
-from teletensor_server.state.execution.variable_locks import Use, locks
-from teletensor_server.state.execution.window import Arrivals, Window
+from teletensor_server.state.execution.variable_locks import locks
+from teletensor_server.state.execution.variable_uses import Use
+from teletensor_server.state.execution.window import BatchArrivals, Window
 from teletensor_server.state.execution.writes import Writes, all_concluded, fallback_inputs
 from teletensor_server.state.journal import IDLE
 from teletensor_server.state.memory.metering import Meter, size_of
-from teletensor_server.state.memory.slots import CancelToken, Numbers, Slot
+from teletensor_server.state.memory.slots import Slot
 
 _IDLE_SECONDS = 5.0  # Then the thread ends; new work starts another.
 _BLOCKED_SECONDS = 0.25  # A shorter wait is taken for ordinary work.
 _REPORT_EVERY = CREDIT // 8
-_MAX_INPUTS_SHOWN = 8
 # What the link's reader may run itself: a few ops, on few elements.
 _QUICK_OPS = 8
 _QUICK_ELEMENTS = 1024
@@ -51,8 +59,7 @@ class Owner(Protocol):
     engine: Engine
     meter: Meter
     activity: Activity
-    listener: Listener
-    arrivals: Arrivals
+    arrivals: BatchArrivals
     resources: Resources
     compiles: bool  # Its client lets the worker compile runs of ops.
 
@@ -67,31 +74,32 @@ class Owner(Protocol):
 class Executor:
     """The link's reader calls the public methods, and none of them waits for anything."""
 
-    def __init__(self, id: int, owner: Owner) -> None:
+    def __init__(self, id: int, owner: Owner, listener: Listener) -> None:
         self.id = id
         self._owner = owner
         self._timer: Timer | None = None
         self._timed = False  # As of the last op queued.
-        self.ops_counted = 0
+        self.ops_counted = 0  # The part of `ops_run` that `Activity` has added up.
         self._credits = 0  # The part of `_ran` that is not ops.
         self.stop_on_error = False
         self.token = CancelToken()
         self.queue: deque[Op | Marker] = deque()
         self.last_effect: Slot | None = None  # The end of its last op that has no output.
         self.writes = Writes(self._report_undone)
-        self._listener = owner.listener
+        self._listener = listener
         self._ran = self._dropped = 0  # Two counts, so that each has one writer.
-        self._halt: pb.Error | None = None
+        self._halt: pb.Error | None = None  # While it is set, each op fails with it.
         self._waiting_since: float | None = None
-        self._lock = threading.Lock()
-        self._work = threading.Lock()  # Unlocked: there may be work.
-        self._running = False
-        self._turn = threading.Lock()  # Held by whichever thread runs its ops.
-        self._notes: tuple[memoryview, memoryview] | None = None  # Its thread's journal row.
+        self._thread_lock = threading.Lock()  # Held to start its thread, or to let that end.
+        self._bell = Bell()  # Rung when there may be work for its thread.
+        self._has_thread = False
+        self._run_lock = threading.Lock()  # Held by whichever thread runs its ops.
+        self._journal_row: tuple[memoryview, memoryview] | None = None  # Its thread's journal row.
         self._retired = False
-        self._taking = threading.Lock()  # A cancel must not take ops from the middle of a run.
-        self._window = window = Window(self.queue, self._taking, owner.arrivals)
-        events, compiler = owner.activity.events, None
+        self._queue_lock = threading.Lock()  # A cancel must not take ops from the middle of a run.
+        self._window = window = Window(self.queue, self._queue_lock, owner.arrivals)
+        events = owner.activity.events
+        compiler = None
         if owner.compiles:
             compiler = Compiler(owner.meter, owner.resources, window, events)
         self._planner = Planner(owner.meter, window, events, compiler)
@@ -107,7 +115,7 @@ class Executor:
 
     @property
     def idle(self) -> bool:
-        return not (self.queue or self._turn.locked())
+        return not (self.queue or self._run_lock.locked())
 
     @property
     def blocked(self) -> bool:
@@ -120,10 +128,13 @@ class Executor:
 
     def end_of_effects(self) -> Slot | None:
         """Done when its ops with no output, and its writes, that are queued now have finished."""
-        writes = [*self.writes.unfinished.copy(), *filter(None, [self.writes.last()])]
+        writes = list(self.writes.unfinished.copy())
+        if (last_write := self.writes.last()) is not None:
+            writes.append(last_write)
         if all(slot.ok for slot in writes):
             return self.last_effect
-        return all_concluded([*writes, *filter(None, [self.last_effect])])
+        last_effect = self.last_effect
+        return all_concluded(writes if last_effect is None else [*writes, last_effect])
 
     def _report_undone(self, handle: int, error: pb.Error) -> None:
         self._listener.op_failed(
@@ -132,27 +143,27 @@ class Executor:
 
     def wake(self) -> None:
         """Call this after appending to `queue`."""
-        with self._lock:
-            if not self._running:
-                self._running = True
+        with self._thread_lock:
+            if not self._has_thread:
+                self._has_thread = True
                 threading.Thread(target=self._serve, name="executor", daemon=True).start()
-            elif self._work.locked():
-                self._work.release()
+            else:
+                self._bell.ring()
 
     def run_here(self) -> bool:
         """Runs a few ops that cost less than waking its thread. Returns whether that was all."""
-        if len(self.queue) > _QUICK_OPS or not self._turn.acquire(blocking=False):
+        if len(self.queue) > _QUICK_OPS or not self._run_lock.acquire(blocking=False):
             return False
         try:
-            if self._notes is None or self._owner.compiles:  # A compiled run may be long.
+            if self._journal_row is None or self._owner.compiles:  # A compiled run may be long.
                 return False
-            self._drain(self._take_quick, *self._notes)
+            self._drain(self._take_quick, *self._journal_row)
         finally:
-            self._turn.release()
+            self._run_lock.release()
         return not self.queue
 
     def _take_quick(self) -> Op | Marker:
-        with self._taking:
+        with self._queue_lock:
             step = self.queue[0]
             if not (isinstance(step, Marker) or _is_quick(step)):
                 raise IndexError
@@ -196,7 +207,7 @@ class Executor:
 
     def cancel(self, reason: str) -> None:
         markers: list[Marker] = []
-        with self._taking:
+        with self._queue_lock:
             token, self.token = self.token, CancelToken()
             while True:
                 try:
@@ -207,30 +218,30 @@ class Executor:
                 if isinstance(step, Marker):
                     markers.append(step)
                 else:
-                    self._finish(step, self._locate(encode_error(CancelledError(reason)), step))
-                    release(step[2])
+                    cancel_outputs(step, reason)
+                    release(inputs_of(step))
                     self._dropped += 1
             self.queue.extend(reversed(markers))
             token.cancel()
-        self._owner.arrivals.wake()
+        self._owner.arrivals.waiting.ring_all()
         self._listener.credit_returned(self)
         self.wake()
 
     def _serve(self) -> None:
         prepare_thread()
-        with self._owner.running(self) as notes:
+        with self._owner.running(self) as row:
             while True:
-                with self._turn:
-                    self._notes = notes
-                    self._drain(self.queue.popleft, *notes)
-                if self._retired or not self._work.acquire(timeout=_IDLE_SECONDS):
-                    with self._turn, self._lock:
+                with self._run_lock:
+                    self._journal_row = row
+                    self._drain(self.queue.popleft, *row)
+                if self._retired or not self._bell.wait(_IDLE_SECONDS):
+                    with self._run_lock, self._thread_lock:
                         if not self.queue:
-                            self._running, self._notes = False, None
+                            self._has_thread, self._journal_row = False, None
                             return
 
     def _drain(
-        self, take: Callable[[], Op | Marker], op_note: memoryview, site_note: memoryview
+        self, take: Callable[[], Op | Marker], op_label: memoryview, site_label: memoryview
     ) -> None:
         """Runs what `take` gives, until it raises IndexError."""
         planner = self._planner
@@ -241,28 +252,29 @@ class Executor:
             try:
                 step = take()
             except IndexError:
-                op_note[:] = IDLE
+                op_label[:] = IDLE
                 return
             if isinstance(step, Marker):
-                op_note[:] = IDLE
-                self._pass(step)
+                op_label[:] = IDLE
+                self._run_marker(step)
                 continue
-            site_note[:] = step[5].label
-            self._run(step, op_note)
-            release(step[2])
+            # By number, since a name for its inputs would keep them alive past the op.
+            site_label[:] = step[5].label  # Its site.
+            self._run(step, op_label)
+            release(step[2])  # Its inputs.
             self._ran += 1
             if planner.companions:
                 self._ran += len(planner.companions)
                 planner.companions.clear()
 
-    def _pass(self, marker: Marker) -> None:
+    def _run_marker(self, marker: Marker) -> None:
         self._credits += marker.credit
         self._ran += marker.credit
         if marker.action is not None:
             self._send_timings()
             marker.action()
 
-    def _run(self, op: Op, op_note: memoryview) -> None:
+    def _run(self, op: Op, op_label: memoryview) -> None:
         """Gives the op's outputs their values, or an error."""
         kernel, _, inputs, target, _, _, token = op
         is_ready = self._halt is None and not token.cancelled
@@ -274,17 +286,17 @@ class Executor:
         timer, start, blocked_at, how = self._timer, 0, 0, ""
         try:
             if not is_ready:
-                blocked_at = self._wait_for_inputs(op, op_note)
+                blocked_at = self._wait_for_inputs(op, op_label)
                 if self._pass_on_error(op):
                     return
                 self._waiting_since = time.monotonic() if kernel.blocking else None
-            op_note[:] = kernel.label
+            op_label[:] = kernel.label
             if timer is not None:
                 if kernel.blocking:
                     timer.flush()
                 timer.begin_op()
                 start, self._window.held_seconds = time.time_ns(), 0
-            how = self._run_in_turn(op) if kernel.uses else self._planner.run(op)
+            how = self._run_with_variables(op) if kernel.uses else self._planner.run(op)
         except Exception as raised:
             self._waiting_since = None
             if start:
@@ -297,17 +309,19 @@ class Executor:
                 self._waiting_since = None
                 target.finished.succeed(None)
 
-    def _wait_for_inputs(self, op: Op, op_note: memoryview) -> int:
+    def _wait_for_inputs(self, op: Op, op_label: memoryview) -> int:
         """Returns the time at which it began to wait, or 0 if it did not have to."""
         _, _, inputs, target, _, _, token = op
         blocked_at = 0
-        for slot in (*inputs, *target.after) if isinstance(target, Detail) else inputs:
+        if isinstance(target, OpExtras):
+            inputs = [*inputs, *target.after]
+        for slot in inputs:
             if not slot.done and self._halt is None:
-                op_note[:] = IDLE
+                op_label[:] = IDLE
                 self._send_timings()
                 blocked_at = blocked_at or time.time_ns()
                 self._waiting_since = time.monotonic()
-                self._owner.arrivals.urge()
+                self._owner.arrivals.note_awaited()
                 slot.wait(token)
                 self._waiting_since = None
         return blocked_at
@@ -319,7 +333,7 @@ class Executor:
             self._fail(op, self._halt)
             return True
         if token.cancelled:
-            self._finish(op, self._locate(encode_error(CancelledError("cancelled")), op))
+            cancel_outputs(op, "cancelled")
             return True
         error = next((slot.error for slot in inputs if slot.error is not None), None)
         if error is None:
@@ -327,20 +341,20 @@ class Executor:
         if _has_no_effect(kernel):
             self._run_on_fallbacks(op, error)
         if not (error.origin or error.op):  # No op made that input, so this is the first to fail.
-            error = self._blame(pb.Error.FromString(error.SerializeToString()), op)
+            error = blame(pb.Error.FromString(error.SerializeToString()), op)
         self._fail(op, error)
         return True
 
     def _fail_with(self, op: Op, raised: Exception) -> None:
         kernel, _, _, _, _, _, token = op
-        error = self._blame(explain(raised), op)
+        error = blame(explain(raised), op)
         if origin := kernel.origin_of(raised):
-            error.op = origin[0]
-            error.site.CopyFrom(origin[1])
+            error.op, site = origin
+            error.site.CopyFrom(site)
             del error.inputs[:]  # They are the function's.
         raised.__traceback__ = None  # A refused kernel keeps its error, and so its inputs.
         if token.cancelled:
-            self._finish(op, self._locate(encode_error(CancelledError("cancelled")), op))
+            cancel_outputs(op, "cancelled")
         else:
             self._fail(op, error)
 
@@ -348,7 +362,8 @@ class Executor:
         """Records the op and those that ran with it. `how` is empty if it failed."""
         timer, planner = self._timer, self._planner
         assert timer is not None
-        end, waited = time.time_ns(), blocked_at and start - blocked_at
+        end = time.time_ns()
+        waited = start - blocked_at if blocked_at else 0
         start += int(self._window.held_seconds * 1e9)
         rest = end - start - sum(each.nanoseconds for each in planner.companions)
         for ran, way, length in [(op, how, max(rest, 0)), *planner.companions]:
@@ -359,18 +374,20 @@ class Executor:
             start, waited = start + length, 0
         timer.end_op(is_last=not self.queue)
 
-    def _run_in_turn(self, op: Op) -> str:
+    def _run_with_variables(self, op: Op) -> str:
         """Takes its turn with other clients at the shared variables that it updates."""
         kernel, _, inputs, _, _, _, token = op
         for slot in inputs:
-            if slot.contents is not None and slot.contents.keeper is not None:
+            if slot.contents is not None and slot.contents.shared_account is not None:
                 break
         else:  # None is shared.
             return self._planner.run(op)
         updated = [
             (slot.contents, use)
             for slot, use in zip(inputs, kernel.uses, strict=False)
-            if slot.contents is not None and slot.contents.keeper is not None and use & Use.UPDATE
+            if slot.contents is not None
+            and slot.contents.shared_account is not None
+            and use & Use.UPDATE
         ]
         if not updated:
             return self._planner.run(op)
@@ -385,14 +402,14 @@ class Executor:
         if (given := fallback_inputs(inputs, error)) is None:
             return
         outputs = [Slot() for _ in outputs_of(target)]
-        results = outputs[0] if kernel.plain else Detail(outputs, (), Slot())
+        results = outputs[0] if kernel.plain else OpExtras(outputs, (), Slot())
         retry = (kernel, place, given, results, id, site, token)
         problem = next((slot.error for slot in given if slot.error is not None), None)
         try:
             if problem is None:
                 self._planner.run(retry, alone=True)
         except Exception as raised:
-            problem = self._blame(explain(raised), retry)
+            problem = blame(explain(raised), retry)
         for slot, fallback in zip(outputs_of(target), outputs, strict=True):
             if problem is not None:
                 fallback.fail(problem)
@@ -414,39 +431,7 @@ class Executor:
             )
         if kernel.is_write:
             self.writes.begin(output, inputs[0], inputs[1], id, id)
-        self._finish(op, error)
-
-    @staticmethod
-    def _finish(op: Op, error: pb.Error) -> None:
-        target = op[3]
-        for slot in outputs_of(target):
-            slot.fail(error)
-        if isinstance(target, Detail):
-            target.finished.succeed(None)
-
-    @staticmethod
-    def _locate(error: pb.Error, op: Op) -> pb.Error:
-        kernel, place, _, _, _, site, _ = op
-        error.op, error.device = kernel.op, place.name
-        error.address = error.address or place.address
-        error.site.CopyFrom(site.message)
-        return error
-
-    def _blame(self, error: pb.Error, op: Op) -> pb.Error:
-        """Marks `error` as starting at `op`."""
-        _, _, inputs, _, error.origin, _, _ = op
-        inputs = [slot for slot in inputs if not isinstance(slot, Numbers)]
-        error.inputs.extend(map(_describe_briefly, inputs[:_MAX_INPUTS_SHOWN]))
-        if len(inputs) > _MAX_INPUTS_SHOWN:
-            error.inputs.append(f"and {len(inputs) - _MAX_INPUTS_SHOWN} more")
-        return self._locate(error, op)
-
-
-def _describe_briefly(slot: Slot) -> str:
-    if slot.array is not None:
-        return f"{slot.array.dtype.name} {slot.array.shape}"
-    tensor = slot.tensor
-    return "?" if tensor is None else f"{tensor.dtype.name} {private.shape_of(tensor)}"
+        fail_outputs(op, error)
 
 
 def _has_no_effect(kernel: Kernel) -> bool:
@@ -455,7 +440,8 @@ def _has_no_effect(kernel: Kernel) -> bool:
 
 
 def _is_quick(op: Op) -> bool:
-    kernel, inputs, bound = op[0], op[2], 1
+    kernel, _, inputs, _, _, _, _ = op
+    bound = 1
     if not (kernel.quick and all(slot.ok for slot in inputs)):
         return False
     if kernel.op == "StridedSlice" and kernel.host is not None:  # Its source's size is no matter.
@@ -467,4 +453,6 @@ def _is_quick(op: Op) -> bool:
             return False
         bound *= slot.count
     # Small inputs may broadcast to a large result.
-    return bound <= 4 * _QUICK_ELEMENTS or len({slot.describe()[1] for slot in inputs[:2]}) == 1
+    if bound <= 4 * _QUICK_ELEMENTS:
+        return True
+    return len({shape for _, shape in map(Slot.describe, inputs[:2])}) == 1

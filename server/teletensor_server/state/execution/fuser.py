@@ -15,9 +15,16 @@ from teletensor_server.engine.host.kernel import Array, HostKernel, Kind, Shape
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.state.execution import chain as chains
 from teletensor_server.state.execution.chain import Chain, Placement, is_a_store, joint_shape
-from teletensor_server.state.execution.ops import Op, release
+from teletensor_server.state.execution.ops import (
+    Op,
+    id_of,
+    inputs_of,
+    place_of,
+    release,
+    token_of,
+)
+from teletensor_server.state.execution.run_modes import FUSED, IN_PLACE, Companion
 from teletensor_server.state.execution.statement import FEWEST_ELEMENTS, Statement
-from teletensor_server.state.execution.ways import FUSED, IN_PLACE, Companion
 from teletensor_server.state.execution.window import Window
 from teletensor_server.state.memory.metering import Meter
 from teletensor_server.state.memory.slots import Slot
@@ -49,16 +56,16 @@ class Fuser:
             may_start = size >= FEWEST_ELEMENTS and host.operation and not alone
             return FUSED if may_start and self._run_statement(op, shape) else None
         chain = Chain()
-        if (link := chain.link_for(op)) is None:
+        if (node := chain.node_for(op)) is None:
             return None
-        chain.add(link)
+        chain.add(node)
         try:
             return self._run_chain(chain, alone)
         finally:
             self._window.close()
 
     def _run_statement(self, first: Op, shape: Shape) -> bool:
-        if first[4] <= self._plain_until:
+        if id_of(first) <= self._plain_until:
             return False
         statement, window = Statement(shape), self._window
         if not (self._meter.engine.fuses and statement.add(first)):
@@ -67,7 +74,7 @@ class Fuser:
         try:
             write = self._complete(statement)
             others = statement.ops[1:] + ([write] if write else [])
-            self._plain_until, start = statement.ops[-1][4], time.perf_counter_ns()
+            self._plain_until, start = id_of(statement.ops[-1]), time.perf_counter_ns()
             if not (others and statement.run(self._meter, write)):
                 return False
         except Exception:  # Nothing has been written, and one by one they may fit.
@@ -77,14 +84,14 @@ class Fuser:
             window.close()
         share = (time.perf_counter_ns() - start) // (1 + len(others))
         for op in others:
-            release(op[2])
+            release(inputs_of(op))
             self._companions.append(Companion(op, FUSED, share))
         self._events["fused"] += 1 + len(others)
         return True
 
     def _complete(self, statement: Statement) -> Op | None:
         """Adds the ops that can join, and returns the write that ends them, if it has taken one."""
-        window, place = self._window, statement.ops[0][1]
+        window, place = self._window, place_of(statement.ops[0])
         while len(statement.ops) < chains.MAX_OPS:
             if (op := window.peek()) is None:
                 # It waits for the rest, as each part of a statement would need its own routine.
@@ -112,12 +119,12 @@ class Fuser:
         except Exception:
             self._window.give_back_last()
             return False
-        release(op[2])
+        release(inputs_of(op))
         self._companions.append(Companion(op, how, time.perf_counter_ns() - start))
         return True
 
     def _run_chain(self, chain: Chain, alone: bool) -> str:
-        window, first = self._window, chain.links[0]
+        window, first = self._window, chain.nodes[0]
         grows = self._meter.engine.fuses and not alone
         window.open()
         while True:
@@ -126,12 +133,12 @@ class Fuser:
                 grows = not chain.end_at_reduction(window.peek())
             placement = chain.place(window if grows else None, reuses=not alone)
             size = sum(map(chain.result_bytes, placement.fresh))
-            last, room = chain.links[-1].op, self._meter.account.room
+            last, room = chain.nodes[-1].op, self._meter.account.room
             if alone or not size or not window.wait_to_save(last, size, room):
                 break
         if placement.store is not None and not window.take(placement.store.op):
             placement = chain.place(None, reuses=True)
-        is_fused, built = len(chain.links) > 1 or placement.store is not None, None
+        is_fused, built = len(chain.nodes) > 1 or placement.store is not None, None
         if is_fused:
             with contextlib.suppress(Exception):
                 built = self._build(chain, placement)
@@ -141,7 +148,7 @@ class Fuser:
                 chain.shorten(1)
                 placement, is_fused = chain.place(None, reuses=True), False
         program, memory = built or self._build(chain, placement)
-        token, start = first.op[6], time.perf_counter_ns()
+        token, start = token_of(first.op), time.perf_counter_ns()
         try:
             program.run(lambda: token.cancelled and is_fused, timed=self.timed)
         except Exception as error:
@@ -158,39 +165,39 @@ class Fuser:
 
     def _extend(self, chain: Chain) -> None:
         """Adds the ops that can join, and first runs the views and scalars that they need."""
-        window, place = self._window, chain.links[0].op[1]
-        while len(chain.links) < chains.MAX_OPS and (op := window.peek()) is not None:
+        window, place = self._window, place_of(chain.nodes[0].op)
+        while len(chain.nodes) < chains.MAX_OPS and (op := window.peek()) is not None:
             kernel, where, inputs, *_ = op
             if where is not place or kernel.host is None or not kernel.plain:
                 return
             try:
-                link = chain.link_for(op)
+                node = chain.node_for(op)
             except Exception:  # It will have its error in its own turn.
                 return
-            if not ((link or _is_brief(kernel, inputs)) and window.take(op)):
+            if not ((node or _is_brief(kernel, inputs)) and window.take(op)):
                 return
-            if link is not None:
-                chain.add(link)
+            if node is not None:
+                chain.add(node)
             elif not self._run_early(op, kernel.host):
                 return
 
     def _build(self, chain: Chain, placement: Placement) -> tuple[Program, dict[Slot, Slot]]:
         """Does all that can fail. It also gives the slot in whose memory each result is to be."""
-        memory = {link.output: donor for link, donor in placement.reusing}
+        memory = {node.output: donor for node, donor in placement.reusing}
         for _, step, output in placement.fresh:
             shape = tuple(1 if axis in step.axes else n for axis, n in enumerate(chain.shape))
             order = tuple(range(len(shape))) if step.axes else chain.order
             memory[output] = self._meter.allocate(shape, step.kernel.dtype, order)
-        for _, step, output in chain.links:
+        for _, step, output in chain.nodes:
             step.out = memory[output].array if output in memory else None
         if placement.store is not None:
             placement.store.value.step.out = placement.store.region
-        steps = [link.step for link in chain.links]
+        steps = [node.step for node in chain.nodes]
         return Program(self._meter.engine.cores, steps, chain.shape, chain.order), memory
 
     @staticmethod
     def _deliver(chain: Chain, placement: Placement, memory: dict[Slot, Slot]) -> None:
-        for _, step, output in chain.links:
+        for _, step, output in chain.nodes:
             if (owner := memory.get(output)) is None:
                 output.succeed(None)  # Nothing will read it.
             elif step.axes:
@@ -203,11 +210,12 @@ class Fuser:
 
     def _note_fused(self, chain: Chain, placement: Placement, nanoseconds: int) -> None:
         """The run's time is split as the steps' own times were, on all cores together."""
-        total = sum(link.step.nanoseconds for link in chain.links) or 1
-        ran = [(op, nanoseconds * step.nanoseconds // total) for op, step, _ in chain.links[1:]]
-        ran += [(placement.store.op, 0)] if placement.store else []
+        total = sum(node.step.nanoseconds for node in chain.nodes) or 1
+        ran = [(op, nanoseconds * step.nanoseconds // total) for op, step, _ in chain.nodes[1:]]
+        if placement.store is not None:
+            ran.append((placement.store.op, 0))
         for op, share in ran:
-            release(op[2])
+            release(inputs_of(op))
             self._companions.append(Companion(op, FUSED, share))
         self._events["fused"] += 1 + len(ran)
 

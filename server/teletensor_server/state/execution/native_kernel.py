@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from teletensor_server.engine.kernels import Kernel
-from teletensor_server.state.memory.slots import CancelToken, Slot
+from teletensor_server.state.cancelling import CancelToken
+from teletensor_server.state.memory.slots import Slot
 
 
 class NativeKernel(Kernel):

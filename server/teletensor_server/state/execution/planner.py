@@ -21,9 +21,21 @@ from teletensor_server.state.execution.chain import may_overwrite
 from teletensor_server.state.execution.compiler import Compiler
 from teletensor_server.state.execution.fuser import Fuser
 from teletensor_server.state.execution.native_kernel import NativeKernel
-from teletensor_server.state.execution.ops import Op, outputs_of, release
+from teletensor_server.state.execution.ops import (
+    Op,
+    inputs_of,
+    outputs_of,
+    release,
+)
+from teletensor_server.state.execution.run_modes import (
+    COPY,
+    IN_PLACE,
+    TENSORFLOW,
+    VIEW,
+    XLA,
+    Companion,
+)
 from teletensor_server.state.execution.statement import FEWEST_ELEMENTS
-from teletensor_server.state.execution.ways import COPY, IN_PLACE, TENSORFLOW, VIEW, XLA, Companion
 from teletensor_server.state.execution.window import Window
 from teletensor_server.state.memory.buffers import TRACKED_BYTES, is_same_view, overlap
 from teletensor_server.state.memory.metering import Meter
@@ -77,7 +89,7 @@ class Planner:
             self._window.close()
         self.companions += [Companion(each, TENSORFLOW, 0) for each in reads]
         for each in others or ():
-            release(each[2])
+            release(inputs_of(each))
             self.companions.append(Companion(each, XLA, 0))  # The first has all of the time.
         return others is not None
 
@@ -96,7 +108,7 @@ class Planner:
         if kind is _MAP:
             if host.check is not None:
                 host.check(arrays[-1])
-            donor = _spent_input(host, inputs, target) if bound > _SMALL and not alone else None
+            donor = _reusable_input(host, inputs, target) if bound > _SMALL and not alone else None
             if donor is not None:
                 target.share(donor, host.run(*arrays, out=donor.array))
                 return IN_PLACE
@@ -131,7 +143,7 @@ class Planner:
             array[key] = value
             meter.keep(output, array)
             return COPY
-        if base.holds == 1 and not alone and _is_all_alone(base):  # As in most loops.
+        if base.holds == 1 and not alone and _owns_its_memory(base):  # As in most loops.
             meter.engine.cores.store(array, key, value, is_basic=host.exact)
             output.share(base, array)
             return IN_PLACE
@@ -159,7 +171,8 @@ class Planner:
         return COPY
 
     def _may_write(self, op: Op, region: Array, alone: bool) -> bool:
-        base, output, window = op[2][0], op[3], self._window
+        _, _, (base, *others), output, _, _, _ = op
+        window = self._window
         if alone:
             return False
         window.open()
@@ -168,7 +181,7 @@ class Planner:
             write = output.write or window.write_behind(output, base.array.flags.c_contiguous)
             if write is not None:
                 uses[write.old] = uses.get(write.old, 0) + 1
-            for slot in op[2][1:]:
+            for slot in others:
                 uses[slot] = uses.get(slot, 0) + 1
             if may_overwrite(base, region, uses):
                 return True
@@ -176,16 +189,19 @@ class Planner:
                 return False
 
 
-def _spent_input(host: HostKernel, inputs: list[Slot], output: Slot) -> Slot | None:
+def _reusable_input(host: HostKernel, inputs: list[Slot], output: Slot) -> Slot | None:
     """An input whose memory can take the result of a map that is too small for a chain."""
-    for slot in inputs if host.exact else ():
+    if not host.exact:
+        return None
+    for slot in inputs:
         is_written = output.write is not None and output.write.old is slot
-        if slot.holds == 1 + is_written and (buffer := slot.buffer) and buffer.has_one_sharer:
+        own_holds = 2 if is_written else 1  # This op's, and that of the write that it ends.
+        if slot.holds == own_holds and (buffer := slot.buffer) and buffer.has_one_sharer:
             array = slot.array
             if array.dtype == host.dtype and array.nbytes == buffer.size:
                 shape = array.shape
                 fits = all(
-                    each.count == 1 >= each.array.ndim or each.array.shape == shape
+                    (each.count == 1 and each.array.ndim <= 1) or each.array.shape == shape
                     for each in inputs
                 )
                 if fits and array.flags.c_contiguous and array.ndim:
@@ -193,5 +209,5 @@ def _spent_input(host: HostKernel, inputs: list[Slot], output: Slot) -> Slot | N
     return None
 
 
-def _is_all_alone(slot: Slot) -> bool:
+def _owns_its_memory(slot: Slot) -> bool:
     return slot.buffer is not None and slot.buffer.has_one_sharer and is_dense(slot.array)

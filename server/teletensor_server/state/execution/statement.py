@@ -15,12 +15,16 @@ from teletensor_server.engine.host.elementwise import is_square
 from teletensor_server.engine.host.kernel import Array, Shape, is_row_major
 from teletensor_server.engine.host.routine_code import Formula
 from teletensor_server.state.execution.chain import (
+    base_of,
     count_uses,
     joint_shape,
     may_overwrite,
     region_for,
 )
-from teletensor_server.state.execution.ops import Op
+from teletensor_server.state.execution.ops import (
+    Op,
+    target_of,
+)
 from teletensor_server.state.memory.buffers import is_same_view, overlap
 from teletensor_server.state.memory.metering import Meter
 from teletensor_server.state.memory.slots import Slot
@@ -41,6 +45,7 @@ class Statement:
         # In a formula, inputs count up from 0 and results down from -1.
         self._numbers: dict[Slot, int] = {}
         self._inputs: list[Slot] = []
+        # For each op: its operation, its dtype and the numbers of its operands.
         self._formula: list[tuple[str, np.dtype[Any], tuple[int, ...]]] = []
         self._region: Array = None  # Where the last op writes, if it is a write.
 
@@ -81,7 +86,7 @@ class Statement:
 
     def can_end_with(self, write: Op) -> bool:
         """Whether the last result can go straight to where this op would store it."""
-        base, value = write[2][0], self.ops[-1][3]
+        base, value = base_of(write), target_of(self.ops[-1])
         uses = count_uses([*self.ops, write])
         region = region_for(write, value, self._shape, uses)
         if region is None:
@@ -99,12 +104,16 @@ class Statement:
         """Gives every op its value, or none. `write` has passed `can_end_with`."""
         ops, shape, numbers = self.ops, self._shape, self._numbers
         uses = count_uses([*ops, write] if write else ops)
-        kept = [op[3] for op in ops if op[3].holds > uses.get(op[3], 0)]
+        outputs = [*map(target_of, ops)]
+        kept = [output for output in outputs if output.holds > uses.get(output, 0)]
         arrays = [np.asarray(slot.as_array()) for slot in self._inputs]
         if not (kept or write) or not all(map(is_row_major, arrays)):
             return False
         order, results = tuple(range(len(shape))), [*map(numbers.__getitem__, kept)]
-        memory = [meter.allocate(shape, self._formula[-1 - each][1], order) for each in results]
+        memory = []
+        for number in results:
+            _, dtype, _ = self._formula[-1 - number]
+            memory.append(meter.allocate(shape, dtype, order))
         targets = [each.array for each in memory]
         if write:
             results.append(-len(ops))
@@ -114,9 +123,10 @@ class Statement:
             return False
         for output, owner in zip(kept, memory, strict=True):
             output.share(owner, owner.array)
-        for op in ops:
-            if not op[3].ok:
-                op[3].succeed(None)  # Nothing will read it.
+        for output in outputs:
+            if not output.ok:
+                output.succeed(None)  # Nothing will read it.
         if write:
-            write[3].share(write[2][0], write[2][0].array)
+            base = base_of(write)
+            target_of(write).share(base, base.array)
         return True

@@ -6,58 +6,63 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from teletensor_server.state.execution.ops import Detail, Marker, Op
+from teletensor._wire.bell import Bell
+from teletensor_server.state.bells import MIN_WAIT_SECONDS, Bells
+from teletensor_server.state.execution.ops import (
+    Marker,
+    Op,
+    OpExtras,
+    id_of,
+    target_of,
+)
 from teletensor_server.state.memory.slots import Slot
 
 # A client sends its batches on a timer, so the rest of a statement, and the frees that end it, may
 # be a moment behind. These are the seconds of silence after which they are no longer expected.
-_PATIENCE = 0.008
-_PATIENCE_IF_REFUSED, _PATIENCE_IF_REFUSED_AND_AWAITED = 1.0, 0.05
-_STATEMENT_OPS = 32
-_WORTH_A_WAIT = 1 << 20  # Bytes of new memory that later news might save.
+_QUIET_SECONDS = 0.008
+_QUIET_SECONDS_IF_FULL = 1.0  # The plan's memory would be refused.
+_QUIET_SECONDS_IF_FULL_AND_AWAITED = 0.05
+_STATEMENT_OPS = 32  # With more than this queued, the op's statement has surely all come.
+_WORTH_A_WAIT = 1 << 20  # Bytes of new memory that a later batch might save.
 
 
-class Arrivals:
-    """What one context's link has brought. `settle` waits for a batch that is being read."""
+class BatchArrivals:
+    """What one context's link has brought. `await_batch` waits for a batch that is being read."""
 
-    def __init__(self, settle: Callable[[], None]) -> None:
-        self.settle = settle
+    def __init__(self, await_batch: Callable[[], None]) -> None:
+        self.await_batch = await_batch
         self.batches = 0
         self.last_at = 0.0
         self.last_op = 0
         self.awaited_op = 0  # Someone waits for an op up to this one.
-        self.waiting: set[threading.Event] = set()
+        self.waiting = Bells()
 
     def note_batch(self) -> None:
         self.batches += 1
         self.last_at = time.monotonic()
-        self.wake()
+        self.waiting.ring_all()
 
-    def urge(self) -> None:
+    def note_awaited(self) -> None:
         """Someone waits, so no op that is queued now may be held back."""
         self.awaited_op = self.last_op
-        self.wake()
-
-    def wake(self) -> None:
-        for news in self.waiting.copy() if self.waiting else ():
-            news.set()
+        self.waiting.ring_all()
 
 
-def _has_run(target: Slot | Detail) -> bool:
-    first = target.outputs[0] if isinstance(target, Detail) else target
+def _has_run(target: Slot | OpExtras) -> bool:
+    first = target.outputs[0] if isinstance(target, OpExtras) else target
     return first.ok or first.error is not None
 
 
 class Window:
-    """For the thread that runs an executor's ops. A cancel empties `queue`, under `taking`."""
+    """For the thread that runs an executor's ops. A cancel empties `queue`, under `queue_lock`."""
 
     def __init__(
-        self, queue: deque[Op | Marker], taking: threading.Lock, arrivals: Arrivals
+        self, queue: deque[Op | Marker], queue_lock: threading.Lock, arrivals: BatchArrivals
     ) -> None:
-        self._queue, self._taking, self._arrivals = queue, taking, arrivals
+        self._queue, self._queue_lock, self._arrivals = queue, queue_lock, arrivals
         self.taken: list[Op] = []  # By the current plan.
         self.held_seconds = 0.0  # Spent waiting for more ops, for the executor to clear.
-        self._news = threading.Event()
+        self._bell = Bell()
         self._batches_seen = 0
         self._first_wait: float | None = None
 
@@ -84,7 +89,8 @@ class Window:
         """
         while (following := self.peek(position)) is not None:
             kernel, _, inputs, result, *_ = following
-            is_contiguous &= kernel.op != "Transpose"
+            if kernel.op == "Transpose":
+                is_contiguous = False
             is_sure = kernel.op == "Transpose" or (kernel.op == "Reshape" and is_contiguous)
             if not (is_sure and kernel.host and inputs[0] is output):
                 break
@@ -94,11 +100,11 @@ class Window:
         return None
 
     def is_awaited(self, op: Op) -> bool:
-        return op[4] <= self._arrivals.awaited_op
+        return id_of(op) <= self._arrivals.awaited_op
 
     def take(self, op: Op) -> bool:
         """Takes the next op, unless it has been cancelled since it was seen."""
-        with self._taking:
+        with self._queue_lock:
             if self.peek() is not op:
                 return False
             self._queue.popleft()
@@ -106,15 +112,15 @@ class Window:
         return True
 
     def give_back_last(self) -> None:
-        with self._taking:
+        with self._queue_lock:
             self._queue.appendleft(self.taken.pop())
 
     def close(self) -> None:
         """Ends a plan, however it went. The ops that it took and did not run go back."""
-        left = [op for op in self.taken if not _has_run(op[3])]
+        left = [op for op in self.taken if not _has_run(target_of(op))]
         self.taken.clear()
         if left:
-            with self._taking:
+            with self._queue_lock:
                 self._queue.extendleft(reversed(left))
 
     def wait_to_save(self, op: Op, size: int, room: float) -> bool:
@@ -124,27 +130,28 @@ class Window:
 
     def wait(self, op: Op, *, fits: bool) -> bool:
         """For a plan that ends at `op` and takes new memory. Returns whether to plan again."""
-        arrivals, (*_, op_id, _, token) = self._arrivals, op
-        is_first, self._first_wait = self._first_wait is None, self._first_wait or time.monotonic()
+        _, _, _, _, op_id, _, token = op
+        arrivals, is_first = self._arrivals, self._first_wait is None
+        if self._first_wait is None:
+            self._first_wait = time.monotonic()
         is_long_past = fits and len(self._queue) > _STATEMENT_OPS
-        arrivals.settle()
-        arrivals.waiting.add(self._news)
+        arrivals.await_batch()
+        arrivals.waiting.add(self._bell)
         try:
             while not token.cancelled:
-                self._news.clear()
                 if op_id <= arrivals.awaited_op or is_long_past:
-                    patience = 0 if fits else _PATIENCE_IF_REFUSED_AND_AWAITED
+                    quiet_seconds = 0 if fits else _QUIET_SECONDS_IF_FULL_AND_AWAITED
                 else:
-                    patience = _PATIENCE if fits else _PATIENCE_IF_REFUSED
+                    quiet_seconds = _QUIET_SECONDS if fits else _QUIET_SECONDS_IF_FULL
                 now = time.monotonic()
                 if arrivals.batches != self._batches_seen:
                     self._batches_seen = arrivals.batches
-                    is_late = now - self._first_wait > max(4 * patience, 2 * _PATIENCE)
+                    is_late = now - self._first_wait > max(4 * quiet_seconds, 2 * _QUIET_SECONDS)
                     return is_first or not (is_long_past or is_late)
-                if (left := arrivals.last_at + patience - now) <= 0:
+                if (left := arrivals.last_at + quiet_seconds - now) <= 0:
                     break
-                self._news.wait(left)
+                self._bell.wait(max(left, MIN_WAIT_SECONDS))
                 self.held_seconds += time.monotonic() - now
             return False
         finally:
-            arrivals.waiting.discard(self._news)
+            arrivals.waiting.discard(self._bell)

@@ -23,7 +23,7 @@ class Write(NamedTuple):
     operand: Slot | None  # The right-hand side.
     handle: int
     began: int  # The ops that make up the write have higher ids.
-    book: "Writes"
+    owner: "Writes"
 
 
 class Writes:
@@ -59,7 +59,7 @@ def conclude(slot: Slot) -> None:
     with _concluding:
         write: Write | None = slot.write
         if write is not None:
-            write.book.finish(slot, write)
+            write.owner.finish(slot, write)
             slot.write = None
 
 

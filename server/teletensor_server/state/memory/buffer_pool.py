@@ -29,7 +29,7 @@ class _Block:
         return sys.getrefcount(self.memory) == 2
 
 
-class Spares:
+class BufferPool:
     def __init__(self) -> None:
         self._blocks: list[_Block] = []
         self._sizes: deque[int] = deque(maxlen=8)  # Only a size that comes again is worth keeping.

@@ -18,7 +18,7 @@ from teletensor_server.engine.host.kernel import Array, Shape, aligned, inverse,
 from teletensor_server.engine.host.table import ANY, run_in_tensorflow
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.private import EagerTensor
-from teletensor_server.state.memory.buffer_pool import Spares
+from teletensor_server.state.memory.buffer_pool import BufferPool
 from teletensor_server.state.memory.buffers import TRACKED_BYTES, Buffer
 from teletensor_server.state.memory.places import Place
 from teletensor_server.state.memory.quotas import SMALL_BYTES, Account, Charge, Contents
@@ -29,22 +29,26 @@ _POOLED_BYTES = 4 << 20  # The C library reuses smaller blocks by itself.
 
 
 class Meter:
-    """`settle` waits until the frees that came with the running op have taken effect."""
+    """`await_frees` waits until the frees that came with the running op have taken effect."""
 
     def __init__(
-        self, engine: Engine, account: Account, spares: Spares, settle: Callable[[], None]
+        self,
+        engine: Engine,
+        account: Account,
+        buffer_pool: BufferPool,
+        await_frees: Callable[[], None],
     ) -> None:
         self.engine = engine
-        self.spares = spares
+        self.buffer_pool = buffer_pool
         self.account = account
-        self._settle = settle
+        self._await_frees = await_frees
         self._lock = threading.Lock()  # Executors share queues and tables.
 
     def admit(self, size: int) -> Charge | None:
         try:
             return self.account.admit(size)
         except MemoryError:
-            self._settle()
+            self._await_frees()
         return self.account.admit(size)
 
     def fill(self, slot: Slot, value: EagerTensor, charge: Charge | None) -> None:
@@ -67,9 +71,8 @@ class Meter:
     def keep(self, slot: Slot, array: Array) -> None:
         """Gives `slot` a host kernel's result, which is in memory of its own."""
         size = array.nbytes
-        _own(
-            slot, array, self.admit(size) if size > SMALL_BYTES or not self.account.quick else None
-        )
+        charge = self.admit(size) if size > SMALL_BYTES or not self.account.quick else None
+        _own(slot, array, charge)
 
     def keep_all(self, slots: Sequence[Slot], arrays: Sequence[Array]) -> None:
         """Either all of them get their values, or none does."""
@@ -82,7 +85,7 @@ class Meter:
         size, in_memory = math.prod(shape) * dtype.itemsize, tuple(shape[axis] for axis in order)
         charge = self.admit(size)
         if size >= _POOLED_BYTES:
-            array = self.spares.take(size, self.account.limit).view(dtype).reshape(in_memory)
+            array = self.buffer_pool.take(size, self.account.limit).view(dtype).reshape(in_memory)
         else:
             array = aligned(in_memory, dtype)
         _own(slot := Slot(), array.transpose(inverse(order)), charge)
@@ -131,7 +134,9 @@ class Meter:
         if kernel.takes_resource:  # An array that was read from a variable makes its update a copy.
             private.release_arrays()
         results = self.run(kernel, place.local, inputs, outputs, canceller)
-        for slot, value in zip(outputs, results, strict=True) if outputs else ():
+        if not outputs:
+            return
+        for slot, value in zip(outputs, results, strict=True):
             if kernel.allocates and slot.charge and _is_fresh(value, slot.charge, inputs, place):
                 _own(slot, private.view(value), slot.charge)
             else:
@@ -149,7 +154,7 @@ class Meter:
         values = [*map(_value_of, inputs)]
         role = _role(kernel.op) if kernel.takes_resource else None
         contents = inputs[0].contents if role else None
-        if role is None and kernel.takes_resource and not kernel.op.startswith("ResourceGather"):
+        if role is None and kernel.takes_resource:
             for slot in inputs:
                 if slot.variable is not None and slot.contents is not None:
                     self._unshare(slot.contents)
@@ -163,10 +168,11 @@ class Meter:
             # Most of a large array, say a training set, is not worth a copy.
             inputs = [self._compact(slot, unless_within=2) for slot in inputs]
             values = [slot.value for slot in inputs]
-        reserved = None
+        reserved, added = None, 0
         if role == "add":
-            reserved = self.account.take(sum(map(self.engine.size_of, values[1:])))
-        elif outputs and role is None:
+            added = sum(map(self.engine.size_of, values[1:]))
+            reserved = self.account.take(added)
+        elif outputs and (role is None or role == "gather"):  # It may compute a large result.
             bound = kernel.scale
             for slot in inputs:
                 bound *= slot.count
@@ -175,22 +181,28 @@ class Meter:
         results = kernel.run(device, values, canceller)
         del reserved
 
+        removed = [*map(self.engine.size_of, results)] if role == "remove" else ()
         if contents is not None:
-            self._update(role, contents, kernel, device, inputs, results)
+            self._update(role, contents, kernel, device, inputs, added - sum(removed))
         for number, value in enumerate(results):
             slot = outputs[number]
             slot.count = (count := private.count_of(value)) or Slot.count
             if role == "read" and contents is not None:
                 slot.charge = contents.charge
             elif role == "remove":  # Refusing it would lose the item.
-                slot.charge = self.account.take(self.engine.size_of(value), force=True)
+                slot.charge = self.account.take(removed[number], force=True)
             elif kernel.backing:
-                backing, size = kernel.backing[number], self.engine.size_of(value)
+                backing, size = kernel.backing[number], self._bytes_in(value, count)
                 slot.charge = self.charge_for_result(backing, inputs, value, size)
             else:
-                size = count * kernel.itemsize if kernel.plain else self.engine.size_of(value)
+                size = count * kernel.itemsize if kernel.plain else self._bytes_in(value, count)
                 slot.charge = self.charge_for(kernel, inputs, value, size)
         return results
+
+    def _bytes_in(self, value: EagerTensor, count: int) -> int:
+        """Returns the bytes of a tensor whose elements have been counted already."""
+        dtype = dtypes.from_code(private.dtype_code(value))
+        return self.engine.size_of(value) if dtype is dtypes.string else count * dtype.itemsize
 
     def charge_for(
         self, kernel: Kernel, inputs: Sequence[Slot], value: EagerTensor, size: int
@@ -212,13 +224,17 @@ class Meter:
         self, backing: views.Backing, arguments: Sequence[Slot], value: EagerTensor, size: int
     ) -> Charge | None:
         """The same for a function's result."""
-        for position in () if backing.loose else backing.arguments:
-            if (slot := arguments[position]).charge is not None and (
-                private.overlaps(value, slot.value)
-                if backing.sliced
-                else _is_slice_handed_back(value, size, slot)
-            ):
-                return slot.charge
+        if not backing.loose:
+            for position in backing.arguments:
+                slot = arguments[position]
+                if slot.charge is None:
+                    continue
+                if backing.sliced:
+                    is_shared = private.overlaps(value, slot.value)
+                else:
+                    is_shared = _is_slice_handed_back(value, size, slot)
+                if is_shared:
+                    return slot.charge
         return self.admit(size) if size > SMALL_BYTES else None
 
     def _compact(self, slot: Slot, unless_within: int = 1) -> Slot:
@@ -257,15 +273,13 @@ class Meter:
         kernel: Kernel,
         device: str,
         inputs: Sequence[Slot],
-        results: list[EagerTensor],
+        change: int,
     ) -> None:
         if role == "assign":
             contents.hold(inputs[1].charge)
         elif role == "destroy":
             contents.charge = None
         elif role in ("add", "remove"):
-            moved = results if role == "remove" else [slot.value for slot in inputs[1:]]
-            change = sum(map(self.engine.size_of, moved)) * (-1 if role == "remove" else 1)
             entries = 0
             if change and kernel.op.startswith("LookupTable"):  # An entry may replace another.
                 entries = self.engine.table_size(device, inputs[0].value)
@@ -328,10 +342,12 @@ def _is_slice_handed_back(value: EagerTensor, size: int, given: Slot) -> bool:
     )
 
 
-# What an op does to the resource that is its first input.
+# What an op does to the resource that is its first input. Any other op that takes a variable may
+# update it.
 _ROLES = {
     "assign": "AssignVariableOp",
     "read": "ReadVariableOp",
+    "gather": "ResourceGather.*",
     "destroy": "DestroyResourceOp|StackCloseV2",
     "add": "QueueEnqueue.*|StackPushV2|LookupTable(Insert|Import)V2",
     "remove": "QueueDequeue.*|StackPopV2",

@@ -131,14 +131,14 @@ class Account:
 class Contents:
     """What a resource holds. Each handle to the resource refers to this."""
 
-    __slots__ = ("charge", "declared", "keeper")
+    __slots__ = ("charge", "declared", "shared_account")
 
     def __init__(self, declared: int = 0) -> None:
         self.declared = declared  # A variable's bytes, as far as its shape tells.
         self.charge: Charge | None = None
-        self.keeper: Account | None = None  # It pays, once the variable is shared.
+        self.shared_account: Account | None = None  # It pays, once the variable is shared.
 
     def hold(self, charge: Charge | None) -> None:
         self.charge = charge
-        if self.keeper is not None:
-            self.keeper.adopt(charge)
+        if self.shared_account is not None:
+            self.shared_account.adopt(charge)

@@ -1,8 +1,7 @@
 """The worker's side of a handle."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,10 +9,10 @@ import numpy as np
 from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.dtypes import DType
 from teletensor_server.engine import private
-from teletensor_server.engine.calls import seconds_looping
 from teletensor_server.engine.engine import describe
 from teletensor_server.engine.host.kernel import Array
-from teletensor_server.engine.private import Cancellation, EagerTensor
+from teletensor_server.engine.private import EagerTensor
+from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.memory.buffers import TRACKED_BYTES, Buffer
 from teletensor_server.state.memory.quotas import Charge, Contents
 
@@ -23,7 +22,7 @@ _watchers_lock = threading.Lock()
 class Source(Protocol):
     """Fills a slot when it is first needed."""
 
-    def fill(self, slot: "Slot", token: "CancelToken") -> None:
+    def fill(self, slot: "Slot", token: CancelToken) -> None:
         """Returns when the slot is done, or `token` is cancelled."""
 
     def redirect(self, ticket: pb.Ticket) -> None: ...
@@ -54,7 +53,7 @@ class Slot:
     charge: Charge | None = None
     bundle: Sequence["Slot"] = ()  # What a native op's answer came with.
     constant: bytes | None = None  # Its elements, if the program wrote it in an op.
-    thing: object = None  # What the value stands for, such as an open file or a model's function.
+    payload: object = None  # What the value stands for, such as an open file or a model's function.
     # For undoing a write that fails; see `writes.py`.
     write: Any = None  # The write that makes it, until that has been concluded.
     fallback: "Slot | None" = None
@@ -149,7 +148,7 @@ class Slot:
                 return
             watcher(self)
 
-    def wait(self, token: "CancelToken") -> None:
+    def wait(self, token: CancelToken) -> None:
         """Returns when the slot is done, or `token` is cancelled."""
         source = self.source
         if source is not None and not self.done:
@@ -180,51 +179,3 @@ class VariableOrder:
         earlier = [slot for key, slot in self._last.items() if key != executor]
         self._last[executor] = finished
         return earlier
-
-
-class CancelToken:
-    """Interrupts the waits of the work that it was given to."""
-
-    def __init__(self) -> None:
-        self.cancelled = False
-        self._kernels = Cancellation()
-        self._interrupts: set[Callable[[], object]] = set()
-
-    @property
-    def kernels(self) -> Cancellation:
-        """For one kernel at a time. A function that fails cancels what it was given."""
-        if self._kernels.is_cancelled:
-            self._kernels = Cancellation()
-            if self.cancelled:
-                self._kernels.start_cancel()
-        return self._kernels
-
-    @property
-    def seconds_looping(self) -> float:
-        """For how long its kernel has been in a function with a loop, which may never end."""
-        return seconds_looping(self._kernels)
-
-    def cancel(self) -> None:
-        self.cancelled = True
-        self._kernels.start_cancel()
-        for interrupt in self._interrupts.copy():
-            interrupt()
-
-    @contextmanager
-    def interrupting(self, interrupt: Callable[[], object]) -> Iterator[None]:
-        """Calls `interrupt` if the token is cancelled before the block ends."""
-        self._interrupts.add(interrupt)
-        try:
-            if self.cancelled:
-                interrupt()
-            yield
-        finally:
-            self._interrupts.discard(interrupt)
-
-    def wait_for(self, *slots: Slot) -> None:
-        """Until any of them is done."""
-        woken = threading.Event()
-        for slot in slots:
-            slot.when_done(lambda _: woken.set())
-        with self.interrupting(woken.set):
-            woken.wait()

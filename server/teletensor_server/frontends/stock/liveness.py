@@ -9,22 +9,22 @@ import grpc
 from teletensor._wire.errors import Error
 from teletensor_server.engine.stock.splitting import task_of
 from teletensor_server.frontends.stock.grpc_peers import Peer
-from teletensor_server.frontends.stock.stock_context import Tenant
+from teletensor_server.frontends.stock.stock_context import StockContext
 
 _ASK_SECONDS = 1.0
 _ANSWER_SECONDS = 20.0
 _REFUSALS = 2
 
 
-class Watch:
+class LivenessProbe:
     """A client renews its lease only every five minutes, and says nothing when it exits.
 
     But it has a stream open, as a rule, and it has a port. While either shows that it is there, its
     lease is renewed. Once a port that did answer is closed, it has gone.
     """
 
-    def __init__(self, tenant: Tenant) -> None:
-        self._tenant = tenant
+    def __init__(self, stock: StockContext) -> None:
+        self._stock = stock
         self._asking: set[Peer] = set()
         self._due = 0.0
         self._answered = False
@@ -32,20 +32,20 @@ class Watch:
 
     @property
     def gone(self) -> bool:
-        return self._answered and self._refusals >= _REFUSALS and not self._tenant.streams
+        return self._answered and self._refusals >= _REFUSALS and not self._stock.streams
 
     def tick(self) -> None:
-        tenant, context, now = self._tenant, self._tenant.context, time.monotonic()
-        context.connected = bool(tenant.streams) or (self._answered and not self._refusals)
-        if tenant.streams:
-            context.last_heard = now
+        stock, context, now = self._stock, self._stock.context, time.monotonic()
+        context.connected = bool(stock.streams) or (self._answered and not self._refusals)
+        if stock.streams:
+            context.lease.last_heard = now
         if now < self._due:
             return
         self._due = now + _ASK_SECONDS
-        peers = {each for each in list(tenant.peers.values()) if each.busy}
+        peers = {each for each in list(stock.peers.values()) if each.busy}
         try:
-            if tenant.cluster.client is not None and not (self._answered and tenant.streams):
-                peers.add(tenant.peer(task_of(tenant.cluster.client.name)))
+            if stock.cluster.client is not None and not (self._answered and stock.streams):
+                peers.add(stock.peer(task_of(stock.cluster.client.name)))
         except Error:
             pass  # We may not dial it, so it has only its stream and its lease.
         for peer in peers - self._asking:
@@ -58,15 +58,16 @@ class Watch:
 
     def _note(self, peer: Peer, call: Any) -> None:
         self._asking.discard(peer)
-        client, code = self._tenant.cluster.client, call.code()
+        client, code = self._stock.cluster.client, call.code()
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             peer.give_up()
         if client is None or peer.task != task_of(client.name):
             return
         if code != grpc.StatusCode.OK:
-            self._refusals += "Connection refused" in (call.details() or "")
+            if "Connection refused" in (call.details() or ""):
+                self._refusals += 1
         elif any(each.incarnation == client.incarnation for each in call.result().devices):
             self._answered, self._refusals = True, 0
-            self._tenant.context.last_heard = time.monotonic()
+            self._stock.context.lease.renew()
         else:
             self._refusals += 1  # Another process has its port.

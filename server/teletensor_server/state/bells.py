@@ -1,0 +1,31 @@
+"""Wakes several waiting threads, each through a bell of its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from teletensor._wire.bell import Bell
+
+# The least to ask of a timed wait. In Python 3.11, one whose time is up before it has begun to
+# sleep waits for ever.
+MIN_WAIT_SECONDS = 1e-4
+
+
+class Bells(set[Bell]):
+    """The bells of the threads that are waiting for the same kind of change.
+
+    A thread must add its bell before it checks its condition, or it could miss a ring.
+    """
+
+    @contextmanager
+    def listening(self) -> Iterator[Bell]:
+        """Gives a new bell, which `ring_all` rings until the block ends."""
+        self.add(bell := Bell())
+        try:
+            yield bell
+        finally:
+            self.discard(bell)
+
+    def ring_all(self) -> None:
+        if self:
+            for bell in self.copy():
+                bell.ring()

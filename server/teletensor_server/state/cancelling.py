@@ -1,0 +1,63 @@
+"""The token by which queued, waiting and running work is cancelled."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from teletensor._wire.bell import Bell
+from teletensor_server.engine.calls import seconds_looping
+from teletensor_server.engine.private import Cancellation
+
+
+class Pending(Protocol):
+    """Something that finishes once, such as a slot."""
+
+    def when_done(self, watcher: Callable[[object], None]) -> None: ...
+
+
+class CancelToken:
+    """Interrupts the waits of the work that it was given to."""
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self._kernels = Cancellation()
+        self._interrupts: set[Callable[[], object]] = set()
+
+    @property
+    def kernels(self) -> Cancellation:
+        """For one kernel at a time. A function that fails cancels what it was given."""
+        if self._kernels.is_cancelled:
+            self._kernels = Cancellation()
+            if self.cancelled:
+                self._kernels.start_cancel()
+        return self._kernels
+
+    @property
+    def seconds_looping(self) -> float:
+        """For how long its kernel has been in a function with a loop, which may never end."""
+        return seconds_looping(self._kernels)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._kernels.start_cancel()
+        for interrupt in self._interrupts.copy():
+            interrupt()
+
+    @contextmanager
+    def interrupting(self, interrupt: Callable[[], object]) -> Iterator[None]:
+        """Calls `interrupt` if the token is cancelled before the block ends."""
+        self._interrupts.add(interrupt)
+        try:
+            if self.cancelled:
+                interrupt()
+            yield
+        finally:
+            self._interrupts.discard(interrupt)
+
+    def wait_for(self, *slots: Pending) -> None:
+        """Waits until any of `slots` is done, or the token is cancelled."""
+        bell = Bell()
+        for slot in slots:
+            slot.when_done(lambda _: bell.ring())
+        with self.interrupting(bell.ring):
+            bell.wait()

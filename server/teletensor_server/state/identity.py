@@ -1,0 +1,43 @@
+"""Whose a context is, and on what lease it is kept."""
+
+import time
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Identity:
+    number: int
+    fingerprint: str  # Of its key.
+    address_space: str  # The worker's, as this client names it.
+    address: str  # The worker's, as this client dialled it.
+    client: str  # How the client describes itself.
+    user: str  # The name of its token or certificate.
+    peer_ca: bytes  # The authority by which to check the peers that it names.
+
+    @property
+    def fields(self) -> dict[str, object]:
+        return {"context": self.number, "user": self.user}
+
+    def __str__(self) -> str:
+        return f"context {self.number} of {self.user}"
+
+
+@dataclass
+class Lease:
+    """Says how long a context is kept once its client has fallen silent."""
+
+    seconds: float  # 0 is for ever.
+    gives_way: bool  # The worker chose its length, so it may end early for another's sake.
+    last_heard: float = field(default_factory=time.monotonic)
+
+    def renew(self) -> None:
+        self.last_heard = time.monotonic()
+
+    @property
+    def silence(self) -> float:
+        """The seconds since the client was last heard from."""
+        return max(time.monotonic() - self.last_heard, 0)
+
+    @property
+    def expired(self) -> bool:
+        return 0 < self.seconds < self.silence
