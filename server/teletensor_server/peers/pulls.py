@@ -36,7 +36,7 @@ class _Peer:
 
 
 class Peers:
-    """Connections to other workers. Contexts with the same credentials share them."""
+    """Keeps connections to other workers. Contexts with the same credentials share them."""
 
     def __init__(self, rules: Sequence[PeerRule], tls: Certificates | None) -> None:
         self._rules = rules
@@ -45,6 +45,7 @@ class Peers:
         self._lock = threading.Lock()
 
     def find(self, ticket: pb.Ticket, context: Context) -> _Peer:
+        """Returns the connection to the ticket's worker. Raises if `--peers` forbids it."""
         # The client chooses the address, so it is shown the client's token and never one of ours.
         tls = self._tls and replace(self._tls, ca=context.identity.peer_ca or None)
         credentials = Credentials(context.token, tls)
@@ -67,14 +68,16 @@ class Peers:
 
 
 class Report(Protocol):
+    """Tells the client how an import has fared."""
+
     def __call__(self, unreachable: str = "", failed: bool = False) -> None: ...
 
 
 def import_slot(peers: Peers, context: Context, ticket: pb.Ticket, report: Report) -> Slot:
-    """A slot for the value behind `ticket`.
+    """Makes a slot that pulls the value behind `ticket` when it is first needed.
 
-    `report` is called with why the source is out of reach, if it is, and then once without when
-    the ticket is no longer needed. That call may come from a finalizer.
+    `report` is called with why the source is out of reach, if it is, and then once without when the
+    ticket is no longer needed. That call may come from a finalizer.
     """
     slot = Slot()
     slot.source = _Import(peers, context, ticket, report)
@@ -90,7 +93,7 @@ def import_slot(peers: Peers, context: Context, ticket: pb.Ticket, report: Repor
 
 
 class _Import:
-    """Whichever op needs the value first pulls it.
+    """The source of an imported slot. Whichever op first needs the value pulls it.
 
     It belongs to no executor, so one that is blocked or cancelled cannot keep it from another.
     """
@@ -133,7 +136,10 @@ class _Import:
                 attempt.succeed(None)
 
     def _pull(self, slot: Slot, token: CancelToken) -> str | None:
-        """Returns why the source cannot be reached, if it cannot."""
+        """Pulls the value into `slot`, and resumes after a broken call.
+
+        It returns why the source cannot be reached, if it cannot.
+        """
         if not self._ticket.address:
             return "no address was given"
         ticket = self._ticket

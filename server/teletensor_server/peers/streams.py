@@ -1,4 +1,4 @@
-"""Slots as streams of chunks."""
+"""Turns a slot's value into a stream of chunks, and such a stream back into a value."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from teletensor_server.state.memory.slots import Slot
 
 
 def write_slot(engine: Engine, slot: Slot, offset: int = 0) -> Iterator[chunks.Chunk]:
-    """The chunks of a finished slot's value from `offset` on, or of its error."""
+    """Yields the chunks of a finished slot's value from `offset` on, or of its error."""
     error = slot.error
     if error is None:
         try:
@@ -45,6 +45,7 @@ class IncomingValue(chunks.Assembly):
         return self._context.meter.buffer_pool.take(size, self._context.meter.account.limit)
 
     def deliver(self, slot: Slot, device: str) -> None:
+        """Gives `slot` the value on `device`, or the error that came in its place."""
         if self.value.HasField("error"):
             slot.fail(self.value.error)
         else:

@@ -26,7 +26,7 @@ Numbers = Sequence[int]
 
 @lru_cache(maxsize=1024)
 def key_of(numbers: tuple[int, ...]) -> tuple[Any, ...]:
-    """NumPy's key, from a start, a stop and a step for each item. See docs/protocol.md."""
+    """Makes NumPy's key from a start, a stop and a step for each item. See docs/protocol.md."""
     key: list[Any] = []
     words = iter(numbers)
     for start in words:
@@ -72,6 +72,8 @@ def _histogram(engine: Engine, array: Array, edges: Array, weights: Array = None
 
 
 class _ArrayOp(NamedTuple):
+    """One row of the table of array ops."""
+
     stands_for: str
     inputs: tuple[int, ...]  # How many it may have.
     kind: Kind
@@ -116,6 +118,8 @@ _QUICK = {"Read", "Write", "Assign", "MatMul"}
 
 
 class ArrayKernel(Kernel):
+    """The kernel of an `Array.*` op, which has only a host kernel."""
+
     in_tensorflow = False
 
     def __init__(self, engine: Engine, signature: pb.Signature) -> None:

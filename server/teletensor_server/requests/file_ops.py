@@ -1,4 +1,4 @@
-"""The native ops that read and write files of tensors."""
+"""The requests that read and write files of tensors: `Folder.*` and `File.*`."""
 
 import threading
 from collections.abc import Iterator, Mapping
@@ -30,12 +30,16 @@ from teletensor_server.state.memory.slots import Slot
 
 
 class Upload(Folder):
-    """One that the client fills, and can read. It never holds a link, and a model takes it over."""
+    """A folder that the client fills, and can read.
+
+    It never holds a link. A model that is loaded from it takes it over, and closes it.
+    """
 
     closed = False
 
 
 def open_upload(slot: Slot) -> Upload:
+    """Returns the folder that `slot` stands for, unless a model has taken it over."""
     folder = payload_of(slot, Upload)
     if folder.closed:
         raise InvalidArgumentError("the folder belongs to a model now")
@@ -43,15 +47,18 @@ def open_upload(slot: Slot) -> Upload:
 
 
 def new_folder(context: Context, request: Request) -> None:
+    """Serves `Folder.New`, which makes an empty folder for the client to fill."""
     request.payload = Upload(context.disk)
 
 
 def append(context: Context, request: Request) -> None:
+    """Serves `Folder.Append`, which adds bytes to a file in the client's folder."""
     folder, data = open_upload(request.inputs[0]), bytes_in(request.inputs[1])
     folder.append(request.fields["name"], request.fields["offset"], data.data)
 
 
 def bytes_in(slot: Slot) -> Array:
+    """Returns the elements of a `uint8` tensor as a flat array."""
     dtype, _ = describe(slot.value)
     if dtype is not dtypes.uint8:
         raise InvalidTypeError("a file's bytes are a uint8 tensor")
@@ -59,6 +66,7 @@ def bytes_in(slot: Slot) -> Array:
 
 
 def read_piece(context: Context, request: Request) -> int:
+    """Serves `Folder.Read`, which gives a piece of a file, and answers with its size."""
     with open_upload(request.inputs[0]).file(request.fields["name"]).open("rb") as file:
         file.seek(request.fields["offset"])
         piece = np.frombuffer(file.read(PIECE_BYTES), np.uint8)
@@ -67,12 +75,15 @@ def read_piece(context: Context, request: Request) -> int:
 
 
 def _slot_for(context: Context, value: EagerTensor) -> Slot:
+    """Puts a tensor that has just been read in a new slot, and charges the context for it."""
     charge = context.meter.admit(context.engine.size_of(value))
     context.meter.fill_own(slot := Slot(), value, charge)
     return slot
 
 
 class Reader:
+    """An open file of tensors."""
+
     entries: dict[str, Entry]
     unreadable: Mapping[str, Unreadable] = {}
 
@@ -116,7 +127,10 @@ class _CheckpointReader(Reader):
 
 
 def open_file(context: Context, request: Request) -> dict[str, Any]:
-    """From the folder that is its input, if there is one. Then the path is only for messages."""
+    """Serves `File.Open`, which lists a file's tensors and keeps it open for `File.Read`.
+
+    If a folder is its input, it opens the checkpoint in that, and the path is only for messages.
+    """
     engine, path, format = context.engine, request.fields["path"], "checkpoint"
     reader: Reader
     if request.inputs:
@@ -135,6 +149,7 @@ def open_file(context: Context, request: Request) -> dict[str, Any]:
 
 
 def read_tensors(context: Context, request: Request) -> None:
+    """Serves `File.Read`, which gives the named tensors of an open file."""
     reader, names = payload_of(request.inputs[0], Reader), request.fields["names"]
     reserved = context.meter.admit(sum(reader.entries[name].size for name in names))
     tensors = reader.read(request, names) if names else []
@@ -143,7 +158,10 @@ def read_tensors(context: Context, request: Request) -> None:
 
 
 def save(context: Context, request: Request) -> None:
-    """With `into_folder`, it writes a checkpoint in its last input for the client to read."""
+    """Serves `File.Save`, which writes its inputs to a file.
+
+    With `into_folder`, it writes a checkpoint in its last input, for the client to read.
+    """
     engine, path, names = context.engine, request.fields["path"], request.fields["names"]
     tensors = {name: request.inputs[index].value for index, name in enumerate(names)}
     entries = {name: Entry(*describe(tensor)) for name, tensor in tensors.items()}

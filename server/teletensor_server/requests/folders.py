@@ -13,7 +13,10 @@ from teletensor_server.state.memory.quotas import Pool
 
 
 class Folder:
-    """It is removed with its last reference. What is written in it counts against `disk`."""
+    """A temporary folder, which is removed with its last reference.
+
+    What is written in it counts against `disk`.
+    """
 
     def __init__(self, disk: Pool) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="files-")).resolve()
@@ -22,12 +25,14 @@ class Folder:
         weakref.finalize(self, _remove, self.path, disk, self._sizes).atexit = False
 
     def file(self, name: str) -> Path:
+        """Returns the path of the file `name`, and refuses a name that could lead outside."""
         parts = name.split("/")
         if {"", ".", ".."} & set(parts) or "\0" in name or len(name) > 1024:
             raise InvalidArgumentError(f"{printable(name)} is no path inside a folder")
         return self.path.joinpath(*parts)
 
     def _room_for(self, name: str, size: int) -> Path:
+        """Counts `size` more bytes for a file, makes its parents, and returns its path."""
         if self._disk.used + size > self._disk.limit:
             raise ResourceExhaustedError(
                 f"the files that this context has on the worker would pass "
@@ -40,7 +45,10 @@ class Folder:
         return file
 
     def append(self, name: str, offset: int, data: memoryview) -> None:
-        """Offset 0 starts the file again, so that an interrupted upload can be repeated."""
+        """Adds `data` to a file that ends at `offset`.
+
+        Offset 0 starts the file again, so that an interrupted upload can be repeated.
+        """
         if offset == 0:
             self.discard(name)
         if offset != self._sizes.get(name, 0):
@@ -50,13 +58,14 @@ class Folder:
             file.write(data)
 
     def provide(self, files: Mapping[str, Location]) -> None:
+        """Puts these files in the folder: local ones as links, and others as downloads."""
         for name, source in files.items():
             self.discard(name)
             linked = isinstance(source, LocalLocation)
             source.provide(self._room_for(name, 0 if linked else source.size()))
 
     def discard(self, prefix: str) -> None:
-        """A file, or with a slash at the end, those of a folder."""
+        """Removes a file, or if `prefix` ends in a slash, all those in that folder."""
         for name in list(self._sizes):
             if name == prefix or (prefix.endswith("/") and name.startswith(prefix)):
                 self.file(name).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The native ops that load and call TensorFlow's models, functions and datasets."""
+"""The `Model.*` ops, which load and call TensorFlow's models, functions and datasets."""
 
 import weakref
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ from teletensor_server.state.memory.slots import Slot
 
 
 def _folder(context: Context, request: Request, *, graph_only: bool = False) -> Folder:
+    """Returns a folder with the model's files: the client's upload, or one made from the path."""
     if request.inputs:
         upload = open_upload(request.inputs[0])
         upload.closed = True
@@ -34,7 +35,10 @@ def _folder(context: Context, request: Request, *, graph_only: bool = False) -> 
 
 
 def describe(context: Context, request: Request) -> dict[str, Any] | None:
-    """Its signatures, or None if the path is no SavedModel. Nothing is loaded."""
+    """Serves `Model.Describe`, which lists a model's signatures without loading it.
+
+    It answers None if the path is no SavedModel.
+    """
     path = request.fields["path"]
     if not (request.inputs or is_model(context.engine.places.find(path))):
         return None
@@ -49,7 +53,7 @@ def _slot_with_payload(context: Context, payload: object) -> Slot:
 
 
 def load(context: Context, request: Request) -> dict[str, Any]:
-    """The bundle has the variables, and then the functions."""
+    """Serves `Model.Load`. The bundle has the model's variables, and then its functions."""
     folder, path = _folder(context, request), request.fields["path"].rstrip("/")
     model = saved_models.SavedModel(context.engine, context.resources, folder.path, path)
     reserved = context.meter.admit(model.size)
@@ -77,7 +81,7 @@ def load(context: Context, request: Request) -> dict[str, Any]:
 
 
 def _take_graph(context: Context, request: Request) -> tuple[Any, foreign.Intake, object]:
-    """Gives the graph, its intake, and what must live while it does."""
+    """Parses the request's graph. Returns it, its intake, and what must live while it does."""
     engine, data = context.engine, bytes_in(request.inputs[0]).tobytes()
     resources = context.resources.apart()
     intake = foreign.Intake(engine, resources, engine.screen.for_graph(len(data)))
@@ -86,7 +90,10 @@ def _take_graph(context: Context, request: Request) -> tuple[Any, foreign.Intake
 
 
 def define_function(context: Context, request: Request) -> None:
-    """One of a GraphDef's functions. What it has captured comes with each call."""
+    """Serves `Model.Function`, which takes in one of a GraphDef's functions.
+
+    What the function has captured comes with each call.
+    """
     graph, intake, keep = _take_graph(context, request)
     name = request.fields["name"]
     functions = foreign.needed_functions(foreign.by_name(graph.library), names=[name])
@@ -100,6 +107,7 @@ def define_function(context: Context, request: Request) -> None:
 
 
 def define_dataset(context: Context, request: Request) -> None:
+    """Serves `Model.Dataset`, which makes a dataset from its serialized graph."""
     graph, intake, keep = _take_graph(context, request)
     slot = Slot()
     slot.value, slot.payload = foreign.make_dataset(context.engine, intake, graph), keep
@@ -107,7 +115,10 @@ def define_dataset(context: Context, request: Request) -> None:
 
 
 class CallKernel(NativeKernel):
-    """Takes a function and its inputs. Any more are variables, given so as to keep their order."""
+    """The kernel of `Model.Call`, whose inputs are a function and then its arguments.
+
+    Any more inputs are variables, which are given only to keep the order of their ops.
+    """
 
     def __init__(self, signature: pb.Signature, context: Context) -> None:
         super().__init__(signature.op, signature.inputs, signature.outputs)

@@ -32,6 +32,7 @@ _REQUESTS: dict[str, Callable[[Context, Request], Any]] = {
 
 
 def kernel_for(context: Context, signature: pb.Signature) -> Kernel:
+    """Makes the kernel for a signature. One that is refused raises when its op runs."""
     op, arity = signature.op, (signature.inputs, signature.outputs)
     if not is_native(op):
         return prepare(context.engine, context.resources, signature)

@@ -1,4 +1,8 @@
-"""The worker's own ops. As ops, they get an executor's order, errors and cancelling."""
+"""Runs requests: ops that take and give JSON, and do the worker's own work.
+
+As ops, they get an executor's order, errors and cancelling. Each is served by a function of a
+context and a `Request`, which returns the answer. `op_table.py` lists those functions.
+"""
 
 import json
 from collections.abc import Callable, Sequence
@@ -18,6 +22,7 @@ _Payload = TypeVar("_Payload")
 
 
 def payload_of(slot: Slot, kind: type[_Payload]) -> _Payload:
+    """Returns the object that a slot stands for, and checks that it is of this kind."""
     if not isinstance(slot.payload, kind):
         raise InvalidArgumentError(f"an input is not a {kind.__name__}")
     return slot.payload
@@ -25,6 +30,8 @@ def payload_of(slot: Slot, kind: type[_Payload]) -> _Payload:
 
 @dataclass
 class Request:
+    """What a request's function is given, and where it leaves all but its JSON answer."""
+
     device: str
     inputs: Sequence[Slot]
     token: CancelToken
@@ -34,12 +41,13 @@ class Request:
     payload: object = None
 
     def check(self) -> None:
+        """Raises if the request has been cancelled. Long work calls it between steps."""
         if self.token.cancelled:
             raise CancelledError("cancelled")
 
 
 class RequestKernel(NativeKernel):
-    """From a JSON request and tensors, to a JSON answer and a bundle."""
+    """The kernel of a request: from JSON and tensors, to a JSON answer and a bundle."""
 
     blocking = True
 
@@ -65,7 +73,7 @@ class RequestKernel(NativeKernel):
 
 
 class BundleItemKernel(NativeKernel):
-    """From a bundle and a number, to that tensor or variable."""
+    """The kernel of `Bundle.Tensor` and `Bundle.Variable`, which take one item from a bundle."""
 
     def __init__(self, signature: pb.Signature) -> None:
         super().__init__(signature.op, 2, 1)

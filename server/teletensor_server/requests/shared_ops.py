@@ -1,4 +1,4 @@
-"""The native ops by which the clients of one name share things."""
+"""The `Shared.*` requests, by which the clients of one name share things."""
 
 from typing import Any
 
@@ -28,6 +28,7 @@ METHODS = {
 
 
 def share(method: str, context: Context, request: Request) -> Any:
+    """Serves a `Shared.*` request by the named method of `Shared`, once its inputs are checked."""
     for slot in request.inputs:
         kind = dtypes.from_code(private.dtype_code(slot.value))._kind
         # Any other resource, and a variable with a name, ends with its context.

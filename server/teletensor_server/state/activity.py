@@ -21,6 +21,8 @@ _MAX_ERRORS = 20
 
 
 class Runner(Protocol):
+    """Something that runs ops and keeps its own count of them, such as an executor."""
+
     ops_counted: int
 
     @property
@@ -28,6 +30,8 @@ class Runner(Protocol):
 
 
 class RecentError(NamedTuple):
+    """An op's failure, as the status page lists it."""
+
     time: float
     context: int
     user: str
@@ -38,7 +42,7 @@ class RecentError(NamedTuple):
 
 
 class Rate:
-    """A count, and its last values a second apart."""
+    """Keeps a running count and its last values a second apart, to tell how fast it grows."""
 
     def __init__(self, seconds: int) -> None:
         self.total = 0
@@ -49,11 +53,13 @@ class Rate:
 
     @property
     def history(self) -> list[float]:
+        """The rate between each two samples, oldest first."""
         samples = list(self._samples)
         return [(n - m) / (t - s or 1) for (s, m), (t, n) in itertools.pairwise(samples)]
 
     @property
     def per_second(self) -> float:
+        """The mean rate over the last few seconds."""
         samples = list(self._samples)[-_RATE_SECONDS - 1 :]
         (start, first), (end, last) = samples[0], samples[-1]
         return (last - first) / (end - start or 1)
@@ -66,6 +72,8 @@ class _Watch:
 
 
 class Activity:
+    """Counts a worker's ops, bytes, events and errors, over all of its contexts."""
+
     def __init__(self) -> None:
         self.ops = Rate(HISTORY_SECONDS)
         self.failures: Counter[str] = Counter()  # By gRPC status name.
@@ -78,6 +86,7 @@ class Activity:
 
     @contextmanager
     def watching(self, runner: Runner, rate: Rate) -> Iterator[None]:
+        """Adds the runner's ops to `rate`, and to the worker's total, until the block ends."""
         entry = _Watch(runner, rate)
         with self._lock:
             self._watches.add(entry)
@@ -89,6 +98,7 @@ class Activity:
                 self._watches.remove(entry)
 
     def gather(self) -> None:
+        """Brings the totals up to date with the ops that runners have finished."""
         with self._lock:
             for entry in self._watches:
                 self._gather(entry)
@@ -100,11 +110,13 @@ class Activity:
         self.ops.total += new
 
     def counted(self, route: str, stream: Iterator[Chunk]) -> Iterator[Chunk]:
+        """Passes the chunks of `stream` on, and counts their bytes under `route`."""
         for chunk in stream:
             self.bytes[route] += len(chunk)
             yield chunk
 
     def op_failed(self, context: int, user: str, error: pb.Error) -> None:
+        """Counts an op's failure, and keeps it among its user's recent errors."""
         kind, site = error_class(error.code), error.site
         place = f"{site.file[-200:]}:{site.line}" if site.file else ""
         texts = cut(error.op, 80), cut(error.message, 500), place
@@ -114,7 +126,7 @@ class Activity:
             recent.append(RecentError(time.time(), context, user, kind.__name__, *texts))
 
     def recent_errors(self) -> list[RecentError]:
-        """The newest first."""
+        """Returns all users' recent errors, the newest first."""
         with self._lock:
             return sorted(
                 (each for recent in self._errors.values() for each in recent), reverse=True

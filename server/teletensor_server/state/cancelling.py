@@ -25,7 +25,10 @@ class CancelToken:
 
     @property
     def kernels(self) -> Cancellation:
-        """For one kernel at a time. A function that fails cancels what it was given."""
+        """The canceller to give TensorFlow, for one kernel at a time.
+
+        A function that fails cancels what it was given, so a spent one is replaced.
+        """
         if self._kernels.is_cancelled:
             self._kernels = Cancellation()
             if self.cancelled:
@@ -34,10 +37,11 @@ class CancelToken:
 
     @property
     def seconds_looping(self) -> float:
-        """For how long its kernel has been in a function with a loop, which may never end."""
+        """The time that its kernel has spent in a function with a loop, which may never end."""
         return seconds_looping(self._kernels)
 
     def cancel(self) -> None:
+        """Stops the running kernel and interrupts every wait. It cannot be undone."""
         self.cancelled = True
         self._kernels.start_cancel()
         for interrupt in self._interrupts.copy():

@@ -104,7 +104,7 @@ class Context:
 
     @contextmanager
     def watching(self, runner: Runner) -> Iterator[tuple[memoryview, memoryview]]:
-        """Counts the ops of a thread, and gives it a row of the journal."""
+        """Counts the ops that the calling thread runs, and gives it a row of the journal."""
         with (
             self.activity.watching(runner, self.ops),
             self._journal.row(self.identity.fingerprint, str(self.identity)) as row,
@@ -113,6 +113,7 @@ class Context:
 
     @contextmanager
     def running(self, executor: Executor) -> Iterator[tuple[memoryview, memoryview]]:
+        """Does `watching` for an executor's thread, and ends the context if that thread fails."""
         with self.watching(executor) as row:
             try:
                 yield row
@@ -122,6 +123,7 @@ class Context:
                 self.end(encode_error(WorkerLostError(why, self.identity.address)))
 
     def note_error(self, error: pb.Error) -> None:
+        """Records an op's failure for the metrics and the status page."""
         self.activity.op_failed(self.identity.number, self.identity.user, error)
 
     def end(self, reason: pb.Error) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Identity:
+    """Says which context this is, who opened it, and how they name this worker."""
+
     number: int
     fingerprint: str  # Of its key.
     address_space: str  # The worker's, as this client names it.
@@ -16,6 +18,7 @@ class Identity:
 
     @property
     def fields(self) -> dict[str, object]:
+        """The extra fields for a log record about the context."""
         return {"context": self.number, "user": self.user}
 
     def __str__(self) -> str:

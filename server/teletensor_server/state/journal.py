@@ -22,18 +22,23 @@ IDLE = bytes(_OP_BYTES)
 
 
 def _label(text: str, size: int) -> bytes:
+    """Encodes the end of `text` as exactly `size` bytes."""
     return text.encode()[-size:].ljust(size, b"\0")
 
 
 def op_label(op: str) -> bytes:
+    """Encodes an op's name as it is written in a row of the journal."""
     return _label(op, _OP_BYTES)
 
 
 def fingerprint(key: bytes) -> str:
+    """Returns a name for a context's key that does not give the key away."""
     return hashlib.sha256(key).hexdigest()[:24]
 
 
 class CallSite:
+    """The line of a client's program that queued an op, with its label for the journal."""
+
     __slots__ = ("label", "message", "text")
 
     def __init__(self, site: pb.Site) -> None:
@@ -44,6 +49,8 @@ class CallSite:
 
 
 class RunningOp(NamedTuple):
+    """An op that the journal shows as running."""
+
     fingerprint: str  # Of its context's key.
     owner: str
     op: str
@@ -54,6 +61,8 @@ class RunningOp(NamedTuple):
 
 
 class Journal:
+    """A table in shared memory, with a row for each thread that runs ops."""
+
     def __init__(self) -> None:
         self._memory = memoryview(mmap.mmap(-1, _ROWS * _ROW_BYTES))  # Shared across a fork.
         self._free = list(reversed(range(_ROWS)))
@@ -63,7 +72,7 @@ class Journal:
 
     @contextmanager
     def row(self, fingerprint: str, owner: str) -> Iterator[tuple[memoryview, memoryview]]:
-        """Where one thread writes the labels of its op and its site."""
+        """Lends a thread a row, as the two places in which to write its op's and site's labels."""
         try:
             index = self._free.pop()
         except IndexError:  # Its ops go unrecorded.
@@ -78,6 +87,8 @@ class Journal:
                 self._free.append(index)
 
     def running(self) -> list[RunningOp]:
+        """Reads the ops that are running, or that were when the engine died."""
+
         def text(part: memoryview) -> str:
             return printable(bytes(part).rstrip(b"\0 ").decode(errors="replace"), _SITE_BYTES)
 
@@ -98,7 +109,7 @@ class Death:
     running: list[RunningOp]
 
     def told_to(self, key: bytes) -> str:
-        """A client learns of its own ops only."""
+        """Explains the restart to the client with this key, naming only that client's own ops."""
         own = [str(each) for each in self.running if each.fingerprint == fingerprint(key)]
         during = f" while it ran this context's {' and '.join(own[:4])}" if own else ""
         return f"it has restarted, because its engine {self.cause}{during}"

@@ -27,6 +27,8 @@ _LOOK_SECONDS = 0.5  # How often a barrier looks for parties that have come back
 
 
 class Client(Protocol):
+    """What sharing needs to know of a context."""
+
     connected: bool
 
     @property
@@ -35,6 +37,8 @@ class Client(Protocol):
 
 @dataclass(frozen=True)
 class Call:
+    """One op on what is shared: whose it is, how it is cancelled, and its tensors."""
+
     client: Client
     token: CancelToken
     slots: Sequence[Slot]
@@ -42,6 +46,8 @@ class Call:
 
 @dataclass(frozen=True)
 class SharedItem:
+    """A published value, a key's value or an item in a queue, with its tensors."""
+
     description: Any  # The client's own.
     slots: Sequence[Slot]
     charge: Charge
@@ -65,12 +71,17 @@ class _Barrier:
 
     @property
     def arrived(self) -> int:
-        """A client that has died must not let the others through."""
+        """The number of waiting parties that are connected. A dead one must not let others by."""
         return sum(call.client.connected for call in self.waiting)
 
 
 class Shared:
-    """Each public method that takes a `Call` is an op. It returns JSON data, or a `SharedItem`."""
+    """Holds what one user's contexts share. It outlives them.
+
+    Each public method that takes a `Call` serves one `Shared.*` op, and is reached through
+    `perform`. Its other arguments are the fields of the request. It returns JSON data, or a
+    `SharedItem`.
+    """
 
     def __init__(self, account: Account) -> None:
         self.account = account  # It belongs to no context, and counts toward its user's limit.
@@ -82,6 +93,7 @@ class Shared:
         self._barriers: dict[str, _Barrier] = {}
 
     def perform(self, verb: str, call: Call, request: dict[str, Any]) -> Any:
+        """Calls the method named `verb` under the lock, and then wakes those who wait."""
         with self._lock:
             try:
                 return getattr(self, verb)(call, **request)
@@ -98,6 +110,7 @@ class Shared:
                 self._sweep_queue(name)
 
     def slots(self) -> Iterator[Slot]:
+        """Returns the slots of all published and queued tensors."""
         with self._lock:
             queued = (item for queue in self._queues.values() for item in queue.items)
             items = [*self._published.values(), *queued]
@@ -120,6 +133,7 @@ class Shared:
         return True
 
     def _keep(self, call: Call, description: Any, ttl: float | None = None) -> SharedItem:
+        """Makes an item of the call's tensors, and moves their charges to the shared account."""
         size = len(json.dumps(description))
         if size > MAX_SHARED_VALUE_BYTES:
             raise InvalidArgumentError(
@@ -147,7 +161,7 @@ class Shared:
         return found if found is not None and found.expires > time.monotonic() else None
 
     def unpublish(self, call: Call, name: str, description: Any = None) -> bool:
-        """With a `description`, only what has that one."""
+        """Removes a name, and says whether it did. Any `description` given must be the name's."""
         found = self.lookup(call, name)
         if found is None or description not in (None, found.description):
             return False
@@ -158,6 +172,7 @@ class Shared:
         self._values[name] = self._keep(call, value)
 
     def get(self, call: Call, name: str, timeout: float | None) -> SharedItem:
+        """Returns a key's value, and waits for it to be set if need be."""
         if not self._wait(call, lambda: name in self._values, timeout):
             raise DeadlineExceededError(f"the key {name!r} was not set within {timeout:g} s")
         return self._values[name]
@@ -166,6 +181,7 @@ class Shared:
         self._values.pop(name, None)
 
     def barrier(self, call: Call, name: str, parties: int, timeout: float | None) -> None:
+        """Waits until `parties` calls of connected clients are waiting at this name."""
         barrier = self._barriers.get(name)
         if barrier is None or (barrier.parties != parties and not barrier.arrived):
             barrier = self._barriers[name] = _Barrier(parties)
@@ -196,6 +212,7 @@ class Shared:
                 del self._barriers[name]  # The next to come start another round.
 
     def _sweep_queue(self, name: str) -> None:
+        """Drops the queue if it is empty and nobody has a use for it."""
         if queue := self._queues.get(name):
             queue.clients = {each for each in queue.clients if each.ended is None}
             # A closed one is of no more use to a client that is away.
@@ -204,6 +221,7 @@ class Shared:
                 del self._queues[name]
 
     def _queue(self, call: Call, name: str, capacity: int) -> _Queue:
+        """Finds or makes the queue, and notes that the caller has it open."""
         self._sweep_queue(name)
         if name not in self._queues:
             self._queues[name] = _Queue(capacity, self.account.take(SMALL_BYTES))
@@ -218,6 +236,7 @@ class Shared:
     def put(
         self, call: Call, name: str, capacity: int, description: Any, timeout: float | None
     ) -> None:
+        """Adds an item to a queue, and waits for room if need be."""
         queue = self._queue(call, name, capacity)
         if not self._wait(call, lambda: queue.closed or len(queue.items) < capacity, timeout):
             raise DeadlineExceededError(f"the queue {name!r} was full for {timeout:g} s")
@@ -226,20 +245,25 @@ class Shared:
         queue.items.append(self._keep(call, description))
 
     def take(self, call: Call, name: str, capacity: int) -> SharedItem | None:
+        """Removes and returns a queue's first item, or None if it is empty. It does not wait."""
         queue = self._queue(call, name, capacity)
         if queue.closed and not queue.items:
             raise OutOfRangeError(f"the queue {name!r} is closed, and empty")
         return queue.items.popleft() if queue.items else None
 
     def await_(self, call: Call, name: str, capacity: int, timeout: float | None) -> bool:
+        """Waits until a queue has an item or is closed. Returns False on a timeout."""
         queue = self._queue(call, name, capacity)
         return self._wait(call, lambda: queue.items or queue.closed, timeout)
 
     def close(self, call: Call, name: str, capacity: int) -> None:
+        """Closes a queue to further items. Those in it can still be taken."""
         self._queue(call, name, capacity).closed = True
 
     def size(self, call: Call, name: str, capacity: int) -> int:
+        """Returns the number of items in a queue."""
         return len(self._queue(call, name, capacity).items)
 
     def names(self, call: Call) -> list[str]:
+        """Lists the published names that have not expired."""
         return [name for name in self._published if self.lookup(call, name) is not None]

@@ -46,6 +46,8 @@ class _Keyed(NamedTuple):
 
 
 class Worker:
+    """Opens, finds and ends the contexts of all clients, whichever front end they come by."""
+
     def __init__(self, settings: Settings, engine: Engine, life: Life) -> None:
         self.settings = settings
         self.engine = engine
@@ -68,6 +70,7 @@ class Worker:
         self._endings: dict[bytes, str] = {}  # Why recent contexts ended, for clients that return.
 
     def open(self, request: pb.OpenRequest, caller: Caller) -> Context:
+        """Returns the context with the request's key, and opens it first if it is new."""
         if self.stopping:
             raise UnavailableError("it is shutting down")
         most = self.settings.max_contexts
@@ -86,7 +89,7 @@ class Worker:
             return self._owned(self._contexts[request.key], caller)
 
     def _count_clients(self) -> int:
-        """Those that are connected, or about to be. One that has gone holds no connection."""
+        """Counts the clients that are connected, or about to be, and so hold a connection."""
         contexts = self._contexts.copy().values()  # `open` may be holding the lock.
         return sum(each.connected or each.lease.silence < _CONNECTING_SECONDS for each in contexts)
 
@@ -137,6 +140,7 @@ class Worker:
         return self._shared[user]
 
     def find(self, key: pb.ContextKey, caller: Caller) -> Context:
+        """Returns the caller's context, and renews its lease. Raises why, if it has been lost."""
         if key.incarnation != self.incarnation:
             death = self.life.deaths.get(key.incarnation)
             raise WorkerLostError(death.told_to(key.key) if death else "it has restarted", "")
@@ -147,6 +151,7 @@ class Worker:
 
     @staticmethod
     def _owned(context: Context, caller: Caller) -> Context:
+        """Checks that the context is the caller's, and notes that its client was heard from."""
         if context.identity.user != caller.name:
             raise PermissionDeniedError("that context belongs to another user")
         context.lease.renew()
@@ -154,6 +159,7 @@ class Worker:
         return context
 
     def find_exporter(self, ticket: pb.Ticket) -> Context:
+        """Returns the context that a peer's ticket names."""
         if ticket.incarnation == self.incarnation:
             for context in self.contexts():
                 if context.identity.number == ticket.context:
@@ -161,11 +167,13 @@ class Worker:
         raise FailedPreconditionError("another worker answers at that address")
 
     def close(self, key: bytes, caller: Caller) -> None:
+        """Ends the context with this key, if it is the caller's."""
         context = self._contexts.get(key)
         if context is not None and context.identity.user == caller.name:
             self.end(key, "the context was closed")
 
     def end(self, key: bytes, why: str) -> None:
+        """Ends the context with this key, if it is open, and keeps `why` to tell its client."""
         with self._lock:
             context = self._contexts.pop(key, None)
             if context is None:
@@ -183,6 +191,7 @@ class Worker:
             self.end(key, why)
 
     def evict(self, request: pb.EvictRequest, caller: Caller) -> list[pb.ContextStatus]:
+        """Ends the contexts that match the request and that the caller may see, and lists them."""
         evicted = []
         for key, context in self._snapshot().items():
             identity = context.identity
@@ -198,7 +207,10 @@ class Worker:
         return evicted
 
     def expire_leases(self, stalled: float) -> None:
-        """`stalled` seconds, for which this process did not run, count against no client."""
+        """Ends the contexts whose leases have run out, and drops shared items that have expired.
+
+        `stalled` seconds, for which this process did not run, count against no client.
+        """
         now = time.monotonic()
         for shared in list(self._shared.values()):
             shared.sweep()
@@ -209,7 +221,10 @@ class Worker:
                 self.end(key, f"the context's lease of {context.lease.seconds:g} s ran out")
 
     def sample(self) -> None:
-        """Call it often. Once a second it notes the counts of ops, and drops spare memory."""
+        """Samples the counts of ops, and drops unused pooled memory.
+
+        The main loop calls it at every tick, and it acts once a second.
+        """
         if (now := time.monotonic()) - self._sampled >= 1:
             self._sampled = now
             self._buffer_pool.expire(now)
@@ -222,7 +237,7 @@ class Worker:
         return time.monotonic() - self._started
 
     def _giving_way(self) -> list[_Keyed]:
-        """The contexts that may be ended for another's sake, the longest silent first."""
+        """Lists the contexts that may be ended for another's sake, the longest silent first."""
         after = self.settings.give_way_after
         silent = [
             _Keyed(key, context)
@@ -232,7 +247,7 @@ class Worker:
         return sorted(silent, key=lambda each: each.context.lease.last_heard)
 
     def _make_room(self, asker: bytes, pool: Pool, needed: float) -> None:
-        """Ends none unless that frees enough."""
+        """Ends silent contexts to free `needed` bytes in `pool`, unless that would not do."""
         chosen = []
         for key, context in self._giving_way():
             account = context.meter.account
@@ -253,11 +268,13 @@ class Worker:
 
     @property
     def idle(self) -> bool:
+        """Whether no executor has an op queued or running."""
         return all(
             each.idle for context in self.contexts() for each in list(context.executors.values())
         )
 
     def status(self, caller: Caller) -> pb.StatusReply:
+        """Answers a Status call. The totals cover all contexts, and the list only the caller's."""
         contexts = [status_of(context) for context in self.contexts()]
         totals = Usage(
             sum(each.live_tensors for each in contexts),

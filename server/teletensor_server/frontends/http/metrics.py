@@ -16,6 +16,7 @@ _PREFIX = "teletensor"
 
 
 def registry(worker: Worker, access: Access) -> CollectorRegistry:
+    """Makes the registry that `/metrics` serves: the worker's figures and the process's."""
     made = CollectorRegistry()
     made.register(_WorkerCollector(worker, access))
     ProcessCollector(namespace=_PREFIX, registry=made)
@@ -38,7 +39,7 @@ def _counters(name: str, help: str, label: str, values: Mapping[str, float]) -> 
 
 
 class _WorkerCollector(Collector):
-    """It reads only running totals, so a scrape costs the same however many tensors there are."""
+    """Collects the worker's metrics from running totals, so a scrape walks no tensors."""
 
     def __init__(self, worker: Worker, access: Access) -> None:
         self._worker = worker

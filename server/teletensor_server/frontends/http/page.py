@@ -23,6 +23,7 @@ _MAX_ERRORS = 20
 
 
 def _source(text: str) -> str:
+    """Returns the hash by which the content security policy allows an inline style or script."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
@@ -37,6 +38,7 @@ class _Markup(str):
 
 
 def _tag(name: str, *children: object, **attributes: object) -> _Markup:
+    """Makes an HTML element. Its attributes are escaped, and so is any child that is not markup."""
     given = "".join(
         f' {key.rstrip("_")}="{html.escape(str(value))}"' for key, value in attributes.items()
     )
@@ -48,6 +50,7 @@ def _tag(name: str, *children: object, **attributes: object) -> _Markup:
 
 
 def render(worker: Worker, caller: Caller, title: str) -> str:
+    """Returns the page's HTML, with only the contexts and errors that `caller` may see."""
     contexts = worker.contexts()
     restarts = f" · {worker.life.restarts} restarts" if worker.life.restarts else ""
     main = _tag(
@@ -161,7 +164,7 @@ def _errors(worker: Worker, caller: Caller) -> _Markup:
 
 
 def _table(columns: dict[str, str], rows: Sequence[Iterable[object]]) -> _Markup:
-    """`columns` gives each one's class."""
+    """Makes a table. `columns` maps each heading to the CSS class of its cells."""
 
     def row(name: str, cells: Iterable[object]) -> _Markup:
         pairs = zip(cells, columns.values(), strict=True)
@@ -173,6 +176,7 @@ def _table(columns: dict[str, str], rows: Sequence[Iterable[object]]) -> _Markup
 
 
 def _span(seconds: float) -> str:
+    """Formats a length of time in the largest unit of which it has at least two."""
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds // length:.0f} {unit}"

@@ -29,6 +29,8 @@ _TEXT = "text/plain; charset=utf-8"
 
 
 class HttpServer(socketserver.ThreadingTCPServer):
+    """Serves the status page, `/metrics` and `/healthz`, on threads that it starts at once."""
+
     daemon_threads = allow_reuse_address = True
     request_queue_size = _MAX_CONNECTIONS
 
@@ -104,6 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _caller(self) -> Caller:
+        """Identifies the caller by certificate or token, and raises if they may not come in."""
         access, name = self.server.access, None
         if access.https is not None and access.https.verify_mode != ssl.CERT_NONE:
             certificate = self.connection.getpeercert()
@@ -115,7 +118,10 @@ class _Handler(BaseHTTPRequestHandler):
         return access.identify(_token(self.headers.get("Authorization", "")), name)
 
     def _check_host(self) -> None:
-        """A web site could point its own name at loopback, and so read a page that has no token."""
+        """Refuses a request for any host but localhost or an IP address.
+
+        A web site could point its own name at loopback, and so read a page that has no token.
+        """
         with contextlib.suppress(Error, ValueError):
             host = parse_address(self.headers.get("Host", "localhost")).host
             if host.lower() == "localhost" or ipaddress.ip_address(host):
@@ -138,7 +144,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _token(header: str) -> str | None:
-    """A browser can only send a password, so that is a token too."""
+    """Takes the token from an Authorization header. A browser can only send it as a password."""
     scheme, _, rest = header.strip().partition(" ")
     if scheme.lower() != "basic":
         return bearer_token(header)

@@ -1,4 +1,4 @@
-"""Turns a batch's instructions into work for executors."""
+"""Turns a batch's instructions into work for executors. docs/protocol.md lists them."""
 
 import threading
 import weakref
@@ -35,9 +35,10 @@ _MAX_LOSSES = 64
 
 
 class BatchReader:
-    """Nothing here waits for an op.
+    """Applies one link's batches to its context, under the context's lock.
 
-    A bad value or an unknown handle fails what depends on it. A batch that cannot be parsed raises.
+    Nothing here waits for an op. A bad value or an unknown handle fails what depends on it. A batch
+    that cannot be parsed raises.
     """
 
     def __init__(self, context: Context, outbox: Outbox, peers: Peers) -> None:
@@ -52,9 +53,8 @@ class BatchReader:
         self._selected: tuple[Executor, Place] | None = None
         self._touched: set[Executor] = set()  # Those that this batch has given work.
         self._asked = False  # This batch asks for something that is not there yet.
-        self._graph_thread = ThreadPoolExecutor(
-            1, "graphs"
-        )  # Its thread starts with its first task.
+        # Its thread starts with its first task.
+        self._graph_thread = ThreadPoolExecutor(1, "graphs")
         context.on_end.append(self._release)
         # Opcode: what runs it, and how many operands it takes.
         self._instructions: dict[int, tuple[Callable[..., None], int]] = {
@@ -80,7 +80,7 @@ class BatchReader:
         }
 
     def apply(self, batch: pb.Batch) -> tuple[set[Executor], bool]:
-        """Returns the executors to start, and whether the client waits for an answer.
+        """Applies a batch. Returns the executors to start, and whether the client is waiting.
 
         They start after the frees are in place, so each intermediate dies with its last reader.
         """
@@ -111,7 +111,7 @@ class BatchReader:
         return touched, self._asked
 
     def _check_limits(self) -> None:
-        """A client that keeps to its credit and heeds its errors never gets this far."""
+        """Raises if too much is queued or held. A client that heeds credit and errors is safe."""
         for executor in self._touched:
             _check_count(len(executor.queue), "ops queued on one executor", MAX_QUEUED)
         _check_count(len(self._handles.slots), "handles", 2 * MAX_HANDLES)
@@ -166,6 +166,7 @@ class BatchReader:
         return position
 
     def _instruction(self, code: list[int], position: int) -> int:
+        """Carries out the instruction at `position`, which is no op, and returns where it ends."""
         opcode = -code[position]
         if opcode not in self._instructions:
             raise InvalidArgumentError(f"unknown opcode {opcode}")
@@ -229,7 +230,7 @@ class BatchReader:
             slot.source.redirect(ticket)
 
     def _executors(self, id: int) -> list[Executor]:
-        """The executor with this id, if there is one, or all for 0."""
+        """Returns the executor with this id, if there is one, or all of them for 0."""
         executors = self._context.executors
         if id == 0:
             return list(executors.values())
@@ -250,6 +251,7 @@ class BatchReader:
             executor.halt(self._handles.losses[-1].error)
 
     def _replace(self, id: int, handle: int, old: int, side: int, began: int) -> None:
+        """Notes that `handle` is the result of a write to `old`, so that it can be undone."""
         executor, slots = self._context.executors.get(id), self._handles.slots
         if executor is not None and handle in slots and old in slots and handle > old:
             operand = self._handles.find(side) if side else None
@@ -259,6 +261,7 @@ class BatchReader:
         writes.restore(self._handles.slots, origin)
 
     def _ask(self, opcode: int, request: int, handle: int) -> None:
+        """Answers a FETCH, DESCRIBE or SUMMARIZE once the handle's slot is done."""
         slot = self._handles.find(handle)
         slot.holds += 1
         if slot.done:
@@ -276,6 +279,7 @@ class BatchReader:
             threading.Thread(target=slot.wait, args=(self._context.lifetime,), daemon=True).start()
 
     def _wait(self, request: int, id: int) -> None:
+        """Answers once the executors have finished what is queued now."""
         executors = self._executors(id)
         remaining = list(range(len(executors)))
 
@@ -291,6 +295,7 @@ class BatchReader:
             self._outbox.answer(request)
 
     def _settle(self, request: int, id: int) -> None:
+        """Answers once the executors' writes and ops with no output are done, or are blocked."""
         ends = {each: end for each in self._executors(id) if (end := each.end_of_effects())}
         self._context.arrivals.note_awaited()
         if id == 0:  # Only a close settles them all.
@@ -298,6 +303,7 @@ class BatchReader:
         self._outbox.settle(request, ends)
 
     def _finish(self, request: int, id: int) -> None:
+        """Answers once the executors have finished what is queued now, or are blocked."""
         ends = {each: Slot() for each in self._executors(id)}
         for executor, end in ends.items():
             executor.queue.append(Marker(partial(end.succeed, None)))
@@ -312,6 +318,7 @@ class BatchReader:
             executor.time_ops(self._timed)
 
     def _analyze(self, request: int, index: int) -> None:
+        """Runs a graph task on a thread of its own, and answers with the result."""
         if index >= len(self._batch.tasks):
             raise InvalidArgumentError(f"the batch has no task {index}")
         engine, outbox, task = self._context.engine, self._outbox, self._batch.tasks[index]

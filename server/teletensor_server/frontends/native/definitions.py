@@ -29,6 +29,7 @@ class Definitions:
         self._defined_bytes = 0
 
     def add(self, batch: pb.Batch) -> None:
+        """Takes in a batch's definitions, after dropping all the earlier ones if it says so."""
         context = self._context
         if batch.forget:
             self.kernels.clear()

@@ -11,7 +11,7 @@ from teletensor_server.policy.access import Access, Caller, bearer_token
 
 
 def caller_of(access: Access, call: grpc.ServicerContext) -> Caller:
-    """Ends the call if its token is no longer good."""
+    """Identifies who makes a call, and ends the call if its token is no longer good."""
     names: list[Any] = list(call.auth_context().get("x509_common_name", ()))
     try:
         return access.identify(
@@ -26,7 +26,7 @@ def _token(metadata: Any) -> str | None:
 
 
 class AuthInterceptor(grpc.ServerInterceptor):
-    """Refuses a call before any of its messages is read, whichever service it is for."""
+    """Refuses a call with a bad token before any message is read, unless it is for health."""
 
     def __init__(self, access: Access) -> None:
         self._access = access

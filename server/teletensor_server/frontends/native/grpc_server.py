@@ -26,6 +26,8 @@ _OPTIONS = [
 
 
 class Server:
+    """Serves Teletensor's own protocol at `address`, from the moment that it is made."""
+
     def __init__(self, worker: Worker, access: Access, address: Address) -> None:
         # Links and early pulls hold a thread each, so the pool must never be what runs out.
         pool = ThreadPoolExecutor(max_workers=1 << 20, thread_name_prefix="rpc")
@@ -52,7 +54,9 @@ class Server:
         self._server.start()
 
     def stop_advertising(self) -> None:
+        """Has health checks say that it is not serving. Calls are still answered."""
         self._health.enter_graceful_shutdown()
 
     def stop(self, grace: float) -> None:
+        """Stops serving, and gives calls that are running `grace` seconds to end."""
         self._server.stop(grace).wait(grace + 1)

@@ -42,6 +42,8 @@ Send = Callable[[bytes | None], object]
 
 
 class Service:
+    """Implements the Worker service, and keeps each context's link."""
+
     def __init__(self, worker: Worker, access: Access, address: Address) -> None:
         self._address = address
         self._worker = worker
@@ -67,6 +69,8 @@ class Service:
             link.detach()
 
     def handler(self) -> grpc.GenericRpcHandler:
+        """Returns the table of methods, for a gRPC server."""
+
         def unary(method: Any, request: Any, reply: Any) -> Any:
             return grpc.unary_unary_rpc_method_handler(
                 method, request.FromString, reply.SerializeToString
@@ -98,6 +102,7 @@ class Service:
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     def open(self, request: pb.OpenRequest, call: grpc.ServicerContext) -> pb.OpenReply:
+        """Agrees on a protocol version, opens a context, and describes the worker."""
         version = min(request.max_version, MAX_VERSION)
         if version < max(request.min_version, MIN_VERSION):
             release = f" ({printable(request.release)})" if request.release else ""
@@ -146,7 +151,10 @@ class Service:
         return pb.EvictReply(evicted=self._worker.evict(request, caller_of(self._access, call)))
 
     def link(self, messages: Iterator[bytes], call: grpc.ServicerContext, send: Send) -> None:
-        """`send` takes each reply, from any one thread at a time, and then None."""
+        """Serves one stream of a link: this thread writes replies, and a new one reads batches.
+
+        `send` takes each reply, from any one thread at a time, and then None.
+        """
         first = next(messages, b"")
         try:
             attach = pb.Batch.FromString(first).attach
@@ -172,6 +180,7 @@ class Service:
     link.experimental_non_blocking = True  # type: ignore[attr-defined]
 
     def _link_of(self, context: Context) -> Link:
+        """Returns the context's link, which its first stream makes."""
         with context.lock:
             if context.ended is not None:
                 return Link(context, self._peers)  # All it will do is say so.
@@ -181,6 +190,7 @@ class Service:
             return self._links[context]
 
     def _read(self, link: Link, stream: Stream, key: bytes, messages: Iterator[bytes]) -> None:
+        """The body of a stream's reader thread. A batch that cannot be applied ends the context."""
         prepare_thread()  # It runs some small ops itself.
         try:
             for message in messages:

@@ -25,9 +25,10 @@ def serve_shortcut(
     request: pb.ShortcutRequest,
     call: grpc.ServicerContext,
 ) -> Iterator[pb.ShortcutReply]:
-    """`methods` are by the names of the request's fields.
+    """Offers the client a socket, and then serves the method that it named over that.
 
-    Where file descriptors are short it offers no socket, and the client makes the plain call.
+    `methods` are keyed by the names of the request's fields. Where file descriptors are short it
+    offers no socket, and the client makes the plain call.
     """
     kind = request.WhichOneof("method")
     if kind is None:
@@ -72,6 +73,7 @@ def _carry(
     call: grpc.ServicerContext,
     pipe: Pipe,
 ) -> Iterator[pb.ShortcutReply]:
+    """Runs `method` with the pipe in place of its gRPC stream."""
     try:
         if not call.add_callback(pipe.shutter()):
             return
@@ -89,6 +91,7 @@ def _carry(
 
 
 def _whole(pipe: Pipe) -> Iterator[Chunk]:
+    """Yields the pipe's chunks, and raises if they were cut short."""
     yield from pipe
     if not pipe.complete:
         raise BrokenShortcut

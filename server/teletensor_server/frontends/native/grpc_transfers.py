@@ -18,6 +18,8 @@ from teletensor_server.state.worker import Worker
 
 
 class Transfers:
+    """Serves uploads, downloads and pulls, each on the thread of its call."""
+
     def __init__(self, worker: Worker, access: Access) -> None:
         self._worker = worker
         self._access = access
@@ -29,6 +31,7 @@ class Transfers:
 
     @contextmanager
     def _transfer(self) -> Iterator[None]:
+        """Counts a transfer as running until the block ends, so that a shutdown waits for it."""
         self._running.add(mark := object())
         try:
             yield
@@ -39,6 +42,7 @@ class Transfers:
         return self._worker.activity.counted(route, stream)
 
     def upload(self, stream: Iterator[chunks.Chunk], call: grpc.ServicerContext) -> pb.UploadReply:
+        """Receives a large value for a handle, or tells a probe how much of it has come."""
         caller, stream = caller_of(self._access, call), self._counted("upload", stream)
         try:
             header = chunks.read_header(stream)
@@ -93,6 +97,7 @@ class Transfers:
     def download(
         self, request: pb.DownloadRequest, call: grpc.ServicerContext
     ) -> Iterator[chunks.Chunk]:
+        """Sends the values of finished handles to their client."""
         try:
             context = self._worker.find(request.context, caller_of(self._access, call))
         except Error as error:
@@ -107,6 +112,7 @@ class Transfers:
                 )
 
     def pull(self, ticket: pb.Ticket, call: grpc.ServicerContext) -> Iterator[chunks.Chunk]:
+        """Sends an exported value to a peer, once it has been exported and computed."""
         try:
             context = self._worker.find_exporter(ticket)
         except Error as error:

@@ -1,4 +1,9 @@
-"""The worker's end of a context's link. It outlives the streams that carry it."""
+"""The worker's end of a context's link. It outlives the streams that carry it.
+
+Each stream has two threads. The reader calls `Link.receive` with each batch, which queues its work.
+The writer stays in `Link.write`, and turns what is posted to the outbox into numbered replies. The
+sequencer keeps each reply until it is acknowledged, so a later stream can send it again.
+"""
 
 import threading
 import time
@@ -24,6 +29,8 @@ _QUICK_REPLY_BYTES, _QUICK_REPLIES = 16 << 10, 64
 
 @dataclass(eq=False)
 class Stream:
+    """One gRPC call or shortcut that carries a link. The one with the highest epoch is current."""
+
     epoch: int
     send: Callable[[bytes], object]  # It does nothing once the stream has broken.
     bell: Bell = field(default_factory=Bell)
@@ -31,6 +38,8 @@ class Stream:
 
 
 class Link:
+    """Applies each of a context's batches exactly once, and sends its replies in order."""
+
     def __init__(self, context: Context, peers: Peers) -> None:
         self._context = context
         self._outbox = Outbox(context.engine)
@@ -46,7 +55,7 @@ class Link:
         context.on_end += (self._outbox.discard, lambda: self._outbox.bell.ring())
 
     def attach(self, stream: Stream) -> bool:
-        """Makes it the current stream and says so, unless a later one came first."""
+        """Makes `stream` the current one and greets the client. False if a later one came first."""
         with self._context.lock, self._lock:
             if stream.epoch <= self._highest_epoch:
                 return False
@@ -61,6 +70,7 @@ class Link:
 
     @property
     def idle(self) -> bool:
+        """Whether it has nothing to send, or no stream to send it on."""
         return self._stream is None or not self._outbox.backlog
 
     def detach(self, stream: Stream | None = None) -> None:
@@ -72,6 +82,10 @@ class Link:
         self._outbox.bell.ring()
 
     def receive(self, stream: Stream, batch: pb.Batch, size: int) -> None:
+        """Applies a batch of `size` bytes, unless it is a repeat, and starts its executors.
+
+        For a small batch it may run the ops and send the reply itself.
+        """
         context, outbox = self._context, self._outbox
         with context.lock:
             if not self._carries(stream):
@@ -96,7 +110,10 @@ class Link:
                 outbox.bell.ring()
 
     def _answer_here(self, stream: Stream) -> bool:
-        """Returns whether that leaves the writer nothing to do."""
+        """Sends a reply from the reader's thread, if that cannot block.
+
+        It returns whether that leaves the writer nothing to do.
+        """
         sequencer = self._sequencer
         if not stream.sending.acquire(blocking=False):
             return False
@@ -131,6 +148,7 @@ class Link:
                 stream.send(pb.Reply(lost=self._context.ended).SerializeToString())
 
     def _carries(self, stream: Stream) -> bool:
+        """Whether `stream` is still the current one, of a context that is still open."""
         return stream is self._stream and self._context.ended is None
 
     def _send(self, stream: Stream, message: bytes) -> None:
@@ -138,6 +156,7 @@ class Link:
         stream.send(message)
 
     def _collect(self, *, quick_only: bool = False) -> None:
+        """Makes the outbox's items into the next reply, unless too much is unacknowledged."""
         if not self._collecting.acquire(blocking=not quick_only):
             return
         try:
@@ -150,6 +169,7 @@ class Link:
             self._collecting.release()
 
     def _send_next(self, stream: Stream, overdue: bool) -> bool:
+        """Sends the next reply, or an ack that is urgent or `overdue`. Says whether it did."""
         sequencer = self._sequencer
         with stream.sending:
             with self._lock:
@@ -163,6 +183,7 @@ class Link:
         return message is not None
 
     def _wait(self, stream: Stream, overdue: bool) -> None:
+        """Sleeps until there may be something to send, or until the next tick."""
         with self._lock:
             if not self._carries(stream):
                 return

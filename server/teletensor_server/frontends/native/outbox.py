@@ -21,7 +21,10 @@ _SMALL_ELEMENTS = 2048
 
 
 class Outbox:
-    """Any thread may post, and so may a finalizer. Encoding is left to whoever collects."""
+    """Queues what is to go in a link's replies. It is the listener of the link's executors.
+
+    Any thread may post, and so may a finalizer. Encoding is left to whoever collects.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -42,6 +45,7 @@ class Outbox:
 
     @property
     def backlog(self) -> int:
+        """The number of items to send, and of requests that wait to be settled."""
         return len(self._items) + len(self._settling)
 
     def op_failed(self, failure: pb.Failure) -> None:
@@ -53,10 +57,12 @@ class Outbox:
         )
 
     def import_report(self, handle: int, unreachable: str = "", failed: bool = False) -> None:
+        """Tells the client that an import's source is out of reach, or is no longer needed."""
         report = pb.ImportReport(handle=handle, unreachable=unreachable, failed=failed)
         self._post(lambda reply: reply.imports.append(report))
 
     def answer(self, request: int, blocked: bool = False) -> None:
+        """Answers a request that only waited."""
         clock = time.time_ns()
         self._post(lambda reply: reply.answers.add(request=request, blocked=blocked, clock=clock))
 
@@ -68,6 +74,8 @@ class Outbox:
         self._put(add)
 
     def answer_in_full(self, request: int, answer: pb.Answer) -> None:
+        """Answers a request with a message that has been made already."""
+
         def add(reply: pb.Reply) -> int:
             answer.request = request
             reply.answers.append(answer)
@@ -76,7 +84,7 @@ class Outbox:
         self._put(add)
 
     def answer_with(self, request: int, opcode: int, slot: Slot) -> None:
-        """It gives up one hold on `slot` once it has read the value."""
+        """Answers a request about a finished slot, and then gives up one hold on that slot."""
 
         def add(reply: pb.Reply) -> int:
             size = self._fill(reply.answers.add(request=request).value, opcode, slot)
@@ -106,10 +114,11 @@ class Outbox:
 
     @property
     def settling(self) -> bool:
+        """Whether any request given to `settle` is still unanswered."""
         return bool(self._settling)
 
     def collect(self, *, quick_only: bool) -> pb.Reply | None:
-        """A reply of what has been posted. `quick_only` stops before anything slow to encode."""
+        """Makes a reply of what has been posted. `quick_only` stops before a slow item."""
         for request in self._settling.copy():
             self._answer_if_settled(request)
         if not self._items:
@@ -132,6 +141,8 @@ class Outbox:
         self._settling.clear()
 
     def _post(self, add: Callable[[pb.Reply], object]) -> None:
+        """Posts an item that is small, and quick to encode."""
+
         def item(reply: pb.Reply) -> int:
             add(reply)
             return _SMALL_ITEM_BYTES
@@ -162,6 +173,7 @@ class Outbox:
     def _attach_data(
         self, value: pb.Value, slot: Slot, dtype: DType, shape: tuple[int, ...]
     ) -> int:
+        """Adds the tensor's bytes if they fit in a reply, or else their size for a download."""
         # A large tensor is not read here: on a GPU that would be a copy, and Download makes one.
         size = codec.least_size(dtype, shape)
         if size <= CHUNK_BYTES:

@@ -12,7 +12,7 @@ _PART = re.compile(r"/(job|replica|task):([\w-]+)|/(?:device:)?(\w+):(\d+|\*)|/d
 
 
 def _fields(name: str) -> dict[str, str]:
-    """The parts that a full or partial device name gives."""
+    """Splits a full or partial device name into the parts that it gives."""
     fields: dict[str, str] = {}
     for key, value, kind, index, bare in _PART.findall(name):
         fields |= {key: value} if key else {"type": (kind or bare).upper(), "index": index}
@@ -20,10 +20,12 @@ def _fields(name: str) -> dict[str, str]:
 
 
 class Cluster:
+    """Knows each task's address, and finds the device that a client's name selects."""
+
     def __init__(
         self, server: spb.ServerDef, devices: Sequence[spb.Device], own: dict[str, str]
     ) -> None:
-        """`own` gives TensorFlow's local name for each of this worker's, such as `CPU:0`."""
+        """Reads a description. `own` maps names such as `CPU:0` to TensorFlow's local ones."""
         self.task = f"/job:{server.job}/replica:{server.replica}/task:{server.task}"
         self.local = {f"{self.task}/device:{name}": local for name, local in own.items()}
         self._public = {local: name for name, local in self.local.items()}
@@ -47,10 +49,11 @@ class Cluster:
         return task_of(device) == self.task
 
     def public_name(self, local: str) -> str:
+        """Returns the client's name for one of this worker's devices."""
         return self._public.get(local, self.host)
 
     def choose(self, wish: str, default: str) -> str:
-        """The device that a name selects. Among several, the one most like `default`."""
+        """Returns the device that a name selects. Among several, the one most like `default`."""
         if not wish or wish == default:
             return default
         wanted, near = _fields(wish), self._devices.get(default, {})
@@ -62,16 +65,17 @@ class Cluster:
         return default
 
     def local_name(self, wish: str) -> str | None:
-        """None if it selects another task's device."""
+        """Returns the local name of the device that `wish` selects, or None for another task's."""
         return self.local.get(self.choose(wish, self.host))
 
     def resolve(self, device: str) -> str:
-        """The local name of an op's device."""
+        """Returns the local name of an op's device, and raises if it is another task's."""
         if (local := self.local.get(device) or self.local_name(device)) is None:
             raise InvalidArgumentError(f"{printable(device)} is an unknown device for {self.task}")
         return local
 
 
 def _likeness(a: dict[str, str], b: dict[str, str]) -> tuple[bool, ...]:
+    """Scores how alike two devices are: by task, then by type, then by index."""
     same = {key for key in a if a[key] == b.get(key)}
     return {"job", "task"} <= same, "type" in same, "index" in same

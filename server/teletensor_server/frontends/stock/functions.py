@@ -27,13 +27,14 @@ from teletensor_server.state.memory.slots import Slot
 
 
 class Exchange:
-    """One step's sends and receives."""
+    """Carries one step's sends and receives. Any failure cancels the runner."""
 
     def __init__(self, runner: Runner, step: int) -> None:
         self._stock, self._calls, self._step = runner.stock, runner.calls, step
         self._runner = runner
 
     def send(self, key: str, tensor: bytes | None) -> None:
+        """Leaves a tensor for its receiver to ask for. None is for a branch that was not taken."""
         try:
             charge = self._stock.context.meter.admit(len(tensor or b""))
             self._stock.rendezvous.send(self._step, key, Delivery(tensor, charge=charge))
@@ -41,6 +42,7 @@ class Exchange:
             self.fail(error)
 
     def receive(self, key: str, then: Callable[[bytes | None], None]) -> None:
+        """Asks the sender's task for a tensor, and calls `then` with it. It does not wait."""
         stock, source = self._stock, key.partition(";")[0]
 
         def take_delivery(delivery: Delivery) -> None:
@@ -73,6 +75,7 @@ class Exchange:
 
 
 def call_function(runner: Runner, operation: spb.Operation, inputs: list[Slot]) -> list[Slot]:
+    """Runs a function, and splits it among tasks if its devices or inputs call for that."""
     stock, name = runner.stock, operation.name
     device = stock.cluster.resolve(operation.device)
     homes = None
@@ -98,6 +101,7 @@ def _slot_of(value: Any) -> Slot:
 
 
 def _prepare(runner: Runner, key: Any, inputs: Sequence[Slot]) -> FunctionKernel | Plan:
+    """Makes a kernel for a function that stays on this task, or a plan for one that does not."""
     stock, (name, is_component, device, homes) = runner.stock, key
     functions, public = stock.library.reachable(name), stock.cluster.public_name(device)
     splitter = Splitter(stock.context.engine, functions, stock.cluster.choose)
@@ -110,7 +114,7 @@ def _prepare(runner: Runner, key: Any, inputs: Sequence[Slot]) -> FunctionKernel
 
 
 def _bring_here(runner: Runner, inputs: list[Slot]) -> list[Slot]:
-    """A client leaves a function's inputs where they are. Only resources have to stay there."""
+    """Fetches the inputs that the client left on other tasks. Resources have to stay there."""
     calls = {
         slot: _start(runner, identity_part(slot.payload.device, slot.payload.dtype), [slot])
         for slot in inputs
@@ -121,7 +125,7 @@ def _bring_here(runner: Runner, inputs: list[Slot]) -> list[Slot]:
 
 
 def _start(runner: Runner, part: Part, inputs: list[Slot]) -> Callable[[], list[Slot]]:
-    """Asks another task to run `part`. What it returns waits for the results."""
+    """Asks another task to run `part`, and returns a function that waits for the results."""
     stock, values = runner.stock, runner.stock.values
     peer, counts = stock.peer(task_of(part.device)), stock.context.activity.bytes
 
@@ -164,6 +168,7 @@ def _start(runner: Runner, part: Part, inputs: list[Slot]) -> Callable[[], list[
 
 
 def _run_plan(runner: Runner, plan: Plan, inputs: Sequence[Slot]) -> list[Slot]:
+    """Runs a split function stage by stage. The parts of a stage on other tasks start first."""
     if runner.token.cancelled:
         raise CancelledError("the function was cancelled")
     cluster, known = runner.stock.cluster, dict(zip(plan.arguments, inputs, strict=True))
@@ -192,12 +197,13 @@ def _run_here(runner: Runner, part: Part, inputs: list[Slot]) -> list[Slot]:
 
 
 def _is_true(slot: Slot) -> bool:
-    """As TensorFlow's If and While read a tensor."""
+    """Reads a tensor as a condition, as TensorFlow's If and While do."""
     value = private.view(slot.value)
     return bool(np.size(value) if np.ndim(value) else value)
 
 
 def _drive(runner: Runner, control: Control, inputs: list[Slot]) -> list[Slot]:
+    """Runs a loop, a branch or a call whose functions span tasks."""
     plans = control.plans
     if control.kind == "while":
         condition, body = plans
@@ -211,7 +217,11 @@ def _drive(runner: Runner, control: Control, inputs: list[Slot]) -> list[Slot]:
 
 
 def run_component(runner: Runner, operation: spb.Operation, inputs: Callable[[], Any]) -> Any:
-    """If it fails, so do the other tasks that wait for its tensors."""
+    """Runs this task's part of a function that someone else has split.
+
+    If it fails, so do the other tasks that wait for its tensors. `inputs` is a function, so that a
+    failure to find them does the same.
+    """
     stock = runner.stock
     if operation.name.startswith(("teletensor_part_", "teletensor_fetch_")):
         return call_function(runner, operation, inputs())  # It sends nothing.

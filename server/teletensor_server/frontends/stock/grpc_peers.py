@@ -24,7 +24,11 @@ _OPTIONS = [
 
 
 class Peer:
-    """A stock server hangs up on frequent pings, so `LivenessProbe` asks for its status instead."""
+    """A connection to another task.
+
+    It sends no pings, as a stock server hangs up on frequent ones. `LivenessProbe` asks for its
+    status instead.
+    """
 
     def __init__(self, task: str, address: str, rules: Sequence[PeerRule]) -> None:
         target = permitted(parse_address(address), rules)
@@ -51,10 +55,11 @@ class Peer:
         return bool(self._calls)
 
     def status(self, timeout: float) -> Any:
+        """Starts a GetStatus call, which does not count toward `busy`, and returns its future."""
         return self._methods[spb.Empty].future(spb.Empty(), timeout)
 
     def start(self, request: Any) -> Any:
-        """A future. The request's type says which method to call."""
+        """Starts the call that takes this type of request, and returns its future."""
         call = self._methods[type(request)].future(request)
         self._silent = False
         self._calls.add(call)
@@ -62,9 +67,11 @@ class Peer:
         return call
 
     def receive(self, step: int, key: str) -> Any:
+        """Asks the task for a tensor that it has sent, and returns the call's future."""
         return self.start(spb.RecvTensor(step=step, key=key, request=secrets.randbits(63) | 1))
 
     def result(self, call: Any) -> Any:
+        """Waits for a call's reply. A failure is raised as an error that names the task."""
         try:
             return call.result()
         except grpc.FutureCancelledError:
@@ -82,6 +89,7 @@ class Peer:
         )
 
     def give_up(self) -> None:
+        """Fails the calls in progress, as the task has stopped answering."""
         self._silent = True
         for call in self._calls.copy():
             call.cancel()

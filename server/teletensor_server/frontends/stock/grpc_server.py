@@ -18,6 +18,8 @@ _OPTIONS = dict(link_options(60, 30)) | {
 
 
 class StockServer:
+    """Serves TensorFlow's protocol at `address`, from the moment that it is made."""
+
     def __init__(self, worker: Worker, address: Address) -> None:
         # Streams and early receives hold a thread each, so the pool must never be what runs out.
         pool = ThreadPoolExecutor(max_workers=1 << 20, thread_name_prefix="stock")

@@ -51,6 +51,8 @@ def _explain(error: Exception) -> pb.Error:
 
 
 class Service(grpc.GenericRpcHandler):
+    """Serves stock clients. Each call's ops run on the thread of that call."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._rendezvous = Rendezvous()
@@ -83,16 +85,19 @@ class Service(grpc.GenericRpcHandler):
 
     @property
     def idle(self) -> bool:
-        """A program's next op comes only after the last reply, so a busy one has short gaps."""
+        """Whether no call has run for a moment. A busy program has short gaps between its ops."""
         return not self._busy and time.monotonic() - self._heard > 0.1
 
     def tick(self) -> None:
+        """Probes each context's client and peers, and ends those whose clients have exited."""
         for stock, probe in list(self._probes.items()):
             probe.tick()
             if probe.gone:
                 self._worker.end(stock.key, "its client has exited")
 
     def _unary(self, kind: Any, method: Callable[[Any, _Call], Any]) -> Any:
+        """Makes a gRPC handler of `method`, which takes a request of the class `kind`."""
+
         def handle(data: bytes, call: _Call) -> bytes:
             try:
                 return self._counted(data, lambda: method(kind.FromString(data), call))
@@ -103,6 +108,7 @@ class Service(grpc.GenericRpcHandler):
         return grpc.unary_unary_rpc_method_handler(handle)
 
     def _counted(self, data: bytes, work: Callable[[], Any]) -> bytes:
+        """Does `work`, serializes its reply, and counts the bytes in and out."""
         counts = self._worker.activity.bytes
         counts["link_in"] += len(data)
         reply: bytes = work().SerializeToString()
@@ -110,7 +116,7 @@ class Service(grpc.GenericRpcHandler):
         return reply
 
     def _devices(self, task: str = "/job:localhost/replica:0/task:0") -> list[spb.Device]:
-        """A client renames them after the address that it dialled."""
+        """Lists this worker's devices. A client renames them after the address that it dialled."""
         return [
             spb.Device(
                 name=f"{task}/device:{name}",
@@ -125,6 +131,7 @@ class Service(grpc.GenericRpcHandler):
         return spb.Devices(devices=self._devices())
 
     def _find(self, number: int) -> StockContext:
+        """Returns the context with the client's number, and renews its lease."""
         stock = self._contexts.get(number)
         if stock is None:
             why = self._endings.get(number, "perhaps it has restarted")
@@ -194,6 +201,7 @@ class Service(grpc.GenericRpcHandler):
 
     @contextmanager
     def _runner(self, stock: StockContext, call: _Call) -> Iterator[Runner]:
+        """Gives a runner for this thread, which is cancelled if the call ends."""
         token = CancelToken()
         if not call.add_callback(token.cancel):
             token.cancel()
@@ -202,6 +210,7 @@ class Service(grpc.GenericRpcHandler):
 
     @contextmanager
     def _working(self) -> Iterator[None]:
+        """Counts the service as busy until the block ends."""
         self._busy.add(mark := object())
         try:
             yield
@@ -230,7 +239,10 @@ class Service(grpc.GenericRpcHandler):
         return reply
 
     def _stream(self, messages: Iterator[bytes], call: _Call) -> Iterator[bytes]:
-        """An error ends it. The client then fails all that it has queued, and opens another."""
+        """Serves StreamingEnqueue, which an error ends.
+
+        The client then fails all that it has queued, and opens another stream.
+        """
         try:
             if (data := next(messages, None)) is None:
                 return
@@ -267,6 +279,7 @@ class Service(grpc.GenericRpcHandler):
         return outcome
 
     def _receive(self, request: spb.RecvTensor, call: _Call) -> spb.Received:
+        """Serves RecvTensor, which waits until the tensor has been sent."""
         arrived: list[Delivery] = []
         bell = Bell()
 

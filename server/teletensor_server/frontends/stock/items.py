@@ -1,4 +1,4 @@
-"""What a stock client can queue."""
+"""Carries out the items that a stock client queues: ops, values, frees and functions."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -32,7 +32,7 @@ _STEP_ENDED = pb.Error(code=AbortedError.code.value[0], message="the step has en
 
 
 def apply(stock: StockContext, item: spb.Item) -> None:
-    """Anything but an operation. Items run to their end, so a sync has none to await."""
+    """Carries out any item but an operation. Items run to their end, so a sync does nothing."""
     context, kind = stock.context, item.WhichOneof("kind")
     if kind == "free":  # It may be of an op that failed.
         context.handles.slots.pop(handle_of(item.free.op, item.free.output), None)
@@ -57,7 +57,10 @@ def apply(stock: StockContext, item: spb.Item) -> None:
 def execute(
     runner: Runner, operation: spb.Operation, outcome: spb.Outcome, numbers: Sequence[int] = ()
 ) -> None:
-    """`numbers` are those of its outputs, if they do not count from 0."""
+    """Runs an op or a function, keeps its outputs, and describes them in `outcome`.
+
+    `numbers` are those of its outputs, if they do not count from 0.
+    """
     stock, name = runner.stock, operation.name
     context, values = stock.context, stock.values
 
@@ -94,10 +97,11 @@ def execute(
 
 
 def stream_item(runner: Runner, item: spb.Item, outcome: spb.Outcome) -> None:
-    """A client does not look at the reply to an op with no output, so its error would be lost.
+    """Carries out one item of a stream, and defers an error that the client would miss.
 
-    It is kept for the next copy, call or sync. At any other op it would also fail what the client
-    had queued behind that, such as a scalar that it caches for good.
+    A client does not look at the reply to an op with no output, so that op's error is kept for the
+    next copy, call or sync. At any other op it would also fail what the client had queued behind
+    that, such as a scalar that it caches for good.
     """
     kind, name, stock = item.WhichOneof("kind"), item.operation.name, runner.stock
     if kind not in ("operation", "sync"):
@@ -130,6 +134,7 @@ def stream_item(runner: Runner, item: spb.Item, outcome: spb.Outcome) -> None:
 
 
 def _store(stock: StockContext, op: int, numbers: Sequence[int], slots: Sequence[Slot]) -> None:
+    """Gives the client handles to these outputs of `op`."""
     context = stock.context
     if len(numbers) != len(slots):
         raise InvalidArgumentError(f"it gave {len(slots)} outputs, and {len(numbers)} were named")
@@ -162,10 +167,12 @@ def _run_op(runner: Runner, operation: spb.Operation, inputs: list[Slot]) -> lis
 
 
 def _copy_key(operation: spb.Operation) -> str:
+    """Returns the rendezvous key of a copy between tasks."""
     return f"{key_prefix(read_attrs(operation.attrs))};0:0"
 
 
 def _send(runner: Runner, operation: spb.Operation) -> list[Slot]:
+    """Runs a send op, which leaves its input for another task to ask for."""
     stock, key = runner.stock, _copy_key(operation)
     (given,) = operation.inputs
     data = stock.values.dump(stock.values.find(given))
@@ -176,6 +183,7 @@ def _send(runner: Runner, operation: spb.Operation) -> list[Slot]:
 
 
 def _receive(runner: Runner, operation: spb.Operation) -> list[Slot]:
+    """Runs a receive op, which waits for its tensor."""
     stock, bell = runner.stock, Bell()
     arrived: list[bytes | None] = []
     exchange = Exchange(runner, stock.step)

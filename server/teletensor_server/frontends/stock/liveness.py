@@ -17,10 +17,11 @@ _REFUSALS = 2
 
 
 class LivenessProbe:
-    """A client renews its lease only every five minutes, and says nothing when it exits.
+    """Checks that one context's client is still there, and that its busy peers answer.
 
-    But it has a stream open, as a rule, and it has a port. While either shows that it is there, its
-    lease is renewed. Once a port that did answer is closed, it has gone.
+    A client renews its lease only every five minutes, and says nothing when it exits. But it has a
+    stream open, as a rule, and it has a port. While either shows that it is there, its lease is
+    renewed. Once a port that did answer is closed, it has gone.
     """
 
     def __init__(self, stock: StockContext) -> None:
@@ -35,6 +36,7 @@ class LivenessProbe:
         return self._answered and self._refusals >= _REFUSALS and not self._stock.streams
 
     def tick(self) -> None:
+        """Renews the lease if a stream is open, and asks for statuses once a second."""
         stock, context, now = self._stock, self._stock.context, time.monotonic()
         context.connected = bool(stock.streams) or (self._answered and not self._refusals)
         if stock.streams:
@@ -57,6 +59,7 @@ class LivenessProbe:
             call.add_done_callback(partial(self._note, peer))
 
     def _note(self, peer: Peer, call: Any) -> None:
+        """Takes in the result of a status call."""
         self._asking.discard(peer)
         client, code = self._stock.cluster.client, call.code()
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:

@@ -10,6 +10,8 @@ from teletensor._wire.errors import InvalidArgumentError
 
 
 class Delivery(NamedTuple):
+    """What a receiver gets: a serialized tensor, or an error. It keeps the tensor's charge."""
+
     tensor: bytes | None = None  # None, with no error: it is of a branch that was not taken.
     error: pb.Error | None = None
     charge: object = None
@@ -27,13 +29,18 @@ class _Step:
 
 
 class Rendezvous:
-    """A request names no context, and may come before its step begins. So there is one for all."""
+    """Pairs each sent tensor with its receiver, by step and key.
+
+    A request names no context, and may come before its step begins. So there is one for all
+    contexts.
+    """
 
     def __init__(self) -> None:
         self._steps: dict[int, _Step] = {}
         self._lock = threading.Lock()
 
     def begin(self, number: int, owner: object) -> None:
+        """Claims a step for `owner`, and raises if another has it."""
         with self._lock:
             step = self._steps.setdefault(number, _Step())
             if step.owner not in (None, owner):
@@ -41,6 +48,7 @@ class Rendezvous:
             step.owner = owner
 
     def send(self, number: int, key: str, delivery: Delivery) -> None:
+        """Hands a tensor to its receiver, or keeps it. It is dropped if the step has ended."""
         with self._lock:
             step = self._steps.get(number)
             if step is None or step.error is not None:
@@ -51,6 +59,7 @@ class Rendezvous:
         receiver(delivery)
 
     def receive(self, number: int, key: str, receiver: Receiver) -> None:
+        """Calls `receiver` with the tensor, now or when it is sent."""
         with self._lock:
             step = self._steps.setdefault(number, _Step())
             delivery = (
@@ -64,7 +73,7 @@ class Rendezvous:
         receiver(delivery)
 
     def forget(self, number: int, key: str) -> None:
-        """Its receiver has left."""
+        """Drops a receiver that has stopped waiting."""
         with self._lock:
             if (step := self._steps.get(number)) is not None:
                 step.receivers.pop(key, None)
@@ -72,7 +81,7 @@ class Rendezvous:
                     del self._steps[number]
 
     def abort(self, number: int, error: pb.Error) -> None:
-        """Fails those who wait, and those who come later."""
+        """Fails the step's receivers: those who wait, and those who come later."""
         with self._lock:
             if (step := self._steps.get(number)) is None or step.error is not None:
                 return

@@ -12,7 +12,7 @@ from teletensor_server.state.memory.slots import Slot
 
 
 class Runner:
-    """Runs kernels on the thread of one call or stream, which is as good as an executor."""
+    """Runs kernels on the thread of one call or stream, in place of an executor."""
 
     def __init__(self, stock: StockContext, token: CancelToken) -> None:
         self.stock, self.token = stock, token
@@ -23,6 +23,7 @@ class Runner:
         self._op_label: memoryview | None = None
 
     def fail(self, error: Exception) -> None:
+        """Cancels the running work, and keeps `error` as the cause if it is the first."""
         if not self.token.cancelled:
             self.cause = error.with_traceback(None)
             self.token.cancel()
@@ -33,6 +34,7 @@ class Runner:
 
     @contextmanager
     def running(self) -> Iterator["Runner"]:
+        """Gives the thread a journal row, and cancels its work if the context ends meanwhile."""
         context = self.stock.context
         with context.lifetime.interrupting(self.token.cancel), context.watching(self) as row:
             self._op_label, site = row
@@ -42,6 +44,7 @@ class Runner:
             context.resources.destroy()
 
     def run(self, kernel: Kernel, device: str, inputs: Sequence[Slot]) -> list[Slot]:
+        """Runs one kernel, charges for its results, and returns them in new slots."""
         context, op_label = self.stock.context, self._op_label
         assert op_label is not None
         outputs = context.resource_table.outputs_for(kernel, device, inputs, object())

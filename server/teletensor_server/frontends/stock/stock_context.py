@@ -27,6 +27,8 @@ _CATCH_UP_SECONDS = 0.1
 
 
 class StockContext:
+    """Keeps a stock client's cluster, functions, kernels and connections to other tasks."""
+
     def __init__(
         self,
         request: spb.CreateContext,
@@ -67,6 +69,7 @@ class StockContext:
         return Cluster(server, devices, own)
 
     def update_cluster(self, server: spb.ServerDef, devices: Sequence[spb.Device]) -> None:
+        """Takes a new description of the cluster, and drops what depended on the old one."""
         self.cluster = self.values.cluster = cluster = self._read_cluster(server, devices)
         with self._lock:
             # Plans depend on the cluster. A kernel does not, and holds its random ops' state.
@@ -77,6 +80,7 @@ class StockContext:
                     self.peers.pop(task).close()
 
     def peer(self, task: str) -> Peer:
+        """Returns the connection to another task, and opens it on first use."""
         with self._lock:
             self.check()
             if task not in self.peers:
@@ -84,17 +88,18 @@ class StockContext:
             return self.peers[task]
 
     def prepared(self, key: Any) -> Any:
-        """A kernel or a plan. The key starts with the name of its op or function."""
+        """Returns a cached kernel or plan, if any. A key starts with the op or function."""
         return self._prepared.get(key)
 
     def keep(self, key: Any, prepared: Any) -> Any:
+        """Caches a kernel or a plan. Returns it, or the one that another thread cached first."""
         with self._lock:
             if len(self._prepared) >= _MAX_KERNELS:
                 del self._prepared[next(iter(self._prepared))]
             return self._prepared.setdefault(key, prepared)
 
     def forget(self, function: str) -> None:
-        """Drops what was made of it, or of an op that calls it."""
+        """Drops the cached kernels and plans of a function, and of any op that calls it."""
         word = function.encode()
         with self._lock:
             for key, each in list(self._prepared.items()):
@@ -105,6 +110,7 @@ class StockContext:
 
     @contextmanager
     def streaming(self) -> Iterator[None]:
+        """Counts a stream as open until the block ends."""
         self.streams += 1
         try:
             yield
@@ -113,7 +119,7 @@ class StockContext:
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """Around a stream's update, or a value that may be for one."""
+        """Marks a stream's update, or a value that may be for one, for `await_updates`."""
         self._updating_until = time.monotonic() + _CATCH_UP_SECONDS
         try:
             yield
@@ -122,8 +128,10 @@ class StockContext:
             self._awaiting_updates.ring_all()
 
     def await_updates(self) -> None:
-        """A client does not wait for its updates before a function's part is called, on another
-        connection. Nothing tells which came first, so a stream that is busy gets time to finish.
+        """Gives a stream that is busy with updates a short time to finish them.
+
+        A client does not wait for its updates before a function's part is called, on another
+        connection, and nothing tells which came first.
         """
         deadline = time.monotonic() + _CATCH_UP_SECONDS
         with self._awaiting_updates.listening() as bell:
@@ -131,6 +139,7 @@ class StockContext:
                 bell.wait(max(left, MIN_WAIT_SECONDS))
 
     def check(self) -> None:
+        """Raises if the context has ended."""
         if self.context.ended is not None:
             raise AbortedError(f"the worker has lost this context: {self.context.ended.message}")
 

@@ -16,7 +16,7 @@ from teletensor_server.state.memory.slots import Slot
 
 
 class RemoteValue(NamedTuple):
-    """A slot's `payload`, if its value is on another task. TensorFlow is never shown this."""
+    """The `payload` of a slot whose value is on another task. TensorFlow is never shown it."""
 
     device: str
     dtype: int
@@ -24,10 +24,13 @@ class RemoteValue(NamedTuple):
 
 
 def handle_of(op: int, output: int) -> int:
+    """Returns the handle under which an op's output is kept."""
     return op * MAX_ARITY + output + 1
 
 
 class Values:
+    """Converts between the tensors in a stock client's messages and the context's slots."""
+
     def __init__(self, context: Context, cluster: Cluster) -> None:
         self.cluster = cluster  # Replaced when the client changes it.
         self._context, self._engine = context, context.engine
@@ -35,6 +38,7 @@ class Values:
         self._resources: WeakValueDictionary[str, Slot] = WeakValueDictionary()
 
     def find(self, given: spb.Input) -> Slot:
+        """Returns the slot for an op's input, whether that is a tensor or a handle."""
         if given.HasField("tensor"):
             return self.load(given.tensor, self._engine.host)
         handle = given.handle
@@ -54,6 +58,7 @@ class Values:
         return slot
 
     def load(self, data: bytes, device: str) -> Slot:
+        """Puts a serialized tensor in a slot on `device`. A resource gets its old slot back."""
         incoming = tensors.Incoming(data)
         if incoming.dtype is dtypes.resource:
             home, name = incoming.resource()
@@ -69,6 +74,7 @@ class Values:
         return slot
 
     def dump(self, slot: Slot) -> bytes:
+        """Serializes a slot's value."""
         if isinstance(slot.payload, RemoteValue):
             if not slot.payload.input.HasField("tensor"):
                 raise InvalidArgumentError(f"that tensor is on {slot.payload.device}")
@@ -80,11 +86,12 @@ class Values:
         return tensors.serialize_resource(self.device_of(slot), name)
 
     def device_of(self, slot: Slot) -> str:
+        """Returns the client's name for the device that a slot's value is on."""
         many = len(self.cluster.local) > 1
         return self.cluster.public_name(slot.value.device) if many else self.cluster.host
 
     def home_of(self, slot: Slot) -> str | None:
-        """For a resource, its device."""
+        """Returns the device of a resource, or None for any other value."""
         if isinstance(slot.payload, RemoteValue):
             return slot.payload.device if slot.payload.dtype == dtypes.resource._code else None
         is_resource = private.dtype_code(slot.value) == dtypes.resource._code

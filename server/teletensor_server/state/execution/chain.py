@@ -37,16 +37,18 @@ BLOCKED_PRODUCT = 1 << 22
 
 
 def joint_shape(shapes: Iterable[Shape]) -> Shape:
+    """Returns the shape that these broadcast to."""
     distinct = set(shapes) - {()}
     return distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*distinct)
 
 
 def _in_memory(shape: Shape, order: Shape, axes: Shape) -> tuple[Shape, Shape]:
+    """Returns `shape` and `axes` as they are once the axes are put in memory order."""
     return tuple(shape[axis] for axis in order), tuple(sorted(map(order.index, axes)))
 
 
 def count_uses(ops: Iterable[Op]) -> Counter[Slot]:
-    """The holds on each slot that end with these ops, given that they succeed."""
+    """Counts the holds on each slot that end with these ops, given that they succeed."""
     held: list[Slot] = []
     for _, _, inputs, output, _, _, _ in ops:
         held += inputs
@@ -74,12 +76,16 @@ def base_of(write: Op) -> Slot:
 
 @lru_cache(maxsize=64)
 def _outline(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """It stands in for a value that is yet to be computed, and takes no memory."""
+    """Returns a stand-in, which takes no memory, for a value that is yet to be computed."""
     return np.broadcast_to(dtype.type(0), shape)
 
 
 def region_for(store: Op, value: Slot, shape: Shape, uses: Mapping[Slot, int]) -> Array | None:
-    """Where the op would put `value`, if that is yet to be computed and nothing else reads it."""
+    """Returns the part of its array in which `store` would put `value`.
+
+    It returns None unless `value` can be computed straight into that part, with nothing else to
+    read it.
+    """
     kernel, _, (base, *others), _, _, _, _ = store
     if base.buffer is None or value.holds > uses[value] or not is_dense(base.array):
         return None
@@ -96,6 +102,8 @@ def region_for(store: Op, value: Slot, shape: Shape, uses: Mapping[Slot, int]) -
 
 
 class Node(NamedTuple):
+    """One op of a chain, with the step that computes a block of its result."""
+
     op: Op
     step: Step
     output: Slot
@@ -110,7 +118,7 @@ class Store(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """The values that outlive the chain. The rest never exist in full."""
+    """Says where the values that outlive a chain go. The rest never exist in full."""
 
     fresh: list[Node]
     reusing: list[tuple[Node, Slot]]  # Each with the input whose memory it takes over.
@@ -118,6 +126,8 @@ class Placement(NamedTuple):
 
 
 class Chain:
+    """Gathers ops that can run together block by block, and decides where their results go."""
+
     def __init__(self) -> None:
         self.shape: Shape = ()
         self.order: Shape = ()
@@ -126,7 +136,10 @@ class Chain:
         self._last_read: dict[Slot, int] = {}  # For each input from outside, by which node.
 
     def node_for(self, op: Op) -> Node | None:
-        """None unless the op can join. It raises what a host kernel does to decline."""
+        """Returns a node to `add` for `op`, or None if the op cannot join.
+
+        It raises what a host kernel raises to decline.
+        """
         kernel, _, inputs, output, *_ = op
         host = kernel.host
         if host is None or not (host.kind in (Kind.MAP, Kind.REDUCE) or host.by_vector):
@@ -157,7 +170,7 @@ class Chain:
         return Node(op, Step(host, operands, axes) if axes else map_step(host, operands), output)
 
     def _operand(self, slot: Slot) -> Any:
-        """An array, or the step that makes it. None if a block of it would not be there in time."""
+        """Returns the slot's array, or the step that makes it. None if a block would come late."""
         if (node := self._made.get(slot)) is None:
             return slot.as_array() if slot.ok else None
         step = node.step
@@ -176,7 +189,7 @@ class Chain:
         return self.result_shape(operand) if type(operand) is Step else cast(Shape, operand.shape)
 
     def _product(self, a: Any, b: Any, _: object) -> tuple[list[Any], Shape] | None:
-        """For a large matrix and a vector: both in two dimensions, and the axis that is summed."""
+        """Recasts a large matrix times a vector as two 2-D operands and the axis to sum."""
         left, right = self._shape_of(a), self._shape_of(b)
         if len(left) == 2 and right == left[1:] and math.prod(left) >= BLOCKED_PRODUCT:
             return None if type(b) is Step else ([a, b[None]], (1,))
@@ -185,7 +198,10 @@ class Chain:
         return None
 
     def _layout(self, operands: Sequence[Any]) -> tuple[Shape, Shape]:
-        """A result keeps the order of its full-size inputs if they agree, as in NumPy."""
+        """Returns a result's shape and order of axes.
+
+        It keeps the order of its full-size inputs if they agree, as in NumPy.
+        """
         shapes = list(map(self._shape_of, operands))
         shape = joint_shape(shapes)
         orders = {
@@ -205,6 +221,7 @@ class Chain:
         self.nodes.append(node)
 
     def shorten(self, length: int) -> None:
+        """Keeps only the first `length` nodes."""
         nodes, self.nodes, self._made, self._last_read = self.nodes[:length], [], {}, {}
         for node in nodes:
             self.add(node)
@@ -230,7 +247,10 @@ class Chain:
         return math.prod(self.result_shape(node.step)) * node.step.kernel.dtype.itemsize
 
     def place(self, window: Window | None, *, reuses: bool) -> Placement:
-        """The next op in `window` is a part of the placement if it stores a value."""
+        """Decides which results need memory, and whether an input's can be reused for each.
+
+        The next op in `window` is a part of the placement if it stores one of the chain's values.
+        """
         uses, store = count_uses(node.op for node in self.nodes), None
         if window is not None and (following := window.peek()) is not None:
             if is_a_store(following):
@@ -261,6 +281,7 @@ class Chain:
         return self.order == tuple(range(len(self.shape)))
 
     def _can_reuse(self, slot: Slot, position: int, uses: Counter[Slot]) -> bool:
+        """Whether the result of the node at `position` can take over this input's memory."""
         array = slot.array
         return (
             slot.buffer is not None
@@ -282,6 +303,7 @@ class Chain:
         )
 
     def _store(self, op: Op, uses: Counter[Slot]) -> Store | None:
+        """Returns how the write `op` can end the chain in place, or None if it cannot."""
         base, *others = inputs_of(op)
         values = [self._made[slot] for slot in others if slot in self._made]
         if len(values) != 1 or values[0].step.axes:

@@ -60,7 +60,7 @@ class _Program(NamedTuple):
 
 @dataclass(eq=False)
 class _Run:
-    """Ops with the same kernels, wiring, shapes and fixed inputs."""
+    """What is known of a run: ops with the same kernels, wiring, shapes and fixed inputs."""
 
     seen: int = 0
     seconds: float = math.inf  # The least that it has taken op by op.
@@ -74,7 +74,7 @@ class _Run:
 
 @dataclass
 class _Trial:
-    """A run that is going op by op."""
+    """A run that is being timed as it goes op by op."""
 
     run: _Run
     started: float
@@ -82,7 +82,10 @@ class _Trial:
 
 
 class Compiler:
-    """For one executor. `events` counts the ops that were fused, and the fused runs that failed."""
+    """Finds the repeated runs among one executor's ops, and runs them as XLA programs.
+
+    `events` counts the ops that were fused, and the fused runs that failed.
+    """
 
     def __init__(
         self, meter: Meter, resources: Resources, window: Window, events: Counter[str]
@@ -141,7 +144,10 @@ class Compiler:
         return ops, True
 
     def _read_variable(self, op: Op, read_early: list[Op]) -> bool:
-        """No op in a run updates a variable, so a read among them may as well come first."""
+        """Runs `op` at once if it reads a variable, and says whether it did.
+
+        No op in a run updates a variable, so a read among them may as well come first.
+        """
         kernel, place, inputs, extras, _, _, token = op
         if kernel.op != "ReadVariableOp" or not inputs[0].ok:
             return False
@@ -158,6 +164,7 @@ class Compiler:
         return True
 
     def _run_compiled(self, ops: list[Op], key: Any, arguments: list[Slot]) -> bool:
+        """Calls the run's program if it has one. Otherwise it times the run, or starts a build."""
         start = _origin_of(ops[0])
         if (run := self._runs.get(key)) is None:
             self._forget_if_full()
@@ -203,6 +210,7 @@ class Compiler:
         return [slot.value for slot in self._meter.for_tensorflow(arguments)]
 
     def _start_building(self, run: _Run, ops: list[Op], arguments: list[Slot]) -> None:
+        """Compiles the run on a thread of its own, unless another is being compiled."""
         if self._built >= _MAX_BUILT or not _building.acquire(blocking=False):
             return
         try:
@@ -235,6 +243,7 @@ class Compiler:
         run.program, run.is_given_up = None, True
 
     def _call(self, run: _Run, ops: list[Op], arguments: list[Slot]) -> bool:
+        """Runs `ops` by their program, and says whether it did. A slow program is dropped."""
         assert run.program is not None
         (function, positions), meter, started = run.program, self._meter, time.perf_counter()
         _, place, _, _, _, _, token = ops[0]
@@ -269,7 +278,10 @@ def _can_compile(op: Op) -> bool:
 
 
 def _describe(ops: Sequence[Op]) -> tuple[Any, list[Slot]] | None:
-    """All that decides the run's program, and its arguments. None if one of those has no value."""
+    """Returns a key of all that decides the run's program, and the run's arguments.
+
+    It returns None if an argument has no value yet.
+    """
     numbers: dict[Slot, int] = {}
     arguments: list[Slot] = []
     key: list[Any] = [place_of(ops[0])]
@@ -295,6 +307,7 @@ def _describe(ops: Sequence[Op]) -> tuple[Any, list[Slot]] | None:
 
 
 def _graph(ops: Sequence[Op], arguments: Sequence[Slot], results: Sequence[int]) -> Any:
+    """Builds the graph that computes the results of the ops at the positions `results`."""
     writer = graphs.Rewriter()
     values = {slot: writer.add(graphs.placeholder_node(*slot.describe()))[0] for slot in arguments}
     for kernel, _, inputs, output, *_ in ops:

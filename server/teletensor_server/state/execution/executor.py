@@ -46,6 +46,8 @@ _QUICK_ELEMENTS = 1024
 
 
 class Listener(Protocol):
+    """What an executor tells its client through. The front end provides it."""
+
     def op_failed(self, failure: pb.Failure) -> None: ...
 
     def credit_returned(self, executor: "Executor") -> None: ...
@@ -54,7 +56,7 @@ class Listener(Protocol):
 
 
 class Owner(Protocol):
-    """An executor's context."""
+    """What an executor needs of its context."""
 
     engine: Engine
     meter: Meter
@@ -66,13 +68,20 @@ class Owner(Protocol):
     def running(
         self, executor: "Executor"
     ) -> AbstractContextManager[tuple[memoryview, memoryview]]:
-        """Holds for the life of its thread, and gives it a row of the journal."""
+        """Returns a block to hold for the life of its thread, which gives it a journal row."""
 
     def note_error(self, error: pb.Error) -> None: ...
 
 
 class Executor:
-    """The link's reader calls the public methods, and none of them waits for anything."""
+    """A queue of ops, and the thread that runs them in order.
+
+    The link's reader appends to `queue` and calls `wake`. The thread takes each op, waits for its
+    inputs, and gives it to the planner. An op that fails puts its error in its outputs, and later
+    ops pass that on. The thread ends when it has been idle for a while, and `wake` starts another.
+
+    The link's reader calls the public methods, and none of them waits for an op.
+    """
 
     def __init__(self, id: int, owner: Owner, listener: Listener) -> None:
         self.id = id
@@ -107,6 +116,7 @@ class Executor:
 
     @property
     def returned(self) -> int:
+        """The credit that it has given back so far: for ops run or cancelled, and for markers."""
         return self._ran + self._dropped
 
     @property
@@ -119,15 +129,17 @@ class Executor:
 
     @property
     def blocked(self) -> bool:
+        """Whether it has been waiting a while for an input, a lock or a blocking op."""
         since = self._waiting_since
         return since is not None and time.monotonic() - since > _BLOCKED_SECONDS
 
     @property
     def looping(self) -> bool:
+        """Whether it has been a while in a function with a loop, which may never end."""
         return self.token.seconds_looping > _BLOCKED_SECONDS
 
     def end_of_effects(self) -> Slot | None:
-        """Done when its ops with no output, and its writes, that are queued now have finished."""
+        """Returns a slot that is done once the writes, and ops with no output, now queued are."""
         writes = list(self.writes.unfinished.copy())
         if (last_write := self.writes.last()) is not None:
             writes.append(last_write)
@@ -142,7 +154,7 @@ class Executor:
         )
 
     def wake(self) -> None:
-        """Call this after appending to `queue`."""
+        """Starts or wakes its thread. Whoever appends to `queue` must call this afterwards."""
         with self._thread_lock:
             if not self._has_thread:
                 self._has_thread = True
@@ -151,7 +163,10 @@ class Executor:
                 self._bell.ring()
 
     def run_here(self) -> bool:
-        """Runs a few ops that cost less than waking its thread. Returns whether that was all."""
+        """Runs a few brief ops on the calling thread, and says whether that emptied the queue.
+
+        They cost less than waking the executor's thread would.
+        """
         if len(self.queue) > _QUICK_OPS or not self._run_lock.acquire(blocking=False):
             return False
         try:
@@ -163,6 +178,7 @@ class Executor:
         return not self.queue
 
     def _take_quick(self) -> Op | Marker:
+        """Takes the next op if it is brief. Otherwise it raises IndexError, as if at the end."""
         with self._queue_lock:
             step = self.queue[0]
             if not (isinstance(step, Marker) or _is_quick(step)):
@@ -170,23 +186,28 @@ class Executor:
             return self.queue.popleft()
 
     def then(self, action: Callable[[], None]) -> None:
+        """Has its thread call `action` after the ops that are queued now."""
         self.queue.append(Marker(action))
         self.wake()
 
     def clear(self) -> None:
+        """Lets the ops queued from now on run, after an error has stopped the executor."""
+
         def resume() -> None:
             self._halt = None
 
         self.then(resume)
 
     def halt(self, error: pb.Error) -> None:
+        """Fails the ops queued from now on with `error`, until `clear`."""
+
         def stop() -> None:
             self._halt = error
 
         self.then(stop)
 
     def time_ops(self, timed: bool) -> None:
-        """For those queued from now on."""
+        """Turns timing on or off for the ops queued from now on."""
 
         def switch() -> None:
             self._timer = Timer(self.id, self._listener.timed) if timed else None
@@ -206,6 +227,7 @@ class Executor:
         self.then(action)
 
     def cancel(self, reason: str) -> None:
+        """Fails the queued ops as cancelled, and interrupts the running one. Markers stay."""
         markers: list[Marker] = []
         with self._queue_lock:
             token, self.token = self.token, CancelToken()
@@ -228,6 +250,7 @@ class Executor:
         self.wake()
 
     def _serve(self) -> None:
+        """The body of its thread, which runs ops until it is retired or has long had none."""
         prepare_thread()
         with self._owner.running(self) as row:
             while True:
@@ -310,7 +333,10 @@ class Executor:
                 target.finished.succeed(None)
 
     def _wait_for_inputs(self, op: Op, op_label: memoryview) -> int:
-        """Returns the time at which it began to wait, or 0 if it did not have to."""
+        """Waits for the op's inputs, and for earlier ops on its variables.
+
+        It returns the time at which it began to wait, or 0 if it did not have to.
+        """
         _, _, inputs, target, _, _, token = op
         blocked_at = 0
         if isinstance(target, OpExtras):
@@ -346,6 +372,7 @@ class Executor:
         return True
 
     def _fail_with(self, op: Op, raised: Exception) -> None:
+        """Fails an op with what its kernel raised, or as cancelled if that was the cause."""
         kernel, _, _, _, _, _, token = op
         error = blame(explain(raised), op)
         if origin := kernel.origin_of(raised):
@@ -375,7 +402,7 @@ class Executor:
         timer.end_op(is_last=not self.queue)
 
     def _run_with_variables(self, op: Op) -> str:
-        """Takes its turn with other clients at the shared variables that it updates."""
+        """Runs an op while it holds the locks of any shared variables that it updates."""
         kernel, _, inputs, _, _, _, token = op
         for slot in inputs:
             if slot.contents is not None and slot.contents.shared_account is not None:
@@ -416,6 +443,7 @@ class Executor:
             slot.fallback = fallback
 
     def _fail(self, op: Op, error: pb.Error) -> None:
+        """Fails an op, tells the client if it must know, and halts if it stops on errors."""
         kernel, _, inputs, output, id, _, _ = op
         # An input that was cancelled has no origin, and is no fault.
         halts = self.stop_on_error and self._halt is None and error.origin != 0
@@ -435,11 +463,13 @@ class Executor:
 
 
 def _has_no_effect(kernel: Kernel) -> bool:
+    """Whether running the op again would change nothing."""
     is_pure_call = kernel.op == CALL and not (kernel.effect or kernel.blocking)
     return kernel.plain or kernel.repeatable or is_pure_call
 
 
 def _is_quick(op: Op) -> bool:
+    """Whether the op is ready, and sure to take only microseconds."""
     kernel, _, inputs, _, _, _, _ = op
     bound = 1
     if not (kernel.quick and all(slot.ok for slot in inputs)):

@@ -31,7 +31,7 @@ from teletensor_server.state.memory.slots import Slot
 
 
 class Fuser:
-    """A part of the planner, whose `companions` it adds to.
+    """Gathers and runs chains and statements for the planner, and adds to its `companions`.
 
     `run_on_host` runs one op, alone if its last argument is true, and says how it ran.
     """
@@ -50,7 +50,10 @@ class Fuser:
         self.timed = False
 
     def run(self, op: Op, host: HostKernel, arrays: list[Array], alone: bool) -> str | None:
-        """Says how the op ran, or None if it has left it to be run on its whole arrays."""
+        """Runs `op` in a chain or a statement, and says how it ran.
+
+        It returns None if it has left the op to be run on its whole arrays.
+        """
         shape = _shape_for_a_plan(host, arrays)
         if (size := math.prod(shape)) <= WHOLE_ELEMENTS:
             may_start = size >= FEWEST_ELEMENTS and host.operation and not alone
@@ -65,6 +68,7 @@ class Fuser:
             self._window.close()
 
     def _run_statement(self, first: Op, shape: Shape) -> bool:
+        """Runs `first` and the ops that join it as one routine, and says whether it did."""
         if id_of(first) <= self._plain_until:
             return False
         statement, window = Statement(shape), self._window
@@ -124,6 +128,7 @@ class Fuser:
         return True
 
     def _run_chain(self, chain: Chain, alone: bool) -> str:
+        """Grows a chain of one op as far as it will go, runs it, and says how it ran."""
         window, first = self._window, chain.nodes[0]
         grows = self._meter.engine.fuses and not alone
         window.open()
@@ -182,7 +187,10 @@ class Fuser:
                 return
 
     def _build(self, chain: Chain, placement: Placement) -> tuple[Program, dict[Slot, Slot]]:
-        """Does all that can fail. It also gives the slot in whose memory each result is to be."""
+        """Allocates the results and makes the program, which is all that can fail.
+
+        It also returns, for each output, the slot in whose memory it is to be.
+        """
         memory = {node.output: donor for node, donor in placement.reusing}
         for _, step, output in placement.fresh:
             shape = tuple(1 if axis in step.axes else n for axis, n in enumerate(chain.shape))
@@ -197,6 +205,7 @@ class Fuser:
 
     @staticmethod
     def _deliver(chain: Chain, placement: Placement, memory: dict[Slot, Slot]) -> None:
+        """Gives the chain's outputs their values, once it has run."""
         for _, step, output in chain.nodes:
             if (owner := memory.get(output)) is None:
                 output.succeed(None)  # Nothing will read it.
@@ -209,7 +218,7 @@ class Fuser:
             output.share(base, base.array)
 
     def _note_fused(self, chain: Chain, placement: Placement, nanoseconds: int) -> None:
-        """The run's time is split as the steps' own times were, on all cores together."""
+        """Records the ops that ran with the first, and splits the time as their steps took it."""
         total = sum(node.step.nanoseconds for node in chain.nodes) or 1
         ran = [(op, nanoseconds * step.nanoseconds // total) for op, step, _ in chain.nodes[1:]]
         if placement.store is not None:
@@ -221,7 +230,7 @@ class Fuser:
 
 
 def _shape_for_a_plan(host: HostKernel, arrays: list[Array]) -> Shape:
-    """The shape that a chain or a statement would cover if it began here, or else none."""
+    """Returns the shape that a chain or a statement would cover if it began here, or `()`."""
     first: Shape = arrays[0].shape
     if host.by_vector is not None:
         larger = max(arrays[:2], key=np.size)

@@ -8,7 +8,7 @@ from teletensor_server.state.memory.slots import Slot
 
 
 class NativeKernel(Kernel):
-    """It works on slots, where other kernels work on their values."""
+    """A kernel that works on slots, where other kernels work on their values."""
 
     def perform(
         self, device: str, inputs: Sequence[Slot], outputs: Sequence[Slot], token: CancelToken

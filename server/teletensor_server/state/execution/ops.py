@@ -14,7 +14,7 @@ from teletensor_server.state.memory.slots import Slot
 
 @dataclass(slots=True)
 class OpExtras:
-    """What an op that is not plain needs besides."""
+    """What an op that is not plain carries in place of its one output."""
 
     outputs: Sequence[Slot]
     after: Sequence[Slot]  # The ends of other executors' earlier ops on the same variables.
@@ -43,10 +43,11 @@ token_of: Callable[[Op], CancelToken] = itemgetter(6)
 
 
 def release(inputs: Sequence[Slot]) -> None:
-    """Call it once an op will no longer read them."""
+    """Gives up an op's hold on each of its inputs, once it will no longer read them."""
     for slot in inputs:
         slot.holds -= 1
 
 
 def outputs_of(target: Slot | OpExtras) -> Sequence[Slot]:
+    """Returns an op's output slots, given its target."""
     return target.outputs if isinstance(target, OpExtras) else (target,)

@@ -48,7 +48,10 @@ _MAP, _VIEW, _WRITE = Kind.MAP, Kind.VIEW, Kind.WRITE
 
 
 class Planner:
-    """`events` counts the ops that were fused, and the fused runs that failed."""
+    """Chooses how each of one executor's ops runs: compiled, on the host, or in TensorFlow.
+
+    `events` counts the ops that were fused, and the fused runs that failed.
+    """
 
     def __init__(
         self, meter: Meter, window: Window, events: Counter[str], compiler: Compiler | None = None
@@ -58,7 +61,11 @@ class Planner:
         self.fuser = Fuser(meter, window, events, self.companions, self._on_host)
 
     def run(self, op: Op, alone: bool = False) -> str:
-        """Gives values to the outputs of an op whose inputs have theirs, and says how it ran."""
+        """Runs an op whose inputs have their values, and says how it ran.
+
+        It may run ops from the window too, and lists those in `companions`. If `alone`, it takes no
+        other op and writes over no input.
+        """
         kernel, place, inputs, target, _, _, token = op
         if self._compiler is not None and not alone and self._run_compiled(self._compiler, op):
             return XLA
@@ -79,6 +86,7 @@ class Planner:
         return TENSORFLOW
 
     def _run_compiled(self, compiler: Compiler, op: Op) -> bool:
+        """Runs `op` as the start of an XLA program if there is one, and says whether it did."""
         reads: list[Op] = []
         try:
             others = compiler.run(op, reads)
@@ -94,6 +102,7 @@ class Planner:
         return others is not None
 
     def _on_host(self, op: Op, host: HostKernel, alone: bool) -> str:
+        """Runs `op` by its host kernel, and says how. The kernel raises if it declines."""
         _, _, inputs, target, _, _, _ = op
         arrays, bound, kind, meter = [], 1, host.kind, self._meter
         for slot in inputs:
@@ -122,6 +131,7 @@ class Planner:
         return host.library
 
     def _view(self, host: HostKernel, source: Slot, arrays: list[Array], output: Slot) -> str:
+        """Runs an op whose result is a view of `source`. A small result is copied."""
         try:
             result = host.run(*arrays)
         except NeedsContiguous:
@@ -135,6 +145,7 @@ class Planner:
         return VIEW
 
     def _write(self, op: Op, host: HostKernel, arrays: list[Array], alone: bool) -> str:
+        """Runs a write, in place if nothing else will read the old values, or else on a copy."""
         _, _, (base, *others), output, _, _, _ = op
         array, meter = arrays[0], self._meter
         key, value = host.run(*arrays)
@@ -171,6 +182,7 @@ class Planner:
         return COPY
 
     def _may_write(self, op: Op, region: Array, alone: bool) -> bool:
+        """Whether a write may go in place. It may wait a moment for the frees that allow that."""
         _, _, (base, *others), output, _, _, _ = op
         window = self._window
         if alone:
@@ -190,7 +202,7 @@ class Planner:
 
 
 def _reusable_input(host: HostKernel, inputs: list[Slot], output: Slot) -> Slot | None:
-    """An input whose memory can take the result of a map that is too small for a chain."""
+    """Finds an input whose memory can take the result of a map too small for a chain."""
     if not host.exact:
         return None
     for slot in inputs:

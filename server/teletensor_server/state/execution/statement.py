@@ -37,7 +37,7 @@ def _is_two(exponent: Slot) -> bool:
 
 
 class Statement:
-    """Ops whose results all have `shape`."""
+    """Gathers elementwise ops whose results all have `shape`, and runs them as one routine."""
 
     def __init__(self, shape: Shape) -> None:
         self.ops: list[Op] = []
@@ -78,6 +78,7 @@ class Statement:
         return True
 
     def _broadcasts(self, inputs: Sequence[Slot]) -> bool:
+        """Whether `inputs` broadcast to exactly the statement's shape."""
         shapes = [slot.as_array().shape if slot.ok else self._shape for slot in inputs]
         try:
             return joint_shape(shapes) == self._shape
@@ -101,7 +102,7 @@ class Statement:
         return True
 
     def run(self, meter: Meter, write: Op | None) -> bool:
-        """Gives every op its value, or none. `write` has passed `can_end_with`."""
+        """Gives every op its value, or none, and says which. `write` has passed `can_end_with`."""
         ops, shape, numbers = self.ops, self._shape, self._numbers
         uses = count_uses([*ops, write] if write else ops)
         outputs = [*map(target_of, ops)]

@@ -19,7 +19,7 @@ _postponed = _Postponed()
 
 
 def after_timing(action: Callable[[], None]) -> None:
-    """Does it now, or if this thread is running a timed op, once that op's times have been sent.
+    """Calls `action` now, or if this thread is in a timed op, once its times have been sent.
 
     So a client that has an op's result also has its times.
     """
@@ -30,6 +30,8 @@ def after_timing(action: Callable[[], None]) -> None:
 
 
 class Timer:
+    """Collects the times of one executor's ops, and sends them in batches."""
+
     def __init__(self, executor: int, send: Callable[[pb.Timings], None]) -> None:
         self._executor = executor
         self._send = send
@@ -37,9 +39,11 @@ class Timer:
         self._words: list[int] = []
 
     def begin_op(self) -> None:
+        """Starts to hold back the actions that this thread gives to `after_timing`."""
         _postponed.actions = []
 
     def end_op(self, *, is_last: bool) -> None:
+        """Calls the actions that were held back, after sending the times that they wait for."""
         actions, _postponed.actions = _postponed.actions or [], None
         if actions or is_last:
             self.flush()
@@ -47,11 +51,13 @@ class Timer:
             action()
 
     def add(self, id: int, origin: Origin, *figures: int) -> None:
+        """Records one op. `figures` are its start, length, wait, bytes and whether it failed."""
         self._words += (id, self._origins.setdefault(origin, len(self._origins)), *figures)
         if len(self._words) >= _MAX_WORDS:
             self.flush()
 
     def flush(self) -> None:
+        """Sends the times that have been collected."""
         if self._words:
             timings = pb.Timings(executor=self._executor, words=self._words)
             for op, device, site, how in self._origins:

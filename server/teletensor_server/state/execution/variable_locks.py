@@ -18,7 +18,10 @@ from teletensor_server.state.memory.quotas import Contents
 
 
 class VariableLocks:
-    """All of an op's variables are taken at once, so no two ops can wait for each other."""
+    """Locks shared variables for the ops that update them.
+
+    All of an op's variables are taken at once, so no two ops can wait for each other.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -29,6 +32,7 @@ class VariableLocks:
 
     @contextmanager
     def holding(self, uses: Sequence[tuple[Contents, int]], token: CancelToken) -> Iterator[None]:
+        """Waits for the variables, and holds them until the block ends. Raises if cancelled."""
         claim = _Claim(uses)
         self._acquire(claim, token)
         try:
@@ -76,6 +80,8 @@ class VariableLocks:
 
 
 class _Claim:
+    """The variables that one op needs to itself, and those that it can share with other updates."""
+
     def __init__(self, uses: Sequence[tuple[Contents, int]]) -> None:
         total: dict[Contents, Use] = {}
         for variable, use in uses:  # One variable may be several arguments.

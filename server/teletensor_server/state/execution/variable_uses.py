@@ -34,7 +34,7 @@ def _use_by(op: str) -> Use:
 
 
 def uses_of(signature: pb.Signature) -> list[Use]:
-    """For each input of an op, what it does to it if that is a variable."""
+    """Returns, for each input of an op, what the op does to it if it is a variable."""
     functions = [each for attr in signature.attrs for each in attr.funcs]
     if signature.op == CALL and functions:
         return _uses_in(functions[0])
@@ -42,6 +42,7 @@ def uses_of(signature: pb.Signature) -> list[Use]:
 
 
 def _uses_in(graph: pb.Graph) -> list[Use]:
+    """Returns what a function does to each of its arguments."""
     uses: list[Use] = []
     arguments: dict[int, int] = {}  # For each value that is a resource argument, which one.
     number = 0
@@ -63,6 +64,7 @@ def _uses_in(graph: pb.Graph) -> list[Use]:
 
 
 def _uses_at(node: pb.Node) -> Iterator[tuple[int, Use]]:
+    """Yields each input of a node, with what the node does to it."""
     functions = [each for attr in node.attrs for each in attr.funcs]
     for function in functions:
         # A branch's arguments are the last inputs, after its condition.

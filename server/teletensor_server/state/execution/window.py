@@ -27,7 +27,10 @@ _WORTH_A_WAIT = 1 << 20  # Bytes of new memory that a later batch might save.
 
 
 class BatchArrivals:
-    """What one context's link has brought. `await_batch` waits for a batch that is being read."""
+    """Tells planners when a context's batches come, and which ops someone is waiting for.
+
+    `await_batch` waits until a batch that is being read has been applied in full.
+    """
 
     def __init__(self, await_batch: Callable[[], None]) -> None:
         self.await_batch = await_batch
@@ -38,12 +41,13 @@ class BatchArrivals:
         self.waiting = Bells()
 
     def note_batch(self) -> None:
+        """Notes that a batch has been applied, and wakes the planners that wait for one."""
         self.batches += 1
         self.last_at = time.monotonic()
         self.waiting.ring_all()
 
     def note_awaited(self) -> None:
-        """Someone waits, so no op that is queued now may be held back."""
+        """Notes that someone waits for a result, so no op that is queued now may be held back."""
         self.awaited_op = self.last_op
         self.waiting.ring_all()
 
@@ -54,7 +58,11 @@ def _has_run(target: Slot | OpExtras) -> bool:
 
 
 class Window:
-    """For the thread that runs an executor's ops. A cancel empties `queue`, under `queue_lock`."""
+    """Lets a planner look at, take and wait for the ops behind the one that it is running.
+
+    Only the thread that runs the executor's ops uses it. A cancel, on another thread, empties
+    `queue` under `queue_lock`.
+    """
 
     def __init__(
         self, queue: deque[Op | Marker], queue_lock: threading.Lock, arrivals: BatchArrivals
@@ -67,11 +75,11 @@ class Window:
         self._first_wait: float | None = None
 
     def open(self) -> None:
-        """Call it before each plan that may `wait`."""
+        """Begins a plan. It must come before any `wait` for that plan."""
         self._batches_seen, self._first_wait = self._arrivals.batches, None
 
     def peek(self, position: int = 0) -> Op | None:
-        """None at the end, and at a marker, which no op may pass."""
+        """Returns a queued op, or None at the end and at a marker, which no op may pass."""
         try:
             step = self._queue[position]
         except IndexError:
@@ -83,7 +91,7 @@ class Window:
         return bool(self._queue) and self.peek() is None
 
     def write_behind(self, output: Slot, is_contiguous: bool, position: int = 0) -> Any:
-        """The write that `output` is a part of, if the ops from `position` only give it its shape.
+        """Finds the write that `output` is part of, if the ops from `position` only reshape it.
 
         A write through a transpose or a reshape ends with ops that undo that, and cannot fail.
         """
@@ -100,6 +108,7 @@ class Window:
         return None
 
     def is_awaited(self, op: Op) -> bool:
+        """Whether someone is waiting for this op, or for a later one."""
         return id_of(op) <= self._arrivals.awaited_op
 
     def take(self, op: Op) -> bool:
@@ -112,6 +121,7 @@ class Window:
         return True
 
     def give_back_last(self) -> None:
+        """Puts the op that was taken last back at the front of the queue."""
         with self._queue_lock:
             self._queue.appendleft(self.taken.pop())
 
@@ -124,12 +134,16 @@ class Window:
                 self._queue.extendleft(reversed(left))
 
     def wait_to_save(self, op: Op, size: int, room: float) -> bool:
-        """Waits if the `size` bytes that a plan would take are many, or do not fit."""
+        """Does `wait` if the `size` bytes that a plan would take are many, or do not fit."""
         fits = size <= room
         return (size >= _WORTH_A_WAIT or not fits) and self.wait(op, fits=fits)
 
     def wait(self, op: Op, *, fits: bool) -> bool:
-        """For a plan that ends at `op` and takes new memory. Returns whether to plan again."""
+        """Waits a moment for another batch, and says whether to plan again.
+
+        It is for a plan that ends at `op` and takes new memory, which more ops or frees might save.
+        It waits longer unless that memory `fits`.
+        """
         _, _, _, _, op_id, _, token = op
         arrivals, is_first = self._arrivals, self._first_wait is None
         if self._first_wait is None:

@@ -19,6 +19,8 @@ _concluding = threading.RLock()
 
 
 class Write(NamedTuple):
+    """A write that has yet to be concluded, with what is needed to undo it."""
+
     old: Slot
     operand: Slot | None  # The right-hand side.
     handle: int
@@ -27,7 +29,7 @@ class Write(NamedTuple):
 
 
 class Writes:
-    """One executor's writes. `report` takes the handle and the error of each that is undone."""
+    """Tracks one executor's writes. `report` takes the handle and error of each that is undone."""
 
     def __init__(self, report: Callable[[int, pb.Error], None]) -> None:
         self.unfinished: set[Slot] = set()
@@ -36,6 +38,7 @@ class Writes:
         self._report = report
 
     def begin(self, new: Slot, old: Slot, operand: Slot | None, handle: int, began: int) -> None:
+        """Notes that `new` is the result of a write to `old`, and holds `old` until it is done."""
         if new.ok or new.write is not None:
             return
         old.holds += 1  # Until the write has succeeded.
@@ -44,6 +47,7 @@ class Writes:
         new.when_done(conclude)
 
     def finish(self, new: Slot, write: Write) -> None:
+        """Lets go of the old value if the write succeeded, or else sets the fallback."""
         if new.error is not None:
             new.fallback, problem = _outcome(new.error, new.fallback, write)
             if problem is not None:
@@ -55,7 +59,7 @@ class Writes:
 
 
 def conclude(slot: Slot) -> None:
-    """Settles what a finished write falls back to. Whoever needs to know first does it."""
+    """Settles what a finished write falls back to. Whoever first needs to know does it."""
     with _concluding:
         write: Write | None = slot.write
         if write is not None:
@@ -66,7 +70,7 @@ def conclude(slot: Slot) -> None:
 def _outcome(
     error: pb.Error, retried: Slot | None, write: Write
 ) -> tuple[Slot | None, pb.Error | None]:
-    """A failed write's fallback, and the error to report if that means skipping it."""
+    """Returns a failed write's fallback, and the error to report if that means skipping it."""
     old, operand = write.old, write.operand
     before = old if old.error is None else fallback_of(old) if old.restorable else None
     if before is None or not error.origin:  # The tensor had failed already, or this was cancelled.
@@ -88,7 +92,7 @@ def _outcome(
 
 
 def _skipped(cause: pb.Error, write: Write) -> pb.Error:
-    """The error of a write that cannot be tried again, as when part of it ran on another worker."""
+    """Makes the error of a write that cannot be retried, as when part ran on another worker."""
     message = "a later write to the same tensor was skipped too, as it needed this one's result"
     error = encode_error(AbortedError(message))
     error.origin = write.handle
@@ -97,17 +101,18 @@ def _skipped(cause: pb.Error, write: Write) -> pb.Error:
 
 
 def _is_to_blame(operand: Slot | None, error: pb.Error, write: Write) -> bool:
-    """A right-hand side that has failed fails the tensor, unless the write was bad in itself."""
+    """Whether the write failed by its right-hand side, which then fails the tensor too."""
     return operand is not None and operand.error is not None and error.origin < write.began
 
 
 def fallback_of(slot: Slot) -> Slot | None:
+    """Returns what a failed slot would have held without the write that failed, if known."""
     conclude(slot)
     return slot.fallback
 
 
 def fallback_inputs(inputs: Sequence[Slot], error: pb.Error) -> list[Slot] | None:
-    """An op's inputs as they would be without the write that caused `error`, if one did."""
+    """Returns an op's inputs as they would be without the write that caused `error`, if any."""
     found = [
         slot if slot.error is None or slot.error.origin != error.origin else fallback_of(slot)
         for slot in inputs
@@ -124,7 +129,7 @@ def restore(slots: dict[int, Slot], origin: int) -> None:
 
 
 def _restored(slot: Slot, origin: int) -> Slot:
-    """The ops that are queued keep `slot`, so those to come need another."""
+    """Makes the slot that replaces `slot` for ops to come. Those that are queued keep the old."""
     result = Slot()
     result.restorable = True
 
@@ -147,7 +152,7 @@ def _restored(slot: Slot, origin: int) -> Slot:
 
 
 def all_concluded(slots: Sequence[Slot]) -> Slot:
-    """A slot that is done once these are, and any failed write among them has been reported."""
+    """Returns a slot that is done once these are, and any failed write has been reported."""
     result, remaining = Slot(), list(range(len(slots)))
 
     def count(done: Slot) -> None:

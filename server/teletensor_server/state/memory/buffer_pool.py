@@ -1,4 +1,4 @@
-"""Memory for incoming tensors, kept for the next of the same size.
+"""Keeps large blocks of memory, to reuse for the next tensor of the same size.
 
 The first touch of fresh memory is a fifth of a transfer's cost.
 """
@@ -25,18 +25,24 @@ class _Block:
 
     @property
     def free(self) -> bool:
-        """Every view of it, TensorFlow's too, refers to the array that owns the memory."""
+        """Whether nothing uses it. Every view, TensorFlow's too, refers to `memory`."""
         return sys.getrefcount(self.memory) == 2
 
 
 class BufferPool:
+    """Hands out blocks for incoming tensors and large results. A worker has one for all."""
+
     def __init__(self) -> None:
         self._blocks: list[_Block] = []
         self._sizes: deque[int] = deque(maxlen=8)  # Only a size that comes again is worth keeping.
         self._lock = threading.Lock()
 
     def take(self, size: int, limit: int) -> codec.Bytes:
-        """Aligned bytes, with whatever they last held. A `limit` of 0 is none."""
+        """Returns `size` aligned bytes, with whatever they last held.
+
+        `limit` is the caller's tightest memory limit, or 0 for none. The pool keeps only a share of
+        it.
+        """
         padded, budget = size + codec.ALIGNMENT, min(limit // _SHARE or _MAX_BYTES, _MAX_BYTES)
         with self._lock:
             block = next((b for b in self._blocks if b.memory.size == padded and b.free), None)

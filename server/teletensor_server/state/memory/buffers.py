@@ -1,4 +1,4 @@
-"""Who may still read a block of memory, so that the planner can tell when to write over it."""
+"""Tracks who may still read a block of memory, so that the planner can tell when to reuse it."""
 
 import weakref
 from collections.abc import Mapping
@@ -15,6 +15,8 @@ _OVERLAP_WORK = 1000  # An exact answer can take exponential time.
 
 
 class Sharer(Protocol):
+    """What a buffer needs to know of a slot."""
+
     array: Array
     holds: int
 
@@ -31,11 +33,12 @@ class Buffer:
         self._loans: dict[int, weakref.ref[Array]] = {}
 
     def join(self, sharer: Sharer) -> None:
+        """Notes that `sharer` has an array in this memory, for as long as the sharer lives."""
         self._sharers.add(weakref.ref(sharer, self._sharers.discard))
         self._joined += 1
 
     def lend(self, array: Array) -> Array:
-        """A view for TensorFlow or a transfer. The buffer stays as it is while that view lives."""
+        """Returns a view for TensorFlow or a transfer. Nothing is overwritten while it lives."""
         loan, loans = array.view(), self._loans
         reference = weakref.ref(loan, lambda ended: loans.pop(id(ended)))
         loans[id(reference)] = reference
@@ -43,6 +46,7 @@ class Buffer:
 
     @property
     def has_one_sharer(self) -> bool:
+        """Whether one slot has this memory, and none of it is on loan."""
         return len(self._sharers) == 1 and not self._loans
 
     def is_needed(self, region: Array, uses: Mapping[Any, int]) -> bool:
@@ -60,6 +64,7 @@ class Buffer:
 
 
 def overlap(first: Array, second: Array) -> bool:
+    """Says whether two arrays share an element. If that is hard to tell, it says that they do."""
     try:
         return bool(np.shares_memory(first, second, _OVERLAP_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
@@ -67,6 +72,7 @@ def overlap(first: Array, second: Array) -> bool:
 
 
 def is_same_view(first: Array, second: Array) -> bool:
+    """Says whether two arrays are the same elements in the same arrangement."""
     is_alike = (first.shape, first.strides) == (second.shape, second.strides)
     return bool(
         is_alike and first.dtype == second.dtype and first.ctypes.data == second.ctypes.data

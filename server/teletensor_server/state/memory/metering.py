@@ -29,7 +29,14 @@ _POOLED_BYTES = 4 << 20  # The C library reuses smaller blocks by itself.
 
 
 class Meter:
-    """`await_frees` waits until the frees that came with the running op have taken effect."""
+    """Charges one context for the results of its ops, and refuses those that do not fit.
+
+    A host kernel's result comes through `keep` or `allocate`. TensorFlow's kernels run inside
+    `run`, which reserves memory first, and afterwards works out which results are new memory and
+    what each resource now holds.
+
+    `await_frees` waits until the frees that came with the running op have taken effect.
+    """
 
     def __init__(
         self,
@@ -45,6 +52,7 @@ class Meter:
         self._lock = threading.Lock()  # Executors share queues and tables.
 
     def admit(self, size: int) -> Charge | None:
+        """Charges for `size` new bytes. If they do not fit, it awaits frees and tries once more."""
         try:
             return self.account.admit(size)
         except MemoryError:
@@ -57,7 +65,7 @@ class Meter:
         slot.succeed(value)
 
     def fill_own(self, slot: Slot, value: EagerTensor, charge: Charge | None) -> None:
-        """The same for a tensor in memory that nothing else has, which may then be written over."""
+        """Gives `slot` a tensor in memory that nothing else has, which may later be overwritten."""
         if (
             charge is not None
             and charge.size > TRACKED_BYTES
@@ -75,13 +83,13 @@ class Meter:
         _own(slot, array, charge)
 
     def keep_all(self, slots: Sequence[Slot], arrays: Sequence[Array]) -> None:
-        """Either all of them get their values, or none does."""
+        """Gives several slots their results. Either all get their values, or none does."""
         charges = [self.admit(each.nbytes) for each in arrays]
         for slot, array, charge in zip(slots, arrays, charges, strict=True):
             _own(slot, array, charge)
 
     def allocate(self, shape: Shape, dtype: np.dtype[Any], order: Shape) -> Slot:
-        """A slot for others to `share`, whose array has any values and its axes in `order`."""
+        """Makes a slot for others to `share`, with an uninitialized array laid out in `order`."""
         size, in_memory = math.prod(shape) * dtype.itemsize, tuple(shape[axis] for axis in order)
         charge = self.admit(size)
         if size >= _POOLED_BYTES:
@@ -93,7 +101,7 @@ class Meter:
         return slot
 
     def contiguous(self, slot: Slot) -> Slot:
-        """A copy of its array in row-major order, and aligned as TensorFlow needs."""
+        """Copies a slot's array to a new slot, in row-major order and aligned for TensorFlow."""
         array = slot.as_array()
         if array.flags.c_contiguous or not is_dense(array) or array.nbytes <= TRACKED_BYTES:
             made = self.allocate(array.shape, array.dtype, tuple(range(array.ndim)))
@@ -108,7 +116,7 @@ class Meter:
         return made
 
     def for_tensorflow(self, slots: Sequence[Slot]) -> list[Slot]:
-        """The same values, in slots whose `value` takes no more memory."""
+        """Returns the same values, in slots whose `value` takes no uncounted memory."""
         return [
             self.contiguous(slot) if slot.tensor is None and _needs_copy(slot.array) else slot
             for slot in slots
@@ -150,7 +158,10 @@ class Meter:
         outputs: Sequence[Slot],
         canceller: Any,
     ) -> list[EagerTensor]:
-        """Sets the outputs' counts and charges, and returns their values."""
+        """Runs TensorFlow's kernel, and sets the outputs' counts and charges.
+
+        It returns their values, for the caller to give to the slots.
+        """
         values = [*map(_value_of, inputs)]
         role = _role(kernel.op) if kernel.takes_resource else None
         contents = inputs[0].contents if role else None
@@ -207,7 +218,7 @@ class Meter:
     def charge_for(
         self, kernel: Kernel, inputs: Sequence[Slot], value: EagerTensor, size: int
     ) -> Charge | None:
-        """For an op's result of `size` bytes. One in an input's buffer shares that charge."""
+        """Returns the charge for an op's result. One in an input's buffer shares that charge."""
         if kernel.is_view and kernel.source is not None:
             source = inputs[kernel.source]
             if source.charge is not None and (
@@ -223,7 +234,7 @@ class Meter:
     def charge_for_result(
         self, backing: views.Backing, arguments: Sequence[Slot], value: EagerTensor, size: int
     ) -> Charge | None:
-        """The same for a function's result."""
+        """Returns the charge for a function's result, which may be in an argument's buffer."""
         if not backing.loose:
             for position in backing.arguments:
                 slot = arguments[position]
@@ -238,7 +249,7 @@ class Meter:
         return self.admit(size) if size > SMALL_BYTES else None
 
     def _compact(self, slot: Slot, unless_within: int = 1) -> Slot:
-        """For what is to be stored. A slice is copied, so that its source can go.
+        """Copies a slice that is about to be stored, so that its source can be freed.
 
         It is left as it is if its source is at most `unless_within` times as large.
         """
@@ -251,6 +262,7 @@ class Meter:
         return compact
 
     def _reserve(self, kernel: Kernel, values: list[EagerTensor]) -> Charge | None:
+        """Sets aside the memory that a kernel is expected to take, unless that is little."""
         size, account = kernel.guess_bytes(values), self.account
         if size < account.quick:
             return None
@@ -259,7 +271,7 @@ class Meter:
         return self.admit(size)
 
     def _unshare(self, variable: Contents) -> None:
-        """TensorFlow copies a variable's memory before an update, if a tensor still shares it."""
+        """Charges for the copy that TensorFlow makes to update a variable that a tensor shares."""
         if variable.charge is None:
             if variable.declared > SMALL_BYTES:
                 variable.hold(self.admit(variable.declared))
@@ -275,6 +287,7 @@ class Meter:
         inputs: Sequence[Slot],
         change: int,
     ) -> None:
+        """Updates a resource's charge after an op, which added `change` bytes to it."""
         if role == "assign":
             contents.hold(inputs[1].charge)
         elif role == "destroy":
@@ -357,11 +370,12 @@ _ROLES = {
 
 @cache
 def _role(op: str) -> str | None:
+    """Looks up what `op` does to its resource in `_ROLES`."""
     return next((role for role, ops in _ROLES.items() if re.fullmatch(ops, op)), None)
 
 
 def size_of(engine: Engine, slot: Slot) -> int:
-    """The bytes of its elements, or 0 if it has none."""
+    """Returns the bytes of a slot's elements, or 0 if it has no value."""
     if slot.array is not None:
         return int(slot.array.nbytes)
     return 0 if slot.tensor is None else engine.size_of(slot.tensor)

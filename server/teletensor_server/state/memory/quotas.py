@@ -19,6 +19,8 @@ _QUICK_SHARE = 64
 
 
 class Pool:
+    """A count of bytes, and its limit. `holder` and `flag` name it in a refusal."""
+
     __slots__ = ("__weakref__", "flag", "holder", "limit", "used")
 
     def __init__(self, holder: str, flag: str, limit: int) -> None:
@@ -29,7 +31,10 @@ class Pool:
 
 
 class Charge:
-    """Counts for as long as anything refers to it. Values that share memory share one."""
+    """Bytes that count against an account for as long as anything refers to this object.
+
+    Values that share memory share one charge.
+    """
 
     __slots__ = ("account", "size")
 
@@ -44,7 +49,11 @@ class Charge:
 
 
 class Account:
-    """One context's charges. `make_room` may end other contexts, to free bytes in a pool."""
+    """Makes one context's charges, each of which counts in three pools.
+
+    Those are the context's own, its user's and the whole worker's. `make_room` may end other
+    contexts, to free bytes in a pool.
+    """
 
     def __init__(
         self, own: Pool, user: Pool, total: Pool, make_room: Callable[[Pool, float], None]
@@ -60,9 +69,11 @@ class Account:
 
     @property
     def room(self) -> float:
+        """The bytes that are left in the fullest of its pools."""
         return min(pool.limit - pool.used for pool in (self.own, self.user, self.total))
 
     def take(self, size: int, *, force: bool = False) -> Charge:
+        """Charges `size` bytes. If they do not fit it raises, unless `force` is set."""
         charge = Charge()
         charge.account, charge.size = self, 0
         own, user, total = self.own, self.user, self.total
@@ -91,7 +102,7 @@ class Account:
             self.total.used += size
 
     def admit(self, size: int) -> Charge | None:
-        """The charge for a new value. A small one has none, but may be refused too."""
+        """Returns the charge for a new value. A small one has none, but may be refused too."""
         if not self.quick:
             if self._handles > MAX_HANDLES:
                 raise ResourceExhaustedError(
@@ -101,6 +112,7 @@ class Account:
         return self.take(size) if size > SMALL_BYTES else None
 
     def count_handles(self, handles: int) -> None:
+        """Charges for the context's handles, beyond a free allowance."""
         if handles > _FREE_HANDLES or self._handles_charge is not None:
             size = max(handles - _FREE_HANDLES, 0) * SMALL_BYTES
             self._handles = handles
@@ -110,6 +122,7 @@ class Account:
             self.quick = 0 if crowded else self._usual_quick
 
     def _find_room(self, size: int) -> None:
+        """Raises unless `size` bytes fit in each pool, if need be once others have given way."""
         for pool in (self.own, self.user, self.total):
             if pool is not self.own and pool.used + size > pool.limit:
                 self._make_room(pool, pool.used + size - pool.limit)
@@ -129,7 +142,7 @@ class Account:
 
 
 class Contents:
-    """What a resource holds. Each handle to the resource refers to this."""
+    """The charge for what a resource holds. The slot of each handle to it refers to this."""
 
     __slots__ = ("charge", "declared", "shared_account")
 
@@ -139,6 +152,7 @@ class Contents:
         self.shared_account: Account | None = None  # It pays, once the variable is shared.
 
     def hold(self, charge: Charge | None) -> None:
+        """Replaces the resource's charge. That of a shared variable moves to the shared account."""
         self.charge = charge
         if self.shared_account is not None:
             self.shared_account.adopt(charge)

@@ -1,4 +1,4 @@
-"""The worker's side of a handle."""
+"""Slots, which hold the values that a client's handles stand for."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -23,16 +23,17 @@ class Source(Protocol):
     """Fills a slot when it is first needed."""
 
     def fill(self, slot: "Slot", token: CancelToken) -> None:
-        """Returns when the slot is done, or `token` is cancelled."""
+        """Fetches the value, and returns when the slot is done or `token` is cancelled."""
 
-    def redirect(self, ticket: pb.Ticket) -> None: ...
+    def redirect(self, ticket: pb.Ticket) -> None:
+        """Offers another ticket, after the first was reported to be out of reach."""
 
 
 class Slot:
-    """Pending at first, then a value or an error for good.
+    """Holds one value. It is pending at first, and then has the value or an error for good.
 
-    An instruction holds its inputs' slots, so a free that follows it cannot take them away.
-    One is made for every op, so there is no `__init__`.
+    An instruction holds its inputs' slots, so a free that follows it cannot take them away. One is
+    made for every op, so there is no `__init__`.
 
     The value is TensorFlow's `tensor`, or NumPy's `array`, or both in the same memory. Each is made
     from the other when it is needed.
@@ -67,7 +68,7 @@ class Slot:
 
     @property
     def value(self) -> EagerTensor:
-        """As a tensor. That is a copy if the array is not contiguous and aligned."""
+        """The value as a tensor. That is a copy if the array is not contiguous and aligned."""
         if self.tensor is not None:
             return self.tensor
         array = self.lend()
@@ -82,7 +83,7 @@ class Slot:
         self.tensor, self.ok = tensor, True
 
     def as_array(self) -> Array:
-        """For a host kernel, which must keep nothing of it. The dtype must be one of numbers."""
+        """Returns the value, which must be of numbers, for a host kernel that keeps none of it."""
         if self.array is not None:
             return self.array
         array = private.view(self.tensor)
@@ -91,17 +92,19 @@ class Slot:
         return array
 
     def lend(self) -> Array:
-        """Its `array`, for a reader that may take a while."""
+        """Returns its `array` for a slow reader. Nothing is overwritten while the result lives."""
         if self.array is None:
             raise LookupError("the tensor has no value")
         return np.asarray(self.array) if self.buffer is None else self.buffer.lend(self.array)
 
     def describe(self) -> tuple[DType, tuple[int, ...]]:
+        """Returns the value's dtype and shape."""
         if self.array is None:
             return describe(self.tensor)
         return dtypes.as_dtype(self.array.dtype), self.array.shape
 
     def succeed(self, value: EagerTensor) -> None:
+        """Gives the slot its value, and tells its watchers. None is for one that nobody reads."""
         self.tensor, self.ok = value, True
         self.notify()
 
@@ -124,6 +127,7 @@ class Slot:
             self.share(source, source.array)
 
     def fail(self, error: pb.Error) -> None:
+        """Gives the slot an error, and tells its watchers."""
         self.charge = None
         self.error = error
         self.notify()
@@ -141,6 +145,7 @@ class Slot:
             self.notify()
 
     def notify(self) -> None:
+        """Calls each watcher once, even if several threads do this at the same time."""
         while self.watchers:
             try:
                 watcher = self.watchers.pop(0)
@@ -149,7 +154,7 @@ class Slot:
             watcher(self)
 
     def wait(self, token: CancelToken) -> None:
-        """Returns when the slot is done, or `token` is cancelled."""
+        """Waits until the slot is done or `token` is cancelled. An import is pulled meanwhile."""
         source = self.source
         if source is not None and not self.done:
             source.fill(self, token)
