@@ -41,7 +41,7 @@ class Sweep:
         self.ops: dict[str, list[str]] = {"accepted": [], "cannot run": [], "no example": []}
 
     def sweep(self, name: str, ways: Sequence[str]) -> None:
-        op = self._context.catalog[name]
+        op = self._context._backend.catalog[name]
         reasons = []
 
         def accepts(arguments: Arguments) -> bool:
@@ -86,13 +86,15 @@ class Sweep:
                     calls.run(op, arguments, way)
                 except tt.errors.Error as error:
                     errors.append(error)
-            while not self._context.has_lost:  # A wait may raise only the first of the errors.
+            while (
+                not self._context._backend.has_lost
+            ):  # A wait may raise only the first of the errors.
                 try:
                     self._context.sync()
                     break
                 except tt.errors.Error as error:
                     errors.append(error)
-        if watch.breach or self._context.has_lost:
+        if watch.breach or self._context._backend.has_lost:
             self._reason = self._worker.replace_engine()
             self._reconnect()
             return watch.breach or "abort"

@@ -64,7 +64,6 @@ from teletensor._launch.local import local as local
 from teletensor._remote.cluster.context import Context as Context
 from teletensor._remote.profiling.profile import Profile as Profile, profile as profile
 from teletensor._remote.tensors.executor import Executor as Executor
-from teletensor._sharing import names as _names
 from teletensor._sharing.queues import Queue as Queue
 from teletensor._tracing.control import cond as cond, while_loop as while_loop
 from teletensor._tracing.function import function as function
@@ -100,4 +99,3 @@ newaxis = None
 
 _operators.install()
 _methods.install()
-_names.install()

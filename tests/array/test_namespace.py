@@ -70,7 +70,7 @@ def test_every_step_runs_beside_its_inputs(cluster):
         for case in ALL_CASES:
             if not re.search(r"xp\.(arange|zeros|empty|eye|linspace|fft.r?fftfreq)\(", case):
                 evaluate(case, tt, lambda array: tt.asarray(array, device="/task:1"))
-                assert ctx._workers[0].link.ops == 0, case
+                assert ctx._backend.members.workers[0].link.traffic.ops == 0, case
 
 
 @pytest.mark.parametrize(

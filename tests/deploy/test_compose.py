@@ -112,7 +112,7 @@ def test_a_killed_container_is_named_and_works_again(cluster):
         # `docker kill` counts as the operator's wish. An exit of its own is for the restart policy.
         compose("exec", "-d", "worker1", "sh", "-c", "kill -QUIT 1")
         eventually(lambda: inspect("worker1")["RestartCount"] == 1 and back(address), seconds=120)
-        eventually(lambda: ctx._workers[1].link.lost)
+        eventually(lambda: ctx._backend.members.workers[1].link.is_lost)
         assert float(tt.sum(kept.to_device("/task:1"))) == 6
 
 

@@ -28,7 +28,7 @@ def ray():
 
 def test_ray_places_and_restarts_workers():
     with tt.cluster.ray(workers=2, num_cpus=1, memory=1 << 30) as ctx:
-        token = ctx._workers[0].credentials.token
+        token = ctx._backend.members.workers[0].credentials.token
         assert live(ctx.addresses, "max_memory", token) == [1 << 30] * 2
         with pytest.raises(tt.errors.UnauthenticatedError):
             tt.connect(ctx.addresses[0])

@@ -109,7 +109,9 @@ def test_a_failed_or_lost_member_fails_the_others(cluster, name):
                 part.numpy()
         x = parallel.replicate([1.0, 2.0, 3.0])
         values(x)
-        ctx._workers[0]._stub.close_context(ctx._workers[0].link.key)
+        ctx._backend.members.workers[0].transport.stub.close_context(
+            ctx._backend.members.workers[0].link.key
+        )
         for part in parallel.unpack(REFERENCES[name][0](x)):
             with pytest.raises(tt.errors.WorkerLostError):
                 part.numpy()

@@ -72,7 +72,7 @@ def test_metrics_count_what_happened_under_fixed_labels(daemon):
 
 def test_a_clients_text_stays_text_and_is_shown_to_its_own_name(daemon):
     with tt.connect(daemon.address, token="a") as ctx:
-        stub = ctx._workers[0]._stub
+        stub = ctx._backend.members.workers[0].transport.stub
         request = pb.OpenRequest(min_version=1, max_version=1, key=bytes(16), client=HOSTILE)
         stub.open(request)
         code = compile("tt.raw_ops.CheckNumerics(tensor=np.nan, message=HOSTILE)", HOSTILE, "exec")

@@ -23,7 +23,7 @@ def test_workers_outlive_the_thread_that_started_them_and_stop_at_close(tmp_path
     with ctx:
         with pytest.raises(tt.errors.UnauthenticatedError):
             tt.connect(ctx.addresses[0])
-        token = ctx._workers[0].credentials.token
+        token = ctx._backend.members.workers[0].credentials.token
         pids = live(ctx.addresses, "pid", token)
         assert token not in " ".join(psutil.Process(pids[0]).cmdline())
         assert len(ctx.devices) == 4

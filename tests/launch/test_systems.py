@@ -24,7 +24,7 @@ with tt.connect(sys.argv[1]) as ctx:
     x = (tt.asarray(data) + 1).to_device(ctx.devices[-1])
     tt.save(sys.argv[2], {"x": x})
     assert (tt.load(sys.argv[2])["x"].numpy() == data + 1).all()
-    print(*(worker.link.nearby for worker in ctx._workers))
+    print(*(worker.is_nearby() for worker in ctx._backend.members.workers))
 """
 
 
@@ -109,7 +109,10 @@ def test_a_worker_needs_nothing_that_is_linuxs(cluster, tmp_path, system):
     env = simulating(system) | {"TF_ENABLE_ONEDNN_OPTS": "0"}  # It would print a notice.
     with Daemon("--data-root", tmp_path, env=env) as daemon:
         with tt.connect([daemon.address, cluster[0]]) as ctx:
-            assert [worker.link.nearby for worker in ctx._workers] == [False, bool(machine())]
+            assert [worker.is_nearby() for worker in ctx._backend.members.workers] == [
+                False,
+                bool(machine()),
+            ]
             there_and_back = (tt.asarray(data).to_device("/task:1") + 1).to_device("/task:0")
             tt.save("x.npy", there_and_back, remote=True)
             np.testing.assert_array_equal(tt.load("x.npy", remote=True).numpy(), data + 1)

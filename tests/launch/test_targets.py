@@ -157,6 +157,6 @@ def test_a_unix_socket_and_ipv6(short_folder):
         with tt.connect(f"{unix.address},{ip.address}") as ctx:
             assert float(tt.ones(()).to_device("/task:1").to_device("/task:0") + 1) == 2
             os.kill(status(unix.address)["pid"], signal.SIGKILL)
-            eventually(lambda: ctx._workers[0].link.lost, seconds=60)
+            eventually(lambda: ctx._backend.members.workers[0].link.is_lost, seconds=60)
             assert float(tt.ones(()) + 1) == 2
     assert not path.exists()

@@ -78,9 +78,9 @@ def test_every_call_but_health_is_checked(daemons):
 def test_a_key_is_no_use_with_another_name(daemons):
     with tt.connect(daemons[0].address, token="s3cret-a") as ctx:
         x = tt.ones(3)
-        link = ctx._workers[0].link
+        link = ctx._backend.members.workers[0].link
         with tt.connect(daemons[0].address, token="plain-sécret") as other:
-            stub = other._workers[0]._stub
+            stub = other._backend.members.workers[0].transport.stub
             stub.close_context(link.key)
             (chunk,) = stub.download(pb.DownloadRequest(context=link.key, handles=[x._handle.ref]))
             assert "another user" in pb.Chunk.FromString(chunk).header.value.error.message

@@ -133,12 +133,12 @@ def test_a_graph_is_checked_before_tensorflow_computes_its_shapes(ctx, tf, outsi
         text = tf.io.read_file(str(outside.with_suffix(".n")))
         tf.fill([tf.strings.to_number(text, tf.int32)], 1.0, name="leak")
     graph_def = graph.as_graph_def().SerializeToString()
-    answer = ctx.analyze(pb.GraphTask(from_graph_def=graph_def))
+    answer = ctx._backend.analyze(pb.GraphTask(from_graph_def=graph_def))
     assert list(answer.graph.nodes[-1].outputs[0].shape.dims) == [-1]
     with graph.as_default():
         tf.print("a")
     with pytest.raises(PermissionDeniedError, match="PrintV2"):
-        ctx.analyze(pb.GraphTask(from_graph_def=graph.as_graph_def().SerializeToString()))
+        ctx._backend.analyze(pb.GraphTask(from_graph_def=graph.as_graph_def().SerializeToString()))
 
 
 def test_no_listed_op_has_a_path_or_an_address_that_goes_unchecked(tf):
@@ -265,4 +265,4 @@ def test_limits_are_named(ctx):
     with pytest.raises(tt.errors.ResourceExhaustedError, match="4096 executors"):
         for _ in range(5000):
             executors.append(tt.Executor())
-            executors[-1]._lane(ctx._workers[0])
+            executors[-1]._lane(ctx._backend.members.workers[0])

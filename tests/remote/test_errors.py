@@ -109,7 +109,7 @@ def test_a_closed_context(ctx, use):
 
 
 def test_closing_waits_for_ops_with_no_output(ctx, data_root, monkeypatch):
-    monkeypatch.setattr("teletensor._remote.cluster.context._LAST_OPS_SECONDS", 0)
+    monkeypatch.setattr("teletensor._remote.cluster.draining._LAST_OPS_SECONDS", 0)
     with tt.Executor():
         busy = tt.eye(700)
         for _ in range(20):

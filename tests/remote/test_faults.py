@@ -83,7 +83,7 @@ def test_a_transfer_goes_on_from_where_it_was_cut(cluster, route):
         warnings.catch_warnings(action="error"),
     ):
         if route == "relay":
-            ctx._copies._relayed[tuple(ctx._workers)] = math.inf
+            ctx._backend.copies._relayed[tuple(ctx._backend.members.workers)] = math.inf
         proxy.cut_every = lambda: rng.randrange(2 << 20, 4 << 20)
         x = tt.asarray(array)
         cuts, received = proxy.cuts, ctx.stats().bytes_received
@@ -116,7 +116,7 @@ def test_a_copy_from_an_unreachable_worker_stays_queued(cluster, peers_reach_it)
         tt.connect([proxy.address, cluster[1]], reconnect_timeout=1) as ctx,
     ):
         if peers_reach_it:
-            ctx._workers[0].link.opened.advertised_address = cluster[0]
+            ctx._backend.members.workers[0].link.opened.advertised_address = cluster[0]
         x, near = tt.ones(1000), tt.ones((), device="/task:1")
         variable(0)
         proxy.refusing = True

@@ -70,7 +70,7 @@ def test_work_queued_while_the_engine_is_away_runs_on_the_next(fragile, cluster)
         old = tt.ones(3)
         ctx.sync()
         os.kill(status(fragile.address)["pid"], signal.SIGKILL)
-        eventually(lambda: ctx._workers[0].link.down)
+        eventually(lambda: ctx._backend.members.workers[0].link.is_down)
         total, doomed = tt.asarray(0), old + 1
         copy = (tt.ones(1 << 18) + 1).to_device("/task:1")
         large = tt.asarray(np.arange(1 << 18))
@@ -117,8 +117,8 @@ def test_an_evicted_context_fails_what_it_was_waiting_for_and_can_start_again(fr
 
 
 def evict(ctx):
-    ctx._workers[0]._stub.evict(pb.EvictRequest(connected=True))
-    eventually(lambda: ctx._workers[0].link.lost)
+    ctx._backend.members.workers[0].transport.stub.evict(pb.EvictRequest(connected=True))
+    eventually(lambda: ctx._backend.members.workers[0].link.is_lost)
 
 
 def test_a_loss_reaches_a_copy_that_was_waiting_for_its_value(fragile, cluster):

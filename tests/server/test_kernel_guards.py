@@ -94,7 +94,7 @@ def error_of(ctx, op, arguments, way):
 
 @pytest.mark.parametrize(("name", "case", "message"), REFUSED)
 def test_it_is_refused_however_it_runs_and_good_arguments_are_not(ctx, name, case, message):
-    op = ctx.catalog[name]
+    op = ctx._backend.catalog[name]
     example = cases.find_example(op, lambda good: not error_of(ctx, op, good, "eager"))
     arguments = {each.name: each.arguments for each in cases.cases_for(op, example)}
     for way in calls.WAYS:

@@ -91,7 +91,7 @@ def test_bits_depend_on_neither_timing_nor_what_is_alive(ctx, unfused, seed):
         kept.append([(each.copy(), each[1:]) for each in values])
 
     def dawdle(values):
-        ctx._waits.flush()
+        ctx._backend.waits.flush()
         time.sleep(random.random() / 300)
 
     def read_elsewhere(values):

@@ -57,7 +57,9 @@ def _run_network(context: tt.Context) -> None:
         size = format_bytes(tensor.nbytes)
         print(f"  {name:<7}{tensor.shape!s:<14}{size:>9}  {tensor.device}")
     for address in context.addresses:
-        status = worker_status(parse_address(address), context._workers[0].credentials, timeout=10)
+        status = worker_status(
+            parse_address(address), context._backend.options.credentials, timeout=10
+        )
         held = f"{status['live_tensors']} tensors, {format_bytes(status['live_bytes'])}"
         print(f"  worker {address} (pid {status['pid']}) holds {held}")
 

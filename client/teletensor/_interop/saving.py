@@ -28,8 +28,7 @@ from teletensor._interop.paths import (
     path_text,
     worker_device,
 )
-from teletensor._remote.cluster.context import Context
-from teletensor._remote.cluster.requests import ask, settle
+from teletensor._remote.cluster.requests import ask
 from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
@@ -52,8 +51,7 @@ def save(path: PathLike, nest: Any, remote: bool = False) -> None:
         if not handles:
             raise InvalidArgumentError(f"save: there is no tensor to write to {text}")
         for context in {each.device._context for each in handles.values() if each.device}:
-            assert isinstance(context, Context)
-            settle(context)  # A failed update would leave a stale value to be saved.
+            context.settle()  # A failed update would leave a stale value to be saved.
         if remote:
             home, inputs = _gather(list(handles.values()))
             ask(home, "File.Save", inputs, path=text, names=list(handles))

@@ -3,14 +3,15 @@
 import os
 from typing import Any
 
-from teletensor._core.device import Device
+from teletensor._core.device import Backend, Device
 from teletensor._core.scope import contexts
-from teletensor._remote.cluster import catalogs
+from teletensor._remote.cluster.backend import RemoteBackend
 from teletensor._remote.cluster.context import Context
-from teletensor._remote.cluster.members import check_names
-from teletensor._remote.cluster.options import Options, Placement
+from teletensor._remote.cluster.members import check_names, open_workers
+from teletensor._remote.cluster.options import Options
 from teletensor._remote.cluster.targets import CLUSTER_VARIABLE, Target, read_target
-from teletensor._remote.transport.grpc_calls import open_all
+from teletensor._remote.tensors.device_context import Placement
+from teletensor._sharing.names import Sharing
 from teletensor._wire import dtypes
 from teletensor._wire.credentials import TLS, Credentials
 from teletensor._wire.grpc_forks import check_not_forked
@@ -70,20 +71,27 @@ def connect(
         shared_memory,
         compile,
     )
-    return open_context(target, options)
+    return as_context(open_backend(target, options))
 
 
-def open_context(target: Target | None, options: Options) -> Context:
+def open_backend(target: Target | None, options: Options) -> RemoteBackend:
+    """Opens a context on the workers that `target` names."""
     cluster = read_target(target, options.timeout)
     check_names(cluster, options)
-    opened = open_all(cluster, options, catalogs.known_hashes())
-    first = opened[0].reply
-    return Context(opened, catalogs.find_or_add(first.catalog_hash, first.catalog), options)
+    return RemoteBackend(open_workers(cluster, options), options)
 
 
-def _connect_from_environment() -> Context | None:
+def as_context(backend: RemoteBackend) -> Context:
+    """What the program is given for an open context."""
+    return Context(backend, Sharing(backend))
+
+
+def _connect_from_environment() -> Backend | None:
+    """Opens the context for a program that has opened none, if the environment names workers."""
     check_not_forked()
-    return connect() if os.environ.get(CLUSTER_VARIABLE, "").strip() else None
+    if not os.environ.get(CLUSTER_VARIABLE, "").strip():
+        return None
+    return connect().host_device._context
 
 
 contexts.connect_by_default = _connect_from_environment

@@ -7,12 +7,14 @@ import secrets
 import sys
 from typing import Any
 
+from teletensor._core.arguments import check_count
 from teletensor._core.device import Device
-from teletensor._launch.connect import open_context
+from teletensor._launch.connect import as_context, open_backend
 from teletensor._launch.process import WorkerProcess
 from teletensor._launch.systems import is_intel_mac, refuse_windows
 from teletensor._remote.cluster.context import Context
-from teletensor._remote.cluster.options import Options, Placement, check_count
+from teletensor._remote.cluster.options import Options
+from teletensor._remote.tensors.device_context import Placement
 from teletensor._wire import dtypes
 from teletensor._wire.credentials import Credentials
 from teletensor._wire.errors import MissingExtraError
@@ -68,11 +70,11 @@ def local(
         for _ in range(workers):
             processes.append(WorkerProcess(token, *flags))
             cleanup.callback(processes[-1].stop)
-        context = open_context([process.address() for process in processes], options)
-        for worker, process in zip(context._workers, processes, strict=True):
+        backend = open_backend([process.address() for process in processes], options)
+        for worker, process in zip(backend.members.workers, processes, strict=True):
             worker.post_mortem = process.post_mortem
-        context._on_close.append(cleanup.pop_all().close)
-    return context
+        backend.on_close.append(cleanup.pop_all().close)
+    return as_context(backend)
 
 
 def require_server(user: str) -> None:

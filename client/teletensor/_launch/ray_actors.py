@@ -8,12 +8,14 @@ import sys
 import threading
 from typing import Any
 
+from teletensor._core.arguments import check_count
 from teletensor._core.device import Device
-from teletensor._launch.connect import open_context
+from teletensor._launch.connect import as_context, open_backend
 from teletensor._launch.local import require_server
 from teletensor._launch.process import WorkerProcess
 from teletensor._remote.cluster.context import Context
-from teletensor._remote.cluster.options import Options, Placement, check_count
+from teletensor._remote.cluster.options import Options
+from teletensor._remote.tensors.device_context import Placement
 from teletensor._wire import dtypes
 from teletensor._wire.addresses import Address, parse_address
 from teletensor._wire.credentials import Credentials
@@ -88,11 +90,11 @@ def ray(
             raise UnavailableError(f"Ray could not start a worker: {error}") from None
         if failure := next((each for each in addresses if isinstance(each, Error)), None):
             raise failure
-        context = open_context(addresses, options)
-        for worker, actor in zip(context._workers, actors, strict=True):
+        backend = open_backend(addresses, options)
+        for worker, actor in zip(backend.members.workers, actors, strict=True):
             worker.locate, worker.post_mortem = actor.locate, actor.post_mortem
-        context._on_close.append(cleanup.pop_all().close)
-    return context
+        backend.on_close.append(cleanup.pop_all().close)
+    return as_context(backend)
 
 
 def _join_cluster() -> Any:

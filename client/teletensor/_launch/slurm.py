@@ -5,9 +5,9 @@ import os
 import re
 from typing import Any
 
+from teletensor._core.arguments import check_count
 from teletensor._launch.connect import connect
 from teletensor._remote.cluster.context import Context
-from teletensor._remote.cluster.options import check_count
 from teletensor._wire.errors import FailedPreconditionError, InvalidArgumentError
 from teletensor._wire.protocol import DEFAULT_PORT
 

@@ -13,6 +13,7 @@ _MAX_NAME_BYTES = 512
 
 
 def check_name(what: str, name: object) -> str:
+    """Returns `name` if a worker can keep something under it."""
     if not isinstance(name, str):
         raise InvalidTypeError(f"{what}: a name is a str, not {type(name).__name__}")
     if not 0 < len(name.encode(errors="replace")) <= _MAX_NAME_BYTES:
@@ -23,10 +24,11 @@ def check_name(what: str, name: object) -> str:
 def call_all(
     devices: Sequence[Device], verb: str, inputs: Sequence[Handle] = (), **request: Any
 ) -> list[tuple[Any, Handle]]:
-    """Each worker's answer, and a handle to the tensors that came with it."""
+    """Makes a `Shared.` request on each device. Returns each answer, with its bundle."""
     current_handler().check_immediate("what clients share cannot be used inside a traced function")
     return ask_all(devices, f"Shared.{verb}", inputs, **request)
 
 
 def call(device: Device, verb: str, inputs: Sequence[Handle] = (), **request: Any) -> Any:
+    """Makes a `Shared.` request on one device, and returns its answer."""
     return call_all([device], verb, inputs, **request)[0][0]

@@ -14,8 +14,11 @@ from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 
-def wrap_up(what: str, nest: Any, home: RemoteDevice) -> tuple[Any, list[Handle]]:
-    """Tensors on other workers are copied to `home`. A variable has to be there."""
+def pack_nest(what: str, nest: Any, home: RemoteDevice) -> tuple[Any, list[Handle]]:
+    """A nest's description, and a handle on `home` for each of its tensors.
+
+    Tensors on other workers are copied there. A variable has to be there already.
+    """
     handles: list[Handle] = []
     leaves: list[Any] = []
 
@@ -47,8 +50,9 @@ def _is_beside(value: Any, home: RemoteDevice) -> bool:
     return isinstance(device, RemoteDevice) and device._worker is home._worker
 
 
-def unwrap(description: Any, bundle: Handle, home: RemoteDevice) -> Any:
-    devices = home._context._members.of(home._worker)
+def unpack_nest(description: Any, bundle: Handle, home: RemoteDevice) -> Any:
+    """The nest that `pack_nest` described, with its tensors taken from a worker's bundle."""
+    devices = home._context.devices_of(home._worker)
 
     def leaf(number: int | str | None) -> Tensor | str | None:
         if not isinstance(number, int):

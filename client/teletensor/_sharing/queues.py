@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from teletensor._array.rules.conversion import target_device
+from teletensor._core.arguments import check_count, check_seconds
 from teletensor._core.device import Device
-from teletensor._remote.cluster.options import check_count, check_seconds
-from teletensor._remote.cluster.requests import settle
 from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._sharing.calls import call, call_all, check_name
-from teletensor._sharing.nest_codec import unwrap, wrap_up
+from teletensor._sharing.nest_codec import pack_nest, unpack_nest
 from teletensor._wire.errors import DeadlineExceededError, InvalidArgumentError, OutOfRangeError
 
 
@@ -45,8 +44,8 @@ class Queue:
     def put(self, item: Any, timeout: float | None = None) -> None:
         """Waits until `item` is computed and has a place. A closed queue refuses it."""
         timeout = check_seconds("timeout", timeout)
-        description, handles = wrap_up("put", item, self._home)
-        timeout = settle(self._home._context, timeout)
+        description, handles = pack_nest("put", item, self._home)
+        timeout = self._home._context.settle(timeout)
         call(self._home, "Put", handles, description=description, timeout=timeout, **self._which)
 
     def get(self, timeout: float | None = None) -> Any:
@@ -56,7 +55,7 @@ class Queue:
         while True:
             ((description, bundle),) = call_all([home], "Take", **self._which)
             if description is not None:
-                return unwrap(description, bundle, home)
+                return unpack_nest(description, bundle, home)
             # Waiting takes nothing, so a client that dies meanwhile costs no item.
             left = None if timeout is None else max(started + timeout - time.monotonic(), 0)
             if left == 0 or not call(home, "Await", timeout=left, **self._which):
@@ -64,7 +63,7 @@ class Queue:
 
     def close(self) -> None:
         """Ends it for all clients. What it holds can still be got."""
-        settle(self._home._context)
+        self._home._context.settle()
         call(self._home, "Close", **self._which)
 
     def size(self) -> int:

@@ -1,11 +1,13 @@
-"""Packs what the program queued into batches."""
+"""Packs what the program posted into batches."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Iterator
 from types import CodeType
-from typing import Any, Protocol
+from typing import Any
 
 from teletensor._core.signature import Signature
+from teletensor._remote.link.items import Instruction, Item, Op
+from teletensor._remote.link.lane import Lane
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import wire_text
 from teletensor._wire.protocol import MESSAGE_TARGET_BYTES
@@ -17,33 +19,15 @@ _MAX_WORDS = MESSAGE_TARGET_BYTES // 8
 _NO_BATCH = pb.Batch()
 
 
-class Selectable(Protocol):
-    id: int
-    stop_on_error: bool
-
-
-@dataclass(slots=True)
-class Instruction:
-    """Anything but an op. The index of `value`, `ticket` or `task` becomes its last operand."""
-
-    opcode: int
-    operands: tuple[int, ...]
-    selection: tuple[Selectable, int] | None = None  # Executor and device.
-    value: pb.Value | None = None
-    ticket: pb.Ticket | None = None
-    task: pb.GraphTask | None = None
-
-
-# Executor, device, signature, code and offset of the call, id, inputs' refs.
-Op = tuple[Selectable, int, Signature, CodeType, int, int, list[Any]]
-# An int or a signature is freed, a list belongs together, and None only wakes the sender.
-Item = Op | Instruction | list[Instruction] | int | Signature | None
-
-
 class Encoder:
-    """Numbers signatures, call sites and constants, and sends each once."""
+    """Writes the batches of one context. It is the `BatchWriter` that instructions are given.
+
+    It numbers signatures, call sites and constants, and sends each once. It also notes the credit
+    and the requests that go into batches, since those are what a loss of the context would take.
+    """
 
     def __init__(self) -> None:
+        self.unanswered: set[int] = set()  # The link removes each request as its answer comes.
         self._signatures: dict[Signature, int] = {}
         # By the code's id, since its hash is slow. Holding the code keeps the id its own.
         self._sites: dict[tuple[int, int], int] = {}
@@ -51,19 +35,51 @@ class Encoder:
         self._constants: dict[tuple[int, tuple[int, ...], bytes], int] = {}
         self._signature_ids = itertools.count(1)
         self._defined_bytes = 0
+        # The batch that is being filled.
         self._batch = _NO_BATCH
+        self._words: list[int] = []
         self._size = 0
+        self._selected: tuple[Lane | None, int] = (None, 0)
 
     def encode(self, items: list[Item]) -> list[pb.Batch]:
+        """The batches that hold `items`, which is one unless they are very large."""
         batches = []
-        remaining = iter(items)
-        more = any(each is not None for each in items)
+        remaining, more = iter(items), bool(items)
         while more:
             self._start_batch()
             more = self._fill(remaining)
             batches.append(self._batch)
-        self._batch = _NO_BATCH
+            self._batch, self._words, self._selected = _NO_BATCH, [], (None, 0)
         return batches
+
+    def write(self, opcode: int, *operands: int) -> None:
+        self._words += (-opcode, *operands)
+
+    def ask(self, opcode: int, request: int, subject: int) -> None:
+        self._words += (-opcode, request, subject)
+        self.unanswered.add(request)
+
+    def spend(self, lane: Lane, device: int, credit: int) -> None:
+        self._select(lane, device)
+        if credit:
+            self._words += (-pb.SPEND, credit)
+            lane.sent += credit
+
+    def attach(self, payload: pb.Value | pb.Ticket | pb.GraphTask) -> int:
+        batch = self._batch
+        tables: dict[type, Any] = {
+            pb.Value: batch.values,
+            pb.Ticket: batch.tickets,
+            pb.GraphTask: batch.tasks,
+        }
+        table = tables[type(payload)]
+        table.append(payload)
+        self._size += payload.ByteSize()
+        return len(table) - 1
+
+    def drop(self, signature: Signature) -> None:
+        if signature in self._signatures:
+            self._batch.dropped_signatures.append(self._signatures.pop(signature))
 
     def _start_batch(self) -> None:
         self._batch, self._size = pb.Batch(), 0
@@ -74,60 +90,45 @@ class Encoder:
             for table in (self._signatures, self._sites, self._codes, self._constants):
                 table.clear()
 
-    def _fill(self, items: Any) -> bool:
-        """Returns whether it stopped because the batch is full."""
-        signatures, sites = self._signatures, self._sites
-        code: list[int] = []
+    def _fill(self, items: Iterator[Item]) -> bool:
+        """Adds items to the batch. Returns whether it stopped because that is full."""
+        signatures, sites, words = self._signatures, self._sites, self._words
         frees: list[int] = []
-        selected_lane, selected_device = None, 0
-        full = False
+        selected_lane, selected_device = self._selected
+        is_full = False
         for item in items:
             if type(item) is int:
                 frees.append(item)
                 continue
-            if type(item) is tuple:
-                lane, device, signature, caller, offset, op_id, refs = item
+            if type(item) is Op:
+                lane, device, signature, code, offset, op_id, refs = item
                 if lane is not selected_lane or device != selected_device:
-                    selected_lane, selected_device = lane, device
-                    code += (-pb.SELECT, lane.id, int(lane.stop_on_error), device)
-                code += (
+                    selected_lane, selected_device = self._select(lane, device)
+                lane.sent += 1
+                words += (
                     signatures.get(signature) or self._define_signature(signature),
-                    sites.get((id(caller), offset)) or self._define_site(caller, offset),
+                    sites.get((id(code), offset)) or self._define_site(code, offset),
                     op_id,
                 )
                 for ref in refs:
-                    code.append(ref if type(ref) is int else self._constant(ref))
-            elif type(item) is Signature:
-                if item in signatures:
-                    self._batch.dropped_signatures.append(signatures.pop(item))
-            elif item is not None:
-                for instruction in item if type(item) is list else (item,):
-                    if instruction.selection is not None:
-                        selected_lane, selected_device = lane, device = instruction.selection
-                        code += (-pb.SELECT, lane.id, int(lane.stop_on_error), device)
-                    code += self._words(instruction)
-            if self._size >= MESSAGE_TARGET_BYTES or len(code) >= _MAX_WORDS:
-                full = True
+                    words.append(ref if type(ref) is int else self._constant(ref))
+            else:
+                assert isinstance(item, Instruction)
+                item.encode(self)
+                selected_lane, selected_device = self._selected
+            if self._size >= MESSAGE_TARGET_BYTES or len(words) >= _MAX_WORDS:
+                is_full = True
                 break
-        self._batch.code.extend(code)
+        self._batch.code.extend(words)
         self._batch.frees.extend(frees)
-        return full
+        return is_full
 
-    def _words(self, instruction: Instruction) -> list[int]:
-        words = [-instruction.opcode, *instruction.operands]
-        if instruction.value is None and instruction.ticket is None and instruction.task is None:
-            return words
-        batch = self._batch
-        payloads: Any = (instruction.value, instruction.ticket, instruction.task)
-        tables: Any = (batch.values, batch.tickets, batch.tasks)
-        for payload, table in zip(payloads, tables, strict=True):
-            if payload is not None:
-                words.append(len(table))
-                table.append(payload)
-                self._size += payload.ByteSize()
-        return words
+    def _select(self, lane: Lane, device: int) -> tuple[Lane, int]:
+        self._words += (-pb.SELECT, lane.id, int(lane.stop_on_error), device)
+        self._selected = selected = lane, device
+        return selected
 
-    def _count(self, size: int) -> None:
+    def _count_definition(self, size: int) -> None:
         self._size += size
         self._defined_bytes += size
 
@@ -135,7 +136,7 @@ class Encoder:
         number = self._signatures[signature] = next(self._signature_ids)
         self._batch.signatures.append(signature.message)
         self._batch.signatures[-1].id = number
-        self._count(signature.message.ByteSize())
+        self._count_definition(signature.message.ByteSize())
         return number
 
     def _define_site(self, caller: CodeType, offset: int) -> int:
@@ -147,6 +148,7 @@ class Encoder:
         return number
 
     def _constant(self, key: tuple[int, tuple[int, ...], bytes]) -> int:
+        """The word for a constant, which is its number negated. `key` is its `ref`."""
         number = self._constants.get(key)
         if number is None:
             number = self._constants[key] = len(self._constants) + 1
@@ -154,5 +156,5 @@ class Encoder:
             self._batch.constants.add(
                 id=number, value=pb.Value(dtype=dtype, shape=shape, data=data)
             )
-            self._count(len(data))
+            self._count_definition(len(data))
         return -number

@@ -2,14 +2,13 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 
 from teletensor._core import restorations
-from teletensor._remote.link.encoder import Instruction
 from teletensor._remote.link.ids import new_id
+from teletensor._remote.link.items import Control, Item
 from teletensor._remote.link.lane import Lane
-from teletensor._remote.link.link import Link
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import Error, ResourceExhaustedError, decode_error, error_class
 
@@ -21,7 +20,11 @@ _op_id = attrgetter("op")
 
 
 class Failures:
-    """An error is known by its origin: the id of the op that failed first."""
+    """A context's record of failed ops, so that each error is raised once and none is lost.
+
+    An error is known by its origin, which is the id of the op that failed first. It is unseen from
+    when a worker reports it until a wait raises it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -30,16 +33,20 @@ class Failures:
         self._seen: dict[int, None] = {}
         self._not_kept: Counter[int] = Counter()  # Unseen errors past the limit, by executor.
         # The writes that were undone, whose tensors keep the error until it has been raised.
-        self._undone: dict[int, tuple[Link, pb.Failure]] = {}
+        self._undone: dict[int, tuple[Callable[[Item], None], pb.Failure]] = {}
         self.last_shortage = 0  # The next id, as of the latest op that failed for memory.
 
-    def record_undone(self, link: Link, failure: pb.Failure) -> None:
-        """Call it before `record`. The write's executor may be gone, but its tensor is not."""
+    def record_undone(self, post: Callable[[Item], None], failure: pb.Failure) -> None:
+        """Notes a write that the worker undid, so that `post` can tell it when that was raised.
+
+        Call it before `record`. The write's executor may be gone, but its tensor is not.
+        """
         kept = pb.Failure(op=failure.op, error=failure.error)
         with self._lock:
-            self._undone.setdefault(kept.error.origin, (link, kept))
+            self._undone.setdefault(kept.error.origin, (post, kept))
 
     def record(self, lane: Lane | None, failure: pb.Failure) -> None:
+        """Notes a failure, and what it means for its executor if that still exists."""
         kept = pb.Failure()
         kept.CopyFrom(failure)  # The original would keep its whole reply in memory.
         origin = kept.error.origin = failure.error.origin or failure.op
@@ -72,9 +79,10 @@ class Failures:
         return decode_error(error)
 
     def _restore(self, origin: int) -> None:
+        """If the error is that of an undone write, gives its tensor the old value back."""
         if undone := self._undone.pop(origin, None):
-            link, write = undone
-            link.post(Instruction(pb.RESTORE, (origin,)))
+            post, write = undone
+            post(Control(pb.RESTORE, origin))
             restorations.latest = new_id()
             # `x[i] += 1` with a bad index fails twice, in its read and in its write.
             for other, failure in list(self._unseen.items()):
@@ -82,6 +90,7 @@ class Failures:
                     del self._unseen[other]
 
     def _mark(self, origin: int, *, raised: bool = True) -> None:
+        """Marks an error as seen."""
         if raised:
             self._restore(origin)
         self._unseen.pop(origin, None)
@@ -108,7 +117,7 @@ class Failures:
         return sorted(failed, key=_op_id)
 
     def _told(self, failure: pb.Failure) -> bool:
-        """A loss of updates, or a write that was undone, is no news once it has been raised."""
+        """Whether it is a loss of updates, or an undone write, that has already been raised."""
         origin = failure.error.origin
         if failure.undone:
             return origin not in self._undone
@@ -140,16 +149,19 @@ class Failures:
                 effects, lane.failed_effects = lane.failed_effects, []
                 for each in [each for each in effects if not self._told(each)]:
                     goes_with_it = each.error.origin in origins or not (lost or _is_loss(each))
-                    (failed if goes_with_it else lane.failed_effects).append(each)
                     if goes_with_it:
+                        failed.append(each)
                         self._mark(each.error.origin)
+                    else:
+                        lane.failed_effects.append(each)
             dropped = 0
-            for executor in () if lost else list(self._not_kept):
-                if of_any_executor or executor in ids:
+            for executor in list(self._not_kept):
+                if not lost and (of_any_executor or executor in ids):
                     dropped += self._not_kept.pop(executor)
         raise _summary(failed, dropped)
 
     def raise_stopped(self, lanes: list[Lane]) -> None:
+        """Raises the error that stopped an executor with `stop_on_error`, if one has."""
         stopped = [lane.stopped_by for lane in lanes if lane.stopped_by is not None]
         if stopped:
             self._take_effects(lanes)
@@ -167,6 +179,7 @@ class Failures:
                     self._mark(origin)
 
     def take_unseen(self) -> list[Error]:
+        """The errors that nobody has seen, for a warning as the context closes."""
         with self._lock:
             unseen, self._unseen = self._unseen, {}
         return [
@@ -196,6 +209,7 @@ def _summary(failed: list[pb.Failure], dropped: int) -> Error:
 
 
 def _kind(error: pb.Error) -> tuple[int, str, int]:
+    """What errors share if they are the same mistake, made again at one line."""
     return error.code, error.site.file, error.site.line
 
 

@@ -1,72 +1,54 @@
-"""Lanes: each is one executor's share of one link."""
+"""Lanes: each is the counters of one executor's share of one link."""
 
-import contextlib
-import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from teletensor._remote.link.ids import new_id
-from teletensor._remote.link.reconnect import POLL_SECONDS
-from teletensor._remote.link.stalls import recorded
 from teletensor._wire import worker_pb2 as pb
-
-if TYPE_CHECKING:
-    from teletensor._remote.tensors.worker import Worker
-
-_BATCH_OPS = 256
 
 
 class Lane:
-    def __init__(self, worker: "Worker", *, stop_on_error: bool) -> None:
+    """Counts an executor's credit and unfinished updates on one worker. `Link.new_lane` makes one.
+
+    An op takes one credit, and an upload several. The worker gives them back as it finishes the
+    work, so `in_use` says how far ahead of it the program is. The program's threads write `spent`,
+    and the link's threads the rest, so no count needs a lock.
+    """
+
+    def __init__(self, on_free: Callable[[int, int], None], *, stop_on_error: bool) -> None:
         self.id = new_id()
-        self.worker = worker
         self.stop_on_error = stop_on_error
-        # Credit: taken, and given back. An op calls `pace` first if `spent` has reached `limit`.
-        self.spent = self.limit = self._returned = 0
-        self._written_off = 0  # What no worker is going to report, as it was lost.
-        self._credit_came = threading.Lock()  # Unlocked: look again.
-        # Ops with no output: queued, and known to have finished.
+        self._on_free = on_free
+        self.spent = 0  # All the credit that the program has ever taken.
+        self.limit = 0  # An op calls `Waits.pace` first if `spent` has reached this.
+        self.sent = 0  # The part of `spent` that has gone into batches for the current context.
+        self.returned = 0  # The part of `spent` that has come back.
+        self._written_off = 0  # The part of `returned` that the current context knows nothing of.
+        # Ops with no output, and writes: how many were queued, and are known to have finished.
         self.effects = self.settled = 0
         self.cancels = 0
         # `Failures` keeps these.
         self.failed_effects: list[pb.Failure] = []
         self.stopped_by: pb.Failure | None = None
         self.cleared_at = 0
-        worker.link.lanes[self.id] = self
 
     def __del__(self) -> None:
-        link = self.worker.link
-        if link.profiles:
-            link.freed_lanes.append((self.id, self.spent))
-        link.post(self.id)
+        self._on_free(self.id, self.spent)
 
-    def pace(self) -> None:
-        """Sends a full batch, and waits if the worker is too far behind."""
-        link = self.worker.link
-        link.check()
-        if self.spent and len(link.filling) <= 2:  # With more, see `Link._linger`.
-            link.flush()
-        if self.spent - self._returned >= link.credit:
-            recorded("credit", self._wait_for_credit)
-        self.limit = min(self._returned + link.credit, self.spent + _BATCH_OPS)
+    @property
+    def in_use(self) -> int:
+        """The credit of the work that is queued and not known to have finished."""
+        return self.spent - self.returned
 
-    def _wait_for_credit(self) -> None:
-        link, waits = self.worker.link, self.worker.waits
-        waits.flush()
-        patience = waits.patience()
-        while self.spent - self._returned >= link.credit:
-            self._credit_came.acquire(timeout=POLL_SECONDS)
-            patience.check([link])
-
-    def credit_returned(self, total: int) -> None:
-        self._returned = max(self._returned, self._written_off + total)
-        with contextlib.suppress(RuntimeError):
-            self._credit_came.release()
-
-    def start_again(self) -> None:
-        """For a new context, which counts from 0."""
-        self._written_off = self.spent
-        self.credit_returned(0)
+    def note_progress(self, total: int) -> None:
+        """The current context has returned `total` credit since it began."""
+        self.returned = max(self.returned, self._written_off + total)
 
     def refund(self, amount: int) -> None:
+        """Gives back the credit of work that will never be sent."""
         self._written_off += amount
-        self.credit_returned(0)
+        self.returned += amount
+
+    def write_off_sent(self) -> None:
+        """Gives back what a lost context was sent. What was not sent is still owed by the next."""
+        self._written_off += self.sent
+        self.sent, self.returned = 0, self._written_off

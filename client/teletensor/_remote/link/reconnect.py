@@ -1,13 +1,12 @@
 """How long a wait puts up with a worker that does not answer."""
 
-import math
 import time
 from collections.abc import Iterable
 
 from teletensor._core.callers import warn
 from teletensor._remote.link.link import Link
+from teletensor._remote.link.states import Fault, State
 from teletensor._wire.errors import WorkerUnreachableError
-from teletensor._wire.grpc_stub import NO_PING, PING_SECONDS
 
 POLL_SECONDS = 0.1
 _ASLEEP_SECONDS = 1.0
@@ -16,7 +15,10 @@ _REFUSAL_SECONDS = 1.0  # Long enough for one more attempt, in case the refusal 
 
 
 class Stopwatch:
-    """Read it every `POLL_SECONDS`. A far longer gap is taken for this process being asleep."""
+    """Measures time that this process was awake for.
+
+    Read it every `POLL_SECONDS`. A far longer gap is taken for sleep, and counts as one poll.
+    """
 
     __slots__ = ("_elapsed", "_last")
 
@@ -31,44 +33,51 @@ class Stopwatch:
         return self._elapsed
 
 
-class Patience:
-    """One per wait, so that the next call tries again in full."""
+class ReconnectTimer:
+    """Decides when one wait gives up on links that are down. The next wait starts afresh.
 
-    def __init__(self, seconds: float, quiet: bool) -> None:
+    A `background` wait is the library's own: it gives no warning, and sends no stalled batch again.
+    """
+
+    def __init__(self, seconds: float, *, background: bool = False) -> None:
         self._seconds = seconds
-        self._warn_at = math.inf if quiet else min(_WARN_SECONDS, seconds / 2)
+        self._background = background
         self._down_since: dict[Link, float] = {}
         self._warned: set[Link] = set()
         self.clock = Stopwatch()
 
     def check(self, links: Iterable[Link]) -> None:
-        """Call it every `POLL_SECONDS`, with the links that the wait depends on."""
+        """Raises if the wait should end. Call it every `POLL_SECONDS` with the links it needs."""
         now = self.clock.read()
         links = set(links)
         for link in links:
             link.check()
+        sources = {each for link in links for each in set(link.awaited.values())}
         # A source that has lost everything fails its copies, and so needs no mention here.
-        sources = {
-            each for link in links for each in set(link.awaited.values()) if not each.dormant
-        }
-        for link in links | sources:
-            reason, refusal = link.down, link.refusal
-            if reason is None:
+        for link in links | {each for each in sources if each.status.state is not State.LOST}:
+            if (fault := link.status.fault) is None:
                 self._down_since.pop(link, None)
-                continue
-            began = max(now - PING_SECONDS, 0) if reason == NO_PING else now
-            down = now - self._down_since.setdefault(link, began)
-            if refusal is not None and down >= min(_REFUSAL_SECONDS, self._seconds):
-                raise refusal(f"worker {link.name} at {link.address}: {reason}")
-            if down >= self._warn_at and link not in self._warned and refusal is None:
+            else:
+                began = self._down_since.setdefault(link, max(now - fault.silent_seconds, 0))
+                self._check_down(link, fault, now - began)
+
+    def _check_down(self, link: Link, fault: Fault, seconds: float) -> None:
+        worker = f"worker {link.name} at {link.address}"
+        if fault.refusal is not None and seconds >= min(_REFUSAL_SECONDS, self._seconds):
+            raise fault.refusal(f"{worker}: {fault.reason}")
+        if not self._background:
+            link.note_wait()
+            is_long = seconds >= min(_WARN_SECONDS, self._seconds / 2)
+            if is_long and link not in self._warned and fault.refusal is None:
                 self._warned.add(link)
-                warn(f"worker {link.name} at {link.address} is not answering ({reason}); retrying")
-            if down >= self._seconds:
-                raise unreachable(link, f"{reason}, for {self._seconds:g} s")
+                warn(f"{worker} is not answering ({fault.reason}); retrying")
+        if seconds >= self._seconds:
+            raise unreachable(link, f"{fault.reason}, for {self._seconds:g} s")
 
 
 def unreachable(link: Link, reason: str) -> WorkerUnreachableError:
-    tensors = "What is queued stays queued" if link.lost else "Its tensors may still be there"
+    """The error for giving up on a link, which says what became of the program's work."""
+    tensors = "What is queued stays queued" if link.is_lost else "Its tensors may still be there"
     return WorkerUnreachableError(
         f"cannot reach worker {link.name} at {link.address}: {reason}. "
         f"{tensors}, and the next call tries again",

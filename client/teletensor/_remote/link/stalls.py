@@ -1,18 +1,15 @@
-"""What the open profiles are told. With none open, a wait pays for one test of a list."""
+"""Tells open profiles of each wait that held up the program. With none, that costs one test."""
 
 import os
 import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy
 
 from teletensor._core.callers import PACKAGE_FOLDER, program_frame
-
-if TYPE_CHECKING:
-    from teletensor._remote.link.waits import Waits
 
 _T = TypeVar("_T")
 _LIBRARIES = (
@@ -22,6 +19,8 @@ _LIBRARIES = (
 
 
 class Stall(NamedTuple):
+    """One wait, and the program's line that made it."""
+
     kind: str
     start: int  # Nanoseconds since 1970.
     length: int
@@ -30,18 +29,12 @@ class Stall(NamedTuple):
     thread: str
 
 
-class Recorder(Protocol):
-    def _stalled(self, stall: Stall) -> None: ...
-
-    def _join(self, waits: "Waits") -> None: ...
-
-
-recorders: list[Recorder] = []
+stall_listeners: list[Callable[[Stall], None]] = []
 
 
 def recorded(kind: str | None, wait: Callable[[], _T]) -> _T:
     """Calls `wait`, which holds up the program, and tells the open profiles how long it took."""
-    if not (recorders and kind):
+    if not (stall_listeners and kind):
         return wait()
     start = time.time_ns()
     try:
@@ -60,7 +53,5 @@ def _tell(kind: str, start: int) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     frame = frame or nearest
-    for recorder in recorders[:]:
-        recorder._stalled(
-            Stall(kind, start, length, frame.f_code.co_filename, frame.f_lineno, thread)
-        )
+    for listener in stall_listeners[:]:
+        listener(Stall(kind, start, length, frame.f_code.co_filename, frame.f_lineno, thread))

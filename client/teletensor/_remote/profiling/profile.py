@@ -4,52 +4,22 @@ import contextlib
 import os
 import threading
 import time
-from typing import NamedTuple, Self
+from typing import Self
 
-from teletensor._core.scope import contexts
-from teletensor._remote.cluster.context import Context
-from teletensor._remote.link.encoder import Instruction
+from teletensor._remote.cluster.backend import open_backends, open_listeners
 from teletensor._remote.link.ids import new_id
 from teletensor._remote.link.link import Link
-from teletensor._remote.link.stalls import Stall, recorders
-from teletensor._remote.link.waits import Question, Waits
-from teletensor._remote.profiling import report as profile_report
+from teletensor._remote.link.stalls import Stall, stall_listeners
+from teletensor._remote.link.waits import Waits, about_executor
+from teletensor._remote.profiling import report
+from teletensor._remote.profiling.report import OpRecord, WaitRecord
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import Error, FailedPreconditionError
 
-_WORDS = 7
+_WORDS = 7  # For each op, in `Timings.words`.
 _BLOCKED_SECONDS = 3.0  # How long leaving the block waits while nothing runs.
 
 _lock = threading.Lock()  # Guards each link's list of profiles.
-
-
-class _OpFields(NamedTuple):
-    name: str
-    worker: str  # Its address space.
-    device: str
-    start: float
-    seconds: float
-    waited: float  # For inputs from other executors and workers, before `start`.
-    bytes: int  # Of its results.
-    file: str
-    line: int
-    executor: int
-    failed: bool
-
-
-class OpRecord(_OpFields):
-    """Times are in seconds. `start` counts from the start of the profile."""
-
-    how = ""  # Such as "fused", "in place", "view" or "NumPy". An older worker does not say.
-
-
-class WaitRecord(NamedTuple):
-    kind: str  # "fetch", "shape", "print", "sync", "upload", "download", "credit" or "graph".
-    start: float
-    seconds: float
-    file: str
-    line: int
-    thread: str
 
 
 class Profile:
@@ -61,7 +31,7 @@ class Profile:
     def __init__(self) -> None:
         self._joined: list[Waits] = []
         self._spent: dict[int, int] = {}  # Each lane's credit at the start, by its id.
-        self._losses: dict[Link, object] = {}
+        self._recoveries: dict[Link, object] = {}  # At the start. Another means a loss.
         self._timings: list[tuple[Link, pb.Timings]] = []
         self._stalls: list[Stall] = []
         self._ahead: dict[Link, int] = {}  # How far each worker's clock is ahead of ours.
@@ -74,14 +44,15 @@ class Profile:
             raise FailedPreconditionError("a profile records one block: call tt.profile() again")
         self._start = time.time_ns()
         self._ids = range(new_id(), 1 << 63)
-        recorders.append(self)
-        for context in contexts.open[:]:
-            if isinstance(context, Context):
-                self._join(context._waits)
+        stall_listeners.append(self._stalled)
+        open_listeners.append(self._join)
+        for backend in open_backends():
+            self._join(backend.waits)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *rest: object) -> None:
-        recorders.remove(self)
+        stall_listeners.remove(self._stalled)
+        open_listeners.remove(self._join)
         self._ids = range(self._ids.start, new_id())
         try:
             if error_type is None or issubclass(error_type, Exception):  # Not after Ctrl-C.
@@ -91,21 +62,19 @@ class Profile:
             self._end = time.time_ns()
             with _lock:
                 for link in (link for waits in self._joined for link in waits.links):
-                    link.profiles = [each for each in link.profiles if each != self._timed]
-                    if not link.profiles:
-                        link.freed_lanes.clear()
-                        link.post(Instruction(pb.PROFILE, (0,)))
+                    others = [each for each in link.timing_listeners if each != self._timed]
+                    link.set_timing_listeners(others)
             self._joined = []
 
     def _join(self, waits: Waits) -> None:
+        """Has a context's workers time their ops."""
         with _lock:
             if waits not in self._joined:
                 self._joined.append(waits)
                 for link in waits.links:
-                    self._losses[link] = link.loss
+                    self._recoveries[link] = link.recovery
                     self._spent |= {lane.id: lane.spent for lane in link.live_lanes()}
-                    link.profiles = [*link.profiles, self._timed]
-                    link.post(Instruction(pb.PROFILE, (1,)))
+                    link.set_timing_listeners([*link.timing_listeners, self._timed])
 
     def _timed(self, link: Link, timings: pb.Timings) -> None:
         self._timings.append((link, timings))
@@ -114,7 +83,7 @@ class Profile:
         self._stalls.append(stall)
 
     def _collect(self, waits: Waits) -> None:
-        """An op's error, or a worker's, is left for the program's own waits to raise."""
+        """Waits for the timings of the block's ops. Errors are for the program's waits to raise."""
         used = {
             id: link
             for link in waits.links
@@ -126,12 +95,10 @@ class Profile:
             if spent > self._spent.get(id, 0)
         }
         busy = [
-            Question(link, pb.FINISH, id)
-            for id, link in used.items()
-            if not (link.ended or link.down)
+            about_executor(link, pb.FINISH, id) for id, link in used.items() if link.is_connected
         ]
         self._complete &= not any(
-            link.loss is not self._losses.get(link) or (link.down and not link.ended)
+            link.recovery is not self._recoveries.get(link) or link.is_down
             for link in used.values()
         )
         complete, heard, since = False, len(self._timings), time.monotonic()
@@ -149,9 +116,11 @@ class Profile:
         self._complete &= complete
 
     def _compare_clocks(self, waits: Waits, link: Link) -> None:
-        if not (link.ended or link.down):
+        """Notes how far a worker's clock is from ours, so that its times can be put on ours."""
+        if link.is_connected:
             before = time.time_ns()
-            (answer,) = waits.ask([Question(link, pb.FINISH, new_id())])  # It has no such executor.
+            # It has no such executor, and so answers at once.
+            (answer,) = waits.ask([about_executor(link, pb.FINISH, new_id())])
             after = time.time_ns()
             # A clock that falls within the round trip may be right, and is left alone.
             if answer.clock and not before <= answer.clock <= after:
@@ -202,10 +171,10 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a trace in Chrome's JSON format, which Perfetto opens."""
-        profile_report.save_trace(self.ops, self.waits, path)
+        report.save_trace(self.ops, self.waits, path)
 
     def __repr__(self) -> str:
-        return profile_report.tables(self.ops, self.waits, self.seconds, self._complete)
+        return report.tables(self.ops, self.waits, self.seconds, self._complete)
 
 
 def profile() -> Profile:

@@ -1,24 +1,55 @@
-"""A profile as text, and as a trace file."""
+"""A profile's records, and those as tables of text and as a trace file."""
 
 import json
 import linecache
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from teletensor._wire.summary import format_bytes, printable
 
-if TYPE_CHECKING:
-    from teletensor._remote.profiling.profile import OpRecord, WaitRecord
-
-_Record = TypeVar("_Record", "OpRecord", "WaitRecord")
 _ROWS = 10
 
 
+class _OpFields(NamedTuple):
+    name: str
+    worker: str  # Its address space.
+    device: str
+    start: float
+    seconds: float
+    waited: float  # For inputs from other executors and workers, before `start`.
+    bytes: int  # Of its results.
+    file: str
+    line: int
+    executor: int
+    failed: bool
+
+
+class OpRecord(_OpFields):
+    """One op that ran. Times are in seconds. `start` counts from the start of the profile."""
+
+    how = ""  # Such as "fused", "in place", "view" or "NumPy". An older worker does not say.
+
+
+class WaitRecord(NamedTuple):
+    """One time that the program waited for a worker."""
+
+    kind: str  # "fetch", "shape", "print", "sync", "upload", "download", "credit" or "graph".
+    start: float
+    seconds: float
+    file: str
+    line: int
+    thread: str
+
+
+_Record = TypeVar("_Record", OpRecord, WaitRecord)
+
+
 def tables(
-    ops: Sequence["OpRecord"], waits: Sequence["WaitRecord"], seconds: float, complete: bool
+    ops: Sequence[OpRecord], waits: Sequence[WaitRecord], seconds: float, complete: bool
 ) -> str:
+    """A summary, and the costliest waits, ops, lines and workers."""
     waited = sum(wait.seconds for wait in waits)
     parts = [
         f"{_count(len(ops), 'op')} ran in {_time(seconds)}. "
@@ -26,7 +57,7 @@ def tables(
         + ("" if complete else " Ops that were blocked, lost or out of reach may be missing.")
     ]
 
-    def work(group: Sequence["OpRecord"]) -> list[str]:
+    def work(group: Sequence[OpRecord]) -> list[str]:
         return [*_totals(group), format_bytes(sum(op.bytes for op in group))]
 
     def lines(title: str, last: str, rows: list[list[str]]) -> None:
@@ -50,7 +81,7 @@ def tables(
 
 
 def _groups(records: Iterable[_Record], key: Callable[[_Record], Hashable]) -> list[list[_Record]]:
-    """The costliest first."""
+    """The records that share a key, with the costliest group first."""
     groups = defaultdict(list)
     for record in records:
         groups[key(record)].append(record)
@@ -61,7 +92,7 @@ def _totals(group: Sequence[_Record]) -> list[str]:
     return [f"{len(group):,}", _time(sum(each.seconds for each in group))]
 
 
-def _ways(group: Sequence["OpRecord"]) -> str:
+def _ways(group: Sequence[OpRecord]) -> str:
     counts = Counter("failed" if op.failed else op.how for op in group)
     return ", ".join(f"{count:,} {how}" for how, count in counts.most_common() if how)
 
@@ -70,11 +101,13 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
     shown = [header, *([printable(cell) for cell in row] for row in rows[:_ROWS])]
     a, b, c, d, _ = (max(map(len, column)) for column in zip(*shown, strict=True))
     lines = [f"{r[0]:<{a}}  {r[1]:>{b}}  {r[2]:>{c}}  {r[3]:>{d}}  {r[4]}".rstrip() for r in shown]
-    return "\n".join(lines + [f"and {len(rows) - _ROWS:,} more"] * (len(rows) > _ROWS))
+    if len(rows) > _ROWS:
+        lines.append(f"and {len(rows) - _ROWS:,} more")
+    return "\n".join(lines)
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _time(seconds: float) -> str:
@@ -90,8 +123,9 @@ def _source(record: _Record) -> str:
 
 
 def save_trace(
-    ops: Sequence["OpRecord"], waits: Sequence["WaitRecord"], path: str | os.PathLike[str]
+    ops: Sequence[OpRecord], waits: Sequence[WaitRecord], path: str | os.PathLike[str]
 ) -> None:
+    """Writes Chrome's trace format, with a process for each worker and a thread per executor."""
     events: list[dict[str, Any]] = []
     pids: dict[str, int] = {}
     tids: dict[tuple[str, Hashable], int] = {}

@@ -1,4 +1,8 @@
-"""Copies between workers."""
+"""Copies between workers.
+
+The source exports the value, and the target pulls it when an op first needs it. If the target
+reports that it cannot reach the source, a thread here relays the value through this client.
+"""
 
 import contextlib
 import secrets
@@ -7,21 +11,17 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from teletensor._core.callers import warn
-from teletensor._remote.link.encoder import Instruction
 from teletensor._remote.link.ids import new_id
-from teletensor._remote.link.link import Link
-from teletensor._remote.link.reconnect import POLL_SECONDS
-from teletensor._remote.tensors.handles import ImportedHandle, RemoteHandle
+from teletensor._remote.link.items import Export, Import, Redirect
+from teletensor._remote.link.link import Link, LostHandleError
+from teletensor._remote.link.waits import wait_on_links
+from teletensor._remote.tensors.handles import ImportedHandle, RemoteHandle, WorkerDevice
 from teletensor._remote.tensors.worker import Worker
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import AbortedError, Error, WorkerUnreachableError, encode_error
 from teletensor._wire.shortcut import WORTHWHILE_BYTES
-
-if TYPE_CHECKING:
-    from teletensor._remote.tensors.devices import RemoteDevice
 
 _RELAY_SECONDS = 300.0  # Then the direct path is tried again.
 
@@ -35,32 +35,34 @@ class _Copy:
 
 
 class Copies:
+    """A context's unfinished copies, each known by its handle on the target."""
+
     def __init__(self) -> None:
-        self.ended = 0
+        self.ended = 0  # How many have been reported finished.
         self._running: dict[int, _Copy] = {}
         self._relayed: dict[tuple[Worker, Worker], float] = {}  # Until when.
         self._lock = threading.Lock()
 
-    def start(self, source: RemoteHandle, device: "RemoteDevice") -> ImportedHandle:
+    def start(self, source: RemoteHandle, device: WorkerDevice) -> ImportedHandle:
         """A handle on `device`'s worker, which pulls the value when an op needs it."""
         origin, target = source.device._worker, device._worker
         origin.link.check()
         ticket = origin.ticket(secrets.token_bytes(16))
-        if origin.link.lost or time.monotonic() < self._relayed.get((origin, target), 0):
+        if origin.link.is_lost or time.monotonic() < self._relayed.get((origin, target), 0):
             ticket.address = ""
         if source.known_bytes >= WORTHWHILE_BYTES and ticket.address == origin.link.address:
-            ticket.nearby = origin.link.nearby and target.link.nearby
+            ticket.nearby = origin.is_nearby() and target.is_nearby()
         export = RemoteHandle(source.device, new_id(), source.dtype, source.shape)
         imported = ImportedHandle(device, new_id(), source.dtype, source.shape)
         imported.failed = False
-        origin.link.post(Instruction(pb.EXPORT, (export.ref, source.ref), ticket=ticket))
-        instruction = Instruction(pb.IMPORT, (imported.ref,), ticket=ticket)
+        origin.link.post(Export(export.ref, source.ref, ticket))
         self._running[imported.ref] = _Copy(export, ticket, target, weakref.ref(imported))
         target.link.awaited[imported.ref] = origin.link
-        target.link.post(instruction)
+        target.link.post(Import(imported.ref, ticket))
         return imported
 
     def reported(self, report: pb.ImportReport) -> None:
+        """Ends a copy that its target has finished, or relays one that it cannot pull."""
         if not report.unreachable:
             copy = self._end(report.handle)
             if report.failed and copy and (imported := copy.imported()):
@@ -71,8 +73,9 @@ class Copies:
             threading.Thread(target=self._relay, args=arguments, daemon=True).start()
 
     def target_lost(self, link: Link) -> None:
+        """Ends the copies whose target has lost its context."""
         for handle, copy in self._running.copy().items():
-            if copy.target.link is link and link.loss is not None and link.loss.took(handle):
+            if copy.target.link is link and link.has_lost(handle):
                 self._end(handle)
 
     def _end(self, handle: int) -> _Copy | None:
@@ -81,6 +84,7 @@ class Copies:
         return copy
 
     def _relay(self, copy: _Copy, handle: int, reason: str) -> None:
+        """Passes a value through this client, or else gives its import the error."""
         origin, target, secret = copy.export.device._worker, copy.target, copy.ticket.secret
 
         def ticket() -> pb.Ticket:
@@ -89,7 +93,7 @@ class Copies:
             return origin.ticket(secret)  # The source may have a new context by now.
 
         # A source that is down or lost for us too is no reason to give up on the direct path.
-        was_up = origin.link.down is None
+        was_up = not origin.link.is_down
 
         def started() -> None:
             copy.ticket.nearby = False
@@ -104,7 +108,7 @@ class Copies:
                     origin.bulk.relay(ticket, target.bulk, handle, started)
                     break
                 except WorkerUnreachableError:
-                    if not (origin.link.down or target.link.down):
+                    if not (origin.link.is_down or target.link.is_down):
                         raise
                     # What is queued stays queued. It is for the program's waits to give up.
         except Exception as error:
@@ -112,30 +116,28 @@ class Copies:
                 imported.failed = True
             if isinstance(error, WorkerUnreachableError):
                 error = AbortedError(f"a copy from {origin.link.name} could not be relayed")
+            # A loss keeps its origin, so that `sync` does not raise what a fetch has shown.
+            wire = error.wire if isinstance(error, LostHandleError) else encode_error(error)
             with contextlib.suppress(Error):  # Then the target is gone too, and its waits say so.
                 if handle in self._running:
-                    target.bulk.fail(handle, self._wire_form(error, origin))
+                    target.bulk.fail(handle, wire)
 
     def _redirect(self, copy: _Copy, handle: int, ticket: Callable[[], pb.Ticket]) -> bool:
-        """A ticket made before its source had a new context names the old one."""
-        origin = copy.export.device._worker
-        while origin.link.down and handle in self._running:
-            ticket()  # It raises if the value is lost.
-            time.sleep(POLL_SECONDS / 5)
+        """Gives the import a new ticket, if its own names a context that the source has replaced.
+
+        Returns whether it did. It first waits for the source; `ticket` raises if the value is lost.
+        """
+        source = copy.export.device._link
+        wait_on_links([source], lambda: not source.is_down or handle not in self._running, ticket)
         old, new = copy.ticket, ticket()
         if (old.incarnation, old.context) == (new.incarnation, new.context):
             return False
         copy.ticket = new
-        copy.target.link.post(Instruction(pb.REDIRECT, (handle,), ticket=new))
+        copy.target.link.post(Redirect(handle, new))
         return True
 
-    @staticmethod
-    def _wire_form(error: Exception, origin: Worker) -> pb.Error:
-        """A loss keeps its origin, so that `sync` does not raise what a fetch has shown."""
-        loss = origin.link.loss
-        return loss.error if loss and loss.error.message == str(error) else encode_error(error)
-
     def _note_relay(self, origin: Worker, target: Worker, address: str, reason: str) -> None:
+        """Has copies between the two relayed for a while, and warns the first time."""
         with self._lock:
             known = (origin, target) in self._relayed
             self._relayed[origin, target] = time.monotonic() + _RELAY_SECONDS

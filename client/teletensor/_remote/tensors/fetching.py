@@ -1,20 +1,19 @@
 """Reading values, shapes and summaries from workers."""
 
 from collections.abc import Callable, Sequence
-from queue import Empty, SimpleQueue
 
 import numpy as np
 
 from teletensor._core.handle import Handle, Symbol
-from teletensor._remote.link.encoder import Instruction
 from teletensor._remote.link.ids import new_id
-from teletensor._remote.link.lane import Lane
+from teletensor._remote.link.items import AskHandle
 from teletensor._remote.link.reconnect import POLL_SECONDS
-from teletensor._remote.link.stalls import recorders
-from teletensor._remote.link.waits import Inquiry, Question, Waits
+from teletensor._remote.link.stalls import stall_listeners
+from teletensor._remote.link.waits import Inquiry, LinkLane, Question, Waits, about_handle
 from teletensor._remote.tensors.handles import RemoteHandle
 from teletensor._remote.tensors.worker import Worker
 from teletensor._wire import codec, dtypes, worker_pb2 as pb
+from teletensor._wire.bell import Bell
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import DeadlineExceededError, InvalidTypeError
 from teletensor._wire.protocol import CHUNK_BYTES
@@ -24,14 +23,18 @@ _REPR_SECONDS = 3.0
 
 
 def _question(opcode: int, handle: RemoteHandle) -> Question:
-    return Question(handle.device._link, opcode, handle.ref)
+    return about_handle(handle.device._link, opcode, handle.ref)
 
 
 class Fetch:
-    """Once `inquiry` is done, `finish` gives the arrays."""
+    """Fetches some handles' values. Once `inquiry` is done, `finish` gives the arrays."""
 
     def __init__(
-        self, waits: Waits, lanes: Sequence[Lane], handles: Sequence[Handle], timeout: float | None
+        self,
+        waits: Waits,
+        lanes: Sequence[LinkLane],
+        handles: Sequence[Handle],
+        timeout: float | None,
     ) -> None:
         for handle in handles:
             if isinstance(handle, Symbol):
@@ -51,7 +54,7 @@ class Fetch:
         return any(answer.value.bulk_size for answer in self.inquiry.answers())
 
     def finish(self, check: Callable[[], None] | None = None) -> list[Array]:
-        """`check` is called during a download, and may raise to end it."""
+        """The arrays, with the large ones downloaded. `check` may raise to end a download."""
         arrays: dict[Handle, Array] = {}
         large: dict[Worker, dict[RemoteHandle, int]] = {}
         for handle, value in zip(self._remote, self.inquiry.values(), strict=True):
@@ -72,30 +75,34 @@ class Fetch:
         return [arrays[each] if each in arrays else np.array(each.value) for each in self._handles]
 
 
-def fetch_one(waits: Waits, lanes: Sequence[Lane], handle: RemoteHandle) -> Array | None:
-    """The commonest wait, in as few steps as can be. None if it is not that simple: use `Fetch`."""
+def fetch_one(waits: Waits, lanes: Sequence[LinkLane], handle: RemoteHandle) -> Array | None:
+    """Fetches one small value in as few steps as can be, since that is the commonest wait.
+
+    Returns None if it is not that simple, and then the caller uses `Fetch`.
+    """
     link = handle.device._link
-    simple = handle.dtype._in_numpy and not recorders and link.ended is None
-    if not simple or any(lane.effects != lane.settled or lane.failed_effects for lane in lanes):
+    simple = handle.dtype._in_numpy and not stall_listeners and not link.is_ended
+    if not simple or any(lane.effects != lane.settled or lane.failed_effects for _, lane in lanes):
         return None
     if handle.shape is None or handle.known_bytes > CHUNK_BYTES or None in handle.shape:
         return None
-    arrivals: SimpleQueue[pb.Answer] = SimpleQueue()
-    request, patience = new_id(), None
+    request, answers, bell, timer = new_id(), [], Bell(), None
+
+    def deliver(answer: pb.Answer) -> None:
+        answers.append(answer)
+        bell.ring()
+
     try:
-        link.requests[request] = arrivals.put
-        link.post(Instruction(pb.FETCH, (request, handle.ref)))
+        link.requests[request] = deliver
+        link.post(AskHandle(pb.FETCH, request, handle.ref))
         waits.flush()
         waits.round_trips += 1
-        while True:
-            try:
-                value = arrivals.get(timeout=POLL_SECONDS).value
-                break
-            except Empty:
-                (patience := patience or waits.patience()).check([link])
+        while not bell.wait(POLL_SECONDS):
+            (timer := timer or waits.timer()).check([link])
     finally:
         link.requests.pop(request, None)
-    waits.failures.raise_effects(lanes)
+    waits.failures.raise_effects([lane for _, lane in lanes])
+    value = answers[0].value
     if value.HasField("error"):
         raise waits.failures.see(value.error)
     if value.bulk_size or value.dtype != handle.dtype._code:  # It is not what its rule foretold.
@@ -103,7 +110,8 @@ def fetch_one(waits: Waits, lanes: Sequence[Lane], handle: RemoteHandle) -> Arra
     return np.ndarray(value.shape, handle.dtype.dtype, value.data).copy()
 
 
-def learn_shape(waits: Waits, lanes: Sequence[Lane], handle: Handle) -> None:
+def learn_shape(waits: Waits, lanes: Sequence[LinkLane], handle: Handle) -> None:
+    """Waits for a handle's shape, and sets it."""
     if isinstance(handle, RemoteHandle):
         handle.shape = tuple(waits.values([_question(pb.DESCRIBE, handle)], lanes)[0].shape)
 

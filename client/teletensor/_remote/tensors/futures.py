@@ -21,12 +21,16 @@ _IDLE_SECONDS = 1.0  # Then the thread ends; the next fetch starts another.
 
 
 class _Result(Future[Any]):
+    """A future whose waits show in a profile."""
+
     def result(self, timeout: float | None = None) -> Any:
         return recorded(None if self.done() else "fetch", partial(super().result, timeout))
 
 
 @dataclass(eq=False)
 class _Pending:
+    """A fetch, and the future that gets what `then` makes of its arrays."""
+
     fetch: Fetch
     then: Callable[[list[Array]], Any]
     future: Future[Any] = field(default_factory=_Result)
@@ -55,8 +59,10 @@ class _Pending:
 
 
 class Futures:
+    """A context's outstanding fetches. Its thread posts them, takes answers and times them out."""
+
     def __init__(self) -> None:
-        # A fetch with None is new.
+        # Each is a fetch and an answer for it, or None if the fetch is new.
         self._events: SimpleQueue[tuple[_Pending, pb.Answer | None]] = SimpleQueue()
         self._lock = threading.Lock()
         self._running = False
@@ -97,7 +103,7 @@ class Futures:
             waiting.add(pending)
         elif pending in waiting:
             inquiry.take(answer)
-        if pending in waiting and inquiry.done:
+        if pending in waiting and inquiry.is_done():
             waiting.remove(pending)
             if pending.fetch.downloads:  # It must not hold up the small ones.
                 threading.Thread(
@@ -108,6 +114,7 @@ class Futures:
 
 
 def _still_waiting(pending: _Pending) -> bool:
+    """Fails a fetch that is cancelled, late or out of reach. Returns whether it goes on."""
     try:
         pending.check()
         pending.fetch.inquiry.check()

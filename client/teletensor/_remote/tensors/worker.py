@@ -1,59 +1,58 @@
-"""One worker, as one context sees it."""
+"""One worker, as one context sees it: a link, and the connections under it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 
-from teletensor._remote.link.encoder import Instruction
 from teletensor._remote.link.link import Link, Listener
 from teletensor._remote.link.waits import Waits
+from teletensor._remote.transport.driver import Driver
 from teletensor._remote.transport.grpc_bulk import Bulk
-from teletensor._remote.transport.grpc_link import Stream
+from teletensor._remote.transport.grpc_calls import Opened
+from teletensor._remote.transport.grpc_link import GrpcTransport, is_on_this_machine
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import Address
-from teletensor._wire.credentials import Credentials
 from teletensor._wire.errors import Error
 from teletensor._wire.grpc_stub import Stub, close_context, is_serving
 
-
-@dataclass(frozen=True)
-class Opened:
-    """A context that a worker has just made."""
-
-    address_space: str
-    address: Address
-    stub: Stub
-    credentials: Credentials
-    request: pb.OpenRequest
-    reply: pb.OpenReply
-    shared_memory: bool
+# How long to try to free the context. A link that is down may only just have been cut.
+_CLOSE_SECONDS, _CLOSE_SECONDS_IF_DOWN = 2.0, 0.3
 
 
 class Worker:
-    def __init__(self, opened: Opened, waits: Waits, listener: Listener) -> None:
+    """Joins a link to its transport and its connection for large values, and starts it."""
+
+    def __init__(
+        self, opened: Opened, waits: Waits, listener: Listener, *, shared_memory: bool
+    ) -> None:
         self.waits = waits
+        self.credentials = opened.credentials
         self.closed = self.removed = False
         # Where we started the process ourselves: says how it ended, if it has.
         self.post_mortem: Callable[[], str | None] = lambda: None
         # Where a scheduler may move it: says where it is, if that is known.
         self.locate: Callable[[], Address | None] = lambda: None
         self._address = opened.address
+        request = opened.request
         self.link = Link(
-            opened.address_space, str(opened.address), opened.request.key, opened.reply
+            request.address_space,
+            request.address,
+            request.key,
+            opened.reply,
+            waits.failures,
+            listener,
+            waits.filling,
         )
-        self.link.listener, self.link.filling = listener, waits.filling
-        self.link.shared_memory = opened.shared_memory
-        self.link.bytes_received = opened.reply.ByteSize()
-        self.bulk = Bulk(self.link, Stub(opened.address, opened.credentials, bulk=True), waits)
-        self.credentials = opened.credentials
-        self._stub = opened.stub
-        self._stream = Stream(self.link, opened.stub, opened.request, self._stream_broke)
-        self._request = opened.request
-        if profiles := next((link.profiles for link in waits.links), None):
-            self.link.profiles = profiles
-            self.link.post(Instruction(pb.PROFILE, (1,)))
-        self._stream.start()
+        # Whether to take the shortcut.
+        self.is_nearby: Callable[[], bool] = lambda: False
+        if shared_memory:
+            self.is_nearby = partial(is_on_this_machine, self.link)
+        self.transport = GrpcTransport(opened.stub, self.is_nearby)
+        self.bulk = Bulk(self.link, self._connect(bulk=True), waits, self.is_nearby)
+        self._driver = Driver(self.link, self.transport, request, self._after_break)
+        self._driver.start()
 
     def ticket(self, secret: bytes) -> pb.Ticket:
+        """What a peer needs to pull a value that this worker exports under `secret`."""
         opened = self.link.opened
         return pb.Ticket(
             incarnation=opened.incarnation,
@@ -63,36 +62,35 @@ class Worker:
             name=self._address.name,
         )
 
-    def _stream_broke(self) -> None:
-        if self.link.ended is None and (address := self.locate()) and address != self._address:
-            self._move(address)
-        if self.link.ended is None and (cause := self.post_mortem()):
-            self.link.lose_for_good(cause)
-        self.bulk.interrupt()
-
-    def rename(self, name: str) -> None:
-        self.link.name = self._request.address_space = name
-
     def answers(self, timeout: float) -> bool:
-        """On a connection of its own, which no earlier failure holds back."""
-        stub = Stub(self._address, self.credentials)
+        """Whether it is serving. This takes a new connection, which no old failure holds back."""
+        stub = self._connect()
         try:
-            return self.link.ended is None and is_serving(stub, timeout)
+            return not self.link.is_ended and is_serving(stub, timeout)
         finally:
             stub.close()
 
-    def _move(self, address: Address) -> None:
-        self._address, self.link.address = address, str(address)
-        self._stub = Stub(address, self.credentials)
-        self._stream.redirect(self._stub)
-        self.bulk.redirect(Stub(address, self.credentials, bulk=True))
-
     def close(self, error: Callable[[], Error]) -> None:
         """Frees all that the worker holds. Any later use raises `error()`."""
-        held, down = self.link.ended is None and not self.link.lost, self.link.down
+        link = self.link
+        has_context, is_down = not (link.is_ended or link.is_lost), link.is_down
         self.closed = True
-        self.link.end(error)
-        if held:  # A link that is down may only just have been cut.
-            close_context(self._stub, self.link.key, 0.3 if down else 2)
-        self._stream.stop()
+        link.end(error)
+        if has_context:
+            seconds = _CLOSE_SECONDS_IF_DOWN if is_down else _CLOSE_SECONDS
+            close_context(self.transport.stub, link.key, seconds)
+        self._driver.stop()
         self.bulk.close()
+
+    def _connect(self, *, bulk: bool = False) -> Stub:
+        return Stub(self._address, self.credentials, bulk=bulk)
+
+    def _after_break(self) -> None:
+        """Finds out whether the worker has moved or died, and restarts its transfers."""
+        if not self.link.is_ended and (address := self.locate()) and address != self._address:
+            self._address, self.link.address = address, str(address)
+            self.transport.redirect(self._connect())
+            self.bulk.redirect(self._connect(bulk=True))
+        if not self.link.is_ended and (cause := self.post_mortem()):
+            self.link.end_as_lost(cause)
+        self.bulk.interrupt()

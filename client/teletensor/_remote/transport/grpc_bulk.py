@@ -1,10 +1,10 @@
-"""Large values, on a connection of their own."""
+"""Moves large values on a connection of their own, and goes on from where a transfer was cut."""
 
 import _thread
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from queue import Empty, SimpleQueue
+from functools import partial
 from typing import Any
 
 import grpc
@@ -12,9 +12,10 @@ import grpc
 from teletensor._remote.link.link import Link
 from teletensor._remote.link.reconnect import POLL_SECONDS, unreachable
 from teletensor._remote.link.stalls import recorded
-from teletensor._remote.link.waits import Waits
+from teletensor._remote.link.waits import Waits, wait_on_links, wait_until
 from teletensor._remote.transport.progress import ProgressBar
 from teletensor._wire import chunks, codec, dtypes, worker_pb2 as pb
+from teletensor._wire.bell import Bell
 from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import Error, ResourceExhaustedError, decode_error, error_class
@@ -42,20 +43,17 @@ class _Attempt:
         self.start: int | None = None  # How far earlier attempts got, once that is known.
         self._work = work
         self._abandoned = False
-        self._outcome: SimpleQueue[Exception | None] = SimpleQueue()
+        self._outcome: list[Exception | None] = []
+        self._ended = Bell()
 
-    def run(self, show: Callable[[int], None]) -> None:
+    def run(self, poll: Callable[[int], None]) -> None:
+        """Does the work and raises its error. `poll` is given the bytes moved, and may raise."""
         try:
             _thread.start_new_thread(self._run, ())  # Thread.start has locks of its own.
-            while True:
-                try:
-                    error = self._outcome.get(timeout=POLL_SECONDS)
-                    break
-                except Empty:
-                    show(self.moved)
+            wait_until(lambda: self._outcome, lambda: poll(self.moved), self._ended)
         finally:
             self._abandoned = True
-        if error is not None:
+        if (error := self._outcome.pop()) is not None:
             try:
                 raise error
             finally:
@@ -65,12 +63,14 @@ class _Attempt:
         try:
             self._work(self)
         except Exception as error:
-            self._outcome.put(error)
+            self._outcome.append(error)
         else:
             del self._work  # It holds the array.
-            self._outcome.put(None)
+            self._outcome.append(None)
+        self._ended.ring()
 
     def watch(self, stream: Iterator[chunks.Chunk]) -> Iterator[chunks.Chunk]:
+        """Passes chunks on and counts them, until the program has stopped waiting."""
         for chunk in stream:
             if self._abandoned:
                 return
@@ -79,8 +79,10 @@ class _Attempt:
 
 
 class Bulk:
-    def __init__(self, link: Link, stub: Stub, waits: Waits) -> None:
-        self.bytes_sent = self.bytes_received = 0
+    """Uploads to one worker, downloads from it, and relays its values to another."""
+
+    def __init__(self, link: Link, stub: Stub, waits: Waits, is_nearby: Callable[[], bool]) -> None:
+        self._is_nearby = is_nearby
         self._link = link
         self._stub = stub
         self._waits = waits
@@ -92,12 +94,14 @@ class Bulk:
             call.cancel()
 
     def redirect(self, stub: Stub) -> None:
+        """Makes later calls on another connection."""
         self._stub = stub  # The old one closes when its last call lets go of it.
 
     def close(self) -> None:
         self._stub.close()
 
     def upload(self, handle: int, device: int, array: Array, dtype: DType) -> None:
+        """Gives `handle` a value on the worker, and waits until that is done."""
         link, resuming, size = self._link, False, codec.wire_size(array, dtype)
 
         def work(attempt: _Attempt) -> None:
@@ -114,8 +118,7 @@ class Bulk:
             except ResourceExhaustedError as error:
                 where = f"an upload of {dtype} {array.shape} to {link.name} ({link.address})"
                 raise ResourceExhaustedError(f"{where}: {error}") from None
-        if link.loss is not None and link.loss.took(handle):  # It went to the next context.
-            link.loss.survivors.add(handle)
+        link.note_uploaded(handle)
 
     def _resume(self, header: pb.Header, attempt: _Attempt) -> bool:
         """Sets the header's offset. Returns whether the worker wants any more."""
@@ -128,7 +131,7 @@ class Bulk:
     def download(
         self, handles: Sequence[int], total: int, check: Callable[[], None]
     ) -> list[Array]:
-        """`check` is called while it waits, and may raise to give up."""
+        """The values of finished handles, `total` bytes in all. `check` may raise to give up."""
         arrays: list[Array] = []
         unfinished: list[chunks.Assembly] = []
 
@@ -138,7 +141,9 @@ class Bulk:
             request = pb.DownloadRequest(
                 context=self._link.key, handles=handles[len(arrays) :], offset=offset
             )
-            with self._receiving(self._stub.download(request, self._is_nearby(total))) as received:
+            with self._receiving(
+                self._stub.download(request, self._takes_shortcut(total))
+            ) as received:
                 stream = attempt.watch(received)
                 for _ in request.handles:
                     value = chunks.read_header(stream).value
@@ -151,9 +156,9 @@ class Bulk:
 
         def prepare() -> None:
             check()
-            for handle in handles:
-                if self._link.loss is not None and self._link.loss.took(handle):
-                    raise self._waits.failures.see(self._link.loss.error)
+            recovery = self._link.recovery
+            if recovery is not None and any(map(recovery.took, handles)):
+                raise self._waits.failures.see(recovery.error)
 
         with ProgressBar(f"Downloading from {self._link.address}", total) as bar:
             recorded("download", lambda: self._retry(work, prepare, bar.show))
@@ -209,16 +214,17 @@ class Bulk:
             lambda: self._link.check_handle(handle),
         )
 
-    def _is_nearby(self, size: int) -> bool:
-        return size >= WORTHWHILE_BYTES and self._link.nearby
+    def _takes_shortcut(self, size: int) -> bool:
+        return size >= WORTHWHILE_BYTES and self._is_nearby()
 
     def _send(self, stream: Iterator[chunks.Chunk], size: int = 0) -> pb.UploadReply:
         def counted() -> Iterator[chunks.Chunk]:
             for chunk in stream:
-                self.bytes_sent += len(chunk)
+                moved = len(chunk)
+                self._link.traffic.bytes_sent += moved
                 yield chunk
 
-        with self._running(self._stub.upload(counted(), self._is_nearby(size))) as call:
+        with self._running(self._stub.upload(counted(), self._takes_shortcut(size))) as call:
             reply: pb.UploadReply = call.result()
         self._raise(reply.error)
         return reply
@@ -232,6 +238,7 @@ class Bulk:
 
     @contextmanager
     def _running(self, call: Any) -> Iterator[Any]:
+        """Lets `interrupt` end the call, and ends it with the block."""
         self._calls.add(call)
         try:
             yield call
@@ -243,7 +250,8 @@ class Bulk:
     def _receiving(self, call: Any) -> Iterator[Iterator[chunks.Chunk]]:
         def counted() -> Iterator[chunks.Chunk]:
             for chunk in call:
-                self.bytes_received += len(chunk)
+                moved = len(chunk)
+                self._link.traffic.bytes_received += moved
                 yield chunk
 
         with self._running(call):
@@ -256,14 +264,18 @@ class Bulk:
         show: Callable[[int], None] = lambda _: None,
         other: Link | None = None,
     ) -> None:
-        """`prepare` is called before each attempt and all the while, and may raise to give up."""
+        """Attempts `work` until it succeeds, or has failed too often with no byte gained.
+
+        `prepare` is called before each attempt and all the while, and may raise to give up.
+        `other` is the second link of a relay.
+        """
         links = {self._link, other or self._link}
-        patience = self._waits.patience(quiet=other is not None)
+        timer = self._waits.timer(background=other is not None)
         furthest = failures = excused = 0
 
         def poll(moved: int) -> None:
             prepare()
-            patience.check(links)
+            timer.check(links)
             show(moved)
 
         while failures < _ATTEMPTS:
@@ -271,9 +283,7 @@ class Bulk:
             for _ in range(failures - 1):
                 time.sleep(POLL_SECONDS)
                 poll(furthest)
-            while any(link.down for link in links):
-                time.sleep(POLL_SECONDS / 5)
-                poll(furthest)
+            wait_on_links(links, lambda: not any(x.is_down for x in links), partial(poll, furthest))
             attempt, mark = _Attempt(work), fork_mark()
             try:
                 attempt.run(poll)

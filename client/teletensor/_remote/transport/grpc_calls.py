@@ -4,15 +4,15 @@ import os
 import re
 import secrets
 import socket
+import time
 from collections.abc import Mapping
-from threading import Event, Thread
+from dataclasses import dataclass
+from threading import Thread
 from typing import Any
 
 import grpc
 
-from teletensor._remote.cluster.options import Options
 from teletensor._remote.link.reconnect import Stopwatch
-from teletensor._remote.tensors.worker import Opened
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import Address
 from teletensor._wire.credentials import Credentials
@@ -37,33 +37,110 @@ _RETRY_SECONDS = 0.05
 _LONGEST_CALL_SECONDS = 3600.0
 
 
-def open_all(cluster: Mapping[str, Address], options: Options, catalogs: list[str]) -> list[Opened]:
-    """Opens a context on every worker at once, or on none."""
-    give_up = Event()
-    outcomes: dict[str, Opened | Exception] = {}
+@dataclass(frozen=True)
+class Opened:
+    """A context that a worker has just made, and the connection that it was asked on."""
 
-    def attempt(name: str) -> None:
+    address: Address
+    stub: Stub
+    credentials: Credentials
+    request: pb.OpenRequest
+    reply: pb.OpenReply
+
+
+class _Opening:
+    """Attempts to open contexts, each on a thread of its own."""
+
+    def __init__(self, settings: pb.OpenRequest, credentials: Credentials, timeout: float) -> None:
+        self._settings, self._credentials, self._timeout = settings, credentials, timeout
+        self.outcomes: dict[str, Opened | Exception] = {}
+        self.is_abandoned = False
+
+    def attempt(self, name: str, address: Address) -> None:
         try:
-            outcomes[name] = _open(name, cluster[name], options, catalogs, give_up)
+            self.outcomes[name] = self._open(name, address)
         except Exception as error:
-            outcomes[name] = error
+            self.outcomes[name] = error
 
+    def _open(self, name: str, address: Address) -> Opened:
+        credentials = self._credentials
+        request = pb.OpenRequest(
+            min_version=MIN_VERSION,
+            max_version=MAX_VERSION,
+            key=secrets.token_bytes(16),
+            address_space=name,
+            address=str(address),
+            peer_ca=credentials.tls.ca if credentials.tls else None,
+            release=f"Teletensor {RELEASE}",
+            client=wire_text(f"pid {os.getpid()} on {socket.gethostname()}"),
+        )
+        request.MergeFrom(self._settings)
+        stub = Stub(address, credentials)
+        try:
+            reply = self._call_until_answered(stub, request)
+            if isinstance(reply, str):
+                late = "" if reply.startswith(TLS_FAILED) else f" within {self._timeout:g} s"
+                raise WorkerUnreachableError(
+                    f"cannot reach worker {name} at {address}{late}: {reply}"
+                    f"{_hint(reply, credentials)}",
+                    str(address),
+                )
+            if reply.HasField("error"):
+                raise error_class(reply.error.code)(f"worker at {address}: {reply.error.message}")
+        except BaseException:
+            stub.close()
+            raise
+        return Opened(address, stub, credentials, request, reply)
+
+    def _call_until_answered(self, stub: Stub, request: pb.OpenRequest) -> pb.OpenReply | str:
+        """The reply, or why there is none. The worker may be starting, so this keeps trying."""
+        reason, clock = "no answer", Stopwatch()
+        seconds = 0.95 * self._timeout  # The error has to be raised within the timeout.
+        while (left := seconds - clock.read()) > 0 and not self.is_abandoned:
+            call = stub.open.future(request, timeout=min(left, _LONGEST_CALL_SECONDS))
+            try:
+                while not self.is_abandoned:
+                    try:
+                        reply: pb.OpenReply = call.result(timeout=_RETRY_SECONDS)
+                        return reply
+                    except grpc.FutureTimeoutError:
+                        clock.read()
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                    continue
+                reason = failure_reason(error)
+                if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                    return pb.OpenReply(error=encode_error(UnauthenticatedError(reason)))
+                if error.code() not in LINK_FAULTS or reason.startswith(TLS_FAILED):
+                    break
+                time.sleep(min(_RETRY_SECONDS, left))
+        return reason
+
+
+def open_all(
+    cluster: Mapping[str, Address],
+    settings: pb.OpenRequest,
+    credentials: Credentials,
+    timeout: float,
+) -> list[Opened]:
+    """Opens a context on every worker at once, or on none. Each request starts from `settings`."""
+    opening = _Opening(settings, credentials, timeout)
     # Not a pool: those refuse work once the main thread has ended.
-    threads = [Thread(target=attempt, args=(name,), daemon=True) for name in cluster]
+    threads = [Thread(target=opening.attempt, args=each, daemon=True) for each in cluster.items()]
     opened: list[Opened] = []
     try:
         for thread in threads:
             thread.start()
         for name, thread in zip(cluster, threads, strict=True):
             thread.join()
-            if isinstance(outcome := outcomes[name], Exception):
+            if isinstance(outcome := opening.outcomes[name], Exception):
                 raise outcome
             opened.append(outcome)
     except BaseException:
-        give_up.set()
+        opening.is_abandoned = True
         for thread in filter(Thread.is_alive, threads):
             thread.join()
-        for each in outcomes.values():
+        for each in opening.outcomes.values():
             if isinstance(each, Opened):
                 close_context(each.stub, pb.ContextKey(key=each.request.key))
                 each.stub.close()
@@ -71,43 +148,8 @@ def open_all(cluster: Mapping[str, Address], options: Options, catalogs: list[st
     return opened
 
 
-def _open(
-    name: str, address: Address, options: Options, catalogs: list[str], give_up: Event
-) -> Opened:
-    tls = options.credentials.tls
-    request = pb.OpenRequest(
-        min_version=MIN_VERSION,
-        max_version=MAX_VERSION,
-        key=secrets.token_bytes(16),
-        lease_seconds=options.lease,
-        address_space=name,
-        address=str(address),
-        known_catalogs=catalogs,
-        peer_ca=tls.ca if tls else None,
-        release=f"Teletensor {RELEASE}",
-        client=wire_text(f"pid {os.getpid()} on {socket.gethostname()}"),
-        compile=options.compile,
-    )
-    stub = Stub(address, options.credentials)
-    try:
-        # It may be starting, so keep trying. The error has to be raised within the timeout.
-        reply = _call_until(stub, request, 0.95 * options.timeout, give_up)
-        if isinstance(reply, str):
-            late = "" if reply.startswith(TLS_FAILED) else f" within {options.timeout:g} s"
-            raise WorkerUnreachableError(
-                f"cannot reach worker {name} at {address}{late}: {reply}"
-                f"{_hint(reply, options.credentials)}",
-                str(address),
-            )
-        if reply.HasField("error"):
-            raise error_class(reply.error.code)(f"worker at {address}: {reply.error.message}")
-    except BaseException:
-        stub.close()
-        raise
-    return Opened(name, address, stub, options.credentials, request, reply, options.shared_memory)
-
-
 def _hint(reason: str, credentials: Credentials) -> str:
+    """What to check, as a sentence to follow the reason that a worker could not be reached."""
     if reason.startswith((TLS_FAILED, NO_DESCRIPTORS)):
         return ""
     if not re.search("closed|reset|SETTINGS|end of|broken pipe|SSL|handshake", reason, re.I):
@@ -117,33 +159,8 @@ def _hint(reason: str, credentials: Credentials) -> str:
     return ". Does it use TLS, and does it want a client certificate from another authority?"
 
 
-def _call_until(
-    stub: Stub, request: pb.OpenRequest, seconds: float, give_up: Event
-) -> pb.OpenReply | str:
-    """The reply, or why there is none."""
-    reason, clock = "no answer", Stopwatch()
-    while (left := seconds - clock.read()) > 0 and not give_up.is_set():
-        call = stub.open.future(request, timeout=min(left, _LONGEST_CALL_SECONDS))
-        try:
-            while not give_up.is_set():
-                try:
-                    reply: pb.OpenReply = call.result(timeout=_RETRY_SECONDS)
-                    return reply
-                except grpc.FutureTimeoutError:
-                    clock.read()
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                continue
-            reason = failure_reason(error)
-            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                return pb.OpenReply(error=encode_error(UnauthenticatedError(reason)))
-            if error.code() not in LINK_FAULTS or reason.startswith(TLS_FAILED):
-                break
-            give_up.wait(min(_RETRY_SECONDS, left))
-    return reason
-
-
 def status(address: Address, credentials: Credentials, timeout: float) -> pb.StatusReply:
+    """Asks a worker what it holds."""
     reply: pb.StatusReply = _call("status", pb.StatusRequest(), address, credentials, timeout)
     return reply
 
@@ -151,6 +168,7 @@ def status(address: Address, credentials: Credentials, timeout: float) -> pb.Sta
 def evict(
     request: pb.EvictRequest, address: Address, credentials: Credentials, timeout: float
 ) -> list[pb.ContextStatus]:
+    """Has a worker end the contexts that `request` selects, and returns those."""
     return list(_call("evict", request, address, credentials, timeout).evicted)
 
 

@@ -11,7 +11,7 @@ _terminal = threading.Lock()  # One bar at a time.
 
 
 class ProgressBar:
-    """It appears only on a terminal, and only once the transfer has proved slow."""
+    """A bar that appears only on a terminal, and only once the transfer has proved slow."""
 
     def __init__(self, label: str, total: int) -> None:
         self._label = label
