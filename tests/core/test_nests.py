@@ -130,7 +130,8 @@ def test_mistakes_in_registering_are_named(ctx):
     class Box:
         pass
 
-    for cls in (list, dict, str, float, tt.Tensor, tt.Variable, np.ndarray, np.float32):
+    tt.register_nest(type("FromExec", (), {"__module__": "builtins"}), list, lambda items: items)
+    for cls in (type(None), list, dict, str, float, tt.Tensor, tt.Variable, np.ndarray, np.float32):
         with pytest.raises(ValueError, match="fixed meaning"):
             tt.register_nest(cls, list, lambda children: children)
     with pytest.raises(TypeError, match="is a class"):

@@ -109,6 +109,16 @@ def test_an_unreachable_worker_is_named_and_may_come_back(cluster):
         eventually(lambda: "Tensor(2," in repr(y))
 
 
+def test_a_batch_that_never_gets_through_ends_the_wait(cluster):
+    with Proxy(cluster[0]) as proxy, tt.connect(proxy.address, reconnect_timeout=2):
+        proxy.cut_every = lambda: 300_000
+        x = tt.asarray(np.ones(100_000)).sum()  # It is small enough to go in a batch.
+        with pytest.raises(tt.errors.WorkerUnreachableError, match=proxy.address):
+            x.numpy()
+        proxy.cut_every = proxy.cut_after = None
+        eventually(lambda: "Tensor(100000." in repr(x))
+
+
 @pytest.mark.parametrize("peers_reach_it", [False, True])
 def test_a_copy_from_an_unreachable_worker_stays_queued(cluster, peers_reach_it):
     with (

@@ -1,3 +1,7 @@
+import operator
+from dataclasses import astuple
+
+import numpy as np
 import pytest
 
 import teletensor as tt
@@ -28,6 +32,16 @@ def test_workers_join_leave_and_are_replaced(cluster):
         assert float(shift(moved.to_device("/job:worker"))[0]) == 4
         assert "/job:ps" in str(moved.device)
     assert live(cluster, "contexts") == [0, 0]
+
+
+def test_stats_keep_what_a_removed_worker_did(cluster):
+    with tt.connect(cluster) as ctx:
+        (tt.asarray(np.ones(1 << 18), device="/task:1") + 1).numpy()
+        before = ctx.stats()
+        ctx.update_cluster(cluster[0])
+        after = ctx.stats()
+    assert min(before.bytes_sent, before.bytes_received) > 2 << 20
+    assert all(map(operator.le, astuple(before), astuple(after)))
 
 
 def test_a_failed_update_changes_nothing(cluster):

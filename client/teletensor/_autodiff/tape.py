@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from teletensor._array.creation import ones_like
-from teletensor._array.rules.conversion import asarray
+from teletensor._array.rules.conversion import asarray, compute_device
 from teletensor._array.rules.ops import known_shape
 from teletensor._array.rules.shapes import check_broadcasts_to
 from teletensor._array.rules.sizes import expanded
@@ -203,7 +203,7 @@ def _tensors(what: str, nest: Any) -> list[Tensor]:
 
 def _seed(target: Tensor, weight: Any) -> Handle:
     """Makes the gradient that a target starts with: ones, or `weight` in the target's shape."""
-    device = target.device if target.device._runs_ops else target.device._context.default_device
+    device = compute_device(target.device)
     with DeviceScope(device):
         if weight is None:
             return ones_like(target)._handle

@@ -4,6 +4,7 @@
 it, here or elsewhere, so every function sees the same leaves in the same order.
 """
 
+import builtins
 import copy
 import dataclasses
 import inspect
@@ -232,7 +233,8 @@ def register_nest(cls: type, flatten: Callable[[Any], Any], unflatten: Callable[
     """
     if not isinstance(cls, type):
         raise InvalidTypeError(f"register_nest: the first argument is a class, not {cls!r:.80}")
-    if cls.__module__ == "builtins" or issubclass(cls, Number) or _is_array(cls):
+    is_builtin = getattr(builtins, cls.__name__, None) is cls or cls is type(None)
+    if is_builtin or issubclass(cls, Number) or _is_array(cls):
         raise InvalidArgumentError(f"register_nest: {cls.__name__} has a fixed meaning in a nest")
     if not (callable(flatten) and callable(unflatten)):
         raise InvalidTypeError("register_nest: flatten and unflatten must be functions")

@@ -1,7 +1,7 @@
 """The one way in which a thread of either package waits for an event."""
 
+import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 
 
 class Bell:
@@ -11,25 +11,27 @@ class Bell:
     nothing new to see, so keep the facts elsewhere and check them in a loop, as `wait_until` does.
 
     It stands in for `threading.Event` and `Condition`, whose Python code holds a lock. A finalizer
-    could deadlock on that lock, and Ctrl-C could leave it held. A `SimpleQueue` is safe from both.
+    could deadlock on that lock, and Ctrl-C could leave it held. Here each step is one call into C.
+    A `SimpleQueue` would not do: in Python 3.11, its `get` may overrun a tiny timeout for ever.
     """
 
-    __slots__ = ("_rings",)
+    __slots__ = ("_silent",)
 
     def __init__(self) -> None:
-        self._rings: SimpleQueue[bool] = SimpleQueue()
+        self._silent = threading.Lock()  # Unlocked while a ring is waiting to be taken.
+        self._silent.acquire()
 
     def ring(self) -> None:
         """Ends the current wait, or else the next one. It never blocks."""
-        if self._rings.empty():
-            self._rings.put(True)
+        if self._silent.locked():
+            try:  # noqa: SIM105 - `suppress` would triple the cost.
+                self._silent.release()
+            except RuntimeError:  # Another thread was quicker.
+                pass
 
     def wait(self, seconds: float | None = None) -> bool:
         """Waits for a ring, for `seconds` at most. Returns whether one came."""
-        try:
-            return self._rings.get(timeout=seconds)
-        except Empty:
-            return False
+        return self._silent.acquire(True, -1 if seconds is None else max(seconds, 0))
 
     def wait_until(self, is_done: Callable[[], object]) -> None:
         """Waits until `is_done()` is true. Whoever makes it true must ring afterwards."""

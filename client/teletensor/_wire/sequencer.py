@@ -23,6 +23,8 @@ class Numbered(Protocol):
 
 
 class Sequencer:
+    """Numbers what is sent, keeps it until it is acknowledged, and spots incoming repeats."""
+
     def __init__(self) -> None:
         self._kept: deque[bytes] = deque()  # Messages numbered from _acknowledged + 1.
         self.kept_bytes = 0
@@ -54,6 +56,7 @@ class Sequencer:
 
     @property
     def unwritten(self) -> bool:
+        """Whether `next_to_write` has anything."""
         return max(self._written - self._acknowledged, 0) < len(self._kept)
 
     def receive(self, message: Numbered, size: int) -> bool:
@@ -77,10 +80,12 @@ class Sequencer:
 
     @property
     def ack_owed(self) -> bool:
+        """Whether a message has arrived that the current stream has not acknowledged."""
         return self._received > self._told
 
     @property
     def ack_urgent(self) -> bool:
+        """Whether so much is unacknowledged that an ack should not wait for a message."""
         return (
             self._received - self._told >= _ACK_AFTER_MESSAGES
             or self._untold_bytes >= _ACK_AFTER_BYTES
@@ -88,4 +93,5 @@ class Sequencer:
 
     @property
     def kept(self) -> int:
+        """How many messages the other end has yet to acknowledge."""
         return len(self._kept)

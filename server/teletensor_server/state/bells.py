@@ -5,10 +5,6 @@ from contextlib import contextmanager
 
 from teletensor._wire.bell import Bell
 
-# The least to ask of a timed wait. In Python 3.11, one whose time is up before it has begun to
-# sleep waits for ever.
-MIN_WAIT_SECONDS = 1e-4
-
 
 class Bells(set[Bell]):
     """The bells of the threads that are waiting for the same kind of change.

@@ -18,7 +18,7 @@ from teletensor._wire.errors import (
     OutOfRangeError,
 )
 from teletensor_server.policy.limits import MAX_SHARED_VALUE_BYTES
-from teletensor_server.state.bells import MIN_WAIT_SECONDS, Bells
+from teletensor_server.state.bells import Bells
 from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.memory.quotas import SMALL_BYTES, Account, Charge
 from teletensor_server.state.memory.slots import Slot
@@ -127,7 +127,7 @@ class Shared:
                     return False
                 self._lock.release()
                 try:
-                    bell.wait(min(max(left, MIN_WAIT_SECONDS), _LOOK_SECONDS))
+                    bell.wait(min(left, _LOOK_SECONDS))
                 finally:
                     self._lock.acquire()
         return True

@@ -12,6 +12,7 @@ _SHARED_LINGER_SECONDS = 0.005
 # only every 5 ms from a busy program, and must keep up with what that posts meanwhile.
 _MAX_ITEMS = 8192
 _FEW_FILLING = 2
+_LEAST_SECONDS = 0.01  # See `Bell` for why the queue is given no shorter timeout.
 
 
 class Inbox:
@@ -46,7 +47,7 @@ class Inbox:
         if self._gathered:
             return True
         try:
-            self._gathered.append(self._queue.get(timeout=seconds))
+            self._gathered.append(self._queue.get(timeout=seconds and max(seconds, _LEAST_SECONDS)))
         except Empty:
             return False
         if linger:

@@ -74,7 +74,7 @@ class Stream:
 
     attach: bytes  # Its first message.
     # Nothing more is sent until the worker has answered. If that has lost the context, what is not
-    # yet in a batch can then go to the next one. A new context's first stream need not wait.
+    # yet in a batch can then go to the next one. A link's first stream need not wait.
     may_send: bool
     is_answered: bool = False
     is_fruitful: bool = False  # A numbered message has got through, in either direction.

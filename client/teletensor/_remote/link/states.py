@@ -32,17 +32,12 @@ class Event(Enum):
     REFUSAL = auto()  # The worker has turned one of those down.
     STALL = auto()  # Too many streams in a row have got nothing through.
     WAIT = auto()  # The program is waiting for this worker.
-    LOSS = auto()  # The worker says that it has no such context.
+    LOSS = auto()  # The worker says that it has no such context. That first BREAKs the stream.
     WORK = auto()  # There is something for a new context to do.
     OPENED = auto()  # The worker has made a new context.
     END = auto()
 
 
-_STREAM_ENDS = {
-    Event.BREAK: State.RECONNECTING,
-    Event.REFUSAL: State.REFUSED,
-    Event.LOSS: State.LOST,
-}
 _OPEN_ENDS = {
     Event.OPENED: State.RECONNECTING,
     Event.BREAK: State.REOPENING,
@@ -51,15 +46,26 @@ _OPEN_ENDS = {
 
 # Besides these, END leads from every state to ENDED.
 TRANSITIONS: dict[State, dict[Event, State]] = {
-    State.CONNECTED: _STREAM_ENDS,
-    State.RECONNECTING: {**_STREAM_ENDS, Event.WORKS: State.CONNECTED, Event.STALL: State.STALLED},
-    State.REFUSED: {**_STREAM_ENDS, Event.WORKS: State.CONNECTED},
-    State.STALLED: {
-        **_STREAM_ENDS,
-        Event.BREAK: State.STALLED,
+    State.CONNECTED: {Event.BREAK: State.RECONNECTING, Event.REFUSAL: State.REFUSED},
+    State.RECONNECTING: {
+        Event.WORKS: State.CONNECTED,
+        Event.BREAK: State.RECONNECTING,
+        Event.REFUSAL: State.REFUSED,
         Event.STALL: State.STALLED,
+        Event.LOSS: State.LOST,
+    },
+    State.REFUSED: {
+        Event.WORKS: State.CONNECTED,
+        Event.BREAK: State.RECONNECTING,
+        Event.REFUSAL: State.REFUSED,
+    },
+    State.STALLED: {
         Event.WORKS: State.CONNECTED,
         Event.WAIT: State.RECONNECTING,
+        Event.BREAK: State.STALLED,
+        Event.STALL: State.STALLED,
+        Event.REFUSAL: State.REFUSED,
+        Event.LOSS: State.LOST,
     },
     State.LOST: {Event.WORK: State.REOPENING},
     State.REOPENING: _OPEN_ENDS,

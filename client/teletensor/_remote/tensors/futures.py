@@ -3,17 +3,18 @@
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any
 
 from teletensor._remote.link.reconnect import POLL_SECONDS
 from teletensor._remote.link.stalls import recorded
 from teletensor._remote.tensors.fetching import Fetch
 from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.bell import Bell
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import CancelledError
 
@@ -63,29 +64,33 @@ class Futures:
 
     def __init__(self) -> None:
         # Each is a fetch and an answer for it, or None if the fetch is new.
-        self._events: SimpleQueue[tuple[_Pending, pb.Answer | None]] = SimpleQueue()
+        self._events: deque[tuple[_Pending, pb.Answer | None]] = deque()
+        self._bell = Bell()
         self._lock = threading.Lock()
         self._running = False
 
     def start(self, fetch: Fetch, then: Callable[[list[Array]], Any]) -> Future[Any]:
         pending = _Pending(fetch, then)
-        self._events.put((pending, None))
+        self._post(pending, None)
         with self._lock:
             if not self._running:
                 threading.Thread(target=self._run, name="teletensor-futures", daemon=True).start()
                 self._running = True
         return pending.future
 
+    def _post(self, pending: _Pending, answer: pb.Answer | None) -> None:
+        self._events.append((pending, answer))
+        self._bell.ring()
+
     def _run(self) -> None:
         waiting: set[_Pending] = set()
         next_check = 0.0
         while True:
-            try:
-                pause = max(next_check - time.monotonic(), 0) if waiting else _IDLE_SECONDS
-                self._handle(*self._events.get(timeout=pause), waiting)
-            except Empty:
+            if self._events:
+                self._handle(*self._events.popleft(), waiting)
+            elif not self._bell.wait(next_check - time.monotonic() if waiting else _IDLE_SECONDS):
                 with self._lock:
-                    if not waiting and self._events.empty():
+                    if not (waiting or self._events):
                         self._running = False
                         return
             if time.monotonic() >= next_check:
@@ -96,7 +101,7 @@ class Futures:
         inquiry = pending.fetch.inquiry
         if answer is None:
             try:
-                inquiry.post(lambda arrived: self._events.put((pending, arrived)))
+                inquiry.post(partial(self._post, pending))
             except Exception as error:
                 pending.fail(error)
                 return

@@ -8,13 +8,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from teletensor._wire import dtypes
 from teletensor_server.engine import private
-from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.catalog import Catalog
 from teletensor_server.engine.host import (
     assembly,
     elementwise,
@@ -36,6 +36,14 @@ NUMBER = REAL | COMPLEX
 # NumPy can move these, but its arithmetic on them is slow.
 HALF = frozenset({"float16", "bfloat16"})
 ANY = NUMBER | BOOL | HALF
+
+
+class Engine(Protocol):
+    """What host kernels need of the engine: TensorFlow, for the cases that they leave to it."""
+
+    host: str
+    catalog: Catalog
+    runtime: private.Runtime
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from teletensor_server.frontends.stock.grpc_peers import Peer
 from teletensor_server.frontends.stock.rendezvous import Rendezvous
 from teletensor_server.frontends.stock.values import Values
 from teletensor_server.policy.peers import PeerRule
-from teletensor_server.state.bells import MIN_WAIT_SECONDS, Bells
+from teletensor_server.state.bells import Bells
 from teletensor_server.state.context import Context
 
 _MAX_KERNELS = 4096
@@ -136,7 +136,7 @@ class StockContext:
         deadline = time.monotonic() + _CATCH_UP_SECONDS
         with self._awaiting_updates.listening() as bell:
             while (left := min(self._updating_until, deadline) - time.monotonic()) > 0:
-                bell.wait(max(left, MIN_WAIT_SECONDS))
+                bell.wait(left)
 
     def check(self) -> None:
         """Raises if the context has ended."""

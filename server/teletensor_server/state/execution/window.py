@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from teletensor._wire.bell import Bell
-from teletensor_server.state.bells import MIN_WAIT_SECONDS, Bells
+from teletensor_server.state.bells import Bells
 from teletensor_server.state.execution.ops import (
     Marker,
     Op,
@@ -164,7 +164,7 @@ class Window:
                     return is_first or not (is_long_past or is_late)
                 if (left := arrivals.last_at + quiet_seconds - now) <= 0:
                     break
-                self._bell.wait(max(left, MIN_WAIT_SECONDS))
+                self._bell.wait(left)
                 self.held_seconds += time.monotonic() - now
             return False
         finally:

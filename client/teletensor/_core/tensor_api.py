@@ -1,9 +1,12 @@
 """The types of what `_array` gives to Tensor. Only type checkers and editors read this file."""
 
+# mypy: disable-error-code="empty-body"
+
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 _Tensor = TypeVar("_Tensor")
+
 
 class TensorApi(Generic[_Tensor]):
     def __add__(self, other: Any, /) -> _Tensor: ...
@@ -74,36 +77,54 @@ class TensorApi(Generic[_Tensor]):
     def __divmod__(self, other: Any, /) -> tuple[_Tensor, _Tensor]: ...
     def __round__(self, digits: int | None = None, /) -> Any: ...
     @property
-    def T(self) -> _Tensor: ...
+    def T(self) -> _Tensor:
+        """A view with the axes reversed."""
+
     @property
-    def mT(self) -> _Tensor: ...
+    def mT(self) -> _Tensor:
+        """A view with the last two axes swapped."""
+
     @property
-    def real(self) -> _Tensor: ...
+    def real(self) -> _Tensor:
+        """As `tt.real`, with this tensor first."""
+
     @property
-    def imag(self) -> _Tensor: ...
-    def all(
-        self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False
-    ) -> _Tensor: ...
-    def any(
-        self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False
-    ) -> _Tensor: ...
-    def max(
-        self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False
-    ) -> _Tensor: ...
-    def min(
-        self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False
-    ) -> _Tensor: ...
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> _Tensor: ...
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> _Tensor: ...
+    def imag(self) -> _Tensor:
+        """As `tt.imag`, with this tensor first."""
+
+    def all(self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False) -> _Tensor:
+        """As `tt.all`, with this tensor first."""
+
+    def any(self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False) -> _Tensor:
+        """As `tt.any`, with this tensor first."""
+
+    def max(self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False) -> _Tensor:
+        """As `tt.max`, with this tensor first."""
+
+    def min(self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False) -> _Tensor:
+        """As `tt.min`, with this tensor first."""
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> _Tensor:
+        """As `tt.argmax`, with this tensor first."""
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> _Tensor:
+        """As `tt.argmin`, with this tensor first."""
+
     def sum(
         self, axis: int | Iterable[int] | None = None, dtype: Any = None, *, keepdims: bool = False
-    ) -> _Tensor: ...
+    ) -> _Tensor:
+        """As `tt.sum`, with this tensor first."""
+
     def prod(
         self, axis: int | Iterable[int] | None = None, dtype: Any = None, *, keepdims: bool = False
-    ) -> _Tensor: ...
+    ) -> _Tensor:
+        """As `tt.prod`, with this tensor first."""
+
     def mean(
         self, axis: int | Iterable[int] | None = None, dtype: Any = None, *, keepdims: bool = False
-    ) -> _Tensor: ...
+    ) -> _Tensor:
+        """As `tt.mean`, with this tensor first."""
+
     def std(
         self,
         axis: int | Iterable[int] | None = None,
@@ -111,7 +132,9 @@ class TensorApi(Generic[_Tensor]):
         keepdims: bool = False,
         correction: float = 0.0,
         ddof: float = 0,
-    ) -> _Tensor: ...
+    ) -> _Tensor:
+        """As `tt.std`, with this tensor first."""
+
     def var(
         self,
         axis: int | Iterable[int] | None = None,
@@ -119,20 +142,53 @@ class TensorApi(Generic[_Tensor]):
         keepdims: bool = False,
         correction: float = 0.0,
         ddof: float = 0,
-    ) -> _Tensor: ...
-    def cumsum(self, axis: int | None = None, dtype: Any = None) -> _Tensor: ...
-    def clip(self, min: Any = None, max: Any = None) -> _Tensor: ...
-    def conj(self) -> _Tensor: ...
-    def ravel(self) -> _Tensor: ...
-    def flatten(self) -> _Tensor: ...
-    def round(self, decimals: int = 0) -> _Tensor: ...
-    def squeeze(self, axis: int | Iterable[int] | None = None) -> _Tensor: ...
-    def swapaxes(self, axis1: int, axis2: int, /) -> _Tensor: ...
-    def argsort(self, axis: int | None = -1, *, descending: bool = False) -> _Tensor: ...
-    def dot(self, other: Any, /) -> _Tensor: ...
-    def astype(self, dtype: Any, /, *, copy: bool = True, device: Any = None) -> _Tensor: ...
-    def take(self, indices: Any, /, axis: int | None = None) -> _Tensor: ...
-    def repeat(self, repeats: Any, /, axis: int | None = None) -> _Tensor: ...
-    def reshape(self, *shape: Any, copy: bool | None = None) -> _Tensor: ...
-    def transpose(self, *axes: Any) -> _Tensor: ...
-    def nonzero(self) -> tuple[_Tensor, ...]: ...
+    ) -> _Tensor:
+        """As `tt.var`, with this tensor first."""
+
+    def cumsum(self, axis: int | None = None, dtype: Any = None) -> _Tensor:
+        """As `tt.cumsum`, with this tensor first."""
+
+    def clip(self, min: Any = None, max: Any = None) -> _Tensor:
+        """As `tt.clip`, with this tensor first."""
+
+    def conj(self) -> _Tensor:
+        """As `tt.conj`, with this tensor first."""
+
+    def ravel(self) -> _Tensor:
+        """As `tt.ravel`, with this tensor first."""
+
+    def flatten(self) -> _Tensor:
+        """Returns a copy in one dimension."""
+
+    def round(self, decimals: int = 0) -> _Tensor:
+        """As `tt.round`, with this tensor first."""
+
+    def squeeze(self, axis: int | Iterable[int] | None = None) -> _Tensor:
+        """As `tt.squeeze`, with this tensor first."""
+
+    def swapaxes(self, axis1: int, axis2: int, /) -> _Tensor:
+        """As `tt.swapaxes`, with this tensor first."""
+
+    def argsort(self, axis: int | None = -1, *, descending: bool = False) -> _Tensor:
+        """As `tt.argsort`, with this tensor first."""
+
+    def dot(self, other: Any, /) -> _Tensor:
+        """As `tt.dot`, with this tensor first."""
+
+    def astype(self, dtype: Any, /, *, copy: bool = True, device: Any = None) -> _Tensor:
+        """As `tt.astype`, with this tensor first."""
+
+    def take(self, indices: Any, /, axis: int | None = None) -> _Tensor:
+        """As `tt.take`, with this tensor first."""
+
+    def repeat(self, repeats: Any, /, axis: int | None = None) -> _Tensor:
+        """As `tt.repeat`, with this tensor first."""
+
+    def reshape(self, *shape: Any, copy: bool | None = None) -> _Tensor:
+        """Returns the same elements in another shape, as a view where NumPy's is one."""
+
+    def transpose(self, *axes: Any) -> _Tensor:
+        """Returns a view with the axes in this order, or reversed."""
+
+    def nonzero(self) -> tuple[_Tensor, ...]:
+        """As `tt.nonzero`, with this tensor first."""
