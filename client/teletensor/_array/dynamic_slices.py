@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from teletensor._array import slicing
-from teletensor._array.pieces import goes_to_xla
 from teletensor._array.positions import (
     Window,
     checked_indices,
@@ -23,7 +22,15 @@ from teletensor._array.positions import (
     position,
 )
 from teletensor._array.rules.conversion import as_tensor
-from teletensor._array.rules.ops import composite, constant, ints, known_shape, op, require
+from teletensor._array.rules.ops import (
+    composite,
+    constant,
+    goes_to_xla,
+    ints,
+    known_shape,
+    op,
+    require,
+)
 from teletensor._array.rules.shapes import integer, read_shape
 from teletensor._array.rules.sizes import (
     Size,

@@ -23,7 +23,6 @@ import numpy as np
 from teletensor._array import dynamic_slices, masks, scatters, slicing
 from teletensor._array.augmented import note_read, statement_ended_by
 from teletensor._array.dynamic_slices import Part
-from teletensor._array.pieces import goes_to_xla
 from teletensor._array.positions import Window, checked_indices, counted_from_front, position
 from teletensor._array.rules import layouts
 from teletensor._array.rules.conversion import as_tensor, asarray
@@ -33,10 +32,16 @@ from teletensor._array.rules.ops import (
     composite,
     constant,
     context_of,
+    goes_to_xla,
     known_shape,
     op,
 )
-from teletensor._array.rules.shapes import broadcast, check_broadcasts_to, is_vague, read_axis
+from teletensor._array.rules.shapes import (
+    broadcast,
+    check_broadcasts_to,
+    is_partly_unknown,
+    read_axis,
+)
 from teletensor._array.rules.sizes import (
     Size,
     common_sizes,
@@ -239,7 +244,7 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
             value if statement is None else statement.operand,
             mark_written=lambda mask: store(mask, items, constant(True, dtypes.bool)),
             # The worker alone can check an index that it holds, or a size that only it knows.
-            risky=bool(arrays or statement) or is_vague(known_shape(value)),
+            risky=bool(arrays or statement) or is_partly_unknown(known_shape(value)),
         )
         perform(x, write)
 
@@ -392,7 +397,7 @@ def _scatter_columns(x: Tensor, key: Key, value: Tensor) -> Tensor | None:
     if not picks:
         return None
     joint = _joint_shape(map(index_tensor, picks))
-    if not joint or None in joint or is_vague(known_shape(value)):
+    if not joint or None in joint or is_partly_unknown(known_shape(value)):
         return None
     target = (*x.shape[:skipped], *joint, *x.shape[skipped + len(picks) :])
     value = _fitted_value(value, target)

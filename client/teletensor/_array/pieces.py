@@ -2,23 +2,14 @@
 
 from collections.abc import Callable
 
-from teletensor._array.rules.ops import constant, known_shape, op, ops
+from teletensor._array.rules.ops import constant, goes_to_xla, known_shape, op, ops
 from teletensor._array.rules.sizes import Size, static, vector
 from teletensor._array.worker_ops import is_planned
-from teletensor._core.dispatch import current_handler
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 
 _LARGE_ELEMENTS = 1 << 22
 _PIECES_OF_A_SUM = 16
-
-
-def goes_to_xla() -> bool:
-    """Returns whether XLA will compile the ops queued now.
-
-    It plans memory by itself, and takes far longer to compile many pieces than one.
-    """
-    return current_handler().lowering.for_xla
 
 
 def lengths_of(total: Size, piece: Size, count: int) -> list[Size]:

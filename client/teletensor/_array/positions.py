@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from teletensor._array.pieces import goes_to_xla
 from teletensor._array.rules.broadcasting import select
-from teletensor._array.rules.ops import cast, constant, ints, known_shape, op, require
+from teletensor._array.rules.ops import cast, constant, goes_to_xla, ints, known_shape, op, require
 from teletensor._array.rules.sizes import Size, flattened, scalar
 from teletensor._array.slicing import FARTHEST
 from teletensor._core.formulas import Formula, formula_of

@@ -9,9 +9,8 @@ import numpy as np
 from teletensor._array import compiled_random, elementwise
 from teletensor._array.creation import DeviceLike, Dimensions, create
 from teletensor._array.indexing import take
-from teletensor._array.pieces import goes_to_xla
 from teletensor._array.rules.conversion import as_tensor, compute_device, target_device
-from teletensor._array.rules.ops import cast, constant, known_shape, op, require
+from teletensor._array.rules.ops import cast, constant, goes_to_xla, known_shape, op, require
 from teletensor._array.rules.promotion import is_scalar
 from teletensor._array.rules.shapes import (
     broadcast,

@@ -29,7 +29,14 @@ from teletensor._array.rules.promotion import (
     real_of,
     widened,
 )
-from teletensor._array.rules.shapes import Axes, count, integers, is_vague, read_axes, read_axis
+from teletensor._array.rules.shapes import (
+    Axes,
+    count,
+    integers,
+    is_partly_unknown,
+    read_axes,
+    read_axis,
+)
 from teletensor._array.rules.sizes import (
     Size,
     element_count,
@@ -179,7 +186,7 @@ def mean(
     """Returns the mean along `axis`, or of all elements. The mean of integers is a float."""
     x = as_tensor(x)
     x = x if dtype is None else cast(x, as_dtype(dtype))
-    if x.dtype._kind in ("bool", "int", "uint") and not is_vague(known_shape(x)):
+    if x.dtype._kind in ("bool", "int", "uint") and not is_partly_unknown(known_shape(x)):
         total = _sum_of("mean", lambda part: cast(part, dtypes.float64), x, axis, keepdims)
         return cast(total / _reduced_count("mean", x, axis), context_of(x).default_float)
     x, wanted = for_statistics("mean", x)

@@ -7,8 +7,7 @@ from functools import lru_cache
 from types import EllipsisType
 from typing import Any, NamedTuple
 
-from teletensor._array.pieces import goes_to_xla
-from teletensor._array.rules.ops import axis_operand, ints, known_shape, op
+from teletensor._array.rules.ops import axis_operand, goes_to_xla, ints, known_shape, op
 from teletensor._array.rules.sizes import Size, expanded, iota, reshaped, sizes, vector
 from teletensor._core.handle import Shape
 from teletensor._core.tensor import Tensor

@@ -14,8 +14,7 @@ from functools import partial
 from numbers import Number
 from typing import Any, NamedTuple, cast
 
-from teletensor._array.pieces import goes_to_xla
-from teletensor._array.rules.ops import op, ops
+from teletensor._array.rules.ops import goes_to_xla, op, ops
 from teletensor._array.rules.sizes import filled, sizes
 from teletensor._array.updates import InPlace, own_copy
 from teletensor._array.views import (

@@ -82,11 +82,12 @@ _READERS: dict[str, Callable[[Any], AttrElement]] = {
 
 
 def keyword_of(attr: pb.AttrDef) -> str:
+    """The name by which a program passes this attr."""
     return attr.keyword or attr.name
 
 
 def read_attr(op: str, attr: pb.AttrDef, value: Any) -> AttrValue:
-    """`value` in the hashable form for its kind."""
+    """Converts an attr as a program wrote it to the hashable form for its kind."""
     kind, is_list = split_kind(attr.kind)
     if kind not in _READERS:
         raise UnimplementedError(f"{op}: {keyword_of(attr)} is a {kind}, which is not supported")
@@ -105,7 +106,7 @@ def read_attr(op: str, attr: pb.AttrDef, value: Any) -> AttrValue:
 
 
 def allowed_values(attr: pb.AttrDef) -> tuple[AttrElement, ...]:
-    """Empty if any value is allowed."""
+    """The values that an attr may have. It is empty if any is allowed."""
     if not attr.HasField("allowed"):
         return ()
     values: tuple[AttrElement, ...] = decode_attr(attr.allowed, f"list({split_kind(attr.kind)[0]})")

@@ -22,6 +22,7 @@ _SEQUENCES = (list, tuple, range)
 
 
 def default_dtype(kind: str, default_float: DType) -> DType:
+    """The dtype that Python values of a kind get."""
     if kind == "complex":
         return dtypes.complex128 if default_float is dtypes.float64 else dtypes.complex64
     return {"bool": dtypes.bool, "float": default_float, "string": dtypes.string}.get(
@@ -123,6 +124,7 @@ def with_numpy_arrays(data: Any) -> Any:
 
 
 def _build(data: Any, dtype: np.dtype[Any] | None) -> Array:
+    """`np.asarray`, with its errors turned into ours."""
     try:
         with np.errstate(over="ignore"):
             return np.asarray(data, dtype)
@@ -141,6 +143,7 @@ def _ragged() -> InvalidArgumentError:
 
 
 def _from_objects(array: Array, dtype: DType | None, default_float: DType) -> tuple[Array, DType]:
+    """As `to_array`, for an array of text or of Python objects."""
     items = array.ravel().tolist()
     types = set(map(type, items))
     if any(issubclass(each, (*_SEQUENCES, np.ndarray)) for each in types):
@@ -162,6 +165,7 @@ def _from_objects(array: Array, dtype: DType | None, default_float: DType) -> tu
 
 
 def to_bytes(text: str | bytes) -> bytes:
+    """Text as the bytes that a string tensor holds."""
     try:
         return text.encode(errors="surrogateescape") if isinstance(text, str) else bytes(text)
     except UnicodeEncodeError as error:

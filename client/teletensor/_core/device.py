@@ -95,14 +95,15 @@ class Device:
     def _execute(
         self, executor: Any, signature: Signature, inputs: Sequence[Handle], shapes: Sequence[Shape]
     ) -> Sequence[Handle]:
+        """Queues an op here, and returns its outputs. Only dispatch and other devices call it."""
         raise NotImplementedError
 
     def _put(self, executor: Any, array: Array, dtype: DType) -> Handle:
-        """A snapshot of `array`, as `dtype`."""
+        """Puts a snapshot of `array` here, as `dtype`."""
         raise NotImplementedError
 
     def _guard_write(self, old: Handle, new: Handle, operand: Handle | None, began: int) -> None:
-        """Has `new` fall back to `old` if it fails, unless it is `operand` that has failed.
+        """Has a write undone if it fails: `new` falls back to `old`, unless `operand` had failed.
 
         The ops that made `new` of the two have ids above `began`.
         """
@@ -113,7 +114,7 @@ class Device:
             device._guard_write(before, after, next(operands, None), began)
 
     def _note_guarded(self, new: Handle) -> None:
-        """The worker knows that `new` is the result of a write, and will undo that if it fails."""
+        """Notes that `new` is the result of a write which the worker will undo if it fails."""
         raise NotImplementedError
 
     def _plain(self, handle: Handle, device: "Device | None") -> Handle:
@@ -129,9 +130,11 @@ class Device:
         return ()
 
     def _learn_shape(self, handle: Handle) -> None:
-        raise NotImplementedError  # Its context does that, unless it is a custom device.
+        """Sets the shape of a custom device's handle. For other handles the context does that."""
+        raise NotImplementedError
 
     def _summarize(self, handle: Handle) -> str:
+        """What `repr` shows of a custom device's handle."""
         raise NotImplementedError
 
     def __eq__(self, other: object) -> bool:

@@ -62,6 +62,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def _tensor_in(capsule: object) -> _Tensor:
+    """The struct inside a capsule, whose fields can be changed in place."""
     name = _capsule_name(capsule)
     if name not in (b"dltensor", b"dltensor_versioned"):
         raise InvalidTypeError(f"__dlpack__ gave a capsule named {name!r}, which holds no tensor")
@@ -114,11 +115,12 @@ def import_array(source: Any, *, may_copy: bool = True) -> Array:
 
 
 def can_export(dtype: DType) -> bool:
+    """Whether DLPack has a type for `dtype`."""
     return dtype._in_numpy or dtype in _CODES
 
 
 def export_array(array: Array, dtype: DType, **options: Any) -> Any:
-    """What `array.__dlpack__(**options)` gives for NumPy's own dtypes."""
+    """A DLPack capsule for `array`, even in a dtype that NumPy does not export."""
     if dtype._in_numpy:
         return array.__dlpack__(**options)
     capsule = array.view(f"u{dtype.itemsize}").__dlpack__(**options)

@@ -16,12 +16,16 @@ _MAX_TERMS = 8
 
 
 class Unknown(NamedTuple):
+    """An integer whose value only the worker will know, and its bounds."""
+
     key: Hashable
     least: float = -math.inf
     most: float = math.inf
 
 
 class Formula(NamedTuple):
+    """A constant plus multiples of unknowns."""
+
     constant: int
     terms: Mapping[Unknown, int] = {}  # Each unknown's factor, which is not 0.
 
@@ -44,11 +48,12 @@ class Formula(NamedTuple):
 
 
 def only(unknown: Unknown) -> Formula:
+    """The formula that is just this unknown."""
     return Formula(0, {unknown: 1})
 
 
 def formula_of(handle: Handle) -> Formula:
-    """For an integer scalar."""
+    """The formula of an integer scalar. If nothing is known of it, it is an unknown itself."""
     if handle.value is not None:
         return Formula(int(handle.value))
     return getattr(handle, "formula", None) or only(Unknown(handle.ref))

@@ -26,6 +26,8 @@ new_local_ref = itertools.count(-1, -1).__next__
 
 
 class VariableInfo(NamedTuple):
+    """What the client knows of the variable behind a resource."""
+
     dtype: DType
     shape: Shape
     trainable: bool
@@ -56,7 +58,7 @@ class Handle:
         self.ref = new_local_ref()
 
     def current(self) -> "Handle":
-        """The value now. Only for a variable is that another handle."""
+        """The handle of its value now: itself, unless it stands for a variable."""
         return self
 
     def part_for(self, where: "Device | str | None") -> "Handle":
@@ -97,6 +99,7 @@ class Symbol(Handle):
         self.ref = new_local_ref()
 
     def no_value(self) -> TracedValueError:
+        """The error for asking a traced tensor for its value."""
         return TracedValueError(
             f"{self.name} is a traced tensor, which has no value here. For `if` or `while` on it, "
             "use tt.cond, tt.where or tt.while_loop. For its value, return it from the tt.function "

@@ -23,16 +23,20 @@ InputCodes = tuple[int | tuple[int, ...], ...]
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of an error message that offers the nearest choices, or "" if none is near."""
     by_lower = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower().replace("_", ""), by_lower, n=3)
     return f"; did you mean {' or '.join(by_lower[each] for each in close)}?" if close else ""
 
 
 def is_list(arg: pb.ArgDef) -> bool:
+    """Whether an op's input or output is a list of tensors."""
     return bool(arg.number_attr or arg.type_list_attr)
 
 
 class OpDef:
+    """One op's inputs, outputs and attrs."""
+
     def __init__(self, message: pb.OpDef) -> None:
         self.name = message.name
         self.summary = message.summary
@@ -50,7 +54,7 @@ class OpDef:
         }
 
     def default(self, name: str) -> Any:
-        """None if the attr has no default."""
+        """An attr's default, or None if it has none."""
         attr = self.attrs[name]
         return decode_attr(attr.default, attr.kind) if attr.HasField("default") else None
 
@@ -73,7 +77,7 @@ class OpDef:
 
 @lru_cache(maxsize=4096)
 def bind(op: OpDef, codes: InputCodes, given: tuple[tuple[str, AttrValue], ...]) -> Signature:
-    """Infers attrs from the inputs' dtypes, and checks those and the `given` ones."""
+    """Makes an op's signature. It infers attrs from the inputs' dtypes, and checks them all."""
     if any(arg.is_ref for arg in op.inputs + op.outputs):
         raise UnimplementedError(
             f"{op.name}: ops on reference tensors cannot run eagerly; use its V2 or Resource form"
@@ -84,6 +88,7 @@ def bind(op: OpDef, codes: InputCodes, given: tuple[tuple[str, AttrValue], ...])
     sources: dict[str, str] = {}
 
     def infer(name: str, value: Any, aspect: str, arg: pb.ArgDef) -> None:
+        """Sets an attr from an input, or checks that it agrees with an earlier input."""
         if name not in sources:
             check_attr(
                 op.name,

@@ -24,7 +24,7 @@ from teletensor._wire.errors import Error, InvalidTypeError
 
 
 def read_inputs(op: OpDef, values: list[Any]) -> list[list[Handle]]:
-    """Per input of `op`, its handles."""
+    """The handles for each input of `op`: one, or several for an input that is a list."""
     groups = []
     for arg, value in zip(op.inputs, values, strict=True):
         if is_list(arg) and not isinstance(value, list | tuple):
@@ -45,6 +45,8 @@ def read_inputs(op: OpDef, values: list[Any]) -> list[list[Handle]]:
 
 
 class _Converter:
+    """Makes handles of the Python and NumPy values among one op's inputs."""
+
     def __init__(self, op: OpDef, groups: list[list[Any]]) -> None:
         self._op = op
         self._peers: dict[str, list[Any]] = {}  # The inputs that share each type attr.
@@ -112,6 +114,7 @@ class _Converter:
 
 
 def _first_dtype(item: Any) -> DType | None:
+    """The dtype of the first tensor in nested lists, if there is one."""
     if isinstance(item, Handle | Tensor):
         return item.dtype
     if isinstance(item, list | tuple):

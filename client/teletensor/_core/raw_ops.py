@@ -21,6 +21,8 @@ from teletensor._wire.protocol import is_native
 
 
 class RawOp:
+    """One of TensorFlow's ops as a function, with the keywords that `tf.raw_ops` takes."""
+
     def __init__(self, op: OpDef) -> None:
         self._op = op
         self._input_names = [arg.name for arg in op.inputs]
@@ -72,6 +74,7 @@ class RawOp:
         return self._result_type(*results) if len(results) > 1 else next(iter(results), None)
 
     def _unknown(self, keyword: str) -> Error:
+        """The error for a keyword that the op does not take."""
         op = self._op
         if keyword in op.attrs and not op.attrs[keyword].keyword:
             return InvalidTypeError(
@@ -110,6 +113,7 @@ class RawOp:
 
 
 def as_written(value: Any) -> Any:
+    """An attr's value as a program would write it."""
     match value:
         case tuple():
             return [as_written(element) for element in value]
@@ -123,6 +127,7 @@ def as_written(value: Any) -> Any:
 
 
 def current_catalog() -> Catalog:
+    """The op definitions of the default context, or of the last if none is open."""
     if not contexts.open and Catalog.latest is not None:
         return Catalog.latest
     return default_context().catalog
@@ -134,12 +139,14 @@ def _raw_op(catalog: Catalog, name: str) -> RawOp:
 
 
 def find(name: str) -> RawOp:
+    """The raw op with this name."""
     if name.startswith("_"):  # Tools probe modules for such names, which must not connect.
         raise AttributeError(name)
     return _raw_op(current_catalog(), name)
 
 
 def names() -> list[str]:
+    """The names of all raw ops, or none if there is no context to ask."""
     try:
         return list(current_catalog().messages)
     except Error:

@@ -10,7 +10,7 @@ latest = 0  # The next id, as of the last time that any tensor got its value bac
 
 
 def is_outdated(made: Handle, source: Handle) -> bool:
-    """Whether `source` may have got its value back since `made` was made of it."""
+    """Whether `made` must be made again, as `source` may have got its value back since."""
     if made.device is not None and source.device is not None and source.device._is_custom:
         parts = zip(made.device._parts(made), source.device._parts(source), strict=False)
         return any(is_outdated(*pair) for pair in parts)

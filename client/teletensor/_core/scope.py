@@ -32,7 +32,7 @@ current_scope = _scope.get
 
 
 def enter_scope(**changes: Any) -> None:
-    """For the `__enter__` of a `Block`, as its last step.
+    """Enters a scope with some fields changed. It is the last step of a `Block`'s `__enter__`.
 
     Spell the keywords out: Ctrl-C can be raised as a call with `**` returns.
     """
@@ -90,6 +90,8 @@ class scoped(Block, ContextDecorator):
 
 
 class _Contexts:
+    """The process's open contexts."""
+
     def __init__(self) -> None:
         self.open: list[Backend] = []  # The newest is last.
         # Opens the context that the environment names, if it names one.
@@ -101,6 +103,7 @@ contexts = _Contexts()
 
 
 def default_context() -> Backend:
+    """The context of the scope's device, or else of the scope, or else the newest."""
     scope = _scope.get()
     if isinstance(scope.device, Device):
         return scope.device._context
@@ -119,6 +122,7 @@ def default_context() -> Backend:
 
 
 def check_device_type(device: object) -> None:
+    """Raises unless `device` is a device or a name."""
     if not isinstance(device, Device | str):
         raise InvalidTypeError(f"a device is a name or one of ctx.devices, not {device!r}")
 

@@ -18,7 +18,10 @@ class Driver(Protocol):
 
 
 class Signature:
-    """It compares by identity, which is quick; those who make one keep it for reuse."""
+    """An op, with its attrs and the dtypes of its outputs.
+
+    It compares by identity, which is quick, so whoever makes one keeps it for reuse.
+    """
 
     __slots__ = ("attrs", "copies", "driver", "effect", "gradient", "message", "op", "outputs")
 

@@ -162,6 +162,7 @@ class Tensor(_Operators):
         return np.asarray(value, dtype)
 
     def _scalar(self, target: str) -> Any:
+        """Waits for the only element. `target` says, for an error, what it was to become."""
         shape = self._handle.shape
         if shape is None or all(dim in (1, None) for dim in shape):
             value = self.numpy()
@@ -230,17 +231,19 @@ class Tensor(_Operators):
 
 
 def wrap(handle: Handle) -> Tensor:
+    """A new tensor with the value that `handle` has now."""
     tensor = object.__new__(Tensor)
     tensor._handle = handle.current()
     return tensor
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    """The very same value, under a name that later writes do not reach."""
+    """A tensor with the very same value as `tensor`, which later writes to that do not reach."""
     return wrap(tensor._handle)
 
 
 def as_array(tensor: Tensor) -> Tensor:
+    """Marks a tensor as one that NumPy would hold as an array, even if it is 0-d."""
     tensor._is_array = True
     return tensor
 
@@ -252,10 +255,12 @@ def is_numpy_scalar(x: Tensor) -> bool:
 
 @cache
 def copy_signature(dtype: DType) -> Signature:
+    """The op that copies a value to its own device."""
     return Signature("Identity", {"T": dtype}, 1, (dtype,), copies=True)
 
 
 def move(handle: Handle, device: Device) -> Handle:
+    """`handle` if it is on `device`, and otherwise a copy there."""
     if handle.device is device:
         return handle
     if handle.dtype is dtypes.resource:

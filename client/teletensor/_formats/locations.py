@@ -108,7 +108,7 @@ class Location(ABC):
         """Opens the file for reading. The result can seek."""
 
     @abstractmethod
-    def provide(self, file: Path) -> None:
+    def link_or_copy_to(self, file: Path) -> None:
         """Makes this file readable at `file`, with no copy if it is on this machine."""
 
     @abstractmethod
@@ -179,7 +179,7 @@ class LocalLocation(Location):
         with self.reporting():
             return self._real().open("rb")
 
-    def provide(self, file: Path) -> None:
+    def link_or_copy_to(self, file: Path) -> None:
         with self.reporting():
             file.symlink_to(self._real())
 

@@ -145,7 +145,7 @@ class _UriLocation(Location):
             file: BinaryIO = self._system.open(self.path, "rb", block_size=PIECE_BYTES)
             return file
 
-    def provide(self, file: Path) -> None:
+    def link_or_copy_to(self, file: Path) -> None:
         with self.reporting(), self.open() as source, file.open("wb") as target:
             shutil.copyfileobj(source, target, PIECE_BYTES)
 

@@ -32,6 +32,8 @@ def _forward(pipe: int) -> None:
 
 
 class WorkerProcess:
+    """A `teletensor serve` on a free loopback port, which only `token` can use."""
+
     def __init__(self, token: str, *flags: str) -> None:
         self._ready = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  `stop` closes it.
@@ -50,7 +52,7 @@ class WorkerProcess:
         )
 
     def address(self) -> str:
-        """Waits until it listens."""
+        """Waits until the worker listens, and returns where."""
         assert self._process.stdout is not None
         pipe = self._process.stdout.fileno()
         deadline = time.monotonic() + _START_SECONDS
@@ -72,7 +74,7 @@ class WorkerProcess:
         self._process.wait()
 
     def post_mortem(self) -> str | None:
-        """How it ended, or None if it is running."""
+        """Says how the process ended, or returns None if it is running."""
         code = self._process.poll()
         if code is None:
             return None
@@ -87,6 +89,7 @@ class WorkerProcess:
         return f"its process {how}"
 
     def stop(self) -> None:
+        """Ends the process, and waits for that."""
         # It holds nothing that outlives its context, so it gets no time to finish.
         self._process.send_signal(signal.SIGQUIT if self._ready else signal.SIGTERM)
         try:

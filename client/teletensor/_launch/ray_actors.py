@@ -98,6 +98,7 @@ def ray(
 
 
 def _join_cluster() -> Any:
+    """Imports Ray, connects to its cluster if the program has not, and returns the module."""
     try:
         import ray
     except ImportError:
@@ -115,7 +116,7 @@ def _join_cluster() -> Any:
 
 
 class _Keeper:
-    """The actor. It and its worker end together, so that Ray restarts both."""
+    """The Ray actor that runs a worker. The two end together, so that Ray restarts both."""
 
     def __init__(self, token: str, flags: list[str]) -> None:
         from ray.util import get_node_ip_address
@@ -150,6 +151,7 @@ class _Actor:
         self._death: str | None = None
 
     def ask(self) -> Any:
+        """Asks for the worker's address, and returns Ray's future of it."""
         return self._handle.address.remote()
 
     def locate(self) -> Address | None:

@@ -36,7 +36,7 @@ def slurm(port: int = DEFAULT_PORT, *, timeout: float = 120, **options: Any) -> 
 
 
 def expand(nodes: str) -> list[str]:
-    """`gpu[08-10,12],login` names five hosts."""
+    """The hosts in a Slurm node list. `gpu[08-10,12],login` names five."""
     if _HOST.sub("", nodes).strip(", \n"):
         raise InvalidArgumentError(f"cannot read the Slurm node list {nodes!r}")
     hosts: list[str] = []
@@ -50,6 +50,7 @@ def expand(nodes: str) -> list[str]:
 
 
 def _numbers(ranges: str) -> list[str]:
+    """The numbers in ranges such as `08-10,12`, with their leading zeros."""
     numbers = []
     for each in ranges.split(","):
         first, _, last = each.partition("-")

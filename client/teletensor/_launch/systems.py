@@ -8,7 +8,7 @@ from teletensor._wire.errors import FailedPreconditionError
 
 
 def refuse_windows(user: str) -> None:
-    """Call it before importing the server, whose supervisor needs `fork` and Unix signals."""
+    """Raises on Windows, as a worker needs `fork`. Call it before importing the server."""
     if sys.platform == "win32":
         raise FailedPreconditionError(
             f"{user} needs a worker on this machine, and workers do not run on Windows: run "
@@ -17,12 +17,12 @@ def refuse_windows(user: str) -> None:
 
 
 def is_intel_mac() -> bool:
-    """Also true of an Intel build of Python on Apple silicon."""
+    """Whether this is an Intel Mac, or an Intel build of Python on Apple silicon."""
     return sys.platform == "darwin" and platform.machine() == "x86_64"
 
 
 def start_variables() -> dict[str, str]:
-    """The variables that a worker lacks here. The system reads them only as a process starts."""
+    """The environment variables to add for a worker, which the system reads only at its start."""
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     if sys.platform == "linux" and "hugetlb" not in tunables:
         # Faulting in a large result 4 KiB at a time can take longer than computing it.

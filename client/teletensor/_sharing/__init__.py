@@ -1,1 +1,1 @@
-"""What several clients share on the same workers."""
+"""What several clients share on the same workers: published nests, queues, barriers and keys."""

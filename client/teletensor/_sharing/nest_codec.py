@@ -46,6 +46,7 @@ def pack_nest(what: str, nest: Any, home: RemoteDevice) -> tuple[Any, list[Handl
 
 
 def _is_beside(value: Any, home: RemoteDevice) -> bool:
+    """Whether `value` is a tensor on the worker of `home`."""
     device = value.device if isinstance(value, Tensor) else None
     return isinstance(device, RemoteDevice) and device._worker is home._worker
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from teletensor._array.dynamic_slices import Part
-from teletensor._array.pieces import goes_to_xla, joined, split
+from teletensor._array.pieces import joined, split
 from teletensor._array.positions import limits, position
 from teletensor._array.rules.conversion import asarray
-from teletensor._array.rules.ops import cast, constant, known_shape, op, ops
-from teletensor._array.rules.shapes import is_vague
+from teletensor._array.rules.ops import cast, constant, goes_to_xla, known_shape, op, ops
+from teletensor._array.rules.shapes import is_partly_unknown
 from teletensor._array.rules.sizes import Size, filled, larger, reshaped, scalar, static, with_axis
 from teletensor._array.slicing import Span, gathered, sliced
 from teletensor._array.updates import scattered
@@ -172,7 +172,7 @@ def _trace_loop(
 
 def _needs_list(row: Handle) -> bool:
     """Whether such rows go into one of TensorFlow's lists, as no array can be made beforehand."""
-    return is_vague(row.shape) or row.dtype._kind in ("string", "opaque")
+    return is_partly_unknown(row.shape) or row.dtype._kind in ("string", "opaque")
 
 
 def _room_for(row: Any, length: Size) -> Tensor:

@@ -11,9 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from teletensor._array.creation import zeros_like
-from teletensor._array.pieces import goes_to_xla
 from teletensor._array.positions import position
-from teletensor._array.rules.ops import cast, known_shape, op
+from teletensor._array.rules.ops import cast, goes_to_xla, known_shape, op
 from teletensor._array.rules.promotion import widened
 from teletensor._array.rules.sizes import with_axis
 from teletensor._array.slicing import slice_updated

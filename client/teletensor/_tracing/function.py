@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from teletensor._array.pieces import goes_to_xla
 from teletensor._array.rules.conversion import asarray
-from teletensor._array.rules.shapes import common_shape, is_vague
+from teletensor._array.rules.ops import goes_to_xla
+from teletensor._array.rules.shapes import common_shape, is_partly_unknown
 from teletensor._array.variable import Variable
 from teletensor._core.callers import warn
 from teletensor._core.device import Device
@@ -108,7 +108,9 @@ class _Traced(NamedTuple):
 
 def _of_unknown_size(handles: list[Handle]) -> list[Handle]:
     """Returns the handles whose sizes are not known here, but which a worker could tell."""
-    return [each for each in handles if is_vague(each.shape) and not isinstance(each, Symbol)]
+    return [
+        each for each in handles if is_partly_unknown(each.shape) and not isinstance(each, Symbol)
+    ]
 
 
 def _relaxed(key: _Key, earlier: list[_Key]) -> _Key:

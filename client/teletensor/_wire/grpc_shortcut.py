@@ -57,7 +57,7 @@ class ShortcutCall:
             self._call.cancel()
             raise BrokenShortcut from None
 
-        self._call.add_done_callback(partial(_shut_if_failed, pipe.shutter()))
+        self._call.add_done_callback(partial(_shut_if_failed, pipe.weak_shut()))
         return pipe
 
     def _take_outgoing(self) -> Iterator[Chunk]:

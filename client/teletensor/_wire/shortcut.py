@@ -167,7 +167,7 @@ class Pipe:
         with contextlib.suppress(OSError):
             self._socket.shutdown(how)
 
-    def shutter(self) -> Callable[[], None]:
+    def weak_shut(self) -> Callable[[], None]:
         """Returns a function that shuts this pipe, and does not keep it alive.
 
         It is for a gRPC callback, which may be kept long after the pipe should have been closed.

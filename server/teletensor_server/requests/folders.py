@@ -57,12 +57,12 @@ class Folder:
         with reporting, self._room_for(name, len(data)).open("ab") as file:
             file.write(data)
 
-    def provide(self, files: Mapping[str, Location]) -> None:
+    def link_or_copy_to(self, files: Mapping[str, Location]) -> None:
         """Puts these files in the folder: local ones as links, and others as downloads."""
         for name, source in files.items():
             self.discard(name)
             linked = isinstance(source, LocalLocation)
-            source.provide(self._room_for(name, 0 if linked else source.size()))
+            source.link_or_copy_to(self._room_for(name, 0 if linked else source.size()))
 
     def discard(self, prefix: str) -> None:
         """Removes a file, or if `prefix` ends in a slash, all those in that folder."""

@@ -18,7 +18,7 @@ from teletensor._array.rules.shapes import (
     count,
     differ,
     incompatible,
-    is_vague,
+    is_partly_unknown,
     read_axes,
     read_axis,
 )
@@ -157,7 +157,7 @@ def _contracted(operands: list[_Operand], result: str, extents: Extents) -> Tens
             axes = [axis for axis, label in enumerate(labels) if label not in result]
             kept = [label for label in labels if label in result]
             return transposed(reductions.sum(tensors[0], axes), list(map(kept.index, result)))
-        if not result and not any(is_vague(known_shape(x)) for x in tensors):
+        if not result and not any(is_partly_unknown(known_shape(x)) for x in tensors):
             return tensordot(
                 tensors[0], tensors[1], (range(len(labels)), list(map(terms[1].index, labels)))
             )

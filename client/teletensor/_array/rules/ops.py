@@ -14,7 +14,7 @@ import numpy as np
 from teletensor._array.rules import layouts
 from teletensor._core.attr_values import read_attr
 from teletensor._core.device import Backend, Device
-from teletensor._core.dispatch import dispatch
+from teletensor._core.dispatch import current_handler, dispatch
 from teletensor._core.handle import Constant, Handle, Shape, literal
 from teletensor._core.nest import map_leaves
 from teletensor._core.opdefs import InputCodes, bind
@@ -208,3 +208,11 @@ def require(
     text = f"{CHECK_PREFIX}{error.__name__}: {message}"
     checked = op("CheckNumerics", flags, shape=known_shape(flags), message=text)
     return ops("IdentityN", [x, checked], shapes=(known_shape(x), known_shape(flags)))[0]
+
+
+def goes_to_xla() -> bool:
+    """Returns whether XLA will compile the ops queued now.
+
+    It plans memory by itself, and takes far longer to compile many pieces than one.
+    """
+    return current_handler().lowering.for_xla

@@ -41,7 +41,7 @@ def broadcast(name: str, *shapes: Shape) -> Shape:
     return tuple(reversed(result)) if len(known) == len(shapes) else None
 
 
-def is_vague(shape: Shape) -> bool:
+def is_partly_unknown(shape: Shape) -> bool:
     """Returns whether the rank or a dimension is unknown."""
     return shape is None or None in shape
 

@@ -11,7 +11,7 @@ from teletensor._array.rules import kernels as table
 from teletensor._array.rules.broadcasting import Unary
 from teletensor._array.rules.ops import cast, op
 from teletensor._array.rules.promotion import OPERAND_TYPES
-from teletensor._array.rules.shapes import incompatible, is_vague
+from teletensor._array.rules.shapes import incompatible, is_partly_unknown
 from teletensor._array.rules.sizes import shape_vector
 from teletensor._array.views import View
 from teletensor._array.writes import Write, perform, updated_in_pieces
@@ -96,7 +96,7 @@ def _in_place_operator(name: str, operator: Operator) -> Operator:
 
 def _has_unknown_shape(operand: Any) -> bool:
     """Returns whether only the worker can tell if the shape of `operand` fits."""
-    return isinstance(operand, Tensor) and is_vague(operand._handle.shape)
+    return isinstance(operand, Tensor) and is_partly_unknown(operand._handle.shape)
 
 
 def _result_for_storing(name: str, operator: Operator, other: Any, x: Tensor) -> Tensor:

@@ -17,7 +17,10 @@ def _folder() -> Path:
 
 
 def known_hashes() -> list[str]:
-    """The cache is only a saving, so a file that is unreadable or damaged is passed over."""
+    """The hashes of the catalogs that workers need not send.
+
+    The cache is only a saving, so a file that is unreadable or damaged is passed over.
+    """
     with contextlib.suppress(OSError, RuntimeError):
         paths = sorted(_folder().glob("ops-*.pb"), key=lambda path: path.stat().st_mtime)
         for path in paths[-_MAX_OFFERED:]:
@@ -30,6 +33,7 @@ def known_hashes() -> list[str]:
 
 
 def find_or_add(digest: str, serialized: bytes) -> Catalog:
+    """The catalog with this hash. A new one is made of `serialized`, and cached."""
     if digest not in _catalogs:
         digest = hashlib.sha256(serialized).hexdigest()  # A worker's word is no file name.
         _catalogs[digest] = Catalog(serialized)

@@ -9,7 +9,7 @@ from teletensor._wire.errors import WorkerUnreachableError
 
 
 def addresses_behind(service: Address) -> list[Address]:
-    """In the order of their own names if they have such, as Kubernetes' pods do, or else of IPs."""
+    """The workers behind a name, ordered by their own names if they have any, or else by IP."""
     try:
         found = socket.getaddrinfo(service.host, service.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:

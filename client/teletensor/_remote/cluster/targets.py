@@ -56,6 +56,7 @@ def _read(target: Target | None) -> dict[str, Address]:
 
 
 def _addresses(entry: str) -> list[Address]:
+    """The addresses in one string, however they are spaced, quoted or separated."""
     if not isinstance(entry, str):
         return [parse_address(entry)]  # It says what is wrong.
     found = []
@@ -73,6 +74,7 @@ def _addresses(entry: str) -> list[Address]:
 
 
 def _from_environment() -> Any:
+    """The target that `TELETENSOR_CLUSTER` names, or else `TF_CONFIG`."""
     if cluster := os.environ.get(CLUSTER_VARIABLE, "").strip():
         return cluster
     if config := os.environ.get("TF_CONFIG", "").strip():
@@ -84,6 +86,7 @@ def _from_environment() -> Any:
 
 
 def _from_tf_config(text: str) -> dict[str, dict[int, str]]:
+    """Each job's addresses by task, without this program's own."""
     try:
         config = json.loads(text)
     except ValueError as error:

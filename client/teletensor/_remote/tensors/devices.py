@@ -57,6 +57,7 @@ class RemoteDevice(WorkerDevice):
         shapes: Sequence[Shape],
         numbers: Sequence[int] = (),
     ) -> Sequence[Handle]:
+        """Posts an op, and makes handles for its outputs. `numbers` are its immediates."""
         lane = self._default_lane if executor is None else self._lane(executor)
         if lane.spent >= lane.limit:
             self._worker.waits.pace(self._link, lane)
@@ -154,7 +155,7 @@ class RemoteDevice(WorkerDevice):
         new.written = True
 
     def _reach(self, handle: Handle, signature: Signature, executor: Executor | None) -> Handle:
-        """`handle`, or a copy of it that this worker can use."""
+        """`handle` if this worker can use it, and otherwise a copy here, which is kept."""
         if isinstance(handle, Symbol):
             raise handle.no_value()
         if handle.device is not None and handle.device._is_custom:

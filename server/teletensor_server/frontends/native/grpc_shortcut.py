@@ -75,7 +75,7 @@ def _carry(
 ) -> Iterator[pb.ShortcutReply]:
     """Runs `method` with the pipe in place of its gRPC stream."""
     try:
-        if not call.add_callback(pipe.shutter()):
+        if not call.add_callback(pipe.weak_shut()):
             return
         if kind == "upload":
             yield pb.ShortcutReply(uploaded=method(_whole(pipe), call))
