@@ -7,14 +7,18 @@ GENERATOR := grpcio-tools==1.74.0
 # What the generator makes, and where each is committed.
 GENERATED := v1/worker_pb2:client/teletensor/_wire stock/stock_pb2:server/teletensor_server/frontends/stock
 
-.PHONY: demo test test-slow lint bench chart soak sweep generate check-generated clean
+.PHONY: demo test test-all test-slow lint bench chart soak sweep generate check-generated clean
 .PHONY: cluster cluster-down wheels kubernetes test-cluster test-tools
 
 demo: .venv/.server
 	$(BIN)/teletensor demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not (long or slow or cluster or tools)'
+
+# The rest of what CI runs. It has a third process, as fault tests mostly sleep.
+test-all: .venv/.dev
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m long
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow

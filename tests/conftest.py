@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -30,6 +31,27 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if sys.platform != "linux" and item.get_closest_marker("linux"):
         pytest.skip("it needs Linux")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A test that fails may leave a killed client's tensors, which later tests would count."""
+    report = yield
+    if report.failed and report.when == "call":
+        for address in item.funcargs.get("_daemons", ()):
+            evict(pb.EvictRequest(), parse_address(address), Credentials(), 30)
+    return report
+
+
+@pytest.fixture
+def no_collections():
+    """Turns the garbage collector off.
+
+    With TensorFlow imported and a busy machine, a full collection stops every thread for seconds.
+    """
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

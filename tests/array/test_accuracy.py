@@ -41,6 +41,7 @@ def exact_sum(array, axis):
     return terms.reshape(*terms.shape[: -len(axes)], -1).sum(axis=-1)
 
 
+@pytest.mark.long
 @WAYS
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64])
 def test_long_sums_are_within_a_few_roundings_along_any_axes(wrap, dtype):
@@ -107,6 +108,7 @@ def test_equal_values_have_no_deviation_and_no_gradient(dtype, count):
     assert not value and not gradient.any()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shape", [(4_200_003,), (3, 1_400_001), (1, 2100, 2001), (70_001, 61)])
 def test_sums_that_widen_a_large_tensor_in_pieces(shape):
     array = np.random.default_rng(0).integers(0, 256, shape, np.uint8)

@@ -1,6 +1,7 @@
 """Boxes against NumPy's own indexing."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings, strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -12,6 +13,7 @@ def taken(array, box):
     return array[tuple(slice(*item) if isinstance(item, Span) else item for item in as_key(box))]
 
 
+@pytest.mark.long
 @settings(max_examples=400, derandomize=True, deadline=None)
 @given(st.data(), arrays.array_shapes(min_dims=1, max_dims=4, min_side=0, max_side=5))
 def test_a_box_of_a_box_is_what_two_keys_give(data, shape):

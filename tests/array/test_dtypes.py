@@ -8,6 +8,8 @@ import teletensor as tt
 from teletensor._core.nest import leaves
 from tests.array.namespace_cases import INPUTS, single_calls
 
+pytestmark = pytest.mark.long
+
 DTYPES = [*"?bhilBHILefdFD", ml_dtypes.bfloat16]
 
 

@@ -40,6 +40,7 @@ def values_for(key):
     return -1 - np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
 
 
+@pytest.mark.long
 @in_all_modes
 def test_reads_and_writes_match_numpy(ctx, wrap):
     def use(x, p, q, values):

@@ -89,6 +89,7 @@ NN_CASES = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "inputs", "options", "reference"), NN_CASES)
 def test_nn_functions_are_tensorflows(ctx, tf, name, inputs, options, reference):
     actual, expected = getattr(tt.nn, name)(*map(tt.asarray, inputs), **options), reference(tf)

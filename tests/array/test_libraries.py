@@ -16,6 +16,8 @@ from sklearn.mixture import GaussianMixture
 import teletensor as tt
 from teletensor._core.nest import leaves
 
+pytestmark = pytest.mark.long
+
 DIGITS = datasets.load_digits(return_X_y=True)
 DIABETES = datasets.load_diabetes(return_X_y=True)
 

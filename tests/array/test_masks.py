@@ -18,6 +18,7 @@ KEYS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["eager", "traced", "unknown sizes", "a NumPy mask"])
 @pytest.mark.parametrize("case", KEYS)
 def test_reads_and_writes_are_numpys(way, case):

@@ -156,6 +156,7 @@ def test_a_traced_histogram_has_numpys_bits(ctx):
     assert_identical(traced(tt.asarray(x)), [np.histogram(x, bins) for bins in (3, 49, 1000)])
 
 
+@pytest.mark.long
 def test_gradients_pass_through_out_and_an_assigned_shape(ctx):
     x = tt.asarray(np.random.default_rng(0).normal(size=(3, 40)))[:, :]
     assert tt.check_gradients(lambda x: program(tt, x)[0][:2, :2], [x]).error < 1e-5

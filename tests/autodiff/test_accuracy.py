@@ -51,6 +51,7 @@ def written(x, value):
     return x
 
 
+@pytest.mark.long
 @BOTH
 @pytest.mark.parametrize("dtype", [tt.bfloat16, tt.float16])
 @pytest.mark.parametrize("case", SPREADERS)
@@ -61,6 +62,7 @@ def test_a_16_bit_gradient_counts_every_part(wrap, dtype, case):
     assert gradient.astype(tt.float32).tolist() == [[expected] * 2]
 
 
+@pytest.mark.long
 @BOTH
 @pytest.mark.parametrize("dtype", [tt.float32, tt.float64, tt.bfloat16, tt.complex64])
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import teletensor as tt
 from teletensor._core.nest import leaves
 from tests.array.namespace_cases import INPUTS, single_calls
 
+pytestmark = pytest.mark.long
+
 FLOATS = ("x", "y", "v", "z", "a", "p", "t")
 # These sit on a jump, compute in 16 bits, or have a result that is not unique.
 SKIPPED = ("// 0.1", "y * 0 %", "float16", "linalg.matrix_rank", "from_dlpack", "complete")

@@ -36,6 +36,7 @@ def assert_rounded(narrow, wide):
     np.testing.assert_array_equal(narrow.numpy().astype("f"), expected.astype("f"))
 
 
+@pytest.mark.long
 @each_dtype
 @each_optimizer
 @pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)

@@ -62,6 +62,7 @@ MODES = ["eager", "traced step", "traced model", "xla"]
 
 
 # XLA cannot differentiate a loop without a bound on its turns.
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "mode"), [(n, m) for n in MODELS for m in MODES if (n, m) != ("loop", "xla")]
 )
@@ -126,6 +127,7 @@ def make_step(wrap, spoil=lambda gradient: gradient):
     return step
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("wrap", "steps"), [(lambda f: f, 1000), (tt.function, 10_000)], ids=["eager", "traced"]
 )

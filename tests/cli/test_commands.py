@@ -26,6 +26,7 @@ def test_status(ctx, cluster):
     assert "800 B" in run("status", cluster[0]).stdout
 
 
+@pytest.mark.long
 def test_status_with_no_address_reads_the_variables_that_connect_does(cluster, monkeypatch):
     def addresses():
         return [worker["address"] for worker in json.loads(run("status", "--json").stdout)]
@@ -46,6 +47,7 @@ def test_status_of_an_absent_worker(cluster):
     assert ["error" in worker for worker in json.loads(result.stdout)] == [True, False]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("listen", "message"),
     [(None, "address already in use"), ("0.0.0.0:0", "--insecure"), ("7100", "HOST:PORT")],
@@ -57,6 +59,7 @@ def test_a_bad_listen_address_is_one_line(cluster, listen, message):
     assert result.stderr.count("\n") == 1
 
 
+@pytest.mark.long
 def test_the_thread_count_is_set_and_ctrl_c_stops_cleanly():
     with Daemon("--threads", "1") as daemon, Daemon("--threads", "40") as wide:
         counts = []
@@ -81,6 +84,7 @@ def test_health_and_reflection(cluster):
         assert "Link" in [method.name for method in service.method]
 
 
+@pytest.mark.long
 def test_demo():
     result = run("demo")
     assert result.returncode == 0, result.stderr

@@ -60,6 +60,7 @@ REFERENCES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("rows", [5, 1001])
 @pytest.mark.parametrize("name", REFERENCES)

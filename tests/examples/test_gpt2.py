@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "gpt2.py"
 # What `transformers` generates greedily.
 TOKENS = [262, 3139, 286, 262, 4141, 2066, 13, 383, 3139, 286, 4881, 318, 262, 3139, 286, 262]

@@ -99,6 +99,7 @@ def test_idle_connections_keep_no_health_check_out(daemon):
         each.close()
 
 
+@pytest.mark.long
 def test_tls_and_no_token(tmp_path):
     run("certs", tmp_path)
     tls = ["--tls-cert", tmp_path / "server.pem", "--tls-key", tmp_path / "server.key"]

@@ -269,6 +269,7 @@ def test_a_clients_own_uri(ctx):
         tt.load("nowhere://x.npy")
 
 
+@pytest.mark.long
 def test_inspect(ctx, cluster, folder):
     for name, flags in (("m.npz", []), ("m", ["--cluster", cluster[0], "--remote"])):
         tt.save(folder / name, {"w\x1b": tt.ones((2, 3)), "step": 1})

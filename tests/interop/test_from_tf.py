@@ -182,6 +182,7 @@ with tt.connect(sys.argv[1]):
 """
 
 
+@pytest.mark.long
 def test_variables_load_into_a_build_in_another_process(ctx, cluster, tf, tmp_path):
     result = run_python(BUILD + SAVE, cluster[0], tmp_path / "w.npz")
     assert result.returncode == 0, result.stderr

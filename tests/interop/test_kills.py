@@ -11,6 +11,8 @@ import pytest
 import teletensor as tt
 from tests.support.workers import Daemon, eventually, status
 
+pytestmark = pytest.mark.long
+
 SIZE = 192 << 20
 
 

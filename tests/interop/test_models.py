@@ -269,6 +269,7 @@ def test_inspect(cluster, folder, convolutional):
     assert "signature serving_default\n  input   image  float32 (None, 8, 8, 1)\n" in shown
 
 
+@pytest.mark.long
 def test_the_serving_example_outlives_a_worker(cluster, folder, convolutional):
     def get(path, data=None):
         with urllib.request.urlopen(url + path, data and json.dumps(data).encode(), 60) as reply:

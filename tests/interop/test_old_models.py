@@ -225,6 +225,7 @@ def session(tf):
         v1.enable_control_flow_v2()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", [name for name in vars(Graphs) if not name.startswith("_")])
 def test_reference_variables_give_a_sessions_results(ctx, tf, session, tmp_path, name):
     v1, graphs = tf.compat.v1, Graphs(tf)

@@ -9,6 +9,8 @@ import pytest
 import teletensor as tt
 from tests.support.workers import Daemon, run
 
+pytestmark = pytest.mark.long
+
 PLUGIN = """
 seen = set()
 

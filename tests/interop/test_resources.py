@@ -7,6 +7,8 @@ import teletensor as tt
 from teletensor.errors import CancelledError
 from tests.support.usage import MIB, Usage
 
+pytestmark = pytest.mark.long
+
 FOREVER = 1 << 62
 
 

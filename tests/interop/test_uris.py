@@ -21,6 +21,8 @@ import teletensor as tt
 from tests.support import sftp
 from tests.support.workers import Daemon, eventually, unused_address
 
+pytestmark = pytest.mark.long
+
 FORMATS = ["m.safetensors", "m.npz", "m"]
 ARRAYS = {"big": np.arange(2_500_000, dtype=np.float32), "small": np.arange(3, dtype=np.int8)}
 

@@ -87,6 +87,7 @@ def test_a_port_that_never_answers():
             tt.connect(address, timeout=0.5)
 
 
+@pytest.mark.long
 def test_op_definitions_are_cached_by_hash(cluster, tmp_path):
     script = "import sys, teletensor as tt; print(tt.connect(sys.argv[1]).stats().bytes_received)"
 

@@ -40,6 +40,7 @@ def test_workers_outlive_the_thread_that_started_them_and_stop_at_close(tmp_path
     assert all(map(gone, pids))
 
 
+@pytest.mark.long
 def test_workers_die_with_a_killed_parent():
     script = "import teletensor as tt; print(tt.local().addresses[0], flush=True); input()"
     command = [sys.executable, "-c", script]

@@ -14,6 +14,8 @@ import teletensor as tt
 from teletensor._wire.shortcut import machine
 from tests.support.workers import Daemon, eventually, gone, run, run_python, status
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[2]
 
 # It prints whether each link takes the shortcut.

@@ -144,6 +144,7 @@ def short_folder():
         yield Path(folder)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*is not answering", "error:.*relays")
 def test_a_unix_socket_and_ipv6(short_folder):
     path = short_folder / "a 100%.sock"

@@ -43,6 +43,7 @@ def daemons(folder):
         assert "Traceback" not in logs
 
 
+@pytest.mark.long
 def test_tokens(daemons, monkeypatch):
     address = daemons[0].address
     for token, name in (
@@ -110,6 +111,7 @@ def test_sighup_adds_and_revokes_tokens(daemons, folder):
         eventually(lambda: "Tensor(1." in repr(x))
 
 
+@pytest.mark.long
 def test_tls_and_client_certificates(daemons, folder):
     plain, secure, mutual = (each.address for each in daemons)
     ours, theirs = folder / "ours", folder / "theirs"

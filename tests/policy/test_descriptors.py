@@ -16,7 +16,7 @@ from teletensor.errors import ResourceExhaustedError
 from tests.support.workers import Daemon, eventually, run_python, status
 
 DATA = np.arange(5 << 18, dtype=np.float32)  # Large enough for shared memory.
-pytestmark = pytest.mark.filterwarnings("error:.*relays")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("error:.*relays")]
 
 
 @pytest.fixture(scope="module")

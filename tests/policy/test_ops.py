@@ -194,6 +194,7 @@ def test_a_resource_handle_cannot_be_forged(ctx, cluster, tf):
                 assert "resource handle can only" in client.fetch(handle).error.message
 
 
+@pytest.mark.long
 def test_a_read_only_root_and_an_added_op(tmp_path):
     (tmp_path / "a").write_text("a")
     with (
@@ -242,6 +243,7 @@ def test_landlock_gives_only_the_rights_that_are_named(tmp_path):
     assert result.stdout == "ynn" + "yyy" + "nnn", result.stderr
 
 
+@pytest.mark.long
 def test_a_misspelt_op_stops_the_worker():
     result = run("serve", "--listen", "127.0.0.1:0", "--allow-op", "Printv2")
     assert (result.returncode, "did you mean PrintV2?" in result.stderr) == (1, True)

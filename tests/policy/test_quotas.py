@@ -13,6 +13,8 @@ from teletensor.errors import ResourceExhaustedError
 from tests.support.ops import variable
 from tests.support.workers import Daemon, eventually, live, run, status
 
+pytestmark = pytest.mark.long
+
 MIB = 1 << 20
 
 

@@ -7,6 +7,8 @@ import teletensor as tt
 from teletensor.errors import ResourceExhaustedError
 from tests.support.workers import Daemon
 
+pytestmark = pytest.mark.long
+
 MIB = 1 << 20
 
 

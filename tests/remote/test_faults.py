@@ -119,6 +119,7 @@ def test_a_batch_that_never_gets_through_ends_the_wait(cluster):
         eventually(lambda: "Tensor(100000." in repr(x))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("peers_reach_it", [False, True])
 def test_a_copy_from_an_unreachable_worker_stays_queued(cluster, peers_reach_it):
     with (
@@ -143,10 +144,11 @@ def test_a_copy_from_an_unreachable_worker_stays_queued(cluster, peers_reach_it)
         eventually(lambda: "Tensor([1., 1." in repr(y))
 
 
-def test_a_lease_is_renewed_and_runs_out_in_silence(cluster):
-    with Proxy(cluster[0]) as proxy, tt.connect(proxy.address, lease=2):
+@pytest.mark.long
+def test_a_lease_is_renewed_and_runs_out_in_silence(cluster, no_collections):
+    with Proxy(cluster[0]) as proxy, tt.connect(proxy.address, lease=4):
         x = tt.asarray(1)
-        time.sleep(3)
+        time.sleep(6)
         assert int(x) == 1
         before = live(cluster[:1], "contexts")  # An earlier fault may have left one behind.
         proxy.refusing = True
@@ -170,6 +172,7 @@ print(tt.fetch(x * 2, timeout=2))
 """
 
 
+@pytest.mark.long
 def test_a_client_that_sleeps_through_its_timeouts_carries_on(cluster):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
@@ -189,6 +192,7 @@ def test_a_client_that_sleeps_through_its_timeouts_carries_on(cluster):
         assert client.communicate()[0] == "42\n"
 
 
+@pytest.mark.long
 def test_a_long_kernel_raises_no_alarm_and_what_is_behind_it_can_be_dropped(cluster):
     with (
         tt.connect(cluster[0], reconnect_timeout=0.2) as ctx,

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.workers import run_python
 
+pytestmark = pytest.mark.long
+
 PROGRAM = """
 import multiprocessing, os, signal, sys, threading
 address, shared_memory, first = sys.argv[1], sys.argv[2] == "True", sys.argv[3]

@@ -59,6 +59,7 @@ def test_intermediates_do_not_pile_up(ctx):
     assert peak - before < 1e9
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs_match_numpy_and_leave_nothing(ctx, seed):
     run_random_program(ctx, random.Random(seed))
@@ -115,24 +116,22 @@ with tt.connect(sys.argv[1]) as ctx:
 """
 
 
+@pytest.mark.long
+@pytest.mark.timeout(1200)  # It takes its share of the cores, and so minutes on a busy machine.
 def test_a_million_ops_leave_memory_flat(cluster):
-    result = run_python(MILLION_OPS, cluster[0], str(status(cluster[0])["pid"]))
+    result = run_python(MILLION_OPS, cluster[0], str(status(cluster[0])["pid"]), timeout=None)
     assert result.returncode == 0, result.stderr
     sizes = np.array([line.split() for line in result.stdout.splitlines()], float)
     # 800,000 ops lie between the two, so a leak of 25 bytes an op would show.
     assert (sizes[-1] - sizes[0] < 20e6).all(), sizes
 
 
-def test_no_cycle_keeps_a_tensor_alive(ctx):
-    gc.disable()
-    try:
-        x = tt.asarray(np.ones(1000))
-        tt.asarray([x, x])[0].T.sum().numpy()
-        tt.raw_ops.Assert(condition=False, data=[1])
-        with contextlib.suppress(tt.errors.InvalidArgumentError):
-            x.numpy()
-        del x
-        ctx.sync()
-        assert live(ctx.addresses) == [0, 0]
-    finally:
-        gc.enable()
+def test_no_cycle_keeps_a_tensor_alive(ctx, no_collections):
+    x = tt.asarray(np.ones(1000))
+    tt.asarray([x, x])[0].T.sum().numpy()
+    tt.raw_ops.Assert(condition=False, data=[1])
+    with contextlib.suppress(tt.errors.InvalidArgumentError):
+        x.numpy()
+    del x
+    ctx.sync()
+    assert live(ctx.addresses) == [0, 0]

@@ -17,7 +17,7 @@ from teletensor.errors import WorkerLostError
 from tests.support.ops import Gate, this_line
 from tests.support.workers import Daemon, eventually, gone, live, run, status
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is not answering")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:.*is not answering")]
 
 
 @pytest.fixture(scope="module")

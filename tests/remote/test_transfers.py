@@ -33,6 +33,7 @@ def test_a_copy_between_workers_bypasses_the_client(ctx):
     assert traffic(ctx) - before < x.nbytes / 100
 
 
+@pytest.mark.long
 def test_a_tensor_over_two_gibibytes_goes_up_across_and_down(ctx):
     array = np.arange((2**31 + 4) // 4, dtype=np.uint32)
     checksum = zlib.crc32(array)
@@ -68,6 +69,7 @@ def test_a_thousand_dependent_ops_need_no_reply(cluster):
         assert ctx.stats().round_trips == before + 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("peer", ["absent", "another worker"])
 def test_the_client_relays_where_a_peer_is_out_of_reach(cluster, peer):
     advertised = unused_address() if peer == "absent" else cluster[1]
@@ -85,6 +87,7 @@ def test_the_client_relays_where_a_peer_is_out_of_reach(cluster, peer):
         eventually(lambda: live(ctx.addresses) == [0, 0])
 
 
+@pytest.mark.long
 def test_peers_dial_the_advertised_address(cluster):
     listen = unused_address()
     with (
@@ -103,6 +106,7 @@ tt.asarray(np.ones(1 << 19)).numpy()
 """
 
 
+@pytest.mark.long
 def test_a_long_transfer_shows_a_bar_on_a_terminal_only(cluster):
     with Proxy(cluster[0], round_trip=0.6) as proxy:
         command = [sys.executable, "-c", SLOW_TRANSFERS, proxy.address]

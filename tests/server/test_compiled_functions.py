@@ -12,7 +12,7 @@ from teletensor_server.engine.xla_cache import MAX_NEW, SHARE, XlaCache
 from tests.support.usage import MIB, Usage
 from tests.support.workers import eventually, live
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* was retraced")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:.* was retraced")]
 
 
 def compiled(function):

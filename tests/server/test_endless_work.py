@@ -8,6 +8,8 @@ from teletensor.errors import CancelledError, WorkerLostError
 from tests.support.usage import MIB, Usage
 from tests.support.workers import eventually, run, status
 
+pytestmark = pytest.mark.long
+
 both_ways = pytest.mark.parametrize("jit", [False, True], ids=["plain", "xla"])
 FOREVER = 1 << 62
 

@@ -12,7 +12,7 @@ from tests.support.workers import Daemon, eventually, status
 BASE = 40 * MIB  # The C library gives a block of this size straight back to the system.
 LIMIT, ROUNDS = 3 * BASE + MIB, 7
 
-pytestmark = pytest.mark.filterwarnings("ignore:the context closed")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:the context closed")]
 
 
 @pytest.fixture(scope="module")

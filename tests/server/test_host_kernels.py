@@ -80,6 +80,7 @@ def sample(dtype, size, seed):
     return values.astype(dtype.dtype)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("size", [50, 270_000], ids=["whole", "in blocks"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_elementwise_ops_give_what_tensorflow_does(ctx, tf, dtype, size):

@@ -56,6 +56,7 @@ def assert_same_bits(got, expected):
     assert np.array_equal(got.view(words), expected.view(words))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_sorts_are_stable(dtype, descending):
@@ -99,6 +100,7 @@ def test_the_order_is_that_of_the_clients_functions(ctx, descending):
         assert_same_bits(getattr(sorting, name)(array, 0, descending), expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_histograms_are_numpys(dtype):
     rng = np.random.default_rng(0)

@@ -13,6 +13,8 @@ from teletensor.errors import InvalidArgumentError, ResourceExhaustedError
 from tests.support.ops import this_line, variable
 from tests.support.workers import Daemon
 
+pytestmark = pytest.mark.long
+
 MEMORY = "it needs .* --max-memory"
 # The op, the sweep's name for the case, and what the error says.
 REFUSED = [

@@ -12,6 +12,8 @@ import pytest
 import teletensor as tt
 from tests.support.workers import Daemon, eventually, status
 
+pytestmark = pytest.mark.long
+
 MIB = 1 << 20
 STEPS = [
     lambda xp, a, b: a * 0.5 - b,

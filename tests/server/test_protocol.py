@@ -64,6 +64,7 @@ def test_an_upload_whose_bytes_do_not_match_its_shape(client, sizes):
     assert_serves(client)
 
 
+@pytest.mark.long
 @given(st.lists(st.integers(-13, 4) | st.sampled_from([2**63 - 1, -(2**63)]), max_size=12))
 def test_any_code_is_answered_and_harms_no_other_context(cluster, code):
     with Client(cluster[0]) as client:
@@ -124,6 +125,7 @@ _SIGNATURES = st.builds(
 )
 
 
+@pytest.mark.long
 @given(
     st.lists(_SIGNATURES, max_size=3),
     st.lists(_VALUES, min_size=1, max_size=2),

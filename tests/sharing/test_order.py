@@ -41,6 +41,7 @@ def assign_what_was_read(v):
     tt.cond(v[0, 0] > -1, lambda: v.assign(v * 1.0) * 0, lambda: v * 0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("update", "traced"),
     [

@@ -97,6 +97,7 @@ tt.Queue(sys.argv[2], 1).get()
 """
 
 
+@pytest.mark.long
 def test_a_client_that_dies_while_waiting_takes_no_item_and_no_place(ctx, name):
     queue = tt.Queue(name, 1)
     command = [sys.executable, "-c", WAITER, ctx.addresses[0], name]

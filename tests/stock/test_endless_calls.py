@@ -3,9 +3,13 @@
 import subprocess
 import sys
 
+import pytest
+
 from teletensor_server.policy.access import DEFAULT_NAME
 from tests.support.usage import Usage
 from tests.support.workers import Daemon, run
+
+pytestmark = pytest.mark.long
 
 CLIENT = """
 import sys, tensorflow as tf

@@ -158,6 +158,7 @@ def test_what_is_not_served_says_so(client, workers):
         assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
+@pytest.mark.long
 def test_a_client_that_is_there_outlasts_its_lease_and_one_that_is_not_does_not(client, workers):
     assert client("len([kept := tf.ones(100), other := on(1, lambda: tf.ones(100))])") == "2"
     client("tf.raw_ops.MatMul(a=kept, b=kept)")  # The error ends its stream to the first worker.
@@ -172,6 +173,7 @@ def test_a_client_that_is_there_outlasts_its_lease_and_one_that_is_not_does_not(
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_frozen_peer_is_given_up(client, workers):
     client("(far := on(1, lambda: tf.Variable(1.0)), read := tf.function(lambda: far + 1), read())")
     os.kill(pid := status(workers[1].address)["pid"], signal.SIGSTOP)
@@ -181,6 +183,7 @@ def test_a_frozen_peer_is_given_up(client, workers):
         os.kill(pid, signal.SIGCONT)
 
 
+@pytest.mark.long
 def test_a_dead_peer_is_named(client, workers):
     client("(far := on(1, lambda: tf.Variable(1.0)), read := tf.function(lambda: far + 1), read())")
     psutil.Process(workers[1].process.pid).terminate()
@@ -189,6 +192,7 @@ def test_a_dead_peer_is_named(client, workers):
     assert answer.startswith("UnavailableError") and workers[1].tf_address in answer
 
 
+@pytest.mark.long
 def test_beyond_loopback_it_needs_insecure_even_with_a_token():
     result = run(
         "serve", "--listen", "127.0.0.1:0", "--token", "secret", "--tf-listen", "0.0.0.0:0"

@@ -34,7 +34,7 @@ print(flush=True)
 sys.stdin.read()
 """
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Real worker processes for tests."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -15,6 +16,10 @@ from teletensor._wire.addresses import parse_address
 from teletensor._wire.credentials import Credentials
 
 COMMAND = [sys.executable, "-m", "teletensor"]
+# Below those that the system hands out, since another process could get one of those before it is
+# used. Each test process has a range of its own.
+_FIRST_PORT = 20_000 + 500 * (os.getpid() % 24)
+_PORTS = iter(range(_FIRST_PORT, _FIRST_PORT + 500))
 
 
 class Daemon:
@@ -71,13 +76,16 @@ def eventually(condition, seconds=20):
 
 
 def unused_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    """An address where nothing listens, and which nothing is about to be given."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"127.0.0.1:{port}"
+    raise AssertionError("there is no free port")
 
 
-def run_python(source, *arguments, **options):
+def run_python(source, *arguments, timeout=150, **options):
     command = [sys.executable, "-c", source, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
 def run(*arguments, **options):

@@ -172,6 +172,7 @@ def test_reduce_retracing_forgets_only_the_sizes_that_change(ctx, jit_compile):
     assert shapes == [(2, 3), (None, 3), (5,), (None, None)]
 
 
+@pytest.mark.long
 def test_compiled_random_numbers_are_those_of_the_same_seed(ctx):
     def draw(generator):
         floats = (tt.bfloat16, tt.float16, tt.float32, tt.float64)

@@ -111,6 +111,7 @@ def recurrent(scan, loop, weights, start, xs, bias, reverse):
     return state.sum() + (rows**2).sum()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("where", ["eager", "traced", "xla", "around a trace"])
 def test_gradients_reach_the_carry_rows_captures_and_variables(ctx, where):
     weights, reverse = tt.Variable(WEIGHTS), where != "traced"
