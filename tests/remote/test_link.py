@@ -9,7 +9,7 @@ import pytest
 
 from teletensor._remote.link import link as link_module
 from teletensor._remote.link.ids import new_id
-from teletensor._remote.link.items import Op, Put
+from teletensor._remote.link.items import Put
 from teletensor._remote.link.lane import Lane
 from teletensor._remote.link.states import TRANSITIONS, Event, Fault, State, Status
 from teletensor._remote.link.waits import Waits, about_handle
@@ -17,7 +17,7 @@ from teletensor._remote.transport.driver import Driver, TransportError
 from teletensor._wire import worker_pb2 as pb
 from teletensor.errors import FailedPreconditionError, WorkerLostError, WorkerUnreachableError
 from tests.support.fake_worker import FakeWorker, number
-from tests.support.link_simulation import SIGNATURES, Simulation, new_link
+from tests.support.link_simulation import Simulation, new_link, new_op
 from tests.support.workers import eventually
 
 SEEDS, STEPS = range(150), 1500
@@ -68,7 +68,7 @@ def test_credit_that_was_spent_and_not_sent_comes_back_once():
     link, lane = simulation.link, simulation.lanes[0]
     simulation.restart()
     for _ in range(1000):
-        simulation.link.post(Op(lane, 0, SIGNATURES[0], new_link.__code__, 0, new_id(), []))
+        link.post(new_op(lane, new_id(), []))
     lane.spent += 1000
     stream = link.open_stream()
     assert not link.receive(stream, simulation.worker.attach(stream.attach)[2])

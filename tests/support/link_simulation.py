@@ -42,6 +42,13 @@ def new_link(worker, key=b"first"):
     return Link("/job:w", "fake:1", key, opened, Failures(), NoListener(), set())
 
 
+def new_op(lane, id, refs):
+    op = Op()
+    op.lane, op.device, op.signature = lane, 0, SIGNATURES[len(refs)]
+    op.code, op.offset, op.id, op.refs = new_op.__code__, 0, id, refs
+    return op
+
+
 @dataclass
 class Value:
     """What the program knows of a handle."""
@@ -161,7 +168,7 @@ class Simulation:
             id = self._new_value(lane, 1, 1 + sum(each.expected for each in inputs), inputs)
             if self.values[id].expected > 1 << 50:
                 self.live.remove(id)  # So that sums stay within 64 bits.
-            self.link.post(Op(lane, 0, SIGNATURES[len(refs)], self.op.__code__, 0, id, refs))
+            self.link.post(new_op(lane, id, refs))
             if id not in self.live:
                 self.link.post(id)
 

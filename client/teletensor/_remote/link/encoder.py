@@ -93,6 +93,7 @@ class Encoder:
     def _fill(self, items: Iterator[Item]) -> bool:
         """Adds items to the batch. Returns whether it stopped because that is full."""
         signatures, sites, words = self._signatures, self._sites, self._words
+        constants = self._constants
         frees: list[int] = []
         selected_lane, selected_device = self._selected
         is_full = False
@@ -101,17 +102,19 @@ class Encoder:
                 frees.append(item)
                 continue
             if type(item) is Op:
-                lane, device, signature, code, offset, op_id, refs = item
-                if lane is not selected_lane or device != selected_device:
-                    selected_lane, selected_device = self._select(lane, device)
+                lane = item.lane
+                if lane is not selected_lane or item.device != selected_device:
+                    selected_lane, selected_device = self._select(lane, item.device)
                 lane.sent += 1
                 words += (
-                    signatures.get(signature) or self._define_signature(signature),
-                    sites.get((id(code), offset)) or self._define_site(code, offset),
-                    op_id,
+                    signatures.get(item.signature) or self._define_signature(item.signature),
+                    sites.get((id(item.code), item.offset)) or self._define_site(item),
+                    item.id,
                 )
-                for ref in refs:
-                    words.append(ref if type(ref) is int else self._constant(ref))
+                for ref in item.refs:
+                    if type(ref) is not int:
+                        ref = constants.get(ref) or self._define_constant(ref)
+                    words.append(ref)
             else:
                 assert isinstance(item, Instruction)
                 item.encode(self)
@@ -139,7 +142,8 @@ class Encoder:
         self._count_definition(signature.message.ByteSize())
         return number
 
-    def _define_site(self, caller: CodeType, offset: int) -> int:
+    def _define_site(self, op: Op) -> int:
+        caller, offset = op.code, op.offset
         number = self._sites[id(caller), offset] = len(self._sites) + 1
         self._codes.append(caller)
         line = next((line for start, end, line in caller.co_lines() if start <= offset < end), 0)
@@ -147,14 +151,11 @@ class Encoder:
         self._batch.sites.add(id=number, file=file, line=line or 0, function=function)
         return number
 
-    def _constant(self, key: tuple[int, tuple[int, ...], bytes]) -> int:
-        """The word for a constant, which is its number negated. `key` is its `ref`."""
-        number = self._constants.get(key)
-        if number is None:
-            number = self._constants[key] = len(self._constants) + 1
-            dtype, shape, data = key
-            self._batch.constants.add(
-                id=number, value=pb.Value(dtype=dtype, shape=shape, data=data)
-            )
-            self._count_definition(len(data))
+    def _define_constant(self, key: tuple[int, tuple[int, ...], bytes]) -> int:
+        """Returns the word for a new constant, which is its number negated. `key` is its `ref`."""
+        dtype, shape, data = key
+        number = len(self._constants) + 1
+        self._constants[key] = -number
+        self._batch.constants.add(id=number, value=pb.Value(dtype=dtype, shape=shape, data=data))
+        self._count_definition(len(data))
         return -number

@@ -58,6 +58,10 @@ class Inbox:
             self.flush()
         return True
 
+    @property
+    def has_gathered(self) -> bool:
+        return bool(self._gathered)
+
     def take(self) -> list[Item]:
         """The gathered items, up to a batch's worth."""
         taken, self._gathered = self._gathered[:_MAX_ITEMS], self._gathered[_MAX_ITEMS:]

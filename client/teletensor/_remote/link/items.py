@@ -7,15 +7,19 @@ before it is sent. A new one therefore needs no change in the encoder or in reco
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from teletensor._core.signature import Signature
 from teletensor._remote.link.lane import Lane
 from teletensor._wire import worker_pb2 as pb
 
 
-class Op(NamedTuple):
-    """One op. Its outputs are the handles `id`, `id + 1` and so on."""
+@dataclass(slots=True, init=False)
+class Op:
+    """One op. Its outputs are the handles `id`, `id + 1` and so on.
+
+    One is made for every op, and setting its fields costs less than a call of `__init__`.
+    """
 
     lane: Lane
     device: int  # Its place in the worker's list.

@@ -283,12 +283,13 @@ class Link:
     def next_message(self, stream: Stream) -> bytes | None:
         """The next thing to send: a batch again, a batch of gathered items, or a due ack."""
         with self._sending:
-            batches = self._encode_gathered() if self._may_send(stream) else []
+            may_send = self._may_send(stream)
+            batches = self._encode_gathered() if may_send and self.inbox.has_gathered else ()
             with self._sequencing:
                 sequencer = self._sequencer
                 for batch in batches:
                     sequencer.send(batch)
-                message = sequencer.next_to_write() if self._may_send(stream) else None
+                message = sequencer.next_to_write() if may_send and stream is self._stream else None
                 if message is None and sequencer.ack_urgent and self.carries(stream):
                     message = sequencer.acknowledge(pb.Batch())
         return None if message is None else self._count_sent(message)

@@ -31,7 +31,7 @@ from teletensor._wire.errors import (
 )
 from teletensor._wire.protocol import CHUNK_BYTES, HAS_ARRAY_OPS, UNDOES_WRITES
 
-_new, _new_tuple = object.__new__, tuple.__new__
+_new = object.__new__
 _BATON = Constant(dtypes.bool, np.array(True))
 
 
@@ -70,9 +70,10 @@ class RemoteDevice(WorkerDevice):
                 refs = [each.ref for each in inputs]
                 break
             refs.append(handle.ref)
-        refs += numbers
+        if numbers:
+            refs += numbers
 
-        # Every op comes this way, so this spells out `program_frame`, `RemoteHandle()` and `Op()`.
+        # Every op comes this way, so this spells out `program_frame` and `RemoteHandle()`.
         frame = _getframe(3)
         code = frame.f_code
         while code.co_filename.startswith(PACKAGE_FOLDER) and frame.f_back is not None:
@@ -90,7 +91,11 @@ class RemoteDevice(WorkerDevice):
             ids = new_ids(len(types) or 1)
             id = ids[0]
             outputs = [RemoteHandle(self, *each) for each in zip(ids, types, shapes, strict=False)]
-        self._post(_new_tuple(Op, (lane, self._index, signature, code, frame.f_lasti, id, refs)))
+        op = Op()
+        op.lane, op.device, op.signature = lane, self._index, signature
+        op.code, op.offset = code, frame.f_lasti
+        op.id, op.refs = id, refs
+        self._post(op)
         lane.spent += 1
         self._traffic.ops += 1
         if signature.effect:
