@@ -18,7 +18,7 @@ test: .venv/.dev
 
 # The rest of what CI runs. It has a third process, as fault tests mostly sleep.
 test-all: .venv/.dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile -m long
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'long and not (slow or cluster or tools)'
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow

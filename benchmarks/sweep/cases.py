@@ -45,7 +45,7 @@ def find_example(op: OpDef, accepts: Callable[[Arguments], bool]) -> Example:
 
 def cases_for(op: OpDef, example: Example, mixtures: int = 0) -> list[Case]:
     good = examples.arguments_for(op, example.types, example.shape)
-    changes = spoilers.singly(op, good)
+    changes = spoilers.one_at_a_time(op, good)
     changes += spoilers.together(op, good) if len(op.inputs) > 1 else []
     cases = [Case("as it should be", good, as_constants=True)]
     cases += (Case(each.name, good | each.arguments, _sways_tracing(each)) for each in changes)

@@ -134,7 +134,7 @@ def _bad_attrs(attr: pb.AttrDef, given: Any) -> Iterator[tuple[str, Any]]:
             yield "strings", [dtypes.string] * len(given)
 
 
-def singly(op: OpDef, good: Arguments) -> list[Change]:
+def one_at_a_time(op: OpDef, good: Arguments) -> list[Change]:
     """Each input, and each attr, spoiled in each way."""
     changes = [
         Change(f"{arg.name}: {name}", {arg.name: bad})

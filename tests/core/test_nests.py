@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
+from tests.support.ops import Gate
 from tests.support.workers import run_python
 
 Point = namedtuple("Point", "x y")
@@ -103,6 +104,48 @@ def test_static_data_is_kept_and_selects_the_trace(ctx):
     assert traced == [2, 3]
 
 
+def test_a_numpy_scalar_is_static_data_like_any_other(ctx):
+    scaled = tt.function(lambda layer, shift: layer.x * layer.power + shift)
+    x, shift = tt.asarray(10.0), tt.asarray(1000.0)
+    assert [float(scaled(Layer(x, x, np.float32(n)), shift)) for n in (2, 3)] == [1020, 1030]
+
+
+def test_branches_must_return_the_same_registered_class(ctx):
+    class Other(Pair):
+        pass
+
+    tt.register_nest(Other, lambda pair: [pair.x, pair.y], lambda children: Other(*children))
+    choose = tt.function(lambda x: tt.cond(x > 0, lambda: Pair(x, x), lambda: Other(x, x)))
+    with pytest.raises(ValueError, match="differ in form"):
+        choose(tt.ones(()))
+
+
+def test_a_built_in_constructor_can_unflatten(ctx):
+    class Bag(frozenset):
+        pass
+
+    tt.register_nest(Bag, list, Bag)
+    doubled = tt.function(lambda bag: Bag(2 * x for x in bag))(Bag([tt.asarray(2)]))
+    assert (type(doubled), list(map(int, doubled))) == (Bag, [4])
+
+
+def test_a_future_has_the_container_as_it_was(ctx):
+    gate = Gate()
+    nest = OrderedDict(x=gate.block(), y=tt.asarray(2))
+    future = tt.fetch_async(nest)
+    nest.move_to_end("x")
+    nest["z"] = 0
+    gate.open(1)
+    assert list(future.result().items()) == [("x", 1), ("y", 2)]
+
+
+def test_containers_of_two_kinds_pair_up_by_position(ctx):
+    x = tt.Variable(1.0)
+    with tt.GradientTape() as tape:
+        targets = {"y": x * 1, "x": x * 0}
+    assert float(tape.gradient(targets, x, Point(tt.asarray(1.0), tt.asarray(10.0)))) == 1
+
+
 def test_a_loop_refuses_a_change_of_static_data(ctx):
     layer = Layer(tt.ones(()), tt.ones(()))
     with pytest.raises(tt.errors.InvalidArgumentError, match="must return"):
@@ -122,8 +165,11 @@ def test_a_client_that_has_not_registered_the_class_gets_its_children(ctx):
     assert run_python(source, ctx.addresses[0]).stdout == "x y\n"
     assert ctx.lookup("layer").power == [1, ("a", None)]
     ctx.unpublish("layer")
-    with pytest.raises(TypeError, match="static data of .*Layer has a set"):
-        ctx.publish("layer", Layer(tt.ones(()), tt.ones(()), power={1}))
+    for static in ({1}, Point(1, 2), Fields(1, 2)):
+        with pytest.raises(
+            TypeError, match=f"static data of .*Layer has a {type(static).__name__}"
+        ):
+            ctx.publish("layer", Layer(tt.ones(()), tt.ones(()), power=[static]))
 
 
 def test_mistakes_in_registering_are_named(ctx):

@@ -205,6 +205,16 @@ def test_a_named_tuple_keeps_its_fields(ctx, tf, tmp_path):
     assert tt.fetch(tt.load_model(tmp_path)(1.0))._asdict() == {"same": 1, "twice": 2}
 
 
+def test_a_default_that_is_a_tensor(ctx, tf, tmp_path):
+    scale, more = tf.constant([2.0, 3.0], tf.float64), {"s": tf.constant(b"\xff\0"), "n": 1}
+    module = tf.Module()
+    module.f = tf.function(lambda x, scale=scale, more=more: (x * scale + more["n"], more["s"]))
+    module.f(tf.constant(1.0, tf.float64))
+    tf.saved_model.save(module, tmp_path)
+    scaled, text = tt.fetch(tt.load_model(tmp_path).f(3.0))
+    assert (scaled.tolist(), text.item()) == ([7, 10], b"\xff\0")
+
+
 def test_an_empty_asset_is_named(ctx, folder, text, tmp_path):
     broken = shutil.copytree(folder / "text", tmp_path / "text")
     (broken / "assets/words.txt").write_text("")

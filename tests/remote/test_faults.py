@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
+from teletensor._remote.link.states import State
 from tests.support.ops import Gate, read, variable
 from tests.support.proxy import Proxy
 from tests.support.workers import eventually, live, run_python
@@ -120,6 +121,20 @@ def test_a_batch_that_never_gets_through_ends_the_wait(cluster):
 
 
 @pytest.mark.long
+@pytest.mark.long
+def test_closing_sends_an_update_that_was_held_back(cluster):
+    with tt.connect(cluster[0]) as watcher, Proxy(cluster[0]) as proxy:
+        watcher.publish("held back", total := tt.Variable(np.float64(0)))
+        with tt.connect(proxy.address) as ctx:
+            theirs, (link,) = ctx.lookup("held back"), ctx._backend.waits.links
+            proxy.cut_every = lambda: 300_000
+            theirs.assign_add(tt.asarray(np.ones(100_000)).sum())
+            eventually(lambda: link.status.state is State.STALLED, seconds=120)
+            proxy.cut_every = proxy.cut_after = None
+        watcher.unpublish("held back")
+        assert float(total) == 100_000
+
+
 @pytest.mark.parametrize("peers_reach_it", [False, True])
 def test_a_copy_from_an_unreachable_worker_stays_queued(cluster, peers_reach_it):
     with (

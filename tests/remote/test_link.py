@@ -79,6 +79,31 @@ def test_credit_that_was_spent_and_not_sent_comes_back_once():
     assert lane.returned == 1000
 
 
+def stream_until_cut(simulation, *steps):
+    for step in (simulation.drive, simulation.carry_up, simulation.carry_down, *steps):
+        step()
+    state = simulation.link.status.state
+    simulation.cut()
+    return state
+
+
+def test_a_long_wait_outlasts_any_number_of_cuts():
+    s = Simulation(0)
+    s.op()
+    s.fetch()  # The op is never run.
+    exchange = [s.send, s.carry_up, s.reply, s.carry_down] * 2
+    assert {stream_until_cut(s, *exchange) for _ in range(40)} == {State.CONNECTED}
+
+
+def test_a_reply_that_is_always_cut_is_not_taken_for_health():
+    s = Simulation(0)
+    s.put()
+    s.fetch()
+    states = [stream_until_cut(s, s.send, s.carry_up, s.carry_up, s.reply) for _ in range(40)]
+    assert set(states[6:]) == {State.RECONNECTING}
+    s.finish()
+
+
 @pytest.mark.parametrize("state", State)
 def test_a_link_ends_from_any_state_and_stays_ended(state):
     ended = Status(state).after(Event.END, error=FailedPreconditionError)

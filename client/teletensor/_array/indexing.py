@@ -465,8 +465,9 @@ def _normalised(indices: Tensor, axis: int, size: Size, *, checked: bool = False
     """
     value = indices._handle.value
     if value is not None and not isinstance(size, Tensor):
-        for extreme in (value.min(), value.max()) if value.size else ():
-            slicing.check_index(int(extreme), axis, size)
+        if value.size:
+            slicing.check_index(int(value.min()), axis, size)
+            slicing.check_index(int(value.max()), axis, size)
         value = value.astype(np.int64)
         return wrap(literal(np.where(value < 0, value + size, value), dtypes.int64))
     indices = cast(indices, dtypes.int64)

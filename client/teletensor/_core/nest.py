@@ -30,6 +30,7 @@ class Level(NamedTuple):
     keys: Keys | None  # A dict's keys, or fields' names. None if items have only positions.
     rebuild: Callable[[list[Any]], Any]  # Makes a container like it, with other items.
     static: Any = None  # What a registered class has besides its items.
+    copies: bool = False  # `rebuild` starts from a copy of the container, to keep its extras.
 
     def keyed(self) -> Iterable[tuple[Any, Any]]:
         """Each item with its key, its field's name or its `Position`."""
@@ -100,6 +101,8 @@ def _structure_of(nest: Any, found: list[Any]) -> Structure:
     if (level := split(nest)) is None:
         found.append(nest)
         return _LEAF
+    if level.copies:  # The program may change the container before the structure is filled.
+        level = split(copy.copy(nest)) or level
     return Structure(level.rebuild, [_structure_of(item, found) for item in level.items])
 
 
@@ -111,12 +114,16 @@ def aligned(like: Any, nest: Any) -> Any:
     ours, theirs = split(like), split(nest)
     if ours is None or theirs is None:
         return nest
-    if not (isinstance(like, tuple) or ours.keys is None or theirs.keys is None):
-        if set(ours.keys) == set(theirs.keys):
-            by_key = dict(theirs.keyed())
-            return [aligned(item, by_key[key]) for key, item in ours.keyed()]
-        if isinstance(like, Mapping) and isinstance(nest, Mapping):
-            raise InvalidArgumentError(f"the dicts' keys differ: {list(like)} and {list(nest)}")
+    are_alike = type(like) is type(nest) or (
+        isinstance(like, Mapping) and isinstance(nest, Mapping)
+    )
+    if are_alike and ours.keys is not None and theirs.keys is not None:
+        if set(ours.keys) != set(theirs.keys):
+            raise InvalidArgumentError(
+                f"the dicts' keys differ: {list(ours.keys)} and {list(theirs.keys)}"
+            )
+        by_key = dict(theirs.keyed())
+        return [aligned(item, by_key[key]) for key, item in ours.keyed()]
     if len(ours.items) == len(theirs.items):
         return list(map(aligned, ours.items, theirs.items))
     return nest
@@ -148,14 +155,14 @@ def _split_named_tuple(nest: Any) -> Level:
 def _split_mapping(nest: Mapping[Any, Any]) -> Level:
     keys = tuple(nest)
     like = nest if isinstance(nest, dict) and type(nest) is not dict else None
-    return Level(list(nest.values()), keys, partial(_new_mapping, like, keys))
+    return Level(
+        list(nest.values()), keys, partial(_new_mapping, like, keys), copies=like is not None
+    )
 
 
 def _new_mapping(like: dict[Any, Any] | None, keys: Keys, items: list[Any]) -> dict[Any, Any]:
     # A copy keeps a subclass and its extras, such as a defaultdict's factory.
     made = {} if like is None else copy.copy(like)
-    for key in made.keys() - set(keys):  # `like` has gained it since it was taken apart.
-        del made[key]
     for key, item in zip(keys, items, strict=True):
         made[key] = item
     return made
@@ -164,7 +171,7 @@ def _new_mapping(like: dict[Any, Any] | None, keys: Keys, items: list[Any]) -> d
 def _split_dataclass(nest: Any) -> Level:
     names = tuple(field.name for field in dataclasses.fields(nest))
     items = [getattr(nest, name) for name in names]
-    return Level(items, names, partial(_new_dataclass, nest, names))
+    return Level(items, names, partial(_new_dataclass, nest, names), copies=True)
 
 
 def _new_dataclass(like: Any, names: Keys, items: list[Any]) -> Any:
@@ -245,11 +252,11 @@ def register_nest(cls: type, flatten: Callable[[Any], Any], unflatten: Callable[
 
 def _takes_static(unflatten: Callable[..., Any]) -> bool:
     try:
-        inspect.signature(unflatten).bind("static", "children")
-    except TypeError:
+        signature = inspect.signature(unflatten)
+        signature.bind("static", "children")
+    except (TypeError, ValueError):  # A built-in container has no signature, and takes its items.
         return False
-    parameters = inspect.signature(unflatten).parameters.values()
-    needed = [each for each in parameters if each.default is each.empty]
+    needed = [each for each in signature.parameters.values() if each.default is each.empty]
     return len(needed) != 1 or needed[0].kind is needed[0].VAR_POSITIONAL
 
 

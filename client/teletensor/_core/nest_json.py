@@ -7,7 +7,7 @@ the class ignores. Anything else is a leaf, in a form of the caller's choosing.
 
 from collections import namedtuple
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 from teletensor._core.nest import registration_named, registration_of, split
@@ -29,7 +29,8 @@ def encode_nest(what: str, nest: Any, leaf: Callable[[Any], Any]) -> Any:
     else:
         raise InvalidTypeError(f"{what}: a dict's keys must be strings or ints")
     if registered is not None:
-        static = encode_nest(what, level.static, partial(_plain, what, registered.name))
+        _check_plain(what, registered.name, level.static)
+        static = encode_nest(what, level.static, lambda value: value)
         form |= {"class": registered.name, "static": static}
     return form
 
@@ -54,13 +55,16 @@ def decode_nest(form: Any, leaf: Callable[[Any], Any]) -> Any:
     return tuple(items) if "tuple" in form else items
 
 
-def _plain(what: str, owner: str, value: Any) -> Any:
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    raise InvalidTypeError(
-        f"{what}: the static data of {owner} has a {type(value).__name__}, and only None, numbers "
-        "and strings can go to another client"
-    )
+def _check_plain(what: str, owner: str, value: Any) -> None:
+    """Raises unless static data would come back from JSON just as it is."""
+    if type(value) in (list, tuple, dict):
+        for item in value.values() if type(value) is dict else value:
+            _check_plain(what, owner, item)
+    elif value is not None and type(value) not in (bool, int, float, str):
+        raise InvalidTypeError(
+            f"{what}: the static data of {owner} has a {type(value).__name__}, and only None, "
+            "Python's numbers, strings, lists, tuples and dicts can go to another client"
+        )
 
 
 @lru_cache

@@ -4,6 +4,8 @@ The worker describes each trace's inputs and results as nests in JSON. A leaf is
 [number, dtype code, dims]}` or a fixed `{"value": ...}`.
 """
 
+import base64
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ from teletensor._core.nest_json import decode_nest
 from teletensor._core.opdefs import suggestion
 from teletensor._core.tensor import Tensor
 from teletensor._interop.calls import RemoteFunction
-from teletensor._wire import dtypes
+from teletensor._wire import codec, dtypes
 from teletensor._wire.errors import Error, InvalidArgumentError, InvalidTypeError
 
 
@@ -50,6 +52,14 @@ def _build(form: Any, tensor: Callable[[_TensorLeaf], Any]) -> Any:
     return decode_nest(form, leaf)
 
 
+def _default_leaf(about: Any) -> Any:
+    """Reads a leaf of a parameter's default: a plain value, or a tensor's elements as an array."""
+    if "tensor" not in about:
+        return about["value"]
+    data, (_, code, dims) = base64.b64decode(about["data"]), about["tensor"]
+    return codec.decode(data, dtypes.from_code(code), tuple(dims))
+
+
 class _Unquoted(str):
     """A string that shows without quotes inside a container's `repr`."""
 
@@ -67,7 +77,10 @@ class ModelFunction:
     def __init__(self, name: str, about: Any, traces: Sequence[RemoteFunction]) -> None:
         self._name = name
         self._parameters: list[str] = about["parameters"]
-        self._defaults = {key: _build(part, repr) for key, part in about["defaults"].items()}
+        self._defaults = {}
+        for key, part in about["defaults"].items():
+            with contextlib.suppress(KeyError):  # An older worker gives no tensor's data.
+                self._defaults[key] = decode_nest(part, _default_leaf)
         self._traces = list(zip(about["traces"], traces, strict=True))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,7 @@ The branches, or a loop's test and body, are then traced as programs of their ow
 from outside is *captured*: it is passed in as further arguments.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from teletensor._array.rearranging import reshape
@@ -13,7 +13,7 @@ from teletensor._array.rules.ops import cast, known_shape
 from teletensor._array.rules.shapes import common_shape, differ, incompatible
 from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Handle
-from teletensor._core.nest import aligned, leaves, map_leaves, split
+from teletensor._core.nest import aligned, leaves, map_leaves, registration_of, split
 from teletensor._core.placement import place
 from teletensor._core.scope import current_scope, scoped
 from teletensor._core.signature import Signature
@@ -40,11 +40,12 @@ def form_of(nest: Any) -> Any:
     """Returns a nest's structure, for comparing and printing. Lists and tuples count alike."""
     if (level := split(nest)) is None:
         return None if nest is None else 1
-    if level.keys is None or isinstance(nest, tuple):
-        form: Any = [form_of(item) for item in level.items]
+    registered = registration_of(nest)
+    if level.keys is not None and (registered or isinstance(nest, Mapping)):
+        form: Any = {key: form_of(item) for key, item in level.keyed()}
     else:
-        form = {key: form_of(item) for key, item in level.keyed()}
-    return form if level.static is None else (form, level.static)
+        form = [form_of(item) for item in level.items]
+    return form if registered is None else (registered.name, form, level.static)
 
 
 def _leaf_tensors(nest: Any) -> list[Tensor]:

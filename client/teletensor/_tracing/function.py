@@ -68,8 +68,18 @@ def _describe(value: Any, handles: list[Handle]) -> Any:
         handles.append(handle)
         return handle.dtype._code, handle.shape and len(handle.shape), id(handle.device)
     if (level := split(value)) is not None:
-        static = None if level.static is None else _describe(level.static, handles)
+        static = None if level.static is None else _describe_fixed(level.static)
         return type(value), level.keys, static, *[_describe(item, handles) for item in level.items]
+    return _describe_fixed(value)
+
+
+def _describe_fixed(value: Any) -> Any:
+    """Returns a key for data that a trace has built in, which equals another's if the data does."""
+    if (level := split(value)) is not None:
+        items = map(_describe_fixed, level.items)
+        return type(value), level.keys, _describe_fixed(level.static), *items
+    if isinstance(value, np.generic):
+        return value.dtype, value.tobytes()
     if isinstance(value, float):
         return value.hex()  # It tells -0.0 from 0.0, and NaN equals itself.
     return type(value), value if getattr(value, "__hash__", None) else _ByIdentity(value)

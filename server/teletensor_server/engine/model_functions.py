@@ -1,15 +1,19 @@
 """Lists a loaded model's functions, and describes them so that a client can bind its arguments.
 
 A description is JSON. Each function has `parameters`, `defaults` and `traces`, and each trace gives
-its `inputs` and `results` as nests whose tensors are numbered.
+its `inputs` and `results` as nests whose tensors are numbered. A tensor in a default also has its
+elements, as `data`, in base64.
 """
 
+import base64
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
+from teletensor._wire import codec, dtypes
 from teletensor._wire.errors import InvalidArgumentError
 from teletensor_server.engine import private
 from teletensor_server.engine.calls import Call
@@ -89,7 +93,7 @@ class Describer:
                 names += [key] * (len(leaves) - len(names))
             traces.append(self._trace(concrete, inputs, names))
         defaults |= spec.kwonlydefaults or {}
-        described = {name: _describe(value, []) for name, value in defaults.items()}
+        described = {name: _describe(value, [], with_data=True) for name, value in defaults.items()}
         return {"parameters": parameters, "defaults": described, "traces": traces}
 
     def _trace(self, concrete: Any, inputs: dict[str, Any], names: list[str]) -> dict[str, Any]:
@@ -112,20 +116,26 @@ def _tensor(number: int, spec: Any) -> dict[str, Any]:
     return {"tensor": [number, spec.dtype.as_datatype_enum, shape]}
 
 
-def _describe(part: Any, leaves: list[Any]) -> dict[str, Any]:
+def _describe(part: Any, leaves: list[Any], *, with_data: bool = False) -> dict[str, Any]:
     """Describes a nest, and adds its tensors to `leaves` in the order of `tf.nest.flatten`."""
+    describe = partial(_describe, leaves=leaves, with_data=with_data)
     if isinstance(part, Mapping):
-        return {"dict": [[key, _describe(part[key], leaves)] for key in sorted(part)]}
+        return {"dict": [[key, describe(part[key])] for key in sorted(part)]}
     if isinstance(part, list | tuple):
         kind = "list" if isinstance(part, list) else "tuple"
         named = {"fields": part._fields} if hasattr(part, "_fields") else {}
-        return {kind: [_describe(item, leaves) for item in part], **named}
+        return {kind: list(map(describe, part)), **named}
     if isinstance(part, tf.Tensor | tf.TensorSpec):
         leaves.append(part)
-        return _tensor(len(leaves) - 1, part)
+        described = _tensor(len(leaves) - 1, part)
+        if with_data and hasattr(part, "numpy"):
+            dtype = dtypes.as_dtype(part.dtype)
+            data = codec.encode(np.asarray(private.view(part), dtype.dtype), dtype)
+            described["data"] = base64.b64encode(data).decode()
+        return described
     if part is None or isinstance(part, bool | int | float | str):
         return {"value": part}
     components = tf.nest.flatten(part, expand_composites=True)  # Of a sparse or ragged tensor.
     if all(isinstance(each, tf.Tensor | tf.TensorSpec) for each in components):
-        return _describe(tuple(components), leaves)
+        return describe(tuple(components))
     return {"value": repr(part)}

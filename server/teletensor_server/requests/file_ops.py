@@ -24,7 +24,7 @@ from teletensor_server.engine import checkpoints, private
 from teletensor_server.engine.engine import Engine, describe
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.requests.folders import Folder
-from teletensor_server.requests.request import Request, payload_of
+from teletensor_server.requests.request import Request, charged_slot, payload_of
 from teletensor_server.state.context import Context
 from teletensor_server.state.memory.slots import Slot
 
@@ -70,15 +70,8 @@ def read_piece(context: Context, request: Request) -> int:
     with open_upload(request.inputs[0]).file(request.fields["name"]).open("rb") as file:
         file.seek(request.fields["offset"])
         piece = np.frombuffer(file.read(PIECE_BYTES), np.uint8)
-    request.bundle = [_slot_for(context, private.make_tensor(piece, context.engine.host))]
+    request.bundle = [charged_slot(context, private.make_tensor(piece, context.engine.host))]
     return piece.size
-
-
-def _slot_for(context: Context, value: EagerTensor) -> Slot:
-    """Puts a tensor that has just been read in a new slot, and charges the context for it."""
-    charge = context.meter.admit(context.engine.size_of(value))
-    context.meter.fill_own(slot := Slot(), value, charge)
-    return slot
 
 
 class Reader:
@@ -154,7 +147,7 @@ def read_tensors(context: Context, request: Request) -> None:
     reserved = context.meter.admit(sum(reader.entries[name].size for name in names))
     tensors = reader.read(request, names) if names else []
     del reserved
-    request.bundle = [_slot_for(context, each) for each in tensors]
+    request.bundle = [charged_slot(context, each) for each in tensors]
 
 
 def save(context: Context, request: Request) -> None:

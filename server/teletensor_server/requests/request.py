@@ -15,6 +15,7 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import CancelledError, Error, InvalidArgumentError
 from teletensor_server.engine import private
 from teletensor_server.state.cancelling import CancelToken
+from teletensor_server.state.context import Context
 from teletensor_server.state.execution.native_kernel import NativeKernel
 from teletensor_server.state.memory.slots import Slot
 
@@ -26,6 +27,13 @@ def payload_of(slot: Slot, kind: type[_Payload]) -> _Payload:
     if not isinstance(slot.payload, kind):
         raise InvalidArgumentError(f"an input is not a {kind.__name__}")
     return slot.payload
+
+
+def charged_slot(context: Context, value: private.EagerTensor) -> Slot:
+    """Puts a new tensor in a slot for a request's bundle, and charges the context for it."""
+    charge = context.meter.admit(context.engine.size_of(value))
+    context.meter.fill_own(slot := Slot(), value, charge)
+    return slot
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import contextlib
 
 from teletensor._remote.link.link import Link
+from teletensor._remote.link.states import State
 from teletensor._remote.link.waits import Waits, about_executor
 from teletensor._remote.tensors.copies import Copies
 from teletensor._wire import worker_pb2 as pb
@@ -19,7 +20,8 @@ def drain(waits: Waits, copies: Copies, *, finish_effects: bool) -> bool:
 
     Returns whether the ops with no output are known to have finished.
     """
-    links = [link for link in waits.links if link.is_connected]
+    # A stalled link may be well by now. It is the wait that makes it try.
+    links = [each for each in waits.links if each.status.state in (State.CONNECTED, State.STALLED)]
     is_complete = not any(link.has_effects for link in links)
     with contextlib.suppress(Error):
         if finish_effects:

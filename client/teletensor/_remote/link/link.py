@@ -38,7 +38,6 @@ _MAX_LOSSES = 16
 FRUITLESS_UNTIL_DOUBTED = 3
 # And after this many, the batch is held back until the program waits.
 FRUITLESS_UNTIL_STALLED = 16
-_PROOF_SECONDS = 1.0  # A doubted stream with nothing to send is trusted once it has lasted so long.
 
 TimingListener = Callable[["Link", pb.Timings], None]
 
@@ -126,9 +125,10 @@ class Link:
         self.opened = opened
         self.credit = opened.credit
         limits = filter(None, (opened.lease_seconds, opened.give_way_seconds))
-        self._heartbeat_seconds = min([_HEARTBEAT_SECONDS, *(limit / 4 for limit in limits)])
+        self.heartbeat_seconds = min([_HEARTBEAT_SECONDS, *(limit / 4 for limit in limits)])
         self._encoder = Encoder()
         self._sequencer = Sequencer()
+        self._is_probing = False  # The first unacknowledged batch is an empty one; see `_judge`.
 
     def _move(
         self, event: Event, fault: Fault | None = None, error: Callable[[], Error] | None = None
@@ -249,13 +249,6 @@ class Link:
         doublings = min(max(self._failed_attempts - 1, 0), 16)
         return min(_FIRST_PAUSE_SECONDS * (1 << doublings), _LONGEST_PAUSE_SECONDS)
 
-    @property
-    def heartbeat_seconds(self) -> float:
-        """How long a stream may be silent before it sends a `heartbeat`."""
-        if self.status.state is State.RECONNECTING:
-            return min(self._heartbeat_seconds, _PROOF_SECONDS)
-        return self._heartbeat_seconds
-
     def open_stream(self) -> Stream:
         """Begins a stream, which will carry again whatever the worker has not acknowledged."""
         with self._sequencing:
@@ -306,8 +299,6 @@ class Link:
         with self._sequencing:
             if not (self.carries(stream) and stream.may_send):
                 return None
-            if stream.is_answered and not self._sequencer.kept:
-                self._note_proof(stream)
             return self._count_sent(self._sequencer.acknowledge(pb.Batch()))
 
     def _count_sent(self, message: bytes) -> bytes:
@@ -327,11 +318,8 @@ class Link:
             sequencer = self._sequencer
             unacknowledged = sequencer.kept
             is_fresh = sequencer.receive(reply, size)
-            if is_fresh or sequencer.kept < unacknowledged:
-                self._note_proof(stream)
-            elif self._fruitless < FRUITLESS_UNTIL_DOUBTED:
-                self._note_working()
-            must_wake = sequencer.ack_urgent
+            self._judge(stream, is_fresh, is_ack=sequencer.kept < unacknowledged)
+            must_wake = sequencer.ack_urgent or self._is_probing
         if not stream.is_answered or must_wake:
             stream.is_answered = stream.may_send = True
             stream.bell.ring()
@@ -341,14 +329,24 @@ class Link:
             self._act_on(reply)
         return True
 
-    def _note_proof(self, stream: Stream) -> None:
-        stream.is_fruitful, self._fruitless = True, 0
-        self._note_working()
+    def _judge(self, stream: Stream, is_fresh: bool, *, is_ack: bool) -> None:
+        """Decides whether a reply shows that its stream works.
 
-    def _note_working(self) -> None:
-        if self.status.fault is not None:
-            self._failed_attempts = 0
-            self._move(Event.WORKS)
+        A doubted stream with nothing to send may be well, or may break at some reply every time. So
+        it sends an empty batch. The ack of that comes behind any replies, and is proof unless it is
+        a later stream's first answer.
+        """
+        if is_fresh or (is_ack and (stream.is_answered or not self._is_probing)):
+            stream.is_fruitful, self._fruitless = True, 0
+        if is_ack:
+            self._is_probing = False
+        if self._fruitless < FRUITLESS_UNTIL_DOUBTED:
+            if self.status.fault is not None:
+                self._failed_attempts = 0
+                self._move(Event.WORKS)
+        elif not self._sequencer.kept:
+            self._sequencer.send(pb.Batch())
+            self._is_probing = True
 
     def _act_on(self, reply: pb.Reply) -> None:
         """Answers come last, so that a wait learns of every failure that came before its end."""
@@ -379,7 +377,7 @@ class Link:
         """The stream is over, whether it broke or the worker said that the context is lost."""
         with self._sequencing:
             self._stream = None
-            has_batch = self._sequencer.kept > 0
+            has_batch = self._sequencer.kept > int(self._is_probing)
         stream.bell.ring()
         self.inbox.wake()
         self._failed_attempts += 1
