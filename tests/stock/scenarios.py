@@ -13,6 +13,7 @@ import json
 import os
 import sys
 import threading
+import time
 
 import numpy as np
 import tensorflow as tf
@@ -562,4 +563,7 @@ if __name__ == "__main__":
         except Exception as error:
             outcome = {"error": type(error).__name__, "message": str(error)[-700:]}
         print(json.dumps({"name": name} | outcome), flush=True)
+    # A worker can tell that a client has gone only if its port once answered. It asks once a
+    # second, and the last scenario has only just connected.
+    time.sleep(6)
     os._exit(0)
