@@ -82,7 +82,8 @@ def test_while_a_compiled_loop_runs_others_go_on_within_the_bound(ctx, cluster):
         endless = spin(tt.asarray(1))
     usage.await_work()
     for number in range(1, 4 * MAX_NEW):
-        assert float(new_function(number, None)[0]) == number
+        # Negated, since a program that an earlier test had is not new, and may stay.
+        assert float(new_function(-number, None)[0]) == -number
         if number == MAX_NEW + SHARE:
             before = usage.memory
     assert usage.memory - before < 25 * MIB
