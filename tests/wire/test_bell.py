@@ -13,7 +13,7 @@ def test_a_ring_is_kept_for_one_wait():
 def test_a_ring_from_another_thread_ends_a_wait():
     bell, done = Bell(), []
     threading.Timer(0.01, lambda: (done.append(True), bell.ring())).start()
-    bell.wait_until(lambda: done)
+    assert bell.wait()
     assert done
 
 

@@ -1,14 +1,15 @@
 """The one way in which a thread of either package waits for an event."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Bell:
     """Tells one waiting thread to look again at whatever it is waiting for.
 
     A ring is remembered until a wait takes it, so it cannot be missed. A wait may also end with
-    nothing new to see, so keep the facts elsewhere and check them in a loop, as `wait_until` does.
+    nothing new to see, so keep the facts elsewhere and check them in a loop.
 
     It stands in for `threading.Event` and `Condition`, whose Python code holds a lock. A finalizer
     could deadlock on that lock, and Ctrl-C could leave it held. Here each step is one call into C.
@@ -33,7 +34,23 @@ class Bell:
         """Waits for a ring, for `seconds` at most. Returns whether one came."""
         return self._silent.acquire(True, -1 if seconds is None else max(seconds, 0))
 
-    def wait_until(self, is_done: Callable[[], object]) -> None:
-        """Waits until `is_done()` is true. Whoever makes it true must ring afterwards."""
-        while not is_done():
-            self.wait()
+
+class Bells(set[Bell]):
+    """The bells of the threads that are waiting for the same kind of change.
+
+    A thread must add its bell before it checks its condition, or it could miss a ring.
+    """
+
+    @contextmanager
+    def listening(self) -> Iterator[Bell]:
+        """Gives a new bell, which `ring_all` rings until the block ends."""
+        self.add(bell := Bell())
+        try:
+            yield bell
+        finally:
+            self.discard(bell)
+
+    def ring_all(self) -> None:
+        if self:
+            for bell in self.copy():
+                bell.ring()

@@ -144,10 +144,13 @@ class Engine:
             return cut(wire_text(private.opaque_summary(tensor)), MAX_BYTES)
         return summarize(self.dump(tensor)[0])
 
-    def size_of(self, tensor: EagerTensor) -> int:
-        """Returns the bytes of a tensor's elements, less what a resource or variant refers to."""
+    def size_of(self, tensor: EagerTensor, count: int | None = None) -> int:
+        """Returns the bytes of a tensor's elements, less what a resource or variant refers to.
+
+        A caller that has counted the elements passes `count`, which saves asking again.
+        """
         dtype = dtypes.from_code(private.dtype_code(tensor))
-        size = private.count_of(tensor) * dtype.itemsize
+        size = (private.count_of(tensor) if count is None else count) * dtype.itemsize
         if dtype is dtypes.string:
             (lengths,) = self.runtime.execute(self.host, "StringLength", [tensor], (), 1)
             size += int(np.sum(private.view(lengths), dtype=np.int64))

@@ -112,7 +112,7 @@ class _CheckpointReader(Reader):
         wanted = {name: self.entries[name] for name in names}
         with self._reading():
             with self._lock:
-                self._folder.link_or_copy_to(self._data)
+                self._folder.add_files(self._data)
                 self._data = {}
             return checkpoints.restore(
                 self._engine, self._folder.path / PREFIX, self._shown, wanted
@@ -132,7 +132,7 @@ def open_file(context: Context, request: Request) -> dict[str, Any]:
         reader, format = _ArrayReader(engine, array_io.open_arrays(location, found)), found
     else:
         files = find_checkpoint(location)
-        (folder := Folder(context.disk)).link_or_copy_to(files.listing)
+        (folder := Folder(context.disk)).add_files(files.listing)
         reader = _CheckpointReader(engine, folder, str(files.prefix), files)
     if reader.unreadable and not request.fields.get("list_unreadable"):
         raise next(iter(reader.unreadable.values())).error()  # This client would drop it silently.

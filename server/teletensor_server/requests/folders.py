@@ -57,7 +57,7 @@ class Folder:
         with reporting, self._room_for(name, len(data)).open("ab") as file:
             file.write(data)
 
-    def link_or_copy_to(self, files: Mapping[str, Location]) -> None:
+    def add_files(self, files: Mapping[str, Location]) -> None:
         """Puts these files in the folder: local ones as links, and others as downloads."""
         for name, source in files.items():
             self.discard(name)

@@ -30,7 +30,7 @@ def _folder(context: Context, request: Request, *, graph_only: bool = False) -> 
         upload.closed = True
         return upload
     location = context.engine.places.find(request.fields["path"])
-    (folder := Folder(context.disk)).link_or_copy_to(find_model(location, graph_only=graph_only))
+    (folder := Folder(context.disk)).add_files(find_model(location, graph_only=graph_only))
     return folder
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from teletensor._wire.bell import Bells
 from teletensor._wire.errors import (
     AlreadyExistsError,
     CancelledError,
@@ -18,7 +19,6 @@ from teletensor._wire.errors import (
     OutOfRangeError,
 )
 from teletensor_server.policy.limits import MAX_SHARED_VALUE_BYTES
-from teletensor_server.state.bells import Bells
 from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.memory.quotas import SMALL_BYTES, Account, Charge
 from teletensor_server.state.memory.slots import Slot

@@ -26,7 +26,7 @@ from teletensor._remote.link.lane import Lane
 from teletensor._remote.link.recovery import Recovery
 from teletensor._remote.link.states import WITHOUT_CONTEXT, Event, Fault, State, Status
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.bell import Bell
+from teletensor._wire.bell import Bell, Bells
 from teletensor._wire.errors import Error, WorkerLostError, encode_error
 from teletensor._wire.sequencer import Sequencer
 
@@ -106,7 +106,7 @@ class Link:
         self.traffic = Traffic(bytes_received=opened.ByteSize())
         self.has_effects = False  # An op with no output has been queued.
         self.awaited: dict[int, Link] = {}  # The sources of unfinished copies, by their handles.
-        self.watchers: set[Bell] = set()  # Rung when its state, its credit or a copy changes.
+        self.watchers = Bells()  # Rung when its state, its credit or a copy changes.
         self.recovery: Recovery | None = None  # From the latest loss.
         self.timing_listeners: list[TimingListener] = []
         self.freed_lanes: list[tuple[int, int]] = []  # Ids and credit spent, while it is timed.
@@ -140,13 +140,9 @@ class Link:
                 self.status = new
                 break
         if new is not old:
-            self._tell_watchers()
+            self.watchers.ring_all()
             if stream := self._stream:
                 stream.bell.ring()
-
-    def _tell_watchers(self) -> None:
-        for bell in self.watchers.copy():
-            bell.ring()
 
     # ---- For the program's threads ----
 
@@ -365,8 +361,7 @@ class Link:
                 listener(self, kept)
         for answer in reply.answers:
             self._deliver(answer)
-        if self.watchers:
-            self._tell_watchers()
+        self.watchers.ring_all()
 
     def _deliver(self, answer: pb.Answer) -> None:
         self._encoder.unanswered.discard(answer.request)
@@ -454,7 +449,7 @@ class Link:
         answers, recovery.answers = recovery.answers, []
         for answer in answers:
             self._deliver(answer)
-        self._tell_watchers()  # Credit may have been refunded.
+        self.watchers.ring_all()  # Credit may have been refunded.
 
     def open_failed(self, fault: Fault) -> None:
         """A call to open a new context has failed, or has been refused."""

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.bell import Bells
 from teletensor._wire.errors import AbortedError
 from teletensor_server.engine.kernels import Kernel
 from teletensor_server.engine.stock.channels import Mailboxes
@@ -18,7 +19,6 @@ from teletensor_server.frontends.stock.grpc_peers import Peer
 from teletensor_server.frontends.stock.rendezvous import Rendezvous
 from teletensor_server.frontends.stock.values import Values
 from teletensor_server.policy.peers import PeerRule
-from teletensor_server.state.bells import Bells
 from teletensor_server.state.context import Context
 
 _MAX_KERNELS = 4096

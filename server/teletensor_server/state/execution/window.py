@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from teletensor._wire.bell import Bell
-from teletensor_server.state.bells import Bells
+from teletensor._wire.bell import Bell, Bells
 from teletensor_server.state.execution.ops import (
     Marker,
     Op,

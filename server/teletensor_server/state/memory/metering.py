@@ -203,17 +203,14 @@ class Meter:
             elif role == "remove":  # Refusing it would lose the item.
                 slot.charge = self.account.take(removed[number], force=True)
             elif kernel.backing:
-                backing, size = kernel.backing[number], self._bytes_in(value, count)
+                backing, size = kernel.backing[number], self.engine.size_of(value, count)
                 slot.charge = self.charge_for_result(backing, inputs, value, size)
             else:
-                size = count * kernel.itemsize if kernel.plain else self._bytes_in(value, count)
+                size = (
+                    count * kernel.itemsize if kernel.plain else self.engine.size_of(value, count)
+                )
                 slot.charge = self.charge_for(kernel, inputs, value, size)
         return results
-
-    def _bytes_in(self, value: EagerTensor, count: int) -> int:
-        """Returns the bytes of a tensor whose elements have been counted already."""
-        dtype = dtypes.from_code(private.dtype_code(value))
-        return self.engine.size_of(value) if dtype is dtypes.string else count * dtype.itemsize
 
     def charge_for(
         self, kernel: Kernel, inputs: Sequence[Slot], value: EagerTensor, size: int
