@@ -61,10 +61,11 @@ bench: .venv/.bench
 		$$($(BIN)/python benchmarks/installed_peers.py)
 	$(BIN)/python -m benchmarks.programs $(PEERS)
 	$(BIN)/python -m benchmarks.llama $(PEERS)
+	$(BIN)/python -m benchmarks.sharding $(PEERS)
 	$(BIN)/python -m benchmarks.gpt2
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/stock_protocol.py
-	$(BIN)/python benchmarks/parallel.py
+	$(BIN)/python -m benchmarks.wire
 	$(BIN)/python benchmarks/loops.py
 
 # From the last `make bench`.

@@ -1,4 +1,4 @@
-"""A token of `examples/llama.py`, op by op and traced, beside `transformers` on PyTorch.
+"""A token of `examples/llama.py`, op by op, traced and sharded, beside `transformers` on PyTorch.
 
     python -m benchmarks.llama [--rounds 3] [--peers-python PATH]
 
@@ -19,19 +19,21 @@ from benchmarks import contestants
 
 TOKENS, QUESTION = 32, "What is a tensor?"
 PEER, EAGER, TRACED = "`transformers` on PyTorch", "Teletensor, op by op", "Teletensor, traced"
+SHARDED = "op by op, on two workers"  # Its ratio is to one worker's time.
 
 # From a request, the tokens one by one.
 Generate = Callable[[dict[str, Any]], Iterator[int]]
 
 
 @contextlib.contextmanager
-def _ours(traced: bool) -> Iterator[Generate]:
+def _ours(name: str) -> Iterator[Generate]:
     import teletensor as tt
     from examples import llama
 
-    with tt.local():
+    with llama.start(shard=name == SHARDED) as context:
+        weights = llama.load_weights(tt.Mesh(context.devices) if name == SHARDED else None)
         length = len(_request()["prompt"]) + TOKENS
-        model = llama.Model(llama.load_config(), llama.load_weights(), length, traced)
+        model = llama.Model(llama.load_config(), weights, length, name == TRACED)
         yield lambda request: model.generate(request["prompt"], TOKENS)
 
 
@@ -67,7 +69,7 @@ def _request() -> dict[str, Any]:
 
 
 def _serve(name: str) -> None:
-    with _theirs() if name == PEER else _ours(name == TRACED) as generate:
+    with _theirs() if name == PEER else _ours(name) as generate:
 
         def answer(request: dict[str, Any]) -> dict[str, Any]:
             stream = generate(request)
@@ -86,7 +88,7 @@ def main() -> None:
     if arguments.serve:
         _serve(arguments.serve)
         return
-    entrants, request = dict.fromkeys([EAGER, TRACED], sys.executable), _request()
+    entrants, request = dict.fromkeys([EAGER, TRACED, SHARDED], sys.executable), _request()
     if contestants.is_installed(arguments.peers_python, "transformers", "torch"):
         entrants = {PEER: arguments.peers_python} | entrants
     times: dict[str, list[float]] = {name: [] for name in entrants}
@@ -102,8 +104,9 @@ def main() -> None:
             for name, each in answers.items():
                 times[name].append(each["seconds"])
     medians = {name: statistics.median(each[1:]) for name, each in times.items()}
+    baselines = {EAGER: PEER, TRACED: PEER, SHARDED: EAGER}
     cells = [
-        contestants.time_cell(seconds, None if name == PEER else medians.get(PEER))
+        contestants.time_cell(seconds, medians.get(baselines.get(name, "")))
         for name, seconds in medians.items()
     ]
     contestants.print_table(["", *medians], [[f"a token of {request['model']}", *cells]])

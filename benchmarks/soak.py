@@ -3,7 +3,8 @@
     python benchmarks/soak.py [--clients 32] [--seconds 300]
 
 It exits with 1 on a wrong value, an error or a hang, or if the workers' memory does not come back.
-It then measures how a flood and a blocked op affect another client. It needs the [dev] extra.
+It then measures how a flood and a blocked op affect another client. It needs Linux, and the
+[dev] extra.
 """
 
 import argparse
@@ -31,16 +32,20 @@ import teletensor as tt
 
 LEASE_SECONDS = 30
 HANG_SECONDS = 90
-SPARE_BYTES = 64 << 20  # What allocators and TensorFlow's caches may keep, per worker.
+SPARE_BYTES = 16 << 20  # What allocators and TensorFlow's caches may keep, per worker.
+TRIM_SECONDS = 10  # By then idle threads have ended, and freed memory has gone back to the system.
 TELETENSOR = [sys.executable, "-m", "teletensor"]
 
 
 class CuttingProxy:
+    """It has its target's port on another host, so that callers take it for the worker itself."""
+
     def __init__(self, target: str) -> None:
         host, port = target.rsplit(":", 1)
         self._target = (host, int(port))
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener = socket.create_server(("127.0.0.2", int(port)), backlog=256)
+        self.address = f"127.0.0.2:{port}"
+        self.bytes = 0
         self._open: set[socket.socket] = set()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -60,6 +65,7 @@ class CuttingProxy:
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 18):
                 sink.sendall(data)
+                self.bytes += len(data)
         self._open.discard(source)
         for end in (source, sink):
             with contextlib.suppress(OSError):
@@ -73,7 +79,7 @@ def work(addresses: list[str], seed: int) -> None:
     with tt.connect(addresses, lease=LEASE_SECONDS, timeout=60, reconnect_timeout=60) as ctx:
         counters = [tt.Variable(tt.asarray(0, device=device)) for device in ctx.devices]
         counts = [0, 0]
-        step = tt.function(lambda x: x * 2 + 1)
+        step, parallel = tt.function(lambda x: x * 2 + 1), tt.ParallelDevice(ctx.devices)
         while not select.select([sys.stdin], [], [], 0)[0]:
             here, updates = int(rng.integers(2)), int(rng.integers(1, 200))
             for _ in range(updates):
@@ -83,6 +89,11 @@ def work(addresses: list[str], seed: int) -> None:
             x = tt.asarray(array, device=ctx.devices[here])
             y = step((x + counters[here]).to_device(ctx.devices[1 - here]))
             np.testing.assert_array_equal(y.numpy(), (array + counts[here]) * 2 + 1)
+            total = tt.collective.all_reduce(parallel.pack([array, 2 * array]))
+            np.testing.assert_array_equal(tt.fetch(parallel.unpack(total)), [3 * array] * 2)
+            if rng.random() < 0.05:
+                nest = [rng.integers(0, 1000, 30_000) for _ in range(20)]
+                np.testing.assert_array_equal(tt.fetch(tt.to_device(nest, ctx.devices[here])), nest)
             print(flush=True)
 
 
@@ -136,10 +147,15 @@ def resident(addresses: list[str]) -> list[int]:
     return [psutil.Process(each["pid"]).memory_info().rss for each in statuses(addresses)]
 
 
-def soak(addresses: list[str], count: int, seconds: float, seed: int) -> list[str]:
+def soak(
+    proxies: list[CuttingProxy],
+    data_proxies: list[CuttingProxy],
+    count: int,
+    seconds: float,
+    seed: int,
+) -> list[str]:
     """Returns what went wrong."""
     rng, seeds = random.Random(seed), itertools.count(seed)
-    proxies = [CuttingProxy(address) for address in addresses]
     routes = [proxy.address for proxy in proxies]  # Workers pull from each other by these too.
     clients = [Client("work", routes, next(seeds)) for _ in range(count)]
     killed: list[Client] = []
@@ -147,7 +163,7 @@ def soak(addresses: list[str], count: int, seconds: float, seed: int) -> list[st
     try:
         while (now := time.monotonic()) < deadline:
             time.sleep(rng.expovariate(5))
-            rng.choice(proxies).cut_one(rng)
+            rng.choice(proxies + data_proxies).cut_one(rng)
             cuts += 1
             if rng.random() < 0.04 and clients[index := rng.randrange(count)].rounds:
                 killed.append(clients[index])
@@ -168,6 +184,8 @@ def soak(addresses: list[str], count: int, seconds: float, seed: int) -> list[st
     rounds = sum(client.rounds for client in clients + killed)
     print(f"{count} clients for {seconds:g} s: {rounds:,} checked rounds, {cuts:,} cuts, ", end="")
     print(f"{len(killed)} kills; the longest round took {longest:.1f} s")
+    through_data, through_grpc = (sum(x.bytes for x in each) for each in (data_proxies, proxies))
+    print(f"the data ports carried {through_data / (through_data + through_grpc):.1%} of the bytes")
     return []
 
 
@@ -175,7 +193,7 @@ def check_memory(addresses: list[str], before: list[int]) -> list[str]:
     deadline = time.monotonic() + LEASE_SECONDS + 10
     while any(each["contexts"] for each in statuses(addresses)) and time.monotonic() < deadline:
         time.sleep(1)
-    time.sleep(6)  # Idle threads end, and freed memory goes back to the system.
+    time.sleep(TRIM_SECONDS)
     problems = []
     for status, start, end in zip(statuses(addresses), before, resident(addresses), strict=True):
         left = {key: status[key] for key in ("contexts", "live_bytes", "functions", "restarts")}
@@ -228,10 +246,13 @@ def main() -> None:
     os.environ["TELETENSOR_TOKEN"] = secrets.token_hex(16)
     with worker() as first, worker() as second:
         addresses = [first(), second()]
+        proxies = [CuttingProxy(address) for address in addresses]
+        data_proxies = [CuttingProxy(status["data_port"]) for status in statuses(addresses)]
         # The start is after one client, since TensorFlow loads much of its code on first use.
-        problems = soak(addresses, 1, 3, options.seed)
+        problems = soak(proxies, data_proxies, 1, 3, options.seed)
+        time.sleep(TRIM_SECONDS)
         before = resident(addresses)
-        problems += soak(addresses, options.clients, options.seconds, options.seed)
+        problems += soak(proxies, data_proxies, options.clients, options.seconds, options.seed)
         problems += check_memory(addresses, before)
         neighbours(addresses)
     sys.exit("\n".join(problems) or None)

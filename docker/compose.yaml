@@ -28,7 +28,8 @@ x-worker: &worker
 x-settings: &settings
   TELETENSOR_TOKEN: ${TELETENSOR_TOKEN:?run make cluster, which makes a token}
   TELETENSOR_DATA_ROOT: /data
-  TELETENSOR_PEERS: worker0:7100,worker1:7100
+  TELETENSOR_DATA_LISTEN: 0.0.0.0:7110  # For the workers and the client service. It is not published.
+  TELETENSOR_PEERS: worker0:7100,worker0:7110,worker1:7100,worker1:7110
 
 services:
   worker0:

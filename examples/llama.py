@@ -2,6 +2,7 @@
 
     python examples/llama.py --prompt "What is a tensor?" --tokens 32 [--cluster HOST:PORT]
     python examples/llama.py --traced        # one call for each token, from one trace
+    python examples/llama.py --shard         # with the weights spread over two workers
 
 It needs the [examples] extra, and [server] too unless --cluster names a running worker. The
 weights (270 MB) come from Hugging Face on the first run.
@@ -10,6 +11,7 @@ weights (270 MB) come from Hugging Face on the first run.
 import argparse
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -146,9 +148,23 @@ def load_tokenizer() -> Any:
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From version 1.0.
 
 
-def load_weights() -> Weights:
-    """The file has bfloat16, which the worker widens."""
-    file = tt.CheckpointReader(hf_hub_download(MODEL, "model.safetensors"))
+def layout_of(mesh: tt.Mesh, name: str) -> tt.Layout | None:
+    """Splits the embeddings and the feed-forward layers, which are four fifths of the weights.
+
+    Each worker makes its own hidden features and takes those back down, so a block needs only one
+    sum between workers. Attention is many small ops and few weights, and stays on the first.
+    """
+    if "down_proj" in name:
+        return mesh.layout(None, "x")
+    return mesh.layout("x") if "mlp" in name or "embed_tokens" in name else None
+
+
+def load_weights(mesh: tt.Mesh | None = None) -> Weights:
+    """The file has bfloat16, which the workers widen."""
+    file = tt.CheckpointReader(
+        hf_hub_download(MODEL, "model.safetensors"),
+        device=None if mesh is None else lambda name, _: layout_of(mesh, name),
+    )
     return {
         name.removeprefix("model.").removesuffix(".weight"): file.get_tensor(name).astype(
             tt.float32
@@ -157,14 +173,20 @@ def load_weights() -> Weights:
     }
 
 
+def start(shard: bool) -> tt.Context:
+    """Starts one worker, or two that have half of the cores each."""
+    return tt.local(2, threads=max((os.cpu_count() or 2) // 2, 1)) if shard else tt.local()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--prompt", default="What is a tensor?")
     parser.add_argument("--tokens", type=int, default=32, help="the most to generate")
     parser.add_argument("--traced", action="store_true", help="trace the step, once")
     parser.add_argument(
-        "--cluster", metavar="HOST:PORT", help="a running worker; default: start one"
+        "--cluster", metavar="HOST:PORT,...", help="running workers; default: start one, or two"
     )
+    parser.add_argument("--shard", action="store_true", help="spread the model over the workers")
     arguments = parser.parse_args()
 
     config, tokenizer = load_config(), load_tokenizer()
@@ -173,8 +195,9 @@ def main() -> None:
     if not 0 <= arguments.tokens <= room:
         parser.error(f"--tokens must be from 0 to {room}, as the prompt has {len(prompt)}")
 
-    with tt.connect(arguments.cluster) if arguments.cluster else tt.local() as context:
-        model = Model(config, load_weights(), len(prompt) + arguments.tokens, arguments.traced)
+    with tt.connect(arguments.cluster) if arguments.cluster else start(arguments.shard) as context:
+        mesh = tt.Mesh(context.devices) if arguments.shard else None
+        model = Model(config, load_weights(mesh), len(prompt) + arguments.tokens, arguments.traced)
         context.sync()
         started, generated = time.perf_counter(), []
         for token in model.generate(prompt, arguments.tokens):

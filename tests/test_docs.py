@@ -22,7 +22,9 @@ def test_examples_run(page, cluster, monkeypatch, data_root):
     opened = []
     monkeypatch.chdir(data_root)
 
-    def local(workers=1, data_root=None, **options):  # The shared workers, to save starting more.
+    def local(
+        workers=1, data_root=None, threads=None, **options
+    ):  # The shared workers, to save starting more.
         opened.append(tt.connect(cluster[:1] * workers, **options))
         return opened[-1]
 

@@ -1,10 +1,12 @@
 """Raw TCP and NumPy: the limit for a design that sends one request per op.
 
-It knows only float32 vectors, and has no errors, authentication or flow control to pay for.
+It knows only float32 vectors, and has no errors, authentication or flow control to pay for. Given
+a folder from `teletensor certs`, it has TLS.
 """
 
 import itertools
 import socket
+import ssl
 import struct
 import subprocess
 import sys
@@ -22,9 +24,17 @@ _PUT, _ADD, _GET, _LAST, _PUSH, _PULL, _FREE = range(7)
 
 
 class _Link:
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, certs: str, *, is_server: bool) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket = connection
+        if certs and is_server:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(f"{certs}/server.pem", f"{certs}/server.key")
+            connection = context.wrap_socket(connection, server_side=True)
+        elif certs:
+            context = ssl.create_default_context(cafile=f"{certs}/ca.pem")
+            connection = context.wrap_socket(connection, server_hostname="localhost")
+        self._socket, self._flags = connection, 0 if certs else socket.MSG_WAITALL
+        self.close = connection.close
         self.dropped: list[int] = []
 
     def request(self, op: int, handle: int, first: int = 0, second: int = 0) -> None:
@@ -35,17 +45,17 @@ class _Link:
             self._socket.sendall(_REQUEST.pack(_FREE, 0, 0, 0, self.dropped.pop()))
 
     def requests(self) -> Iterator[tuple[int, ...]]:
-        while request := self._socket.recv(_REQUEST.size, socket.MSG_WAITALL):
+        while request := self._socket.recv(_REQUEST.size, self._flags):
             yield _REQUEST.unpack(request)
 
     def send(self, array: Array) -> None:
-        self._socket.sendall(array.data)
+        self._socket.sendall(array.data.cast("B"))
 
     def receive(self, size: int) -> Array:
         array = np.empty(size, np.float32)
         rest = array.data.cast("B")
         while rest:
-            if not (count := self._socket.recv_into(rest, 0, socket.MSG_WAITALL)):
+            if not (count := self._socket.recv_into(rest, len(rest), self._flags)):
                 raise ConnectionError("the other end closed the connection")
             rest = rest[count:]
         return array
@@ -68,9 +78,8 @@ def _add(x: _Vector, y: _Vector) -> _Vector:
 
 
 class RawTcp(Contestant):
-    name = "raw TCP"
-
-    def __init__(self, links: list[_Link]) -> None:
+    def __init__(self, links: list[_Link], name: str) -> None:
+        self.name = name
         self.add = _add
         self._links = links
 
@@ -121,21 +130,27 @@ def _connected_pair() -> tuple[socket.socket, socket.socket]:
 
 
 @contextmanager
-def _start() -> Iterator[Contestant]:
+def _start(certs: str = "") -> Iterator[Contestant]:
     with ExitStack() as stack:
         links = []
-        for between_workers in _connected_pair():
+        for number, between_workers in enumerate(_connected_pair()):
             ours, theirs = _connected_pair()
             with theirs, between_workers:
                 fds = theirs.fileno(), between_workers.fileno()
-                command = [sys.executable, "-P", __file__, *map(str, fds)]
+                command = [sys.executable, "-P", __file__, certs, *map(str, (number, *fds))]
                 stack.enter_context(subprocess.Popen(command, pass_fds=fds))
-            links.append(_Link(stack.enter_context(ours)))
-        yield RawTcp(links)
+            links.append(_Link(ours, certs, is_server=False))
+            stack.callback(links[-1].close)
+        yield RawTcp(links, "raw TLS" if certs else "raw TCP")
+
+
+def _worker(certs: str, number: str, *fds: str) -> None:
+    client, other = (socket.socket(fileno=int(fd)) for fd in fds)
+    _serve(_Link(client, certs, is_server=True), _Link(other, certs, is_server=number == "0"))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        _serve(*(_Link(socket.socket(fileno=int(fd))) for fd in sys.argv[1:]))
+    if len(sys.argv) > 2:
+        _worker(*sys.argv[1:])
     else:
-        compete(_start)
+        compete(lambda: _start(*sys.argv[1:]))

@@ -30,6 +30,7 @@ from teletensor._array.indexing import *
 from teletensor._array.joining import *
 from teletensor._array.linalg.contractions import *
 from teletensor._array.linalg.matmul import matmul as matmul
+from teletensor._array.moving import to_device as to_device
 from teletensor._array.prefetch import prefetch as prefetch
 from teletensor._array.rearranging import *
 from teletensor._array.reductions import *
@@ -64,6 +65,8 @@ from teletensor._launch.local import local as local
 from teletensor._remote.cluster.context import Context as Context
 from teletensor._remote.profiling.profile import Profile as Profile, profile as profile
 from teletensor._remote.tensors.executor import Executor as Executor
+from teletensor._sharding import mesh as _mesh
+from teletensor._sharding.mesh import Layout as Layout, Mesh as Mesh, is_sharded as is_sharded
 from teletensor._sharing.queues import Queue as Queue
 from teletensor._tracing.control import cond as cond, while_loop as while_loop
 from teletensor._tracing.function import function as function
@@ -99,3 +102,4 @@ newaxis = None
 
 _operators.install()
 _methods.install()
+_mesh.install()

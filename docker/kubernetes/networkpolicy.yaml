@@ -17,6 +17,7 @@ spec:
             matchLabels: {teletensor-client: "true"}
       ports:
         - {port: 7100}
+        - {port: 7110}
         - {port: 7180}
     - from:
         - namespaceSelector:
@@ -30,6 +31,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: teletensor}
       ports:
         - {port: 7100}
+        - {port: 7110}
     - ports:
         - {port: 53, protocol: UDP}
         - {port: 53, protocol: TCP}

@@ -12,4 +12,5 @@ spec:
     app.kubernetes.io/name: teletensor
   ports:
     - {name: grpc, port: 7100, targetPort: grpc}
+    - {name: data, port: 7110, targetPort: data}
     - {name: http, port: 7180, targetPort: http}

@@ -39,6 +39,8 @@ spec:
                 fieldRef: {fieldPath: metadata.name}
             - name: TELETENSOR_ADVERTISE
               value: $(POD_NAME).teletensor:7100
+            - name: TELETENSOR_DATA_LISTEN
+              value: 0.0.0.0:7110
             # TensorFlow would otherwise start a thread for each of the node's cores.
             - name: TELETENSOR_THREADS
               valueFrom:
@@ -47,6 +49,7 @@ spec:
               value: json
           ports:
             - {name: grpc, containerPort: 7100}
+            - {name: data, containerPort: 7110}
             - {name: http, containerPort: 7180}
           resources:
             requests: {cpu: "1", memory: 4Gi}

@@ -205,3 +205,10 @@ def test_arrays_index_a_tensor_that_turns_out_to_be_empty(shape):
 def test_a_size_past_a_kernels_limit_names_the_function(name, call):
     with pytest.raises(tt.errors.InvalidArgumentError, match=f"{name}: .* and the limit is"):
         call(tt.ones(4))
+
+
+def test_a_scalar_zero_keeps_its_sign_after_the_other_zero():
+    one = tt.asarray(1.0, tt.float64)
+    for zero in (0.0, -0.0, 0.0):
+        x = tt.asarray(zero, tt.float64)
+        assert np.signbit(tt.fetch([x // one, one // x])).tolist() == [np.signbit(zero)] * 2

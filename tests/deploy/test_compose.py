@@ -26,11 +26,14 @@ ENV = {f"{name}_PORT": unused_address().rpartition(":")[2] for name in PORTS}
 ENV["COMPOSE_PROJECT_NAME"] = f"teletensor-test-{os.getpid()}"
 
 ACROSS = """
-import importlib.util, os, warnings, teletensor as tt
+import importlib.util, json, os, subprocess, time, warnings, teletensor as tt
 warnings.simplefilter("error")
 with tt.connect() as ctx:
     x = tt.ones(1 << 22).to_device("/task:1") + 1
     print(float(tt.max(x.to_device("/task:0"))), ctx.stats().bytes_sent < 1 << 20)
+    time.sleep(2)
+    shown = subprocess.check_output(["teletensor", "status", "--json"])
+    assert {x["path"] for each in json.loads(shown) for x in each["context_list"]} == {"data port"}
 print(importlib.util.find_spec("tensorflow"), os.getuid())
 """
 
@@ -89,6 +92,8 @@ def test_a_client_on_the_host_copies_directly_and_shares_the_volume(cluster):
         with tt.device("/task:1"):
             assert tt.raw_ops.ReadFile(filename="note").numpy() == b"shared"
         assert ctx.stats().bytes_sent < 1 << 20
+        sockets = compose("exec", "-T", "worker1", "cat", "/proc/net/tcp").splitlines()
+        assert any(line.split()[2].endswith(f":{7110:04X}") for line in sockets)  # To its peer.
 
 
 def test_a_killed_container_is_named_and_works_again(cluster):

@@ -76,3 +76,6 @@ def test_the_manifests_are_accepted_and_keep_their_token(sh):
     }
     given = read_settings(["--listen", "0.0.0.0"], variables)
     assert (str(given.settings.advertise), given.warnings) == ("teletensor-0.teletensor:7100", [])
+    policy = by_kind["NetworkPolicy"]["spec"]
+    for rule in (policy["ingress"][0], policy["egress"][0]):
+        assert given.settings.data_address.port in [each["port"] for each in rule["ports"]]

@@ -6,6 +6,7 @@ from teletensor import collective
 from teletensor.errors import InvalidArgumentError
 from tests.support.ops import Gate
 from tests.support.proxy import Proxy
+from tests.support.workers import Daemon, eventually, live, unused_address
 
 
 @pytest.fixture
@@ -63,8 +64,10 @@ REFERENCES = {
 @pytest.mark.long
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("rows", [5, 1001])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 1, 3, 4), (1, 0, 2, 3)], ids=str)
 @pytest.mark.parametrize("name", REFERENCES)
-def test_collectives_and_their_gradients(cluster, name, rows, traced):
+def test_collectives_and_their_gradients(cluster, name, order, rows, traced):
+    """Devices 1 and 2 share a worker. They are next to each other, one is left out, or neither."""
     function, reference = REFERENCES[name]
     rng = np.random.default_rng(0)
     xs, directions = rng.normal(size=(2, 4, rows, 3))
@@ -79,8 +82,8 @@ def test_collectives_and_their_gradients(cluster, name, rows, traced):
     def total(xs):
         return sum(np.sin(y).sum() * n for n, y in enumerate(reference(list(xs)), 1))
 
-    with tt.connect([*cluster, cluster[0]], placement="explicit") as ctx:
-        parallel = tt.ParallelDevice(ctx.devices)
+    with tt.connect([*cluster, cluster[0], cluster[0]], placement="explicit") as ctx:
+        parallel = tt.ParallelDevice([ctx.devices[each] for each in order])
         run = tt.function(forward_and_back) if traced else forward_and_back
         y, gradient = run(parallel.pack(list(xs)))
         for found, expected in zip(values(y), reference(list(xs)), strict=True):
@@ -116,6 +119,137 @@ def test_a_failed_or_lost_member_fails_the_others(cluster, name):
         for part in parallel.unpack(REFERENCES[name][0](x)):
             with pytest.raises(tt.errors.WorkerLostError):
                 part.numpy()
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_the_clients_work_grows_as_the_number_of_workers(cluster, name):
+    def cost(workers):
+        with tt.connect([cluster[0]] * workers) as ctx:
+            x = tt.ones(12 * 1024, device=tt.ParallelDevice(ctx.devices))
+            for _ in range(2):  # The first time sends definitions.
+                before = ctx.stats()
+                results = [REFERENCES[name][0](x) for _ in range(10)]
+                values(results[-1][:1])
+            after = ctx.stats()
+            return (
+                np.array([after.ops - before.ops, after.bytes_sent - before.bytes_sent]) / workers
+            )
+
+    assert (cost(12) < 1.5 * cost(3)).all()
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [tt.bool, tt.int8, tt.uint16, tt.uint64, tt.bfloat16, tt.float16, tt.complex64],
+    ids=str,
+)
+@pytest.mark.parametrize("columns", [2, 20_001])
+def test_collectives_in_every_dtype(cluster, dtype, columns):
+    xs = list(np.random.default_rng(0).integers(0, 3, (3, 2, columns)).astype(dtype.dtype))
+    with tt.connect([cluster[0]] * 3) as ctx:
+        x = tt.ParallelDevice(ctx.devices).pack(xs)
+        total = xs[0] + xs[1] + xs[2]
+        cases = [
+            (collective.all_reduce(x), [total] * 3),
+            (collective.reduce_scatter(x, axis=-1), np.array_split(total, 3, -1)),
+            (collective.all_gather(x, 1), [np.concatenate(xs, 1)] * 3),
+            (collective.broadcast(x, 2), [xs[2]] * 3),
+        ]
+        if dtype is not tt.complex64:
+            cases.append((collective.all_reduce(x, "max"), [np.max(xs, 0)] * 3))
+        for found, expected in cases:
+            for ours, theirs in zip(values(found), expected, strict=True):
+                np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_a_broadcast_sends_nothing_back_to_its_root(cluster):
+    size = 4 << 20
+    with Proxy(cluster[1]) as proxy, tt.connect([cluster[0], proxy.address, proxy.address]) as ctx:
+        parallel = tt.ParallelDevice([each for each in ctx.devices if "CPU:0" in str(each)])
+        values(tt.max(collective.broadcast(tt.ones(size // 4, device=parallel))))
+        assert 0.9 * size < proxy.bytes_down < 1.1 * size  # The two others swap their halves.
+
+
+@pytest.mark.long
+def test_a_collective_that_fails_on_one_worker_stops_an_executor_on_all(cluster):
+    with (
+        Daemon("--context-memory", "8MiB") as small,
+        tt.connect([small.address, cluster[0]]) as ctx,
+    ):
+        x = tt.ones(3 << 18, device=tt.ParallelDevice(ctx.devices))
+        with tt.Executor(stop_on_error=True):
+            collective.all_gather(x)
+            later = tt.ones((), device="/task:1") + 1
+        with pytest.raises(tt.errors.ResourceExhaustedError):
+            later.numpy()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.float64, np.complex128])
+@pytest.mark.parametrize("how", ["plain", "cut", "late", "transposed"])
+def test_a_large_all_reduce_of_two_leaves_its_input_as_it_was(cluster, dtype, how):
+    rng = np.random.default_rng(0)
+    xs = list((rng.normal(size=(2, 1501, 1001)) * 50).astype(dtype))
+    with Proxy(cluster[0]) as proxy, tt.connect([proxy.address, cluster[1]]) as ctx:
+        x = tt.ParallelDevice(ctx.devices[:2]).pack(xs)
+        with tt.device("/task:1"):
+            gate = Gate()
+            if how == "late":  # The other's array has come before this worker's own exists.
+                gate.block()
+        if how == "cut":
+            proxy.cut_after = xs[0].nbytes * 3 // 4
+        x, expected = x * 1, xs[0] + xs[1]
+        if how == "transposed":
+            x, expected = x.T, expected.T
+        total = collective.all_reduce(x)
+        eventually(lambda: proxy.bytes_down > xs[0].nbytes * 3 // 4)
+        gate.open()
+        np.testing.assert_array_equal(values(total), [expected] * 2, strict=True)
+        np.testing.assert_array_equal(
+            values(x * 1)[0].T if how == "transposed" else values(x)[0], xs[0]
+        )
+
+
+def test_collectives_of_strings(cluster):
+    with tt.connect([cluster[0]] * 3) as ctx:
+        x = tt.ParallelDevice(ctx.devices).pack([[b"a", b"b", b"c"], [b"d"] * 3, [b""] * 3])
+        assert values(collective.all_gather(x))[1].tolist()[2:4] == [b"c", b"d"]
+        assert [each.tolist() for each in values(collective.reduce_scatter(x))] == [
+            [b"ad"],
+            [b"bd"],
+            [b"cd"],
+        ]
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_the_gradient_of_a_gather_whose_sizes_only_the_workers_know(ctx, traced):
+    parallel = tt.ParallelDevice(ctx.devices[:2])
+
+    def gradient(x):
+        with tt.GradientTape() as tape:
+            tape.watch(x)
+            y = collective.all_gather(x[x > 0])
+            loss = tt.sum(y * y * tt.cumsum(tt.ones_like(y)))
+        return tape.gradient(loss, x)
+
+    x = parallel.pack([[1.0, 0.0, 0.0], [2.0, 0.0, 3.0]])
+    found = values((tt.function(gradient) if traced else gradient)(x))
+    assert [each.tolist() for each in found] == [[4, 0, 0], [16, 0, 36]]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", REFERENCES)
+def test_collectives_are_relayed_where_a_worker_is_out_of_reach(cluster, name):
+    xs = list(np.random.default_rng(0).normal(size=(3, 300_000)))
+    with tt.connect([cluster[0]] * 3) as ctx, pytest.warns(RuntimeWarning, match="relays"):
+        ctx._backend.members.workers[1].link.opened.advertised_address = unused_address()
+        x = tt.ParallelDevice(ctx.devices).pack(xs)
+        for _ in range(2):
+            for found, expected in zip(
+                values(REFERENCES[name][0](x)), REFERENCES[name][1](xs), strict=True
+            ):
+                np.testing.assert_allclose(found, expected, atol=1e-12)
+        del x
+        eventually(lambda: live(cluster[:1]) == [0])
 
 
 def test_shapes_that_differ(parallel):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
-from examples.llama import Model
+from examples.llama import Model, layout_of
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "llama.py"
 CONFIG = {
@@ -36,11 +36,16 @@ def small_weights():
     return {name: rng.normal(0, 0.5, shape).astype(np.float32) for name, shape in shapes.items()}
 
 
+@pytest.mark.filterwarnings("error:.* gathers a")
+@pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize("traced", [False, True])
-def test_a_small_model_continues_as_transformers_does(ctx, monkeypatch, traced):
+def test_a_small_model_continues_as_transformers_does(ctx, monkeypatch, traced, shard):
     calls, predict = [], Model.predict
     monkeypatch.setattr(Model, "predict", lambda *args: calls.append(1) or predict(*args))
-    weights = {name: tt.asarray(each) for name, each in small_weights().items()}
+    weights = {
+        name: tt.asarray(each, device=layout_of(tt.Mesh(ctx.devices), name) if shard else None)
+        for name, each in small_weights().items()
+    }
     count = len(SMALL_TOKENS)
     model = Model(CONFIG, weights, len(PROMPT) + count, traced)
     for _ in range(2):  # What the first run leaves in the cache must not matter.
@@ -50,7 +55,7 @@ def test_a_small_model_continues_as_transformers_does(ctx, monkeypatch, traced):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)  # The first run downloads the weights.
-@pytest.mark.parametrize("flags", [[], ["--traced"]])
+@pytest.mark.parametrize("flags", [[], ["--traced"], ["--shard"]])
 def test_the_real_model_continues_as_transformers_does(flags):
     flags = [*flags, "--prompt", "What is a tensor?", "--tokens", str(len(REAL_TOKENS))]
     result = subprocess.run([sys.executable, EXAMPLE, *flags], capture_output=True, text=True)

@@ -39,7 +39,12 @@ def test_ctrl_c_during_a_wait_leaves_the_context_usable(ctx):
     assert float(x + 1) == 4
 
 
-def test_ctrl_c_at_any_moment_loses_nothing_and_leaks_nothing(ctx):
+def test_ctrl_c_at_any_moment_loses_nothing_and_leaks_nothing(ctx, monkeypatch):
+    # pytest would keep a dropped interrupt's traceback, and so the tensors in its callers' frames.
+    hook = sys.unraisablehook
+    monkeypatch.setattr(
+        sys, "unraisablehook", lambda seen: seen.exc_type is KeyboardInterrupt or hook(seen)
+    )
     rng, counter, large = random.Random(0), variable(0), np.ones(200_000)
     queued = interrupts = 0
     while interrupts < 40:
@@ -84,7 +89,7 @@ def test_a_transfer_goes_on_from_where_it_was_cut(cluster, route):
         warnings.catch_warnings(action="error"),
     ):
         if route == "relay":
-            ctx._backend.copies._relayed[tuple(ctx._backend.members.workers)] = math.inf
+            ctx._backend.copies.routes._relayed[tuple(ctx._backend.members.workers)] = math.inf
         proxy.cut_every = lambda: rng.randrange(2 << 20, 4 << 20)
         x = tt.asarray(array)
         cuts, received = proxy.cuts, ctx.stats().bytes_received
@@ -120,7 +125,6 @@ def test_a_batch_that_never_gets_through_ends_the_wait(cluster):
         eventually(lambda: "Tensor(100000." in repr(x))
 
 
-@pytest.mark.long
 @pytest.mark.long
 def test_closing_sends_an_update_that_was_held_back(cluster):
     with tt.connect(cluster[0]) as watcher, Proxy(cluster[0]) as proxy:

@@ -83,7 +83,9 @@ def test_the_client_relays_where_a_peer_is_out_of_reach(cluster, peer):
                 np.testing.assert_array_equal(tt.asarray(array).to_device("/task:1").numpy(), array)
             with pytest.raises(tt.errors.InvalidArgumentError, match="Reshape"):
                 failing().to_device("/task:1").numpy()
-        assert [advertised in str(each.message) for each in caught] == [True]
+        assert [
+            advertised in str(each.message) for each in caught if each.category is RuntimeWarning
+        ] == [True]
         eventually(lambda: live(ctx.addresses) == [0, 0])
 
 

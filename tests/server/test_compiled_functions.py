@@ -67,11 +67,12 @@ def test_memory_levels_off(ctx, cluster, compile_one):
         Usage(cluster[0]),
         compiled(lambda x, n: tt.raw_ops.Tile(input=x, multiples=n[None])),
     )
+    peak = 0
     for number in range(1, 4 * MAX_NEW):
         assert float(compile_one(number, same).sum()) == number
-        if number == MAX_NEW + SHARE:
-            before = usage.memory
-    assert usage.memory - before < 25 * MIB  # They would take 80 MiB.
+        if number <= MAX_NEW + SHARE:
+            peak = max(peak, usage.memory)
+    eventually(lambda: usage.memory - peak < 25 * MIB)  # They would take 80 MiB.
 
 
 @pytest.mark.slow
@@ -95,11 +96,12 @@ def test_while_a_compiled_loop_runs_others_go_on_within_the_bound(ctx, cluster):
 def test_xla_forgets_what_is_released(ctx, cluster):
     """The slow tests do this for several releases, and each kind of new program."""
     usage, same = Usage(cluster[0]), compiled(lambda x: x + 1)
+    peak = 0  # Earlier tests' programs decide when the cache is first full.
     for size in range(1, 2 * MAX_NEW - SHARE):
         assert float(same(tt.ones(size))[-1]) == 2
-        if size == MAX_NEW:
-            before = usage.memory
-    assert usage.memory - before < 12 * MIB  # They would take 24 MiB.
+        if size <= MAX_NEW:
+            peak = max(peak, usage.memory)
+    eventually(lambda: usage.memory - peak < 12 * MIB)  # They would take 24 MiB.
 
 
 class Caller:

@@ -96,7 +96,7 @@ def test_versions_that_do_not_overlap_are_both_named(client):
     request = pb.OpenRequest(min_version=7, max_version=9, key=bytes(16))
     message = client.call("Open", request, pb.OpenReply).error.message
     assert "7 to 9" in message
-    assert "1 to 3" in message
+    assert "1 to 4" in message
 
 
 _WORDS = st.integers(0, 4) | st.sampled_from([2**31, 2**63 - 1])

@@ -8,15 +8,20 @@ from queue import SimpleQueue
 
 
 class Proxy:
-    def __init__(self, target, round_trip=0.0):
+    def __init__(self, target, round_trip=0.0, *, same_port=False):
+        """With `same_port` it differs from its target only by its host, so nothing shows it up."""
         host, port = target.rsplit(":", 1)
         self._target = (host, int(port))
         self._delay = round_trip / 2
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener = socket.create_server(
+            ("127.0.0.2", int(port)) if same_port else ("127.0.0.1", 0)
+        )
+        self.address = "{}:{}".format(*self._listener.getsockname())
         self.refusing = False
-        self.replies_flow = threading.Event()
+        self.requests_flow, self.replies_flow = threading.Event(), threading.Event()
+        self.requests_flow.set()
         self.replies_flow.set()
+        self.connections = 0
         self.bytes_up = self.bytes_down = 0
         self.cut_after = None  # Cut once, when this many more bytes have passed.
         self.cut_every = None  # Gives the next `cut_after`.
@@ -36,6 +41,7 @@ class Proxy:
 
     def __exit__(self, *exc_info):
         _shut(self._listener)
+        self.requests_flow.set()
         self.replies_flow.set()
         self.cut()
 
@@ -50,6 +56,7 @@ class Proxy:
                 except OSError:
                     _shut(client)
                     continue
+                self.connections += 1
                 self._sockets += [client, server]
                 for source, sink, up in ((client, server, True), (server, client, False)):
                     sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -68,6 +75,7 @@ class Proxy:
             for due, data in iter(queue.get, None):
                 time.sleep(max(due - time.monotonic(), 0))
                 if up:
+                    self.requests_flow.wait()
                     self.bytes_up += len(data)
                 else:
                     self.replies_flow.wait()

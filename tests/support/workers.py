@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -45,6 +46,11 @@ class Daemon:
             assert line.startswith("listening on "), self.output()
             self._address = line.removeprefix("listening on ").strip()
         return self._address
+
+    @property
+    def data_address(self):
+        assert self.address
+        return re.search(r"data port on ([\d.]+:\d+)", self.output())[1]
 
     def output(self):
         self.log.seek(0)

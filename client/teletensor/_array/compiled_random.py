@@ -27,12 +27,16 @@ def _philox(dims: list[Size], key: Tensor, counter: Tensor, dtype: DType) -> Ten
     return op("StatelessRandomUniformFullIntV2", *inputs, shape=static(dims), dtype=dtype)
 
 
-def _bits(dims: list[Size], seed: Tensor, dtype: DType) -> Tensor:
-    """Makes random integers, with the key and the counter that TensorFlow derives from `seed`."""
+def key_and_counter(seed: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the key and the counter that TensorFlow derives from a seed of two int64s."""
     words = op("Bitcast", seed, shape=(2,), type=dtypes.uint64)
     mixed = _philox([2], constant([_SEEDING_KEY], dtypes.uint64), words, dtypes.uint64)
-    counter = mixed * constant([0, 1], dtypes.uint64)
-    return _philox(dims, along(mixed, 0, 0, 1), counter, dtype)
+    return along(mixed, 0, 0, 1), mixed * constant([0, 1], dtypes.uint64)
+
+
+def _bits(dims: list[Size], seed: Tensor, dtype: DType) -> Tensor:
+    """Makes random integers from `seed`."""
+    return _philox(dims, *key_and_counter(seed), dtype)
 
 
 def _uniform(dims: list[Size], seed: Tensor, dtype: DType) -> Tensor:

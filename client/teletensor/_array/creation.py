@@ -71,21 +71,24 @@ def _full(name: str, shape: Dimensions, value: Any, dtype: Any, device: DeviceLi
     def make(default_float: DType) -> Tensor:
         wanted = dtype if name == "full" else _dtype_or(dtype, default_float)
         return _fill(
-            vector(dims), dims, _zero_of(wanted) if value is None else value, wanted, default_float
+            vector(dims), dims, zero_of(wanted) if value is None else value, wanted, default_float
         )
 
     return create(device, make)
 
 
-def _zero_of(dtype: DType) -> Any:
+def zero_of(dtype: DType) -> Any:
+    """Returns the value that fills a new tensor of `dtype`."""
     return b"" if dtype is dtypes.string else 0
 
 
 def _full_like(x: Tensor, value: Any, dtype: Any, device: DeviceLike) -> Tensor:
     x = as_tensor(x)
     wanted = _dtype_or(dtype, x.dtype)
-    value = _zero_of(wanted) if value is None else value
+    value = zero_of(wanted) if value is None else value
     target = resolve(device or current_scope().device or x.device, x.device._context)
+    if target is x.device:
+        target = x._handle.home
     dims = shape_vector(x)
     result = create(target, lambda default: _fill(dims, known_shape(x), value, wanted, default))
     return keeping_order(result, x)
@@ -263,7 +266,7 @@ def eye(
     def make(default_float: DType) -> Tensor:
         wanted, shape = _dtype_or(dtype, default_float), (rows, columns)
         if not rows * columns:
-            return filled(shape, _zero_of(wanted), wanted)
+            return filled(shape, zero_of(wanted), wanted)
         down, across = _iotas_if_it_fits(shape, wanted)
         return cast(with_axis(down + offset, 1) == across, wanted)
 
@@ -278,7 +281,7 @@ def _iotas_if_it_fits(shape: tuple[int, int], dtype: DType) -> list[Tensor]:
     """
     if math.prod(shape) < _LARGE_ELEMENTS:
         return list(map(iota, shape))
-    dims = op("Shape", filled(shape, _zero_of(dtype), dtype), shape=(2,), out_type=dtypes.int64)
+    dims = op("Shape", filled(shape, zero_of(dtype), dtype), shape=(2,), out_type=dtypes.int64)
     limits = zip(ops("Unpack", dims, shapes=[(), ()], num=2), shape, strict=True)
     return [op("Range", ints(0), limit, ints(1), shape=(size,)) for limit, size in limits]
 
@@ -290,7 +293,7 @@ def _triangle(name: str, x: Tensor, k: int, *, lower: bool) -> Tensor:
         raise InvalidArgumentError(f"{name}: needs two axes or more, not shape {x.shape}")
     rows, columns = sizes(x)[-2:]
     edge, positions = with_axis(iota(rows) + offset, 1), iota(columns)
-    return select(positions <= edge if lower else positions >= edge, x, _zero_of(x.dtype))
+    return select(positions <= edge if lower else positions >= edge, x, zero_of(x.dtype))
 
 
 @composite

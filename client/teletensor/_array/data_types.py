@@ -141,11 +141,12 @@ class NamespaceInfo:
 
     def default_device(self) -> Device:
         """Returns the device that a new tensor goes to."""
-        return target_device(None)
+        return target_device(None)._whole
 
     def devices(self) -> tuple[Device, ...]:
-        """Returns the devices of the default context."""
-        return tuple(default_context().devices)
+        """Returns the devices of the default context, and the mesh of a `tt.device` block."""
+        default = self.default_device()
+        return (*default_context().devices, *[default] * default._divides_work)
 
     def default_dtypes(self, *, device: Device | str | None = None) -> dict[str, DType]:
         """Returns the dtype that each kind of number has by default on `device`."""

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from teletensor._array.pieces import joined, lengths_of, split
+from teletensor._array.pieces import is_on_mesh, joined, lengths_of, split
 from teletensor._array.rules.broadcasting import select
 from teletensor._array.rules.ops import cast, ints, known_shape, known_size, op, require
 from teletensor._array.rules.shapes import differ
@@ -88,12 +88,12 @@ def _with_merged_axes(x: Tensor, mask: Tensor, axis: int) -> Tensor:
     return reshaped(x, [*dims[:axis], math.prod(dims[axis:end]), *dims[end:]])
 
 
-def _piece_lengths(x: Tensor, axis: int) -> list[Size]:
+def _piece_lengths(x: Tensor, mask: Tensor, axis: int) -> list[Size]:
     """Returns the lengths of the pieces to take `axis` in, or an empty list to take it whole."""
     shape = known_shape(x) or ()
     length = shape[axis]
     width = x.dtype.itemsize * math.prod(n or 1 for n in (*shape[:axis], *shape[axis + 1 :]))
-    if width >= _WIDE_BYTES:
+    if width >= _WIDE_BYTES or is_on_mesh(x, mask):
         return []
     if length is None:
         total = sizes(x)[axis]
@@ -117,7 +117,7 @@ def selected(x: Tensor, mask: Tensor, axis: int) -> Tensor:
         if part is not None:
             return part
     x, mask = _with_merged_axes(x, mask, axis), _flat_mask(mask)
-    lengths = _piece_lengths(x, axis)
+    lengths = _piece_lengths(x, mask, axis)
     if not lengths:
         return gathered(x, _true_indices(mask), axis)
     parts, masks = split(x, lengths, axis), split(mask, lengths, 0)
@@ -154,7 +154,7 @@ def with_selected(x: Tensor, mask: Tensor, axis: int, value: Tensor) -> Tensor:
 
 def _with_rows(rows: Tensor, mask: Tensor, values: Tensor) -> Tensor:
     """Returns `rows` with `values` in place of those for which the vector `mask` is true."""
-    rest, lengths = sizes(rows)[1:], _piece_lengths(rows, 0)
+    rest, lengths = sizes(rows)[1:], _piece_lengths(rows, mask, 0)
 
     def update(part: Tensor, positions: Tensor, new: Tensor) -> Tensor:
         new = expanded(new, [element_count(positions), *rest])

@@ -12,6 +12,11 @@ _LARGE_ELEMENTS = 1 << 22
 _PIECES_OF_A_SUM = 16
 
 
+def is_on_mesh(*inputs: Tensor) -> bool:
+    """Returns whether an op on these is divided among workers, whose parts pieces would cut up."""
+    return any(each._handle.device and each.device._divides_work for each in inputs)
+
+
 def lengths_of(total: Size, piece: Size, count: int) -> list[Size]:
     """Returns the lengths of `count` equal pieces and then the rest, or none if `count` is 0."""
     return [*[piece] * count, total - piece * count] if count else []
@@ -41,7 +46,7 @@ def summed(sum_of: Callable[..., Tensor], *inputs: Tensor, over_rows: bool) -> T
     x = inputs[0]._handle
     if x.known_bytes < _LARGE_ELEMENTS * x.dtype.itemsize or not x.shape or goes_to_xla():
         return sum_of(*inputs)
-    if is_planned(inputs[0]):
+    if is_planned(inputs[0]) or is_on_mesh(*inputs):
         return sum_of(*inputs)
     rows = x.shape[0] or 0
     piece = -(-rows // _PIECES_OF_A_SUM)

@@ -48,10 +48,13 @@ class Generator:
             raise InvalidArgumentError(
                 f"a seed is None or integers from 0, not {seed!r:.60}"
             ) from None
-        self._device = compute_device(target_device(device))
+        target = target_device(None) if device is None else resolve(device)
+        self._device = compute_device(target._as_scope())
+        # A mesh draws from one seed, which its first device keeps.
+        home = self._device._members()[0] if self._device._divides_work else self._device
         # A 128-bit counter and a key. Each draw is seeded by the key and the lower half.
         start, key = sequence.generate_state(2, np.uint64).view(np.int64)
-        self._state = Variable(np.array([start, 0, key]), self._device, trainable=False)
+        self._state = Variable(np.array([start, 0, key]), home, trainable=False)
 
     @property
     def state(self) -> Variable:
@@ -75,9 +78,13 @@ class Generator:
             return compiled_random.KERNELS[kernel](dims, seed, dtype)
         return op(kernel, vector(dims), seed, shape=static(dims), dtype=dtype)
 
-    def _create(self, device: DeviceLike, make: Callable[[DType], Tensor]) -> Tensor:
-        """Calls `make` for a result on `device`, else on the scope's, else on the generator's."""
-        wanted = device or current_scope().device or self._device
+    def _create(self, device: DeviceLike, make: Callable[[DType], Tensor], *given: Any) -> Tensor:
+        """Calls `make` for a result on `device`, else on the scope's, else on the generator's.
+
+        If one of the `given` parameters is on a mesh, that comes before the generator's.
+        """
+        homes = (x._handle.home for x in given if isinstance(x, Tensor) and x.device._divides_work)
+        wanted = device or current_scope().device or next(homes, self._device)
         return create(resolve(wanted, self._device._context), make)
 
     def _floats(
@@ -108,7 +115,7 @@ class Generator:
             values = values if is_scalar(scale) and scale == 1 else values * scale
             return values if is_scalar(first) and first == 0 else values + first
 
-        return self._create(device, make)
+        return self._create(device, make, offset, other)
 
     def normal(
         self,
@@ -185,7 +192,7 @@ class Generator:
                     values = elementwise.where(values > limit, self._bits(sizes(values)), values)
             return cast(values % width + first, wanted)
 
-        return self._create(device, make)
+        return self._create(device, make, low, high)
 
     def _bits(self, dims: list[Size]) -> Tensor:
         return self._draw("StatelessRandomUniformFullInt", dims, dtype=dtypes.uint64)

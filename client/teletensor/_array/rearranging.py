@@ -26,7 +26,7 @@ def _restore_shape(whole: Tensor, part: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=1024)
-def _resolved_shape(shape: Any, dims: tuple[int, ...]) -> Dims:
+def resolved_shape(shape: Any, dims: tuple[int, ...]) -> Dims:
     """Returns `dims` with its -1 worked out, if all of `shape` is known."""
     if dims.count(-1) > 1 or any(dim < -1 for dim in dims):
         raise InvalidArgumentError(f"reshape: only one dimension may be negative, and -1: {dims}")
@@ -47,7 +47,7 @@ def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = Non
     It is a view wherever NumPy's is. `copy=True` never gives one, and `copy=False` insists.
     """
     x, dims = as_tensor(x), integers("reshape", "a dimension", shape)
-    result = _resolved_shape(x._handle.shape, dims)
+    result = resolved_shape(x._handle.shape, dims)
 
     def read(whole: Tensor) -> Tensor:
         return op_on(whole, "Reshape", ints(dims), result)

@@ -209,6 +209,9 @@ def _variance(
     middle = _reduce(name, "Mean", x, axis, keepdims=True)
     x = for_statistics(name, given)[0] - middle
     error = _reduce(name, "Mean", x, axis, keepdims)
+    if pieces.is_on_mesh(given):  # The workers' exchange ends a pass, so keep nothing across it.
+        x = given
+        x = for_statistics(name, x)[0] - middle
     result = _reduce(name, "Mean", _squared(x), axis, keepdims)
     x = given  # Frees the deviations.
     # The mean was rounded, which adds the square of its error. Without this, equal values would

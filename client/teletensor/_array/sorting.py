@@ -64,7 +64,7 @@ class UniqueInverseResult(NamedTuple):
     inverse_indices: Tensor
 
 
-def _sort_keys(x: Tensor) -> Tensor:
+def sort_keys(x: Tensor) -> Tensor:
     """Returns integers that sort as the real `x` does, since TensorFlow's kernels misplace NaN."""
     if x.dtype._kind != "float":
         return cast(x, dtypes.int8) if x.dtype is dtypes.bool else x
@@ -84,7 +84,7 @@ def _row_order(rows: Tensor, descending: bool) -> Tensor:
         return _gather_in_rows(
             first, _row_order(_gather_in_rows(real_part(rows), first), descending)
         )
-    keys = _sort_keys(rows) if descending else ~_sort_keys(rows)
+    keys = sort_keys(rows) if descending else ~sort_keys(rows)
     shapes = [known_shape(rows)] * 2
     _, order = ops("TopKV2", keys, scalar(sizes(rows)[1]), shapes=shapes, index_type=dtypes.int64)
     return order
@@ -149,7 +149,7 @@ def searchsorted(
         wide = dtypes.uint64 if values.dtype._kind == "int" else dtypes.int64
         places = searchsorted(cast(table, wide), cast(values, wide), side)
         return select(cast(values, dtypes.int64) < 0, beyond, places)
-    rows = [with_axis(_sort_keys(cast(each, dtype)), 0) for each in (table, flattened(values))]
+    rows = [with_axis(sort_keys(cast(each, dtype)), 0) for each in (table, flattened(values))]
     kernel = "LowerBound" if side == "left" else "UpperBound"
     return reshaped_like(op(kernel, *rows, shape=None, out_type=dtypes.int64), values)
 

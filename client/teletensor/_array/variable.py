@@ -62,7 +62,7 @@ class Variable(Tensor):
             first = asarray(value, dtype, current_scope().device if device is None else device)
             if first.dtype._kind == "opaque":
                 raise InvalidTypeError(f"Variable: cannot hold a {first.dtype}")
-            home = compute_device(first.device)
+            home = compute_device(first._handle.home)
             (resource,) = ops(
                 "VarHandleOp", shapes=[()], device=home, dtype=first.dtype, shape=first.shape
             )
@@ -128,7 +128,7 @@ class Variable(Tensor):
             if name == "assign" and shape:
                 raise InvalidArgumentError(f"assign: shapes differ: {self.shape} and {shape}")
             check_broadcasts_to(name, shape, self.shape)
-            with DeviceScope(self._resource.device):
+            with DeviceScope(self._resource._handle.home):
                 value = expanded(value, self.shape)
         value = cast(value, self.dtype)
         with writer_of(self).lock:  # Or it could come between another thread's read and write.

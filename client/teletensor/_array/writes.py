@@ -109,11 +109,17 @@ def _write_tensor(x: Tensor, base: Tensor, write: Write, writer: Writer) -> None
     scope = current_scope()
     old, handler, first_id = base._handle, current_handler(), new_id()
     handler.check_write(old)
-    new = part = move(write.change(x)._handle, x.device)
+    if old.device is not None and old.device._divides_work:
+        # Each of a mesh's devices must have the old value to go back to, and may not yet.
+        base._handle = old = move(old, old.home)
+    changed = write.change(x)._handle
+    if changed.device is not x.device and changed.device is not None:
+        changed.device._before_leaving(changed, "assignment")
+    new = part = move(changed, x._handle.home)
     cuts = _cuts_to(x, base)
     if cuts:
-        home = base.device
-        if scope.device is None and part.device is home:
+        home = old.home
+        if scope.device is None and part.device is old.device:
             new = move(write_through(wrap(old), cuts, wrap(part))._handle, home)
         else:
             with DeviceScope(home if home._runs_ops else part.device):

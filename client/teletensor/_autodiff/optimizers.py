@@ -162,16 +162,16 @@ def _fits(slot: Variable, variable: Variable) -> bool:
 
 
 def _slot_beside(variable: Variable, slot: Variable | None) -> Variable:
-    """Returns `slot`, or zeros if there is none, on the variable's device and in its state dtype.
+    """Returns `slot`, or zeros if there is none, lying as the variable does and in its state dtype.
 
     A slot is elsewhere if it was loaded before its variable was known.
     """
-    dtype = state_dtype(variable.dtype)
-    if slot is not None and slot.device is variable.device and slot.dtype is dtype:
+    dtype, home = state_dtype(variable.dtype), variable._handle.home
+    if slot is not None and slot._handle.home is home and slot.dtype is dtype:
         return slot
     with scoped(handler=None), DeviceScope(variable.device):
         value = zeros_like(variable, dtype) if slot is None else slot
-        return Variable(value, variable.device, trainable=False, dtype=dtype)
+        return Variable(value, home, trainable=False, dtype=dtype)
 
 
 def _check_pair(gradient: Any, variable: Any) -> None:

@@ -44,6 +44,8 @@ class _Step(NamedTuple):
     inputs: list[int]
     outputs: range
     shapes: list[Shape]
+    # The forward op's input whose gradient it makes, or else whose shape it gives.
+    like: int | None
 
 
 class Recipe:
@@ -70,19 +72,32 @@ class Recipe:
                     decode_shape(each.shape) if promised.get(number) is None else promised[number]
                     for number, each in zip(outputs, node.outputs, strict=True)
                 ]
-                step = _Step(context.catalog.signature(node), list(node.inputs), outputs, shapes)
-                self._steps.append(step)
+                like = None
+                if outputs and outputs[0] in self._results:
+                    like = self._results.index(outputs[0])
+                elif outputs and shapes[0] in input_shapes:
+                    like = input_shapes.index(shapes[0])
+                signature = context.catalog.signature(node)
+                self._steps.append(_Step(signature, list(node.inputs), outputs, shapes, like))
         self.uses = {number for step in self._steps for number in step.inputs} | set(self._results)
         self._plans: dict[tuple[bool, ...], list[_Step]] = {}
 
-    def run(self, arguments: list[Any], needed: tuple[bool, ...], device: Device) -> list[Any]:
+    def run(
+        self, arguments: list[Any], needed: tuple[bool, ...], device: Device, homes: list[Any]
+    ) -> list[Any]:
         """Queues the ops, and returns a gradient or None for each of the op's inputs.
 
         `arguments` are the first of its values, and `needed` says which gradients to compute.
+        `homes` are those of the op's inputs.
         """
         values = arguments + self._values[len(arguments) :]
-        for signature, inputs, outputs, shapes in self._plans.get(needed) or self._plan(needed):
-            made = dispatch(signature, [values[number] for number in inputs], shapes, device)
+        steps = self._plans.get(needed) or self._plan(needed)
+        for signature, inputs, outputs, shapes, like in steps:
+            where = device
+            if like is not None and device._divides_work and (home := homes[like]) is not None:
+                # Or the gradient of a sum, say, would be made whole on each worker, and then cut.
+                where = home if home._whole is device else device
+            made = dispatch(signature, [values[number] for number in inputs], shapes, where)
             values[outputs.start : outputs.stop] = made
         return [
             values[n] if n >= 0 and use else None

@@ -34,7 +34,7 @@ class Record:
 
     __slots__ = (
         "__weakref__",
-        "_input_devices",
+        "_input_homes",
         "_kept",
         "_key",
         "_rule",
@@ -55,7 +55,7 @@ class Record:
         self.device = cast(Device, outputs[0].device)
         self.inputs = [each.ref if use else None for each, use in zip(inputs, wanted, strict=True)]
         self.outputs = [each.ref if is_differentiable(each.dtype) else None for each in outputs]
-        self._input_devices: list[Any] = [each.device for each in inputs]
+        self._input_homes: list[Any] = [each.home for each in inputs]
         self._rule: Any = signature.gradient or registered.get(signature.op)
         self._key: recipes.Key | None = None
         self._kept: list[Any] = []
@@ -87,12 +87,11 @@ class Record:
             if len(incoming) > 1:
                 key = key._replace(present=tuple(each is not None for each in incoming))
             recipe = self._recipe(key)
-            found = recipe.run(
-                self._kept + [each for each in incoming if each], needed, self.device
-            )
+            arguments = self._kept + [each for each in incoming if each]
+            found = recipe.run(arguments, needed, self.device, self._input_homes)
         return [
             _on_device(each, home, self.device) if use and each is not None else None
-            for each, use, home in zip(found, needed, self._input_devices, strict=True)
+            for each, use, home in zip(found, needed, self._input_homes, strict=True)
         ]
 
     def _recipe(self, key: recipes.Key) -> recipes.Recipe:

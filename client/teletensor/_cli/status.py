@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from rich.console import Console
@@ -12,10 +13,14 @@ from rich.text import Text
 
 from teletensor._remote.cluster.targets import CLUSTER_VARIABLE, read_target
 from teletensor._remote.transport import grpc_calls
+from teletensor._remote.transport.grpc_link import is_on_this_machine
+from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import Address
 from teletensor._wire.credentials import Credentials
 from teletensor._wire.errors import Error, InvalidArgumentError
 from teletensor._wire.summary import format_bytes, printable
+
+_DIAL_SECONDS = 1.0  # A firewall that drops packets gives no other sign.
 
 
 def named_workers(addresses: list[str] | None, variables: list[str]) -> list[Address]:
@@ -30,14 +35,20 @@ def named_workers(addresses: list[str] | None, variables: list[str]) -> list[Add
     return list(read_target(None).values())
 
 
-def worker_status(address: Address, credentials: Credentials, timeout: float) -> dict[str, Any]:
-    """Asks a worker for its status, and returns that, or the error, as `--json` prints it."""
+def worker_status(
+    address: Address, credentials: Credentials, timeout: float, *, with_path: bool = False
+) -> dict[str, Any]:
+    """Asks a worker for its status, and returns that, or the error, as `--json` prints it.
+
+    `with_path` also tries its data port, to tell how data would travel from here.
+    """
     try:
         reply = grpc_calls.status(address, credentials, timeout)
     except Error as error:
         return {"address": str(address), "error": str(error)}
     return {
         "address": str(address),
+        **(_path_to(address, credentials, reply, timeout) if with_path else {}),
         "pid": reply.pid,
         "contexts": reply.contexts,
         "live_tensors": reply.live_tensors,
@@ -59,10 +70,24 @@ def worker_status(address: Address, credentials: Credentials, timeout: float) ->
                 "live_tensors": each.live_tensors,
                 "live_bytes": each.live_bytes,
                 "connected": each.connected,
+                "path": each.path or "unknown",
                 "silent_seconds": round(each.silent_seconds, 1),
             }
             for each in reply.context_list
         ],
+    }
+
+
+def _path_to(
+    address: Address, credentials: Credentials, reply: pb.StatusReply, timeout: float
+) -> dict[str, Any]:
+    found = grpc_calls.try_data_port(address, credentials, min(timeout, _DIAL_SECONDS))
+    is_open = isinstance(found, Address)
+    return {
+        "path": "data port" if is_open else "gRPC",
+        "data_port": str(found) if is_open else None,
+        "no_data_port": None if is_open else found,
+        "shared_memory": is_on_this_machine(str(address), reply),
     }
 
 
@@ -87,6 +112,16 @@ def _print_workers(workers: list[dict[str, Any]]) -> None:
         for worker in workers
     ]
     _print_table(["address", "pid", "contexts", "tensors", "memory", "devices"], rows)
+    print()
+    for worker in workers:
+        print(printable(f"{worker['address']}: data goes through {_describe_path(worker)}"))
+
+
+def _describe_path(worker: dict[str, Any]) -> str:
+    path = f"the data port {worker['data_port']}"
+    if worker["data_port"] is None:
+        path = f"gRPC ({worker['no_data_port']})"
+    return f"shared memory, or else {path}" if worker["shared_memory"] else path
 
 
 def _print_contexts(workers: list[dict[str, Any]]) -> None:
@@ -98,11 +133,12 @@ def _print_contexts(workers: list[dict[str, Any]]) -> None:
             each["client"],
             format_bytes(each["live_bytes"]),
             "connected" if each["connected"] else f"gone for {each['silent_seconds']:.0f} s",
+            each["path"] if each["connected"] else "",
         ]
         for worker in workers
         for each in worker["context_list"]
     ]
-    _print_table(["address", "context", "user", "client", "memory", "state"], rows)
+    _print_table(["address", "context", "user", "client", "memory", "state", "path"], rows)
 
 
 def show_status(
@@ -115,7 +151,8 @@ def show_status(
     """Asks all the workers at once, and prints their status. Returns whether every one answered."""
     cluster = named_workers(addresses, [CLUSTER_VARIABLE, "TF_CONFIG"])
     with ThreadPoolExecutor(len(cluster)) as pool:
-        workers = list(pool.map(lambda each: worker_status(each, credentials, timeout), cluster))
+        ask = partial(worker_status, credentials=credentials, timeout=timeout, with_path=True)
+        workers = list(pool.map(ask, cluster))
     answered = [worker for worker in workers if "error" not in worker]
     if as_json:
         print(json.dumps(workers, indent=2))

@@ -66,7 +66,7 @@ def to_array(data: Any, dtype: DType | None, default_float: DType) -> tuple[Arra
     An array is not copied or cast here, so that a large one can be converted as it is sent.
     """
     if isinstance(data, np.ndarray | np.generic) and not isinstance(data, str | bytes):
-        if np.any(getattr(data, "mask", False)):
+        if hasattr(data, "mask") and np.any(data.mask):
             raise InvalidTypeError("a masked array would lose its mask: pass data.filled(value)")
         array = np.asarray(data)
     else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from operator import itemgetter
 from typing import Any, Protocol
 
 from teletensor._core.handle import Handle, Shape
@@ -72,6 +73,14 @@ class Backend(Protocol):
         """Frees what workers have made of a signature. A finalizer may call this."""
 
 
+class Expansion(Protocol):
+    """The ops on ordinary devices that one traced op stands for."""
+
+    @property
+    def homes(self) -> Sequence["Device"]:
+        """The `home` of each of the op's outputs."""
+
+
 class Device:
     """A place where tensors live. `str(device)` is its full name, and devices compare by that."""
 
@@ -81,6 +90,9 @@ class Device:
     # Those that a worker has besides TensorFlow's. Then `_execute` also takes their integers.
     _has_array_ops = False
     _memory_limit = 0  # In bytes, or 0 if there is none.
+    # It divides each op among workers by itself, so an array function should not cut one in pieces.
+    _divides_work = False
+    _plural = "custom devices"  # For the error when an op's inputs are on two.
 
     def __init__(self, context: Backend, name: str) -> None:
         self._context = context
@@ -92,15 +104,58 @@ class Device:
         """The part of the name before `/device:`. Devices that share it are in one process."""
         return self._name.partition("/device:")[0]
 
+    @property
+    def _whole(self) -> "Device":
+        """The device that a tensor reports once it is put here. For a layout, that is its mesh."""
+        return self
+
+    def _as_target(self) -> "Device":
+        """Where a new tensor goes when the program names this device for it."""
+        return self
+
+    def _as_scope(self) -> "Device":
+        """Where new tensors of any rank go when the program names this device for them all."""
+        return self
+
+    def _holds(self, handle: Handle) -> bool:
+        """Whether a value is here already, so that moving it here would change nothing."""
+        return handle.device is self
+
     def _execute(
         self, executor: Any, signature: Signature, inputs: Sequence[Handle], shapes: Sequence[Shape]
     ) -> Sequence[Handle]:
         """Queues an op here, and returns its outputs. Only dispatch and other devices call it."""
         raise NotImplementedError
 
+    def _try_array_op(
+        self, signature: Signature, inputs: Sequence[Handle], shape: Shape, numbers: Sequence[int]
+    ) -> Handle | None:
+        """Queues one of a worker's own array ops, if this device has that one but not them all."""
+        return None
+
+    def _foresee(
+        self, signature: Signature, inputs: Sequence[Handle], shapes: Sequence[Shape]
+    ) -> "Expansion | None":
+        """What a traced op will become here, if that is ops on other devices and can be told."""
+        return None
+
+    def _compile(
+        self, program: Any, *, jit_compile: bool
+    ) -> Callable[[Sequence[Handle]], list[Handle]]:
+        """Makes a function of a traced program whose ops were foreseen here, or are taken along."""
+        raise NotImplementedError
+
+    def _can_take_along(self, inputs: Sequence[Handle]) -> bool:
+        """Whether `_compile` can take an op on an ordinary device that has these inputs."""
+        return False
+
     def _put(self, executor: Any, array: Array, dtype: DType) -> Handle:
         """Puts a snapshot of `array` here, as `dtype`."""
         raise NotImplementedError
+
+    def _put_all(self, executor: Any, arrays: Sequence[tuple[Array, DType]]) -> Sequence[Handle]:
+        """Does `_put` for each array."""
+        return [self._put(executor, array, dtype) for array, dtype in arrays]
 
     def _guard_write(self, old: Handle, new: Handle, operand: Handle | None, began: int) -> None:
         """Has a write undone if it fails: `new` falls back to `old`, unless `operand` had failed.
@@ -121,6 +176,13 @@ class Device:
         """`handle`, or for a custom device's, an ordinary copy. That is on `device` if given."""
         return handle
 
+    def _to_fetch(self, handle: Handle) -> tuple[Sequence[Handle], Callable[[list[Array]], Array]]:
+        """The ordinary handles to fetch for a custom device's, and what makes its value of them."""
+        return [self._plain(handle, None)], itemgetter(0)
+
+    def _before_leaving(self, handle: Handle, op: str) -> None:
+        """Hears that an op elsewhere takes a custom device's value, which nobody asked to move."""
+
     def _parts(self, handle: Handle) -> Sequence[Handle]:
         """The handles that a custom device's is known to be made of."""
         return ()
@@ -136,6 +198,18 @@ class Device:
     def _summarize(self, handle: Handle) -> str:
         """What `repr` shows of a custom device's handle."""
         raise NotImplementedError
+
+    def _in_words(self) -> str:
+        """What an error calls it, for a reader to tell it from others of its kind."""
+        return str(self)
+
+    def _describe(self, handle: Handle) -> str:
+        """What `repr` says of where a value is."""
+        return f'device="{self}"'
+
+    def _draw(self, handle: Handle) -> str:
+        """HTML that shows a notebook how a value lies here, or "" if there is nothing to show."""
+        return ""
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Device) and (self._removed or other._removed):

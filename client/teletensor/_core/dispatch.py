@@ -93,6 +93,10 @@ class VariableHandle(Handle):
         self.dtype, self.shape, *_ = resource.variable
         self.value = self.mirrors = None
 
+    @property
+    def home(self) -> Device:
+        return self.resource.home
+
     def current(self) -> Handle:
         return dispatch(self.read, (self.resource,), (self.shape,), self.device)[0]
 
@@ -168,8 +172,10 @@ def dispatch_direct(
     Returns None if there is no `signature` or no `direct_device`. The caller then has another way.
     """
     scope, device = current_scope(), inputs[0].device
-    if signature is None or device is None or not device._has_array_ops or scope.handler:
+    if signature is None or device is None or scope.handler:
         return None
+    if not device._has_array_ops:
+        return device._try_array_op(signature, inputs, shape, numbers)
     is_usual = scope.device is None or scope.device is device
     for handle in inputs:
         kind = type(handle)

@@ -57,6 +57,14 @@ class Handle:
         self.mirrors = None
         self.ref = new_local_ref()
 
+    @property
+    def home(self) -> "Device":
+        """Where to put another value for it to lie as this one does.
+
+        That is its device, but on a mesh it also says which worker has which block.
+        """
+        return self.device  # type: ignore[return-value]
+
     def current(self) -> "Handle":
         """The handle of its value now: itself, unless it stands for a variable."""
         return self
@@ -87,14 +95,16 @@ class Constant(Handle):
 class Symbol(Handle):
     """Stands for a value while a function or graph is traced."""
 
-    __slots__ = ("formula", "name", "owner")
+    __slots__ = ("formula", "home", "name", "owner")
 
     formula: Any  # Set on some integer scalars; see `formulas.py`.
 
-    def __init__(self, owner: object, name: str, device: "Device", dtype: DType, shape: Shape):
+    home: "Device"
+
+    def __init__(self, owner: object, name: str, home: "Device", dtype: DType, shape: Shape):
         self.owner = owner  # A token of its trace. The trace itself would form a cycle.
         self.name = name
-        self.device, self.dtype, self.shape = device, dtype, shape
+        self.home, self.device, self.dtype, self.shape = home, home._whole, dtype, shape
         self.value = self.mirrors = None
         self.ref = new_local_ref()
 

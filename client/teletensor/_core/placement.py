@@ -37,9 +37,7 @@ def place(
             pinned = device
         if device._is_custom and not is_driven:
             if custom is not None and device is not custom:
-                raise InvalidArgumentError(
-                    f"{op}: its inputs are on two custom devices, {custom} and {device}"
-                )
+                raise on_two_devices(op, custom, device)
             custom = device
     if pinned is not None:
         return pinned
@@ -54,6 +52,15 @@ def place(
             if size > most:
                 largest, most = handle.device, size
     return largest or (context or default_context()).default_device
+
+
+def on_two_devices(op: str, first: Device, second: Device) -> InvalidArgumentError:
+    """The error for an op whose inputs are on two custom devices."""
+    kinds = first._plural if first._plural == second._plural else Device._plural
+    return InvalidArgumentError(
+        f"{op}: its inputs are on two {kinds}, {first._in_words()} and {second._in_words()}; "
+        "move one with to_device"
+    )
 
 
 def resolve(device: Device | str, context: Backend | None = None) -> Device:

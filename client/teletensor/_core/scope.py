@@ -144,7 +144,8 @@ def device(name: Device | str | None) -> DeviceScope:
     """Runs the ops of a `with` block on a device, in this thread or task.
 
     `name` is a device, or any part of a device's name such as `"/job:worker/task:1"`, which
-    selects the first match. `None` lifts an outer scope.
+    selects the first match. With a mesh or a layout, the block's new tensors are sharded. `None`
+    lifts an outer scope.
     """
     if name is not None:
         check_device_type(name)
@@ -155,7 +156,7 @@ def device(name: Device | str | None) -> DeviceScope:
             # The block's ops may take tensors of an older context, and then run there.
             if not any(_has_device(context, name) for context in contexts.open):
                 raise
-    return DeviceScope(name)
+    return DeviceScope(name._as_scope() if isinstance(name, Device) else name)
 
 
 def _has_device(context: Backend, name: str) -> bool:

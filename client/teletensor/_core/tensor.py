@@ -215,9 +215,8 @@ class Tensor(_Operators):
         handle = self._handle
         values = self.device._context.summarize(handle.current())
         shape = "<unknown>" if handle.shape is None else handle.shape
-        return (
-            f'{self._kind}({values}, shape={shape}, dtype={handle.dtype}, device="{handle.device}")'
-        )
+        where = self.device._describe(handle)
+        return f"{self._kind}({values}, shape={shape}, dtype={handle.dtype}, {where})"
 
     def _repr_html_(self) -> str:
         handle = self._handle
@@ -227,7 +226,8 @@ class Tensor(_Operators):
         shape = "unknown" if handle.shape is None else handle.shape
         size = format_bytes(handle.known_bytes) if handle.known_bytes else ""
         columns = ("shape", "dtype", "size", "device")
-        return html_table(columns, [(shape, handle.dtype, size, handle.device)], text=values)
+        table = html_table(columns, [(shape, handle.dtype, size, handle.device)], text=values)
+        return table + self.device._draw(handle)
 
 
 def wrap(handle: Handle) -> Tensor:
@@ -261,7 +261,7 @@ def copy_signature(dtype: DType) -> Signature:
 
 def move(handle: Handle, device: Device) -> Handle:
     """`handle` if it is on `device`, and otherwise a copy there."""
-    if handle.device is device:
+    if handle.device is device or device._holds(handle):
         return handle
     if handle.dtype is dtypes.resource:
         raise InvalidArgumentError(f"a resource stays where it was made, on {handle.device}")

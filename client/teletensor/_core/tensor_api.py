@@ -190,5 +190,13 @@ class TensorApi(Generic[_Tensor]):
     def transpose(self, *axes: Any) -> _Tensor:
         """Returns a view with the axes in this order, or reversed."""
 
+    @property
+    def layout(self) -> Any:
+        """The `tt.Layout` of a tensor on a mesh."""
+
+    @property
+    def shards(self) -> list[_Tensor]:
+        """The block that each device of its mesh has, as ordinary tensors."""
+
     def nonzero(self) -> tuple[_Tensor, ...]:
         """As `tt.nonzero`, with this tensor first."""

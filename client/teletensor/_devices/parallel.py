@@ -11,7 +11,7 @@ import numpy as np
 
 from teletensor._array.creation import zeros_like
 from teletensor._array.rules.conversion import as_tensor, asarray
-from teletensor._array.rules.ops import ints, known_shape, ops
+from teletensor._array.rules.ops import axis_operand, ints, known_shape, ops
 from teletensor._array.rules.shapes import read_axis
 from teletensor._autodiff.rules import ForwardOp
 from teletensor._core.device import Device
@@ -46,7 +46,8 @@ class ParallelDevice(CustomDevice):
             if not each._runs_ops or isinstance(each, ParallelDevice):
                 raise InvalidArgumentError(f"ParallelDevice: {each} cannot be a component")
         self._join(self._components[0]._context)
-        self._signatures: dict[tuple[str, DType], Signature] = {}
+        self._signatures: dict[tuple[Any, ...], Signature] = {}  # Of the ops that have drivers.
+        self._leaders: dict[str, ParallelDevice] = {}  # See `collectives.py`.
 
     @property
     def devices(self) -> list[Device]:
@@ -69,7 +70,7 @@ class ParallelDevice(CustomDevice):
         if len(kinds := {each.dtype for each in parts}) > 1:
             raise InvalidTypeError(f"pack: the dtypes differ: {', '.join(sorted(map(str, kinds)))}")
         signature = self._signature("Pack", parts[0].dtype)
-        return wrap(dispatch(signature, parts, [_common_shape(parts)], self)[0])
+        return wrap(dispatch(signature, parts, [common_shape(parts)], self)[0])
 
     def unpack(self, x: Tensor) -> list[Tensor]:
         """Returns the components of `x`, each on its own device."""
@@ -92,7 +93,8 @@ class ParallelDevice(CustomDevice):
         if isinstance(x, np.ndarray):  # Each part goes straight to its worker.
             return self.pack(np.array_split(x, count, read_axis("split", axis, x.ndim)))
         with DeviceScope(None):
-            return self.pack(cut(as_tensor(x), count, axis))
+            x = as_tensor(x)
+            return self.pack(cut_into(x, even_sizes(x, count, axis), axis))
 
     def replica_id(self) -> Tensor:
         """Makes a parallel tensor that is 0 on the first component, 1 on the second, and so on."""
@@ -165,7 +167,7 @@ class ParallelDevice(CustomDevice):
     def _learn_shape(self, handle: Handle) -> None:
         if isinstance(handle, CustomHandle):
             shapes = [wrap(part).shape for part in handle.payload]
-            handle.shape = _common_shape(handle.payload)
+            handle.shape = common_shape(handle.payload)
             if handle.shape is None:
                 raise InvalidArgumentError(f"the components have no rank in common: {shapes}")
 
@@ -183,11 +185,11 @@ class ParallelDevice(CustomDevice):
 
     def _signature(self, name: str, dtype: DType) -> Signature:
         """Returns the signature of the "Pack" or "Unpack" op for a dtype."""
-        if (name, dtype) not in self._signatures:
+        if (signature := self._signatures.get((name, dtype))) is None:
             count = len(self._components)
             driver = _Pack(self) if name == "Pack" else _Unpack(self)
             inputs, outputs = (count, 1) if name == "Pack" else (1, count)
-            self._signatures[name, dtype] = Signature(
+            signature = self._signatures[name, dtype] = Signature(
                 f"Parallel{name}",
                 {},
                 inputs,
@@ -195,7 +197,7 @@ class ParallelDevice(CustomDevice):
                 gradient=driver.gradient,
                 driver=driver,
             )
-        return self._signatures[name, dtype]
+        return signature
 
 
 class _Pack:
@@ -209,7 +211,7 @@ class _Pack:
         for each in inputs:
             if isinstance(each, Symbol):
                 raise each.no_value()
-        return [CustomHandle(self._parallel, tuple(inputs), inputs[0].dtype, _common_shape(inputs))]
+        return [CustomHandle(self._parallel, tuple(inputs), inputs[0].dtype, common_shape(inputs))]
 
     def gradient(self, op: ForwardOp, gradient: Tensor) -> list[Tensor]:
         return self._parallel.unpack(gradient)
@@ -238,9 +240,11 @@ class _Unpack:
             return [self._parallel.pack([zeros_like(y) if dy is None else dy for dy, y in pairs])]
 
 
-def _common_shape(parts: Sequence[Handle]) -> Shape:
+def common_shape(parts: Sequence[Handle]) -> Shape:
     """Returns the shape that `parts` share, with None for a size or rank in which they differ."""
     shapes = [part.shape for part in parts if part.shape is not None]
+    if shapes and shapes.count(shapes[0]) == len(parts):
+        return shapes[0]
     if len(shapes) < len(parts) or len(set(map(len, shapes))) > 1:
         return None
     return tuple(dims[0] if len(set(dims)) == 1 else None for dims in zip(*shapes, strict=True))
@@ -256,15 +260,19 @@ def spread(x: Tensor, devices: Sequence[Device]) -> list[Tensor]:
     return list(map(wrap, copies))
 
 
-def cut(x: Tensor, count: int, axis: int) -> list[Tensor]:
-    """Cuts `x` into `count` parts along `axis`. The first parts take what is left over."""
+def even_sizes(x: Tensor, count: int, axis: int) -> tuple[int, ...]:
+    """Returns the sizes of `count` parts of `x` along `axis`. The first take what is left over."""
     if x.ndim == 0:
         raise InvalidArgumentError("a scalar cannot be split")
     axis, shape = read_axis("split", axis, x.ndim), x.shape
     if shape[axis] is None:
         raise InvalidArgumentError(f"cannot split axis {axis} of {shape}, whose size is not known")
     least, left_over = divmod(shape[axis], count)
-    sizes = [least + 1 if index < left_over else least for index in range(count)]
+    return (least + 1,) * left_over + (least,) * (count - left_over)
+
+
+def cut_into(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+    """Cuts `x` into parts of these sizes along `axis`."""
+    axis, shape = read_axis("split", axis, x.ndim), x.shape
     shapes = [(*shape[:axis], size, *shape[axis + 1 :]) for size in sizes]
-    where = Constant(dtypes.int32, np.array(axis, np.int32))
-    return ops("SplitV", x, ints(sizes), wrap(where), shapes=shapes, num_split=count)
+    return ops("SplitV", x, ints(sizes), axis_operand(axis), shapes=shapes, num_split=len(sizes))

@@ -31,7 +31,7 @@ _MAX_GUESSED_SHARDS = 16
 # An index's first entry has no key, and starts with the number of shards. In an old one, a few
 # bytes of Snappy's come before it.
 _INDEX_START = re.compile(rb".{0,6}\0\0[\x04-\x10]\x08[^\0].?(\x10\x01)?\x1a", re.S)
-_TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 
 
 class CheckpointFiles(NamedTuple):
@@ -109,8 +109,8 @@ def _check_table(file: Location, *, is_index: bool, has_data: bool) -> None:
     """Raises unless `file` ends with the magic number of an index or an old-format checkpoint."""
     with file.reporting(), file.open() as opened:
         opened.seek(0, os.SEEK_END)  # Not `file.size()`: a save may have replaced it by now.
-        opened.seek(max(opened.tell() - len(_TABLE_MAGIC), 0))
-        if opened.read() == _TABLE_MAGIC:
+        opened.seek(max(opened.tell() - len(TABLE_MAGIC), 0))
+        if opened.read() == TABLE_MAGIC:
             return
     if file.name in ("saved_model.pb", "saved_model.pbtxt"):
         raise InvalidArgumentError(
@@ -250,5 +250,9 @@ def _crc_table() -> list[int]:
 
 def _masked_crc(state: int) -> bytes:
     """Turns a running CRC-32C into the four bytes that LevelDB stores."""
-    crc = state ^ 0xFFFFFFFF
-    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+    return masked(state ^ 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def masked(crc: int) -> int:
+    """Returns a CRC-32C in the form in which it is stored."""
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -6,13 +6,14 @@ step, so that no reader sees half a file.
 
 import errno
 import os
+import re
 import secrets
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 from teletensor._wire.errors import (
     NO_SUCH_FILE,
@@ -94,6 +95,10 @@ class Location(ABC):
     def version(self) -> object:
         """Returns a value that changes when the file is replaced."""
 
+    def stamp(self, version: object) -> str:
+        """Returns what of a `version` is the same on every machine that shares the file."""
+        return str(version)
+
     def check_version(self, version: object) -> None:
         """Raises if the file has been replaced since it had `version`."""
         if self.version() != version:
@@ -171,6 +176,9 @@ class LocalLocation(Location):
             about = self._real().stat()
         return about.st_ino, about.st_size, about.st_mtime_ns
 
+    def stamp(self, version: Any) -> str:
+        return str(version[1:])  # Some network file systems number inodes anew on each machine.
+
     def names(self) -> list[str]:
         with self.reporting():
             return sorted(os.listdir(self._real())) if self.kind() == "folder" else []
@@ -195,6 +203,12 @@ class LocalLocation(Location):
                 stack.enter_context(_locked(staged, wait=False))
             stack.callback(shutil.rmtree, staged, ignore_errors=True)
             yield staged
+
+    def staged_by_another(self, name: str) -> Path:
+        """Returns the path here of a folder from `staging`, which another worker has made."""
+        if not re.fullmatch(rf"{re.escape(STAGING)}\w+", name):
+            raise InvalidArgumentError(f"{name!r} is not the name of a save's folder")
+        return Path(self._resolve(f"{self.path}/{name}", True))
 
     def adopt(self, file: Path) -> None:
         # A link is replaced and not followed: it may lead to a cache's shared copy.

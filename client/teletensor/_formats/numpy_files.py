@@ -11,11 +11,12 @@ from typing import IO, Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from teletensor._formats.arrays import UNNAMED, ArrayFile, Entry, Unreadable
+from teletensor._formats.arrays import UNNAMED, ArrayFile, Entry, Unreadable, fill_part
 from teletensor._formats.formats import damaged
 from teletensor._formats.kinds import zip_kind
-from teletensor._formats.locations import PIECE_BYTES, Location
+from teletensor._formats.locations import Location
 from teletensor._formats.npy_headers import Header, read_header
+from teletensor._formats.parts import Part, part_shape
 from teletensor._wire import codec, dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
@@ -84,22 +85,22 @@ class NumpyFile(ArrayFile):
         self._headers[name] = header
         self.entries[name] = Entry(dtypes.as_dtype(header.stored), shape)
 
-    def read(self, names: Iterable[str]) -> Generator[codec.Array]:
+    def read_parts(self, parts: Iterable[tuple[str, Part]]) -> Generator[codec.Array]:
         with self._members() as members:
-            for name in names:
-                yield self._read_one(name, members[name])
+            for name, part in parts:
+                yield self._read_one(name, members[name], part)
 
-    def _read_one(self, name: str, member: _Member) -> codec.Array:
+    def _read_one(self, name: str, member: _Member, part: Part) -> codec.Array:
         header, dtype = self._headers[name], self.entries[name].dtype
+        shape = part_shape(header.shape, part)
         if not header.stored.itemsize:  # Strings of no length.
-            return np.full(header.shape, b"", object)
-        array = codec.aligned_array(header.shape, header.stored)
+            return np.full(shape, b"", object)
+        array = codec.aligned_array(shape, header.stored)
         with member.open() as file:
-            file.seek(header.size)
             if header.fortran:
-                self._fill_strided(file, array.T)
+                fill_part(self.location, file, header.size, header.shape[::-1], part[::-1], array.T)
             else:
-                self._fill(file, array)
+                fill_part(self.location, file, header.size, header.shape, part, array)
         if not header.stored.isnative:
             array = array.byteswap(True).view(header.stored.newbyteorder())
         if header.stored.kind == "U":
@@ -114,18 +115,6 @@ class NumpyFile(ArrayFile):
                 f"{self.location}: a string of {name!r} is not valid Unicode: {error}"
             ) from None
         return np.array(encoded, object).reshape(array.shape)
-
-    def _fill_strided(self, file: IO[bytes], target: codec.Array) -> None:
-        """Fills an array that is not contiguous, in pieces, so there is no second whole copy."""
-        if target.nbytes <= PIECE_BYTES or not target.ndim:
-            piece = np.empty(target.shape, target.dtype)
-            self._fill(file, piece)
-            target[...] = piece
-        elif len(target) == 1:
-            self._fill_strided(file, target[0, ...])
-        else:
-            for half in np.array_split(target, 2):
-                self._fill_strided(file, half)
 
 
 def check_entries(location: Location, entries: Mapping[str, Entry]) -> None:
@@ -148,6 +137,15 @@ def write_npy(file: IO[bytes], array: codec.Array) -> None:
         array = array.astype(bytes)
     write: Any = npy.write_array
     write(file, array, allow_pickle=False)
+
+
+def write_npy_header(file: IO[bytes], entry: Entry) -> None:
+    """Writes the start of a .npy of numbers, whose elements are then to follow."""
+    describe: Any = npy.dtype_to_descr
+    write: Any = npy.write_array_header_1_0
+    write(
+        file, {"descr": describe(entry.dtype.dtype), "fortran_order": False, "shape": entry.shape}
+    )
 
 
 def write_npz(file: BinaryIO, names: Iterable[str], arrays: Iterator[codec.Array]) -> None:

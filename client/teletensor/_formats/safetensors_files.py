@@ -6,14 +6,16 @@ cannot read from fsspec.
 
 import json
 import math
-from collections.abc import Generator, Iterable, Iterator, Mapping
+import os
+from collections.abc import Container, Generator, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from teletensor._formats.arrays import ArrayFile, Entry, Unreadable
+from teletensor._formats.arrays import ArrayFile, Entry, Unreadable, fill, fill_part
 from teletensor._formats.formats import damaged
 from teletensor._formats.locations import PIECE_BYTES, Location
+from teletensor._formats.parts import Part, cut_part, part_shape
 from teletensor._wire import codec, dtypes
 from teletensor._wire.errors import Error, InvalidTypeError
 
@@ -87,15 +89,18 @@ class SafetensorsFile(ArrayFile):
             raise damaged(self.location, f"{name!r} has {end - start} bytes, not {size}")
         self._starts[name] = data_start + start
 
-    def read(self, names: Iterable[str]) -> Generator[codec.Array]:
+    def read_parts(self, parts: Iterable[tuple[str, Part]]) -> Generator[codec.Array]:
         with self._opened() as file:
-            for name in names:
-                dtype, shape = self.entries[name]
-                file.seek(self._starts[name])
-                fill = self._fill_float4 if dtype is _FLOAT4 else self._fill
-                array = codec.aligned_array(shape, dtype.dtype)
-                fill(file, array)
-                yield array
+            for name, part in parts:
+                dtype, whole = self.entries[name]
+                shape = part_shape(whole, part)
+                array = codec.aligned_array(whole if dtype is _FLOAT4 else shape, dtype.dtype)
+                if dtype is _FLOAT4:
+                    file.seek(self._starts[name])
+                    self._fill_float4(file, array)
+                else:
+                    fill_part(self.location, file, self._starts[name], whole, part, array)
+                yield array if array.shape == shape else cut_part(array, part)
                 del array  # So that it can be freed before the next is made.
 
     def _fill_float4(self, file: BinaryIO, array: codec.Array) -> None:
@@ -103,7 +108,7 @@ class SafetensorsFile(ArrayFile):
         for start in range(0, elements.size, PIECE_BYTES):
             piece = elements[start : start + PIECE_BYTES]
             pairs = np.empty((piece.size + 1) // 2, np.uint8)
-            self._fill(file, pairs)
+            fill(self.location, file, pairs)
             piece[::2], piece[1::2] = pairs & 0xF, pairs[: piece.size // 2] >> 4
 
 
@@ -134,8 +139,16 @@ def write_order(entries: Mapping[str, Entry]) -> list[str]:
     return sorted(entries, key=lambda name: -entries[name].dtype.itemsize)
 
 
-def write(file: BinaryIO, entries: Mapping[str, Entry], arrays: Iterator[codec.Array]) -> None:
-    """Writes a whole file, taking one array at a time, in the order of `entries`."""
+def write(
+    file: BinaryIO,
+    entries: Mapping[str, Entry],
+    arrays: Iterator[codec.Array],
+    gaps: Container[str] = (),
+) -> dict[str, int]:
+    """Writes a file, taking one array at a time, in the order of `entries`.
+
+    For the names in `gaps` it takes none, and leaves room. It returns where each of those starts.
+    """
     header, end = {}, 0
     for name, entry in entries.items():
         offsets = [end, end + _stored_size(entry)]
@@ -144,11 +157,16 @@ def write(file: BinaryIO, entries: Mapping[str, Entry], arrays: Iterator[codec.A
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
-    for entry in entries.values():
-        if entry.dtype is _FLOAT4:
+    starts = {}
+    for name, entry in entries.items():
+        if name in gaps:
+            starts[name] = file.tell()
+            file.seek(entry.size, os.SEEK_CUR)
+        elif entry.dtype is _FLOAT4:
             file.writelines(_float4_pieces(next(arrays)))
         else:
             file.writelines(codec.encode_pieces(next(arrays), entry.dtype))
+    return starts
 
 
 def _float4_pieces(array: codec.Array) -> Iterator[memoryview]:

@@ -15,7 +15,7 @@ from teletensor._formats.arrays import UNNAMED, Entry, Unreadable
 from teletensor._interop.names import named_leaves
 from teletensor._interop.optimizer_states import StoredState
 from teletensor._interop.paths import PathLike, check_immediate, path_text
-from teletensor._interop.readers import CheckpointReader
+from teletensor._interop.readers import CheckpointReader, Destination
 from teletensor._wire.errors import AbortedError, InvalidArgumentError
 
 # What tf.train.Checkpoint puts after a variable's path, and what it adds of its own.
@@ -24,16 +24,15 @@ _BOOKKEEPING = {"_CHECKPOINTABLE_OBJECT_GRAPH", f"save_counter{_VALUE}"}
 _ATTEMPTS = 20  # To read a file that saves keep replacing.
 
 
-def load(
-    path: PathLike, device: Device | str | None = None, remote: bool = False, into: Any = None
-) -> Any:
+def load(path: PathLike, device: Destination = None, remote: bool = False, into: Any = None) -> Any:
     """Reads a file's tensors as a dict by name, or the one tensor of a `.npy`. It never unpickles.
 
     A tensor of a dtype that TensorFlow lacks is left out with a warning, and raises if asked for.
 
     Args:
         path: A TensorFlow checkpoint, or a `.safetensors`, `.npy` or `.npz` file.
-        device: Where the tensors go.
+        device: Where the tensors go: a device, a mesh or a layout, or a function that takes a
+            tensor's name and shape and gives one. With `remote`, each worker reads its own part.
         remote: Whether the path is the worker's. Then no tensor passes through this process.
         into: A nest of variables, named as `save` names them, to assign to and return. If any is
             missing or differs in shape or dtype, the error names each, and none is assigned.
@@ -93,7 +92,8 @@ def _load(
     pairs, additions = _match(reader._path, entries, targets, states)
     wanted = [in_file[name] for name in (*pairs, *additions)]
     wanted += [name for each in stored for name in each.masters]
-    tensors = dict(zip(wanted, reader._read(wanted), strict=True))
+    homes = _sharded_homes(reader, {in_file[name]: each for name, each in pairs.items()}, wanted)
+    tensors = dict(zip(wanted, reader._read(wanted, homes), strict=True))
     with scoped(handler=None, device=None):
         for name, variable in pairs.items():
             variable.assign(tensors[in_file[name]].to_device(variable.device))
@@ -103,6 +103,19 @@ def _load(
         for each in stored:
             each.restore(tensors)
     return into
+
+
+def _sharded_homes(
+    reader: CheckpointReader, variables: dict[str, Variable], wanted: list[str]
+) -> dict[str, Device]:
+    """Says how to read the tensors that are for sharded variables: as those lie.
+
+    An optimizer's new state has no variable yet, and goes as one of its shape does.
+    """
+    homes = {name: x._handle.home for name, x in variables.items() if x.device._divides_work}
+    by_shape = {variables[name].shape: home for name, home in homes.items()}
+    shapes = {name: reader._entries[name].shape for name in wanted if name not in variables}
+    return homes | {name: by_shape[shape] for name, shape in shapes.items() if shape in by_shape}
 
 
 def _names_in_file(

@@ -5,8 +5,8 @@ checkpoint of the client's, the index is uploaded at once, and the data when it 
 """
 
 import threading
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from teletensor._array.rules.conversion import asarray, target_device
@@ -21,9 +21,14 @@ from teletensor._formats.checkpoint_files import CheckpointFiles, find_checkpoin
 from teletensor._formats.formats import format_to_read
 from teletensor._interop.folders import WorkerFolder
 from teletensor._interop.paths import PathLike, own_location, path_text, worker_device
+from teletensor._interop.sharded_loading import from_own_file, from_workers, load_blocks
+from teletensor._interop.shared_folders import expecting_to_share, not_shared
 from teletensor._remote.cluster.requests import ask, pick
+from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._wire import dtypes
-from teletensor._wire.errors import MissingNameError
+from teletensor._wire.errors import AbortedError, InvalidTypeError, MissingNameError
+
+Destination = Device | str | Callable[[str, tuple[int, ...]], Device | str | None] | None
 
 
 class _AlsoCallable:
@@ -48,14 +53,15 @@ class CheckpointReader:
         path: A TensorFlow checkpoint's prefix, `.index` file or folder, or a `.safetensors`,
             `.npy` or `.npz` file.
         remote: Whether the path is the worker's. Then no tensor passes through this process.
-        device: Where the tensors go, and so which worker reads the file.
+        device: Where the tensors go, and so which worker reads the file. With a mesh or a layout,
+            each worker reads its own part. It may be a function from a name and a shape to those.
     """
 
-    def __init__(
-        self, path: PathLike, remote: bool = False, *, device: Device | str | None = None
-    ) -> None:
+    def __init__(self, path: PathLike, remote: bool = False, *, device: Destination = None) -> None:
         self._path = path_text("CheckpointReader", path, remote)
-        self._wanted_device = device
+        self._choose = device if callable(device) else None
+        device = self._wanted_device = None if callable(device) else device
+        self._is_remote = remote
         self._array_file: ArrayFile | None = None  # Set if this process reads the file.
         self._unsent: CheckpointFiles | None = None  # Set until their data has been uploaded.
         self._lock = threading.Lock()
@@ -76,10 +82,17 @@ class CheckpointReader:
 
     def _open_on_worker(self, path: str, *folder: Handle) -> None:
         """Has a worker open the file, in `folder` if it was uploaded, and list its tensors."""
-        self._wanted_device = target_device(self._wanted_device)
-        self._home = worker_device(self._wanted_device)
-        answer, self._opened = ask(self._home, "File.Open", folder, path=path, list_unreadable=True)
-        self._format = answer["format"]
+        self._wanted_device = target = target_device(self._wanted_device)
+        self._home = worker_device(target)
+        try:
+            answer, self._opened = _open(self._home, path, *folder)
+        except (FileNotFoundError, PermissionError) as error:
+            others = target._members()[1:] if target._divides_work else ()
+            if other := next((each for each in others if _can_open(each, path)), None):
+                raise not_shared(path, other, self._home, f"the second says: {error}") from None
+            raise
+        self._format, self._stamp = answer["format"], answer.get("stamp")
+        self._opened_on = {self._home.address_space: self._opened}
         self._entries = {
             name: Entry(dtypes.from_code(code), tuple(shape))
             for name, code, shape in answer["entries"]
@@ -133,26 +146,65 @@ class CheckpointReader:
             )
         return self._read([name])[0]
 
-    def _read(self, names: Sequence[str]) -> list[Tensor]:
-        """Reads the named tensors onto the wanted device, and returns them in order."""
-        target = target_device(self._wanted_device)
+    def _read(self, names: Sequence[str], homes: Mapping[str, Device] = {}) -> list[Tensor]:
+        """Reads the named tensors, and returns them in order. `homes` overrides where they go."""
+        default = target_device(self._wanted_device)
+        targets = {name: homes.get(name) or self._chosen(name) or default for name in names}
         with scoped(handler=None):
             if self._array_file is not None:
-                with closing(self._array_file.read(names)) as arrays:
-                    return [
-                        asarray(next(arrays), self._entries[name].dtype, target) for name in names
-                    ]
+                return load_blocks(self._entries, targets, partial(from_own_file, self._array_file))
             with self._lock:
                 if self._unsent is not None:
                     with self._unsent.reading():
                         self._folder.upload(self._unsent.data)
                     self._unsent = None
+            if self._choose or any(each._divides_work for each in targets.values()):
+                read = partial(from_workers, self._path, self._entries, self._opened_for)
+                return load_blocks(self._entries, targets, read)
             _, bundle = ask(self._home, "File.Read", [self._opened], names=list(names))
             handles = (
                 pick(self._home, bundle, number, *self._entries[name])
                 for number, name in enumerate(names)
             )
-            return [as_array(asarray(wrap(each), device=target)) for each in handles]
+            return [as_array(asarray(wrap(each), device=default)) for each in handles]
+
+    def _chosen(self, name: str) -> Device | None:
+        """Asks the program's function where a tensor goes, if it gave one."""
+        chosen = self._choose(name, self._entries[name].shape) if self._choose else None
+        if not isinstance(chosen, Device | str | None):
+            raise InvalidTypeError(
+                f"load: for {name!r}, the function gave {chosen!r:.60}, not a layout or a device"
+            )
+        return None if chosen is None else target_device(chosen)
+
+    def _opened_for(self, device: Device) -> tuple[Device, Handle]:
+        """Returns the device that is to read for `device`, and the file as it has it open."""
+        if not (self._is_remote and isinstance(device, RemoteDevice)):
+            return self._home, self._opened
+        if device.address_space not in self._opened_on:
+            with expecting_to_share(self._path, self._home, device):
+                answer, opened = _open(device, self._path)
+            stamp = answer.get("stamp")  # An older worker gives none.
+            if stamp and self._stamp and stamp != self._stamp:
+                if _open(self._home, self._path)[0].get("stamp") != self._stamp:
+                    raise AbortedError(
+                        f"{self._path} has been replaced since it was opened: open it again"
+                    )
+                raise not_shared(self._path, self._home, device, "they have different files there")
+            self._opened_on[device.address_space] = opened
+        return device, self._opened_on[device.address_space]
 
     def __repr__(self) -> str:
         return f"<CheckpointReader of {self._path}: {len(self._listed)} tensors>"
+
+
+def _open(device: Device, path: str, *folder: Handle) -> tuple[Any, Handle]:
+    return ask(device, "File.Open", folder, path=path, list_unreadable=True)
+
+
+def _can_open(device: Device, path: str) -> bool:
+    try:
+        _open(device, path)
+    except (FileNotFoundError, PermissionError):
+        return False
+    return True

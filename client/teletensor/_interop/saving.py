@@ -28,6 +28,7 @@ from teletensor._interop.paths import (
     path_text,
     worker_device,
 )
+from teletensor._interop.sharded_saving import can_save_in_parts, save_in_parts
 from teletensor._remote.cluster.requests import ask
 from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._wire import dtypes
@@ -42,7 +43,8 @@ def save(path: PathLike, nest: Any, remote: bool = False) -> None:
         path: It ends in `.safetensors`, `.npy` or `.npz`, or is a TensorFlow checkpoint's prefix.
         nest: Each leaf is named by its keys and indices, joined with `/`.
         remote: Whether the path is the worker's: that of the `device` block, or else of the
-            largest tensor. Then no tensor passes through this process.
+            largest tensor. Then no tensor passes through this process. The workers of a sharded
+            tensor each write their own part, in a folder that they must share.
     """
     text = path_text("save", path, remote)
     check_immediate("save")
@@ -53,8 +55,7 @@ def save(path: PathLike, nest: Any, remote: bool = False) -> None:
         for context in {each.device._context for each in handles.values() if each.device}:
             context.settle()  # A failed update would leave a stale value to be saved.
         if remote:
-            home, inputs = _gather(list(handles.values()))
-            ask(home, "File.Save", inputs, path=text, names=list(handles))
+            _save_on_workers(text, handles)
             return
         location = own_location(text)
         if (format := format_to_write(location)) != "checkpoint":
@@ -73,6 +74,17 @@ def save(path: PathLike, nest: Any, remote: bool = False) -> None:
             replace_checkpoint(location, staged)
 
 
+def _save_on_workers(path: str, handles: dict[str, Handle]) -> None:
+    split = {name: each for name, each in handles.items() if can_save_in_parts(each)}
+    if split:
+        home = worker_device(next(iter(split.values())).device)
+        whole = {name: _on(home, each) for name, each in handles.items() if name not in split}
+        if save_in_parts(path, home, whole, split):
+            return
+    home, inputs = _gather(list(handles.values()))
+    ask(home, "File.Save", inputs, path=path, names=list(handles))
+
+
 def _to_write(nest: Any) -> dict[str, Any]:
     """Returns the nest's leaves by name, and what its optimizers store beside their state."""
     found, states = named_leaves("save", nest)
@@ -85,7 +97,7 @@ def _to_write(nest: Any) -> dict[str, Any]:
 
 
 def _leaf_handle(name: str, leaf: Any) -> Handle:
-    """Returns a leaf's present value as an ordinary handle, or raises if no file can hold it."""
+    """Returns a leaf's present value, or raises if no file can hold it."""
     if not isinstance(leaf, Tensor):
         try:
             default_float = contexts.open[-1].default_float if contexts.open else dtypes.float32
@@ -96,7 +108,7 @@ def _leaf_handle(name: str, leaf: Any) -> Handle:
     if leaf.dtype._kind == "opaque":
         raise InvalidTypeError(f"save: {name!r} is a {leaf.dtype}, which no file can hold")
     handle = leaf._handle.current()
-    return leaf.device._plain(handle, None)
+    return handle if leaf.device._divides_work else leaf.device._plain(handle, None)
 
 
 def _shape(handle: Handle) -> tuple[int, ...]:
@@ -105,15 +117,23 @@ def _shape(handle: Handle) -> tuple[int, ...]:
 
 def _gather(handles: Sequence[Handle]) -> tuple[RemoteDevice, list[Handle]]:
     """Picks the worker that is to write the file, and copies the others' tensors to it."""
-    home = worker_device(place("save", handles, current_scope().device))
+    largest = max(handles, key=lambda each: each.known_bytes).device
+    if largest is not None and largest._divides_work:
+        home = worker_device(largest)
+    else:
+        ordinary = [x for x in handles if x.device is None or not x.device._divides_work]
+        home = worker_device(place("save", ordinary, current_scope().device))
+    return home, [_on(home, each) for each in handles]
 
-    def here(handle: Handle) -> Handle:
-        device: Device | None = handle.device
-        if isinstance(device, RemoteDevice) and device._worker is home._worker:
-            return handle
-        return move(handle, home)
 
-    return home, list(map(here, handles))
+def _on(home: RemoteDevice, handle: Handle) -> Handle:
+    """Returns `handle` if it is on the worker of `home`, and otherwise a copy there."""
+    device: Device | None = handle.device
+    if isinstance(device, RemoteDevice) and device._worker is home._worker:
+        return handle
+    if device is not None:
+        device._before_leaving(handle, "save")
+    return move(handle, home)
 
 
 def _fetch_in_groups(handles: Any) -> Iterator[Array]:

@@ -33,6 +33,7 @@ def local(
     data_root: str | os.PathLike[str] | None = None,
     shared_memory: bool = True,
     compile: bool = False,
+    threads: int | None = None,
 ) -> Context:
     """Starts worker processes on this machine, and opens a context on them.
 
@@ -44,9 +45,13 @@ def local(
         cpu_devices: How many logical CPU devices each has.
         device, default_float, placement, job, task, shared_memory, compile: As for `connect`.
         data_root: The folder that their file ops, and paths with `remote=True`, may use.
+        threads: How many each uses for an op. By default that is one for each core, which is too
+            many for workers that all compute at once, as those of a mesh do.
     """
     check_count("workers", workers, least=1)
     check_count("cpu_devices", cpu_devices, least=1)
+    if threads is not None:
+        check_count("threads", threads, least=1)
     token, default_float = secrets.token_hex(32), dtypes.as_dtype(default_float)
     options = Options(
         30,
@@ -67,6 +72,8 @@ def local(
         processes, flags = [], ["--cpu-devices", str(cpu_devices)]
         if data_root is not None:
             flags += [f"--data-root={os.fspath(data_root)}"]
+        if threads is not None:
+            flags += [f"--threads={threads}"]
         for _ in range(workers):
             processes.append(WorkerProcess(token, *flags))
             cleanup.callback(processes[-1].stop)

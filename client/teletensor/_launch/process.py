@@ -19,7 +19,7 @@ _READY = b"listening on "
 # These would be meant for a shared worker on this machine. Other settings apply.
 _NOT_INHERITED = tuple(
     f"TELETENSOR_{name}"
-    for name in ("ADVERTISE", "CONFIG", "HTTP", "PEERS", "TF_", "TLS_", "TOKEN")
+    for name in ("ADVERTISE", "CONFIG", "DATA_LISTEN", "HTTP", "PEERS", "TF_", "TLS_", "TOKEN")
 )
 
 

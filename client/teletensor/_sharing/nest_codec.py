@@ -25,6 +25,10 @@ def pack_nest(what: str, nest: Any, home: RemoteDevice) -> tuple[Any, list[Handl
     def leaf(value: Any) -> int | str | None:
         if value is None or isinstance(value, str):
             return value
+        if isinstance(value, Tensor) and value.device._divides_work:
+            if isinstance(value, Variable):
+                raise InvalidArgumentError(f"{what}: a variable on a mesh cannot be shared")
+            value.device._before_leaving(value._handle, what)
         if isinstance(value, Variable):
             if not _is_beside(value, home) or type(value) is not Variable:
                 raise InvalidArgumentError(

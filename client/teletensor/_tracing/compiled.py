@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class _Segment(NamedTuple):
     signature: Signature | None  # None: the client drives it.
     shapes: list[Shape]
     moved: list[int]  # The arguments that the program asked to have copied to the device.
+    on_mesh: Callable[[Sequence[Handle]], list[Handle]] | None = None  # In place of a signature.
 
 
 def _sole_device(node: Node) -> Device | None:
@@ -33,8 +34,22 @@ def _sole_device(node: Node) -> Device | None:
 
     That is None if the client must drive the node, as for a branch or loop that spans devices.
     """
+    if node.device._divides_work:
+        return node.device._whole if node.expansion else None
     alone = Program((), [node], ())
     return node.device if len(alone.devices) == 1 and not alone.driven else None
+
+
+def _runners(nodes: Sequence[Node]) -> list[Device | None]:
+    """Returns each node's `_sole_device`, or a mesh that can run it along with its own nodes."""
+    runners = list(map(_sole_device, nodes))
+    mesh = next((each for each in runners if each is not None and each._divides_work), None)
+    if mesh is None:
+        return runners
+    return [
+        mesh if runner and not runner._is_custom and mesh._can_take_along(node.inputs) else runner
+        for node, runner in zip(nodes, runners, strict=True)
+    ]
 
 
 def _copied_to(device: Device, nodes: list[Node]) -> set[Handle]:
@@ -61,24 +76,25 @@ class Compiled:
 
     def _call_whole(self, values: Sequence[Handle]) -> list[Handle]:
         known = dict(zip(self.program.arguments, values, strict=True))
-        for part, device, signature, shapes, moved in self._segments:
+        for part, device, signature, shapes, moved, on_mesh in self._segments:
             inputs = [known.get(each, each) for each in part.arguments]
             for index in moved:
                 inputs[index] = move(inputs[index], device)
-            made = (
-                part.replay(inputs)
-                if signature is None
-                else dispatch(signature, inputs, shapes, device)
-            )
+            made: Sequence[Handle]
+            if signature is not None:
+                made = dispatch(signature, inputs, shapes, device)
+            else:
+                made = (on_mesh or part.replay)(inputs)
             known.update(zip(part.results, made, strict=True))
         return [known.get(each, each) for each in self.program.results]
 
     @cached_property
     def _segments(self) -> list[_Segment]:
         """The program's segments. They are made last first, to know what each must return."""
+        pairs = zip(_runners(self.program.nodes), self.program.nodes, strict=True)
         runs = [
-            (device, list(nodes))
-            for device, nodes in itertools.groupby(self.program.nodes, _sole_device)
+            (device, [node for _, node in run])
+            for device, run in itertools.groupby(pairs, lambda pair: pair[0])
         ]
         given, needed = set(self.program.arguments), set(self.program.results)
         segments = []
@@ -89,6 +105,10 @@ class Compiled:
             fed = [each for each in made if each in given]
             part = Program([*fed, *free_handles(nodes, (), fed)], nodes, results)
             needed.update(part.arguments)
+            if device is not None and device._divides_work:
+                on_mesh = device._compile(part, jit_compile=self._jit_compile)
+                segments.append(_Segment(part, device, None, [], [], on_mesh))
+                continue
             signature = None if device is None else self._register(part, device)
             copied = set() if device is None else _copied_to(device, nodes)
             moved = [index for index, each in enumerate(part.arguments) if each in copied]

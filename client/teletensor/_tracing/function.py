@@ -66,7 +66,7 @@ def _describe(value: Any, handles: list[Handle]) -> Any:
         if handle.shape is None:  # Too little to trace with, so this is worth a wait.
             tensor.device._context.learn_shape(handle)
         handles.append(handle)
-        return handle.dtype._code, handle.shape and len(handle.shape), id(handle.device)
+        return handle.dtype._code, handle.shape and len(handle.shape), id(handle.home)
     if (level := split(value)) is not None:
         static = None if level.static is None else _describe_fixed(level.static)
         return type(value), level.keys, static, *[_describe(item, handles) for item in level.items]
@@ -250,7 +250,7 @@ class Function:
         context = key.context
         trace = Trace(current_trace(), for_xla=self._jit_compile)
         arguments = [
-            trace.argument(each.device, each.dtype, shape)
+            trace.argument(each.home, each.dtype, shape)
             for each, shape in zip(handles, key.shapes, strict=True)
         ]
         remaining = iter(arguments)

@@ -237,7 +237,7 @@ def _feed(symbol: Symbol, value: Any) -> Handle:
     own = getattr(value, "dtype", None)
     if own is not None and not fits(dtypes.as_dtype(own)._kind, symbol.dtype):
         raise InvalidTypeError(f"run: {symbol.name} is {symbol.dtype}, and was fed {own}")
-    handle = asarray(value, symbol.dtype, symbol.device)._handle.current()
+    handle = asarray(value, symbol.dtype, symbol.home)._handle.current()
     wanted, given = symbol.shape, handle.shape
     if incompatible(wanted, given):
         raise InvalidArgumentError(f"run: {symbol.name} has shape {wanted}, and was fed {given}")

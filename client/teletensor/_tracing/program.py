@@ -87,7 +87,7 @@ class Program:
     def devices(self) -> set[Device]:
         """Every device that it runs on, its branches and loops included."""
         inner = (each.devices for node in self.nodes for each in subprograms(node.signature))
-        return {node.device for node in self.nodes}.union(*inner)
+        return {node.device._whole for node in self.nodes}.union(*inner)
 
     @cached_property
     def driven(self) -> bool:

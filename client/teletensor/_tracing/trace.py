@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from teletensor._core import formulas
 from teletensor._core.callers import program_frame
-from teletensor._core.device import Device
+from teletensor._core.device import Device, Expansion
 from teletensor._core.dispatch import EAGER, current_handler
 from teletensor._core.handle import SMALL_BYTES, Constant, Handle, Shape, Symbol, new_local_ref
 from teletensor._core.handler import Handler, Lowering
@@ -36,6 +36,7 @@ class Node:
     outputs: Sequence[Symbol]
     device: Device
     site: pb.Site  # The program's line that made it.
+    expansion: Expansion | None = None  # Set if it is on a mesh, and its sizes are all known.
 
 
 class ArgumentWrite(NamedTuple):
@@ -75,9 +76,9 @@ class Trace(Handler):
         self._names: set[str] = set()
         self._counts: Counter[str] = Counter()
 
-    def argument(self, device: Device, dtype: DType, shape: Shape) -> Symbol:
+    def argument(self, home: Device, dtype: DType, shape: Shape) -> Symbol:
         """Makes the symbol for one of the traced code's arguments."""
-        symbol = Symbol(self.token, f"{self._fresh_name('argument')}:0", device, dtype, shape)
+        symbol = Symbol(self.token, f"{self._fresh_name('argument')}:0", home, dtype, shape)
         self._argument_values.add(symbol)
         return symbol
 
@@ -145,15 +146,17 @@ class Trace(Handler):
             raise AlreadyExistsError(f"the graph already has an operation named {name!r}")
         name = name or self._fresh_name(signature.op)
         self._names.add(name)
-        homes = signature.driver.homes if signature.driver else [device] * len(shapes)
+        admitted = [self.admit(each, device._whole) for each in inputs]
+        expansion = device._foresee(signature, admitted, shapes)
+        knows_homes = expansion or signature.driver
+        homes = knows_homes.homes if knows_homes else [device._whole] * len(shapes)
         outputs = [
             Symbol(self.token, f"{name}:{index}", *each)
             for index, each in enumerate(zip(homes, signature.outputs, shapes, strict=True))
         ]
         self._note_formula(signature.op, inputs, outputs)
         site = replayed_site.get() or _site_in_program()
-        admitted = [self.admit(each, device) for each in inputs]
-        node = Node(name, signature, admitted, outputs, device, site)
+        node = Node(name, signature, admitted, outputs, device, site, expansion)
         self.nodes.append(node)
         return node
 

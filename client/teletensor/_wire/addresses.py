@@ -38,6 +38,14 @@ class Address(NamedTuple):
         return self.host.startswith("/")
 
     @property
+    def is_wildcard(self) -> bool:
+        """Whether listening here is listening on every interface."""
+        try:
+            return ipaddress.ip_address(self.host).is_unspecified
+        except ValueError:
+            return False
+
+    @property
     def is_loopback(self) -> bool:
         """Whether this is a loopback address, `localhost` or a Unix socket."""
         try:

@@ -48,11 +48,16 @@ def encode_value(array: Array, dtype: DType) -> pb.Value:
     return pb.Value(dtype=dtype._code, shape=array.shape, data=encode(array, dtype))
 
 
+def is_encoded(array: Array, dtype: DType) -> bool:
+    """Whether an array of numbers is in memory just as it goes on the wire."""
+    return bool(array.flags.c_contiguous and array.dtype == dtype.dtype)
+
+
 def encode_pieces(array: Array, dtype: DType) -> Iterator[memoryview]:
     """Yields what `encode` gives, a piece at a time. Each is valid until the next is asked for."""
     if dtype is dtypes.string:
         flat = np.frombuffer(encode(array, dtype), np.uint8)
-    elif array.flags.c_contiguous and array.dtype == dtype.dtype:
+    elif is_encoded(array, dtype):
         flat = array.reshape(-1).view(np.uint8)
     else:
         # Strides, byte order and dtype are put right piece by piece, with no second whole copy.

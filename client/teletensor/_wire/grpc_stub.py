@@ -19,9 +19,12 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import Address
 from teletensor._wire.chunks import Chunk, serialize
 from teletensor._wire.credentials import Credentials
+from teletensor._wire.grpc_data_port import DataPort
+from teletensor._wire.grpc_dialling import Dialler
 from teletensor._wire.grpc_forks import Channel
 from teletensor._wire.grpc_shortcut import ShortcutCall
 from teletensor._wire.protocol import MAX_MESSAGE_BYTES
+from teletensor._wire.shortcut import WORTHWHILE_BYTES
 
 SERVICE = "teletensor.v1.Worker"
 PING_SECONDS = 4  # How long a link's ping may go unanswered.
@@ -37,6 +40,7 @@ LARGE_READS = [
     ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
 ]
 _SHORTCUT_PAUSE_SECONDS = 30
+_WORTH_MOVING_BYTES = 8 << 20  # A smaller transfer that has begun through gRPC ends there.
 _SERVING = b"\x08\x01"  # A serialized HealthCheckResponse with the status SERVING.
 _TLS_CAUSES = {
     "CERTIFICATE_VERIFY_FAILED": "its certificate has expired, or is not from the given CA",
@@ -83,11 +87,24 @@ class _Method:
 class Stub:
     """One connection to a worker, shared with no other stub.
 
-    With `bulk` it is tuned for large transfers. A method that is given `nearby` takes the shortcut,
-    unless that has lately failed.
+    Its streams take the best path that is known to work: the shortcut, if they are given `nearby`,
+    and otherwise the data port, or else gRPC. Those that move a value are given its `size`.
+
+    Args:
+        bulk: Tunes it for large transfers.
+        data_port: Another stub's, to share.
+        permit: Returns what to dial for a data port's address, or None if that is forbidden.
     """
 
-    def __init__(self, address: Address, credentials: Credentials, *, bulk: bool = False) -> None:
+    def __init__(
+        self,
+        address: Address,
+        credentials: Credentials,
+        *,
+        bulk: bool = False,
+        data_port: DataPort | None = None,
+        permit: Callable[[Address], Address | None] = lambda address: address,
+    ) -> None:
         options = [
             # A ping on a bulk connection queues behind data, so it gets longer to come back.
             *link_options(1, 20 if bulk else PING_SECONDS),
@@ -137,37 +154,57 @@ class Stub:
         self._pull = method("unary_stream", "Pull", pb.Ticket)
         self._shortcut = method("unary_stream", "Shortcut", pb.ShortcutRequest, pb.ShortcutReply)
         self._shortcut_paused_until = 0.0
+        self._feed = method("stream_stream", "Feed")
+        connect = method("unary_stream", "Connect", pb.ConnectRequest, pb.ConnectReply)
+        self._owns_data_port = data_port is None
+        self.data_port = data_port or DataPort(Dialler(address, connect, tls is not None, permit))
 
     def link(self, messages: Iterator[bytes], nearby: bool = False) -> Any:
         """Starts a link's stream. The call that it returns yields the serialized replies."""
-        return self._try_shortcut(nearby, messages, link=True) or self._link(messages)
+        return self._start(partial(self._link, messages), messages, nearby, None, link=True)
 
-    def upload(self, stream: Iterator[Chunk], nearby: bool = False) -> Any:
+    def feed(self, wants: Iterator[bytes]) -> Any:
+        """Starts a feed, for a peer. The call that it returns yields the serialized replies."""
+        return self._start(partial(self._feed, wants), wants, False, None, feed=True)
+
+    def upload(self, stream: Iterator[Chunk], nearby: bool = False, size: int = 0) -> Any:
         """Starts to send a value, and returns a future of the worker's reply."""
-        return self._try_shortcut(nearby, stream, upload=True) or self._upload.future(stream)
+        return self._start(partial(self._upload.future, stream), stream, nearby, size, upload=True)
 
-    def download(self, request: pb.DownloadRequest, nearby: bool = False) -> Any:
+    def download(self, request: pb.DownloadRequest, nearby: bool = False, size: int = 0) -> Any:
         """Starts to fetch a value. The call that it returns yields the chunks."""
-        return self._try_shortcut(nearby, None, download=request) or self._download(request)
+        return self._start(partial(self._download, request), None, nearby, size, download=request)
 
-    def pull(self, ticket: pb.Ticket) -> Any:
+    def pull(self, ticket: pb.Ticket, size: int | None = None) -> Any:
         """Starts to fetch the value that `ticket` names, for a peer. The call yields the chunks."""
-        return self._try_shortcut(ticket.nearby, None, pull=ticket) or self._pull(ticket)
+        return self._start(partial(self._pull, ticket), None, ticket.nearby, size, pull=ticket)
 
-    def _try_shortcut(
-        self, nearby: bool, outgoing: Iterator[Chunk] | None, **method: Any
-    ) -> ShortcutCall | None:
-        """Starts `method` through the shortcut, or returns None if plain gRPC must do."""
-        if not nearby or time.monotonic() < self._shortcut_paused_until:
-            return None
-        call = self._shortcut(pb.ShortcutRequest(**method))
-        return ShortcutCall(call, self._pause_shortcut, outgoing)
+    def _start(
+        self,
+        through_grpc: Callable[[], Any],
+        outgoing: Iterator[Chunk] | None,
+        nearby: bool,
+        size: int | None,
+        **method: Any,
+    ) -> Any:
+        """Starts `method` on the best path. A `size` of None may be any."""
+        request = pb.ShortcutRequest(**method)
+        is_worthwhile = size is None or size >= WORTHWHILE_BYTES
+        if nearby and is_worthwhile and time.monotonic() >= self._shortcut_paused_until:
+            return ShortcutCall(self._shortcut(request), self._pause_shortcut, outgoing)
+        if call := self.data_port.start(request, outgoing):
+            return call
+        call = through_grpc()
+        self.data_port.seek(call if size is None or size >= _WORTH_MOVING_BYTES else None)
+        return call
 
     def _pause_shortcut(self) -> None:
         """Avoids the shortcut for a while, as a cause such as a lack of descriptors may pass."""
         self._shortcut_paused_until = time.monotonic() + _SHORTCUT_PAUSE_SECONDS
 
     def close(self) -> None:
+        if self._owns_data_port:
+            self.data_port.close()
         self._channel.close()
 
 

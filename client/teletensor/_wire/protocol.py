@@ -3,9 +3,10 @@
 RELEASE = "0.1.0"
 
 MIN_VERSION = 1
-MAX_VERSION = 3
+MAX_VERSION = 4
 UNDOES_WRITES = 2  # The first version with REPLACE and RESTORE.
 HAS_ARRAY_OPS = 3  # The first version with the worker's own `Array.` ops.
+HAS_ROUTES = HAS_PACKS = 4
 
 DEFAULT_PORT = 7100
 
@@ -24,6 +25,11 @@ MAX_FUNCTION_OPS = 250_000
 MAX_FUNCTION_DEPTH = 24
 # For one context on one worker.
 MAX_EXECUTORS = 4096
+
+
+def offer_secret(route_secret: bytes, handle: int) -> bytes:
+    """Returns the secret of one value that is offered on a route."""
+    return route_secret + handle.to_bytes(8, "little")
 
 
 def is_native(op: str) -> bool:

@@ -19,7 +19,8 @@ import grpc
 import numpy as np
 
 from teletensor._wire.addresses import parse_address
-from teletensor._wire.chunks import Chunk
+from teletensor._wire.chunks import Chunk, pieces_of
+from teletensor._wire.grpc_call_error import CallError
 from teletensor._wire.protocol import CHUNK_BYTES, MAX_MESSAGE_BYTES
 
 SECRET_BYTES = 16
@@ -131,15 +132,16 @@ class Pipe:
 
     def send(self, chunk: Chunk) -> None:
         """Sends one chunk. Bare data first waits for a free slot of the ring."""
-        in_ring = type(chunk) is memoryview
-        if in_ring:
-            if self._slots_used >= _SLOTS and not self._read(1):
-                raise BrokenPipeError
-            # NumPy releases the GIL while it copies.
-            self._ring[self._slots_used % _SLOTS, : len(chunk)] = np.frombuffer(chunk, np.uint8)
-            self._slots_used += 1
-        frame = _FRAME.pack(len(chunk), in_ring)
-        self._socket.sendall(frame if in_ring else frame + chunk, socket.MSG_NOSIGNAL)
+        if isinstance(chunk, bytes):
+            self._socket.sendall(_FRAME.pack(len(chunk), False) + chunk, socket.MSG_NOSIGNAL)
+            return
+        if self._slots_used >= _SLOTS and not self._read(1):
+            raise BrokenPipeError
+        pieces = [np.frombuffer(each, np.uint8) for each in pieces_of(chunk)]
+        # NumPy releases the GIL while it copies.
+        np.concatenate(pieces, out=self._ring[self._slots_used % _SLOTS, : len(chunk)])
+        self._slots_used += 1
+        self._socket.sendall(_FRAME.pack(len(chunk), True), socket.MSG_NOSIGNAL)
 
     def __iter__(self) -> Iterator[Chunk]:
         """Yields the chunks that arrive, until the stream ends or the other end goes.
@@ -181,11 +183,9 @@ class Pipe:
         return shut
 
 
-class BrokenShortcut(grpc.RpcError):
+class BrokenShortcut(CallError):
     """The shortcut broke. It reads as gRPC's UNAVAILABLE, so the call is worth making again."""
 
-    def code(self) -> grpc.StatusCode:
-        return grpc.StatusCode.UNAVAILABLE
-
-    def details(self) -> str:
-        return "the socket to the worker on this machine broke"
+    def __init__(self) -> None:
+        reason = "the socket to the worker on this machine broke"
+        super().__init__(grpc.StatusCode.UNAVAILABLE, reason)

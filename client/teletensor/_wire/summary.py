@@ -7,21 +7,29 @@ import numpy as np
 from teletensor._wire.codec import Array
 
 MAX_BYTES = 1200
-_WHOLE = 100  # An array of up to this many elements is shown whole.
+SHOWN_WHOLE = 100  # An array of up to this many elements is shown whole.
 _STRING_BYTES = 40
 
 
-def summarize(array: Array) -> str:
-    """Returns what NumPy would print, cut to `MAX_BYTES`. It reads only the elements shown."""
-    edge = next((edge for edge in (3, 2, 1) if _elements_shown(array, edge) <= _WHOLE), None)
+def edge_shown(shape: tuple[int, ...]) -> int | None:
+    """Returns how many elements are shown at each end of an axis, or None if even one is many."""
+    return next((edge for edge in (3, 2, 1) if _elements_shown(shape, edge) <= SHOWN_WHOLE), None)
+
+
+def summarize(array: Array, whole_size: int = 0) -> str:
+    """Returns what NumPy would print, cut to `MAX_BYTES`. It reads only the elements shown.
+
+    `array` may be just the corners of one that has `whole_size` elements, with something between.
+    """
+    edge = edge_shown(array.shape)
     if array.size == 0:
         return "[]"
     if edge is None:  # So many axes that even the corners are too much.
-        return summarize(array.flat[:_WHOLE])[:-1] + ", ...]"
+        return summarize(array.flat[:SHOWN_WHOLE])[:-1] + ", ...]"
     text = np.array2string(
         array,
         max_line_width=88,
-        threshold=_WHOLE,
+        threshold=0 if whole_size > SHOWN_WHOLE else SHOWN_WHOLE,
         edgeitems=edge,
         separator=", ",
         prefix="Tensor(",
@@ -44,9 +52,9 @@ def format_bytes(size: float) -> str:
     return f"{size:.1f} TiB"
 
 
-def _elements_shown(array: Array, edge: int) -> int:
+def _elements_shown(shape: tuple[int, ...], edge: int) -> int:
     """Counts the elements that are printed with `edge` of them at each end of every axis."""
-    return math.prod(min(dim, 2 * edge) for dim in array.shape)
+    return math.prod(min(dim, 2 * edge) for dim in shape)
 
 
 def _short_string(value: object) -> str:

@@ -29,6 +29,10 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REDIRECT: _ClassVar[Opcode]
     REPLACE: _ClassVar[Opcode]
     RESTORE: _ClassVar[Opcode]
+    OFFER: _ClassVar[Opcode]
+    RECEIVE: _ClassVar[Opcode]
+    COLLECT: _ClassVar[Opcode]
+    ABANDON: _ClassVar[Opcode]
 OPCODE_UNSPECIFIED: Opcode
 SELECT: Opcode
 PUT: Opcode
@@ -49,6 +53,10 @@ HALT: Opcode
 REDIRECT: Opcode
 REPLACE: Opcode
 RESTORE: Opcode
+OFFER: Opcode
+RECEIVE: Opcode
+COLLECT: Opcode
+ABANDON: Opcode
 
 class OpenRequest(_message.Message):
     __slots__ = ("min_version", "max_version", "key", "lease_seconds", "address_space", "address", "known_catalogs", "peer_ca", "release", "client", "compile")
@@ -125,7 +133,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("pid", "contexts", "live_tensors", "live_bytes", "devices", "release", "tensorflow", "uptime_seconds", "functions", "context_list", "max_memory", "restarts", "fused_ops", "failed_fusions")
+    __slots__ = ("pid", "contexts", "live_tensors", "live_bytes", "devices", "release", "tensorflow", "uptime_seconds", "functions", "context_list", "max_memory", "restarts", "fused_ops", "failed_fusions", "machine", "listen")
     PID_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     LIVE_TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +148,8 @@ class StatusReply(_message.Message):
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
     FUSED_OPS_FIELD_NUMBER: _ClassVar[int]
     FAILED_FUSIONS_FIELD_NUMBER: _ClassVar[int]
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    LISTEN_FIELD_NUMBER: _ClassVar[int]
     pid: int
     contexts: int
     live_tensors: int
@@ -154,10 +164,12 @@ class StatusReply(_message.Message):
     restarts: int
     fused_ops: int
     failed_fusions: int
-    def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., functions: _Optional[int] = ..., context_list: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., max_memory: _Optional[int] = ..., restarts: _Optional[int] = ..., fused_ops: _Optional[int] = ..., failed_fusions: _Optional[int] = ...) -> None: ...
+    machine: str
+    listen: str
+    def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., functions: _Optional[int] = ..., context_list: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., max_memory: _Optional[int] = ..., restarts: _Optional[int] = ..., fused_ops: _Optional[int] = ..., failed_fusions: _Optional[int] = ..., machine: _Optional[str] = ..., listen: _Optional[str] = ...) -> None: ...
 
 class ContextStatus(_message.Message):
-    __slots__ = ("context", "user", "client", "live_tensors", "live_bytes", "connected", "silent_seconds")
+    __slots__ = ("context", "user", "client", "live_tensors", "live_bytes", "connected", "silent_seconds", "path")
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     USER_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +177,7 @@ class ContextStatus(_message.Message):
     LIVE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CONNECTED_FIELD_NUMBER: _ClassVar[int]
     SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
     context: int
     user: str
     client: str
@@ -172,7 +185,8 @@ class ContextStatus(_message.Message):
     live_bytes: int
     connected: bool
     silent_seconds: float
-    def __init__(self, context: _Optional[int] = ..., user: _Optional[str] = ..., client: _Optional[str] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., connected: bool = ..., silent_seconds: _Optional[float] = ...) -> None: ...
+    path: str
+    def __init__(self, context: _Optional[int] = ..., user: _Optional[str] = ..., client: _Optional[str] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., connected: bool = ..., silent_seconds: _Optional[float] = ..., path: _Optional[str] = ...) -> None: ...
 
 class EvictRequest(_message.Message):
     __slots__ = ("contexts", "user", "silent_seconds", "connected")
@@ -239,7 +253,7 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., kind: _Optional[_Union[Error.Kind, str]] = ..., origin: _Optional[int] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., address: _Optional[str] = ..., site: _Optional[_Union[Site, _Mapping]] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("number", "ack", "attach", "forget", "signatures", "sites", "constants", "code", "frees", "values", "tickets", "tasks", "dropped_signatures", "losses")
+    __slots__ = ("number", "ack", "attach", "forget", "signatures", "sites", "constants", "code", "frees", "values", "tickets", "tasks", "dropped_signatures", "losses", "routes")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ACK_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
@@ -254,6 +268,7 @@ class Batch(_message.Message):
     TASKS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_SIGNATURES_FIELD_NUMBER: _ClassVar[int]
     LOSSES_FIELD_NUMBER: _ClassVar[int]
+    ROUTES_FIELD_NUMBER: _ClassVar[int]
     number: int
     ack: int
     attach: Attach
@@ -268,7 +283,16 @@ class Batch(_message.Message):
     tasks: _containers.RepeatedCompositeFieldContainer[GraphTask]
     dropped_signatures: _containers.RepeatedScalarFieldContainer[int]
     losses: _containers.RepeatedCompositeFieldContainer[Loss]
-    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., forget: bool = ..., signatures: _Optional[_Iterable[_Union[Signature, _Mapping]]] = ..., sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Constant, _Mapping]]] = ..., code: _Optional[_Iterable[int]] = ..., frees: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., tickets: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., tasks: _Optional[_Iterable[_Union[GraphTask, _Mapping]]] = ..., dropped_signatures: _Optional[_Iterable[int]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ...) -> None: ...
+    routes: _containers.RepeatedCompositeFieldContainer[Route]
+    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., forget: bool = ..., signatures: _Optional[_Iterable[_Union[Signature, _Mapping]]] = ..., sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., constants: _Optional[_Iterable[_Union[Constant, _Mapping]]] = ..., code: _Optional[_Iterable[int]] = ..., frees: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., tickets: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., tasks: _Optional[_Iterable[_Union[GraphTask, _Mapping]]] = ..., dropped_signatures: _Optional[_Iterable[int]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., routes: _Optional[_Iterable[_Union[Route, _Mapping]]] = ...) -> None: ...
+
+class Route(_message.Message):
+    __slots__ = ("id", "sources")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    sources: _containers.RepeatedCompositeFieldContainer[Ticket]
+    def __init__(self, id: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ...) -> None: ...
 
 class Loss(_message.Message):
     __slots__ = ("below", "error")
@@ -365,7 +389,7 @@ class Constant(_message.Message):
     def __init__(self, id: _Optional[int] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("number", "ack", "failures", "progress", "imports", "answers", "lost", "timings")
+    __slots__ = ("number", "ack", "failures", "progress", "imports", "answers", "lost", "timings", "received")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ACK_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
@@ -374,6 +398,7 @@ class Reply(_message.Message):
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     number: int
     ack: int
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
@@ -382,7 +407,8 @@ class Reply(_message.Message):
     answers: _containers.RepeatedCompositeFieldContainer[Answer]
     lost: Error
     timings: _containers.RepeatedCompositeFieldContainer[Timings]
-    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., imports: _Optional[_Iterable[_Union[ImportReport, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., lost: _Optional[_Union[Error, _Mapping]] = ..., timings: _Optional[_Iterable[_Union[Timings, _Mapping]]] = ...) -> None: ...
+    received: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., imports: _Optional[_Iterable[_Union[ImportReport, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., lost: _Optional[_Union[Error, _Mapping]] = ..., timings: _Optional[_Iterable[_Union[Timings, _Mapping]]] = ..., received: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Timings(_message.Message):
     __slots__ = ("executor", "origins", "words")
@@ -428,14 +454,16 @@ class Progress(_message.Message):
     def __init__(self, executor: _Optional[int] = ..., returned: _Optional[int] = ...) -> None: ...
 
 class ImportReport(_message.Message):
-    __slots__ = ("handle", "unreachable", "failed")
+    __slots__ = ("handle", "unreachable", "failed", "collect")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
+    COLLECT_FIELD_NUMBER: _ClassVar[int]
     handle: int
     unreachable: str
     failed: bool
-    def __init__(self, handle: _Optional[int] = ..., unreachable: _Optional[str] = ..., failed: bool = ...) -> None: ...
+    collect: int
+    def __init__(self, handle: _Optional[int] = ..., unreachable: _Optional[str] = ..., failed: bool = ..., collect: _Optional[int] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("request", "value", "blocked", "graph", "clock")
@@ -516,7 +544,7 @@ class Chunk(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., header: _Optional[_Union[Header, _Mapping]] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("value", "context", "handle", "device", "relayed", "offset", "probe")
+    __slots__ = ("value", "context", "handle", "device", "relayed", "offset", "probe", "pack")
     VALUE_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     HANDLE_FIELD_NUMBER: _ClassVar[int]
@@ -524,6 +552,7 @@ class Header(_message.Message):
     RELAYED_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
+    PACK_FIELD_NUMBER: _ClassVar[int]
     value: Value
     context: ContextKey
     handle: int
@@ -531,7 +560,8 @@ class Header(_message.Message):
     relayed: bool
     offset: int
     probe: bool
-    def __init__(self, value: _Optional[_Union[Value, _Mapping]] = ..., context: _Optional[_Union[ContextKey, _Mapping]] = ..., handle: _Optional[int] = ..., device: _Optional[int] = ..., relayed: bool = ..., offset: _Optional[int] = ..., probe: bool = ...) -> None: ...
+    pack: _containers.RepeatedCompositeFieldContainer[Value]
+    def __init__(self, value: _Optional[_Union[Value, _Mapping]] = ..., context: _Optional[_Union[ContextKey, _Mapping]] = ..., handle: _Optional[int] = ..., device: _Optional[int] = ..., relayed: bool = ..., offset: _Optional[int] = ..., probe: bool = ..., pack: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
 
 class UploadReply(_message.Message):
     __slots__ = ("error", "received", "complete")
@@ -544,17 +574,19 @@ class UploadReply(_message.Message):
     def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ..., received: _Optional[int] = ..., complete: bool = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
-    __slots__ = ("context", "handles", "offset")
+    __slots__ = ("context", "handles", "offset", "packed")
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     HANDLES_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
+    PACKED_FIELD_NUMBER: _ClassVar[int]
     context: ContextKey
     handles: _containers.RepeatedScalarFieldContainer[int]
     offset: int
-    def __init__(self, context: _Optional[_Union[ContextKey, _Mapping]] = ..., handles: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ...) -> None: ...
+    packed: bool
+    def __init__(self, context: _Optional[_Union[ContextKey, _Mapping]] = ..., handles: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., packed: bool = ...) -> None: ...
 
 class Ticket(_message.Message):
-    __slots__ = ("incarnation", "context", "secret", "address", "offset", "name", "nearby")
+    __slots__ = ("incarnation", "context", "secret", "address", "offset", "name", "nearby", "part")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
@@ -562,6 +594,7 @@ class Ticket(_message.Message):
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     NEARBY_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
     incarnation: int
     context: int
     secret: bytes
@@ -569,19 +602,83 @@ class Ticket(_message.Message):
     offset: int
     name: str
     nearby: bool
-    def __init__(self, incarnation: _Optional[int] = ..., context: _Optional[int] = ..., secret: _Optional[bytes] = ..., address: _Optional[str] = ..., offset: _Optional[int] = ..., name: _Optional[str] = ..., nearby: bool = ...) -> None: ...
+    part: Part
+    def __init__(self, incarnation: _Optional[int] = ..., context: _Optional[int] = ..., secret: _Optional[bytes] = ..., address: _Optional[str] = ..., offset: _Optional[int] = ..., name: _Optional[str] = ..., nearby: bool = ..., part: _Optional[_Union[Part, _Mapping]] = ...) -> None: ...
+
+class Part(_message.Message):
+    __slots__ = ("axis", "start", "stop")
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    axis: int
+    start: int
+    stop: int
+    def __init__(self, axis: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
+
+class Wants(_message.Message):
+    __slots__ = ("wants", "unwanted")
+    class Want(_message.Message):
+        __slots__ = ("request", "ticket")
+        REQUEST_FIELD_NUMBER: _ClassVar[int]
+        TICKET_FIELD_NUMBER: _ClassVar[int]
+        request: int
+        ticket: Ticket
+        def __init__(self, request: _Optional[int] = ..., ticket: _Optional[_Union[Ticket, _Mapping]] = ...) -> None: ...
+    WANTS_FIELD_NUMBER: _ClassVar[int]
+    UNWANTED_FIELD_NUMBER: _ClassVar[int]
+    wants: _containers.RepeatedCompositeFieldContainer[Wants.Want]
+    unwanted: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, wants: _Optional[_Iterable[_Union[Wants.Want, _Mapping]]] = ..., unwanted: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Ready(_message.Message):
+    __slots__ = ("answers",)
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    answers: _containers.RepeatedCompositeFieldContainer[Answer]
+    def __init__(self, answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ...) -> None: ...
+
+class ConnectRequest(_message.Message):
+    __slots__ = ("dialled_port",)
+    DIALLED_PORT_FIELD_NUMBER: _ClassVar[int]
+    dialled_port: int
+    def __init__(self, dialled_port: _Optional[int] = ...) -> None: ...
+
+class ConnectReply(_message.Message):
+    __slots__ = ("declined", "for_now", "host", "port", "secret", "certificate", "sent", "received", "receiving")
+    DECLINED_FIELD_NUMBER: _ClassVar[int]
+    FOR_NOW_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    SENT_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    RECEIVING_FIELD_NUMBER: _ClassVar[int]
+    declined: str
+    for_now: bool
+    host: str
+    port: int
+    secret: bytes
+    certificate: bytes
+    sent: int
+    received: int
+    receiving: bool
+    def __init__(self, declined: _Optional[str] = ..., for_now: bool = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., secret: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., sent: _Optional[int] = ..., received: _Optional[int] = ..., receiving: bool = ...) -> None: ...
 
 class ShortcutRequest(_message.Message):
-    __slots__ = ("link", "upload", "download", "pull")
+    __slots__ = ("link", "upload", "download", "pull", "feed", "echo")
     LINK_FIELD_NUMBER: _ClassVar[int]
     UPLOAD_FIELD_NUMBER: _ClassVar[int]
     DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
     PULL_FIELD_NUMBER: _ClassVar[int]
+    FEED_FIELD_NUMBER: _ClassVar[int]
+    ECHO_FIELD_NUMBER: _ClassVar[int]
     link: bool
     upload: bool
     download: DownloadRequest
     pull: Ticket
-    def __init__(self, link: bool = ..., upload: bool = ..., download: _Optional[_Union[DownloadRequest, _Mapping]] = ..., pull: _Optional[_Union[Ticket, _Mapping]] = ...) -> None: ...
+    feed: bool
+    echo: bytes
+    def __init__(self, link: bool = ..., upload: bool = ..., download: _Optional[_Union[DownloadRequest, _Mapping]] = ..., pull: _Optional[_Union[Ticket, _Mapping]] = ..., feed: bool = ..., echo: _Optional[bytes] = ...) -> None: ...
 
 class ShortcutReply(_message.Message):
     __slots__ = ("socket", "secret", "uploaded")

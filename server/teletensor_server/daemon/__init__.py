@@ -5,6 +5,6 @@ settings, reserves the ports (`ports.py`), makes a temporary folder (`scratch.py
 engine. It starts another if that dies, and it answers signals.
 
 `engine_process.py` is the child. It confines its own file access (`landlock.py`), starts TensorFlow
-and the frontends, and serves until it is told to stop. The two talk through `channel.py`, and both
-log through `logs.py`.
+and the frontends, and serves until it is told to stop. It gives freed memory back through
+`allocator.py`. The two talk through `channel.py`, and both log through `logs.py`.
 """

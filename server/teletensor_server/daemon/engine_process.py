@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, NoReturn
 from teletensor._wire.addresses import Address
 from teletensor._wire.errors import Error, FailedPreconditionError
 from teletensor_server.daemon import landlock
+from teletensor_server.daemon.allocator import Allocator
 from teletensor_server.daemon.channel import Channel
 from teletensor_server.policy.access import Access
 from teletensor_server.policy.settings import Settings
@@ -53,6 +54,7 @@ class EngineSetup:
     settings: Settings
     access: Access
     address: Address
+    data: Address | None
     http: Address | None
     stock: Address | None
     scratch: Path
@@ -148,6 +150,7 @@ class _EngineLoop:
     """The engine's main thread. It starts the servers, and then does the periodic work."""
 
     def __init__(self, setup: EngineSetup, life: Life, channel: Channel) -> None:
+        self._allocator = Allocator()  # Before TensorFlow starts its threads.
         gc.disable()  # Importing TensorFlow makes many objects and little garbage.
         engine = _start_engine(setup.settings)
 
@@ -160,7 +163,7 @@ class _EngineLoop:
         self._stop_cause: str | None = None
         self._cleanups_seen = 0  # Ended contexts and models, when they were last counted.
         self._trims_at: list[float] = []
-        self._server = Server(self._worker, setup.access, setup.address)
+        self._server = Server(self._worker, setup.access, setup.address, setup.data)
         self._stock = None
         if setup.stock is not None:
             from teletensor_server.frontends.stock.grpc_server import StockServer
@@ -209,7 +212,7 @@ class _EngineLoop:
         self._give_memory_back()
 
     def _give_memory_back(self) -> None:
-        """Returns freed memory to the system after a context or a model ends.
+        """Returns freed memory to the system after a context, a model or XLA's cache ends.
 
         It does so a little later, when threads have let go of what they held.
         """
@@ -222,8 +225,7 @@ class _EngineLoop:
         if self._trims_at and now >= self._trims_at[0]:
             del self._trims_at[0]
             gc.collect()
-            with contextlib.suppress(AttributeError):  # glibc keeps freed memory until it is asked.
-                ctypes.CDLL(None).malloc_trim(0)
+            self._allocator.trim()
 
     def _finish_work(self) -> None:
         """Waits until the worker has been idle for a moment, or the grace period is over."""

@@ -38,7 +38,8 @@ def start_logging(format: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter() if format == "json" else _TextFormatter())
     logging.getLogger().handlers[:] = [handler]
-    logging.getLogger("teletensor_server").setLevel(logging.INFO)
+    for package in ("teletensor_server", "teletensor"):
+        logging.getLogger(package).setLevel(logging.INFO)
     logging.captureWarnings(True)
     # gRPC's C core writes its own format, and a line for each stranger's failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

@@ -11,7 +11,7 @@ from teletensor._wire.addresses import Address
 from teletensor._wire.errors import UnavailableError
 
 
-def reserve(address: Address, stack: ExitStack) -> Address:
+def reserve(address: Address, stack: ExitStack, purpose: str = "") -> Address:
     """Claims `address` until `stack` closes, and returns it with its port chosen.
 
     If the address is taken, it fails at once and with the reason, which gRPC would not.
@@ -31,7 +31,7 @@ def reserve(address: Address, stack: ExitStack) -> Address:
             claim.bind("\0teletensor {}:{}".format(*holder.getsockname()))
     except (OSError, UnicodeError) as error:
         reason = (getattr(error, "strerror", None) or str(error)).lower()
-        raise UnavailableError(f"cannot listen on {address}: {reason}") from None
+        raise UnavailableError(f"cannot listen on {address}{purpose}: {reason}") from None
     bound = Address(address.host, holder.getsockname()[1])
     # Linux lets the engine listen beside a socket that is only bound, and gives no outgoing
     # connection its port meanwhile.

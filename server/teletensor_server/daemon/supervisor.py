@@ -69,8 +69,14 @@ def _serve(settings: Settings, parent: int | None) -> None:
             _log.warning("anyone who reaches %s is let in, with no token and no TLS", stock)
         if warning := exposure(settings):
             _log.warning("%s", warning)
+        data = settings.data_address and reserve(settings.data_address, stack, " for --data-listen")
+        if data is not None:
+            _log.info("data port on %s", data)
+        elif settings.data_listen:
+            _log.warning("--data-listen is ignored, as --no-data-port is set")
         scratch = stack.enter_context(scratch_folder())
-        _Supervisor(EngineSetup(settings, access, address, http, stock, scratch), parent).run()
+        setup = EngineSetup(settings, access, address, data, http, stock, scratch)
+        _Supervisor(setup, parent).run()
 
 
 def exposure(settings: Settings) -> str | None:

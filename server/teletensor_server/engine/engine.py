@@ -67,7 +67,7 @@ class Engine:
         self.cores = Cores(settings.threads or _core_count())
         # The holders of functions that the worker made for itself, which its stats leave out.
         self.own_functions: WeakSet[object] = WeakSet()
-        self.cleanups_due = 0  # Freed models and stopped calls. Each leaves garbage behind.
+        self.cleanups_due = 0  # Freed models and programs, and stopped calls. Each leaves garbage.
         self.device_names = [
             f"{device.device_type}:{device.name.rpartition(':')[2]}"
             for device in tf.config.list_logical_devices()
@@ -82,6 +82,7 @@ class Engine:
         for device in self.devices:
             if "CPU" in device:
                 self.runtime.drop_xla_programs(device)
+        self.cleanups_due += 1  # The next programs may be made in another of malloc's arenas.
 
     def _self_test(self) -> None:
         """Makes the private calls once, so that a change in them stops the worker at its start."""

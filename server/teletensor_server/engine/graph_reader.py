@@ -149,7 +149,7 @@ def _fold(engine: Engine, op: Any, inputs: list[Any], values: list[Any]) -> list
     names = [name for name in op.node_def.attr if not name.startswith("_")]
     attrs = tuple(part for name in names for part in (name, op.get_attr(name)))
     try:
-        tensors = [private.make_tensor(value, engine.host) for value in values]
+        tensors = [private.make_tensor(np.asarray(value), engine.host) for value in values]
         outputs = engine.runtime.execute(engine.host, op.type, tensors, attrs, len(op.outputs))
         folded = [engine.elements(tensor, _dtype(tensor)) for tensor in outputs]
     except Exception:  # Then it runs with the rest, and fails there if it must.

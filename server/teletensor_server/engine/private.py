@@ -24,6 +24,7 @@ EagerTensor = Any
 HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 ANONYMOUS_NAME: bytes = context.anonymous_name().encode()
 # (array, device). It adopts an aligned array's memory, and holds the array until it is done.
+# Give it no NumPy float: those are cached for good, by equality, so -0.0 may come back as 0.0.
 make_tensor: Any = ops.EagerTensor
 count_of: Callable[[EagerTensor], int] = ops.EagerTensor._num_elements
 _OBJECT_TYPES = {each.as_datatype_enum for each in (tf.string, tf.resource, tf.variant)}

@@ -1,5 +1,6 @@
 """Decides who may call a worker, from tokens and TLS certificates."""
 
+import base64
 import hashlib
 import hmac
 import re
@@ -37,18 +38,26 @@ class Caller:
 class Access:
     """Holds the worker's tokens and certificates, and identifies callers by them.
 
-    `tls` is for gRPC and `https` for the status page. `refusals` counts calls with a wrong token.
+    `tls` is for gRPC, `data_tls` for the data port and `https` for the status page. `refusals`
+    counts calls with a wrong token.
     """
 
     def __init__(self, settings: Settings) -> None:
         self.tokens = read_tokens(settings)
         self.tls: Certificates | None = None
         self.https: ssl.SSLContext | None = None
+        self.data_tls: ssl.SSLContext | None = None
+        self.certificate_digest = b""
         self.refusals = 0
         if settings.tls_cert:
             self.tls = Certificates.read(
                 TLS(settings.tls_client_ca, settings.tls_cert, settings.tls_key)
             )
+            # It asks for no certificate, as gRPC has checked that before it gives out a secret.
+            self.data_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            self.data_tls.load_cert_chain(settings.tls_cert, settings.tls_key)
+            self.data_tls.num_tickets = 0
+            self.certificate_digest = _digest_of_first_certificate(self.tls.cert or b"")
             self.https = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             self.https.load_cert_chain(settings.tls_cert, settings.tls_key)
             if self.tls.ca is not None:
@@ -75,6 +84,11 @@ class Access:
                 raise UnauthenticatedError("it does not accept this token")
             name = names[0]
         return Caller(name, name in self._admins, token)
+
+
+def _digest_of_first_certificate(pem: bytes) -> bytes:
+    body = re.split(rb"-----(?:BEGIN|END)[A-Z0-9 ]* CERTIFICATE-----", pem)[1]
+    return hashlib.sha256(base64.b64decode(body)).digest()
 
 
 def bearer_token(header: str) -> str | None:

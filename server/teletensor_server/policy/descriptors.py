@@ -54,7 +54,7 @@ class Descriptors:
     def __init__(self, count_clients: Callable[[], int]) -> None:
         self._count_clients = count_clients
         self._own = _count_open()
-        self._transfers = 0
+        self._borrowed = 0
         self._lock = threading.RLock()  # The garbage collector may end an abandoned transfer.
 
     def _promised(self, clients: int) -> int:
@@ -73,17 +73,24 @@ class Descriptors:
                 "start it with a higher `ulimit -n`"
             )
 
-    @contextlib.contextmanager
-    def for_transfer(self) -> Iterator[bool]:
+    def for_transfer(self) -> contextlib.AbstractContextManager[bool]:
         """Gives whether one more transfer may use shared memory, and keeps its share meanwhile."""
-        free = _limit() - self._promised(self._count_clients()) - _RESERVE + _RESERVE_FOR_TRANSFERS
+        return self._borrow(_PER_TRANSFER, _RESERVE - _RESERVE_FOR_TRANSFERS)
+
+    def for_connection(self) -> contextlib.AbstractContextManager[bool]:
+        """Does the same for a connection to the data port. It stays open, so it has no reserve."""
+        return self._borrow(1, _RESERVE)
+
+    @contextlib.contextmanager
+    def _borrow(self, count: int, reserve: int) -> Iterator[bool]:
+        free = _limit() - self._promised(self._count_clients()) - reserve
         with self._lock:
-            allowed = _PER_TRANSFER * (self._transfers + 1) <= free
+            allowed = self._borrowed + count <= free
             if allowed:
-                self._transfers += 1
+                self._borrowed += count
         try:
             yield allowed
         finally:
             if allowed:
                 with self._lock:
-                    self._transfers -= 1
+                    self._borrowed -= count

@@ -36,6 +36,13 @@ class Settings:
         "HOST:PORT",
         "Where to listen; or unix:PATH. Port 0 picks one.",
     )
+    data_listen: Address | None = setting(
+        None,
+        values.second_listener,
+        "HOST:PORT",
+        "Where the data port listens. Default: any free port on the host of --listen.",
+    )
+    no_data_port: bool = setting(False, values.switch, None, "Send all data through gRPC.")
     advertise: Address | None = setting(
         None, parse_address, "HOST:PORT", "Where peers dial, if not where the client does."
     )
@@ -144,6 +151,29 @@ class Settings:
             )
         for address in filter(None, (self.listen, self.http)):
             self.check_exposure(address)
+        if self.data_listen is not None and not self.no_data_port:
+            self._check_data_listen(self.data_listen)
+
+    def _check_data_listen(self, data: Address) -> None:
+        listen = self.listen
+        if data.port and data.port in (x.port for x in (listen, self.http, self.tf_listen) if x):
+            raise InvalidArgumentError("--data-listen needs a port of its own")
+        if listen.is_unix:
+            raise InvalidArgumentError(
+                f"refusing --data-listen {data}: it would listen more widely than --listen {listen}"
+            )
+        if not (listen.is_wildcard or data.is_loopback or data.host == listen.host):
+            raise InvalidArgumentError(
+                f"refusing --data-listen {data}: it would listen more widely than --listen "
+                f"{listen}. Use {Address(listen.host, data.port)}"
+            )
+
+    @property
+    def data_address(self) -> Address | None:
+        """Where the data port is to listen, if there is to be one."""
+        if self.no_data_port or self.listen.is_unix:
+            return None
+        return self.data_listen or Address(self.listen.host, 0)
 
     @property
     def has_tokens(self) -> bool:

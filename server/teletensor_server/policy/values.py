@@ -1,5 +1,6 @@
 """Readers of the kinds of value that settings have. Each takes text, or raises ValueError."""
 
+import contextlib
 import math
 import re
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from teletensor._wire.addresses import Address, parse_address
+from teletensor._wire.errors import InvalidArgumentError
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(b?)", re.I | re.ASCII)
 _DURATION = re.compile(r"(.*?)\s*(ms|s|sec|m|min|h|d)?", re.I | re.S)
@@ -85,9 +87,17 @@ def web_listener(text: str) -> Address:
 
 def tcp_listener(text: str) -> Address:
     """Reads a HOST:PORT to listen on."""
-    address = listener(text)
-    if address.is_unix:
-        raise ValueError("it takes HOST:PORT")
+    with contextlib.suppress(InvalidArgumentError):
+        if not (address := listener(text)).is_unix:
+            return address
+    raise ValueError(f"it takes HOST:PORT, such as 127.0.0.1:7110 or [::1]:7110, not {text!r}")
+
+
+def second_listener(text: str) -> Address:
+    """Reads a HOST:PORT that must have its port, since the default is that of `--listen`."""
+    address = tcp_listener(text)
+    if str(address.port) not in text.rpartition(":")[2]:
+        raise ValueError(f"it takes HOST:PORT, and {text!r} has no port")
     return address
 
 

@@ -1,17 +1,14 @@
 """The requests that read and write files of tensors: `Folder.*` and `File.*`."""
 
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import closing, nullcontext
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from teletensor._formats import array_io
-from teletensor._formats.arrays import ArrayFile, Entry, Unreadable
+from teletensor._formats.arrays import Entry
 from teletensor._formats.checkpoint_files import (
     PREFIX,
-    CheckpointFiles,
     find_checkpoint,
     replace_checkpoint,
 )
@@ -21,9 +18,9 @@ from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 from teletensor_server.engine import checkpoints, private
-from teletensor_server.engine.engine import Engine, describe
-from teletensor_server.engine.private import EagerTensor
+from teletensor_server.engine.engine import describe
 from teletensor_server.requests.folders import Folder
+from teletensor_server.requests.readers import ArrayReader, CheckpointReader, Reader
 from teletensor_server.requests.request import Request, charged_slot, payload_of
 from teletensor_server.state.context import Context
 from teletensor_server.state.memory.slots import Slot
@@ -74,51 +71,6 @@ def read_piece(context: Context, request: Request) -> int:
     return piece.size
 
 
-class Reader:
-    """An open file of tensors."""
-
-    entries: dict[str, Entry]
-    unreadable: Mapping[str, Unreadable] = {}
-
-    def read(self, request: Request, names: list[str]) -> list[EagerTensor]:
-        raise NotImplementedError
-
-
-class _ArrayReader(Reader):
-    def __init__(self, engine: Engine, file: ArrayFile) -> None:
-        self._engine, self._file = engine, file
-        self.entries, self.unreadable = file.entries, file.unreadable
-
-    def read(self, request: Request, names: list[str]) -> list[EagerTensor]:
-        tensors = []
-        with closing(self._file.read(names)) as arrays:
-            for name, array in zip(names, arrays, strict=True):
-                request.check()
-                tensors.append(self._engine.adopt(array, self.entries[name].dtype, request.device))
-        return tensors
-
-
-class _CheckpointReader(Reader):
-    def __init__(
-        self, engine: Engine, folder: Folder, shown: str, files: CheckpointFiles | None = None
-    ) -> None:
-        self._engine, self._folder, self._shown = engine, folder, shown
-        self._data = files.data if files else {}  # A mount's is not fetched until it is read.
-        self._reading = files.reading if files else nullcontext
-        self._lock = threading.Lock()
-        self.entries = checkpoints.list_tensors(folder.path / PREFIX, shown)
-
-    def read(self, request: Request, names: list[str]) -> list[EagerTensor]:
-        wanted = {name: self.entries[name] for name in names}
-        with self._reading():
-            with self._lock:
-                self._folder.add_files(self._data)
-                self._data = {}
-            return checkpoints.restore(
-                self._engine, self._folder.path / PREFIX, self._shown, wanted
-            )
-
-
 def open_file(context: Context, request: Request) -> dict[str, Any]:
     """Serves `File.Open`, which lists a file's tensors and keeps it open for `File.Read`.
 
@@ -127,18 +79,19 @@ def open_file(context: Context, request: Request) -> dict[str, Any]:
     engine, path, format = context.engine, request.fields["path"], "checkpoint"
     reader: Reader
     if request.inputs:
-        reader = _CheckpointReader(engine, open_upload(request.inputs[0]), path)
+        reader = CheckpointReader(engine, open_upload(request.inputs[0]), path)
     elif (found := format_to_read(location := engine.places.find(path))) != "checkpoint":
-        reader, format = _ArrayReader(engine, array_io.open_arrays(location, found)), found
+        reader, format = ArrayReader(engine, array_io.open_arrays(location, found)), found
     else:
         files = find_checkpoint(location)
         (folder := Folder(context.disk)).add_files(files.listing)
-        reader = _CheckpointReader(engine, folder, str(files.prefix), files)
+        reader = CheckpointReader(engine, folder, str(files.prefix), files)
     if reader.unreadable and not request.fields.get("list_unreadable"):
         raise next(iter(reader.unreadable.values())).error()  # This client would drop it silently.
     request.payload = reader
     entries = [[name, dtype._code, shape] for name, (dtype, shape) in reader.entries.items()]
-    return {"format": format, "entries": entries, "unreadable": reader.unreadable}
+    unreadable, stamp = reader.unreadable, reader.stamp
+    return {"format": format, "entries": entries, "unreadable": unreadable, "stamp": stamp}
 
 
 def read_tensors(context: Context, request: Request) -> None:

@@ -8,7 +8,7 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import Error, NotFoundError
 from teletensor._wire.protocol import is_native
 from teletensor_server.engine.kernels import Kernel, RefusedKernel, prepare
-from teletensor_server.requests import file_ops, model_ops, shared_ops
+from teletensor_server.requests import file_ops, model_ops, part_ops, shared_ops
 from teletensor_server.requests.array_ops import ArrayKernel
 from teletensor_server.requests.request import BundleItemKernel, Request, RequestKernel
 from teletensor_server.state.context import Context
@@ -24,6 +24,12 @@ _REQUESTS: dict[str, Callable[[Context, Request], Any]] = {
     "File.Open": file_ops.open_file,
     "File.Read": file_ops.read_tensors,
     "File.Save": file_ops.save,
+    "File.ReadParts": part_ops.read_parts,
+    "File.Verify": part_ops.verify,
+    "File.Stage": part_ops.stage,
+    "File.WriteParts": part_ops.write_parts,
+    "File.Checksums": part_ops.sum_ranges,
+    "File.Commit": part_ops.commit,
     "Model.Describe": model_ops.describe,
     "Model.Load": model_ops.load,
     "Model.Function": model_ops.define_function,

@@ -2,17 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
 
 from teletensor._wire.bell import Bell
 from teletensor_server.engine.calls import seconds_looping
 from teletensor_server.engine.private import Cancellation
-
-
-class Pending(Protocol):
-    """Something that finishes once, such as a slot."""
-
-    def when_done(self, watcher: Callable[[object], None]) -> None: ...
 
 
 class CancelToken:
@@ -58,10 +51,11 @@ class CancelToken:
         finally:
             self._interrupts.discard(interrupt)
 
-    def wait_for(self, *slots: Pending) -> None:
-        """Waits until any of `slots` is done, or the token is cancelled."""
-        bell = Bell()
-        for slot in slots:
-            slot.when_done(lambda _: bell.ring())
-        with self.interrupting(bell.ring):
-            bell.wait()
+    def wait_on(self, bell: Bell) -> None:
+        """Waits until `bell` rings, or the token is cancelled."""
+        self._interrupts.add(ring := bell.ring)  # As in `interrupting`, which costs much more.
+        try:
+            if not self.cancelled:
+                bell.wait()
+        finally:
+            self._interrupts.discard(ring)

@@ -75,6 +75,7 @@ class Context:
         self.disk = Pool("this context's folder", "its memory limit", account.limit)
         self.ops = Rate(3)
         self.connected = False
+        self.path = "gRPC"  # What carries its link, or last did.
         self.token: str | None = None  # Its client's latest access token, to show to peers.
         self.ended: pb.Error | None = None
         self.lifetime = CancelToken()  # Cancelled when it ends.

@@ -2,13 +2,15 @@
 
 import threading
 from collections import deque
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.bell import Bell
 from teletensor._wire.errors import NotFoundError, encode_error
+from teletensor._wire.packs import MAX_MEMBERS
 from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.memory.slots import Slot
 
@@ -37,9 +39,9 @@ class HandleTable:
         self.imports: WeakValueDictionary[int, Slot] = WeakValueDictionary()
         self._secrets: dict[int, bytes] = {}  # Of exports, by handle.
         self._exports: dict[bytes, Slot] = {}  # By secret.
-        self._early_pulls: dict[Slot, bytes] = {}  # What each waits on, and the secret it wants.
+        self._early_pulls: dict[bytes, list[Callable[[Slot | None], None]]] = {}  # By secret.
         # The free of an abandoned upload can overtake it, as they use two connections.
-        self._freed_early: deque[int] = deque(maxlen=1024)
+        self._freed_early: deque[int] = deque(maxlen=2 * MAX_MEMBERS)
         self._closed = False
 
     @property
@@ -92,34 +94,62 @@ class HandleTable:
                 return not slot.done
             return not (relayed or self._closed or handle in self._freed_early)
 
-    def upload_target(self, handle: int, *, relayed: bool) -> Slot:
-        """Returns the slot for an uploaded value. If it is unwanted, one that nobody holds."""
+    def finish_upload(self, first: int, arrived: Sequence[Slot], *, relayed: bool) -> None:
+        """Gives the handles from `first` on their uploaded values, unless they are unwanted."""
         with self._lock:
-            if relayed:
-                return self.imports.get(handle) or Slot()
-            if self._closed or handle in self._freed_early:
-                return Slot()
-            return self.slots.setdefault(handle, Slot())
+            self.uploads.pop((first, relayed), None)
+            if not self.wants_upload(first, relayed=relayed):  # Another call finished first.
+                return
+            if not relayed:
+                freed = set(self._freed_early) if len(arrived) > 1 else ()
+                made = ((h, slot) for h, slot in enumerate(arrived, first) if h not in freed)
+                for handle, slot in made:
+                    self.slots.setdefault(handle, slot)
+            elif (target := self.imports.get(first)) is not None:
+                if arrived[0].error is None:
+                    target.take_value(arrived[0])
+                else:
+                    target.fail(arrived[0].error)
 
     def export(self, handle: int, slot: Slot, secret: bytes) -> None:
         """Lets a peer that knows `secret` pull the slot's value, until `handle` is freed."""
         slot.holds += 1
         self.slots[handle] = self._exports[secret] = slot
         self._secrets[handle] = secret
-        for exported in [each for each, wanted in self._early_pulls.items() if wanted == secret]:
-            exported.succeed(None)
+        for take in self._early_pulls.pop(secret, ()):
+            take(slot)
+
+    def when_exported(self, secret: bytes, take: Callable[[Slot | None], None]) -> None:
+        """Gives `take` the exported slot, or None if the context ends first. It must not block.
+
+        A peer can ask before the batch that exports the value has come.
+        """
+        with self._lock:
+            slot = self._exports.get(secret)
+            if slot is None and not self._closed:
+                self._early_pulls.setdefault(secret, []).append(take)
+                return
+        take(slot)
+
+    def forget_wait(self, secret: bytes, take: Callable[[Slot | None], None]) -> None:
+        """Undoes `when_exported`, if that is still waiting."""
+        with self._lock:
+            others = [each for each in self._early_pulls.pop(secret, ()) if each is not take]
+            if others:
+                self._early_pulls[secret] = others
 
     def await_export(self, secret: bytes, token: CancelToken) -> Slot | None:
         """Returns the exported slot once it is done, or None if `token` is cancelled first."""
-        with self._lock:
-            slot = self._exports.get(secret)
-            if slot is None:  # A pull can come before the batch that exports its value.
-                self._early_pulls[exported := Slot()] = secret
-        if slot is None:
-            exported.wait(token)
-            with self._lock:
-                slot = self._exports.get(secret)
-                self._early_pulls.pop(exported, None)
+        slot, bell = None, Bell()
+
+        def take(exported: Slot | None) -> None:
+            nonlocal slot
+            slot = exported
+            bell.ring()
+
+        self.when_exported(secret, take)
+        token.wait_on(bell)
+        self.forget_wait(secret, take)
         if slot is not None:
             slot.wait(token)
         return slot if slot is not None and slot.done else None
@@ -130,4 +160,6 @@ class HandleTable:
         self.slots.clear()
         self.uploads.clear()
         self._exports.clear()
-        self._early_pulls.clear()
+        early, self._early_pulls = self._early_pulls, {}
+        for take in chain(*early.values()):
+            take(None)

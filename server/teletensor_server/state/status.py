@@ -38,4 +38,5 @@ def status_of(context: Context) -> pb.ContextStatus:
         live_bytes=usage.bytes,
         connected=context.connected,
         silent_seconds=context.lease.silence,
+        path=context.path,
     )

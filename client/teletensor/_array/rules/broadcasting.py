@@ -58,11 +58,19 @@ class _Elementwise:
         self._plans: dict[tuple[Any, ...], tuple[Signature, tuple[Shape]]] = {}
         self._signatures: dict[int, Signature] = {}  # By the dtype's code alone.
 
+    def _kernel_for(self, dtype: DType) -> Kernel | None:
+        return self._kernels.get(dtype.name) or self._kernels.get(dtype._kind)
+
+    def op_for(self, dtype: DType) -> str | None:
+        """Returns the name of the op that is its kernel for `dtype`, if that is only one op."""
+        kernel = self._kernel_for(dtype)
+        return kernel if isinstance(kernel, str) else None
+
     def _run(self, inputs: list[Tensor], dtype: DType) -> Tensor:
         """Casts `inputs` to `dtype` and queues its kernel. A single op is cached for next time."""
         if self._floating and dtype._kind in ("bool", "int", "uint"):
             dtype = context_of(*inputs).default_float
-        kernel = self._kernels.get(dtype.name) or self._kernels.get(dtype._kind)
+        kernel = self._kernel_for(dtype)
         if kernel is None:
             kinds = [key.rstrip("0123456789").replace("bfloat", "float") for key in self._kernels]
             accepted = " or ".join(dict.fromkeys(_KIND_NAMES.get(kind, kind) for kind in kinds))

@@ -18,8 +18,9 @@ from teletensor._wire.errors import CopyNeededError, InvalidArgumentError, Inval
 
 def target_device(device: Device | str | None) -> Device:
     """Returns the device for a new tensor: the one given, else the scope's, else the default."""
-    if device is None:
-        device = current_scope().device
+    if device is not None:
+        return resolve(device)._as_target()
+    device = current_scope().device
     return default_context().default_device if device is None else resolve(device)
 
 
@@ -70,7 +71,8 @@ def converted(name: str, x: Tensor, dtype: DType | None, device: Device | str | 
         x = cast(x, dtype)
         if device is None:
             return keeping_order(x, given)
-    result = x if target is x.device else wrap(move(x._handle, target))
+    is_there = target is x.device or target._holds(x._handle)
+    result = x if is_there else wrap(move(x._handle, target))
     return result if result is given else keeping_order(result, given)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from teletensor._wire.codec import Array
 
-OURS, OVER_TCP = "Teletensor", "Teletensor over TCP"
+OURS, OVER_TCP, OVER_TLS = "Teletensor", "Teletensor over TCP", "Teletensor over TLS"
 CHAIN_OPS = 10_000
 _FETCHES = 300
 _STEPS = 100
@@ -98,9 +98,19 @@ def _bulk_data() -> Array:
     return np.random.default_rng(0).random(_BULK_ELEMENTS, np.float32)
 
 
+def _start_transfer() -> float:
+    """Touches and frees memory for a transfer to land in, and then returns the time.
+
+    A virtual machine may give free memory back to its host, and take ten times as long to touch it
+    again. That would fall on whichever contestant did not follow a large free.
+    """
+    np.ones(2 * _BULK_ELEMENTS, np.float32)
+    return time.perf_counter()
+
+
 def _upload(contestant: Contestant) -> float:
     data = _bulk_data()
-    started = time.perf_counter()
+    started = _start_transfer()
     x = contestant.put(data, 0)
     last = contestant.last(x, 0)
     seconds = time.perf_counter() - started
@@ -123,7 +133,7 @@ def _computed_on_worker(contestant: Contestant) -> tuple[Any, Array]:
 
 def _download(contestant: Contestant) -> float:
     x, expected = _computed_on_worker(contestant)
-    started = time.perf_counter()
+    started = _start_transfer()
     result = contestant.get(x)
     seconds = time.perf_counter() - started
     _check(contestant.name, np.array_equal(result, expected))
@@ -132,7 +142,7 @@ def _download(contestant: Contestant) -> float:
 
 def _between_workers(contestant: Contestant) -> float:
     x, expected = _computed_on_worker(contestant)
-    started = time.perf_counter()
+    started = _start_transfer()
     last = contestant.last(contestant.move(x, 1), 1)
     seconds = time.perf_counter() - started
     _check(contestant.name, last == expected[-1])

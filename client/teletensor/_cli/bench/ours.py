@@ -1,4 +1,7 @@
-"""Teletensor as a contestant, with default settings, with `tcp` only, or `far` away."""
+"""Teletensor as a contestant, with default settings, with `tcp` only, or `far` away.
+
+With `tls` and a folder from `teletensor certs`, it is as with `tcp`, but encrypted.
+"""
 
 import operator
 import secrets
@@ -8,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import teletensor as tt
-from teletensor._cli.bench.cases import OURS, OVER_TCP, Contestant, compete
+from teletensor._cli.bench.cases import OURS, OVER_TCP, OVER_TLS, Contestant, compete
 from teletensor._cli.bench.delay import delayed
 from teletensor._launch.process import WorkerProcess
 from teletensor._wire.codec import Array
@@ -55,17 +58,25 @@ class Teletensor(Contestant):
 
 
 @contextmanager
-def _start(mode: str = "") -> Iterator[Contestant]:
+def _start(mode: str = "", certs: str = "") -> Iterator[Contestant]:
     with ExitStack() as stack:
         if mode == "far":
             token = secrets.token_hex(16)
             worker = WorkerProcess(token)
             stack.callback(worker.stop)
             context = tt.connect(delayed(stack, worker.address()), token=token)
+        elif mode == "tls":
+            token = secrets.token_hex(16)
+            flags = f"--tls-cert={certs}/server.pem", f"--tls-key={certs}/server.key"
+            workers = [WorkerProcess(token, *flags) for _ in range(2)]
+            for worker in workers:
+                stack.callback(worker.stop)
+            addresses, tls = [each.address() for each in workers], tt.TLS(f"{certs}/ca.pem")
+            context = tt.connect(addresses, token=token, tls=tls, shared_memory=False)
         else:
             context = tt.local(workers=2, shared_memory=mode != "tcp")
         contestant = Teletensor(stack.enter_context(context))
-        contestant.name = OVER_TCP if mode == "tcp" else OURS
+        contestant.name = {"tcp": OVER_TCP, "tls": OVER_TLS}.get(mode, OURS)
         contestant.far = mode == "far"
         yield contestant
 

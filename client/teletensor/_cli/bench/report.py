@@ -24,7 +24,7 @@ _TARGETS = [
     ("step", OURS, STOCK, 8),
     ("traced", OURS, STOCK, 1.5),
     ("fetch", OURS, STOCK, 2),
-    ("fetch", OVER_TCP, STOCK, 1.2),
+    ("fetch", OVER_TCP, STOCK, 2),
     ("matmul", OURS, LOCAL, 0.95),
     ("upload", OVER_TCP, STOCK, 5),
     ("download", OVER_TCP, STOCK, 1.2),

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -123,16 +124,18 @@ class RemoteBackend:
             array = fetching.fetch_one(self.waits, lanes, only)
             if array is not None:
                 return [array]
-        fetch = fetching.Fetch(self.waits, lanes, _plain(handles), timeout)
+        plain, join = _to_fetch(handles)
+        fetch = fetching.Fetch(self.waits, lanes, plain, timeout)
         fetch.inquiry.wait()
-        return fetch.finish()
+        return join(fetch.finish())
 
     def fetch_async(
         self, handles: Sequence[Handle], timeout: float | None, then: Callable[[list[Array]], Any]
     ) -> Future[Any]:
         self.check_open()
-        fetch = fetching.Fetch(self.waits, self._current_lanes(), _plain(handles), timeout)
-        return self._futures.start(fetch, then)
+        plain, join = _to_fetch(handles)
+        fetch = fetching.Fetch(self.waits, self._current_lanes(), plain, timeout)
+        return self._futures.start(fetch, lambda arrays: then(join(arrays)))
 
     def learn_shape(self, handle: Handle) -> None:
         if handle.device is not None and handle.device._is_custom:
@@ -266,9 +269,21 @@ def open_backends() -> list[RemoteBackend]:
     return [each for each in contexts.open if isinstance(each, RemoteBackend)]
 
 
-def _plain(handles: Sequence[Handle]) -> list[Handle]:
-    """The handles, with an ordinary copy in place of each that is on a custom device."""
-    return [each if each.device is None else each.device._plain(each, None) for each in handles]
+def _to_fetch(
+    handles: Sequence[Handle],
+) -> tuple[Sequence[Handle], Callable[[list[Array]], list[Array]]]:
+    """The ordinary handles to fetch for `handles`, and what makes the values of their arrays."""
+    if not any(each.device is not None and each.device._is_custom for each in handles):
+        return handles, list
+    host = next(each.device for each in handles if each.device)._context.host_device
+    found = [(each.device or host)._to_fetch(each) for each in handles]
+    joins = [(len(plain), join) for plain, join in found]
+
+    def join_all(arrays: list[Array]) -> list[Array]:
+        remaining = iter(arrays)
+        return [join([*itertools.islice(remaining, count)]) for count, join in joins]
+
+    return [each for plain, _ in found for each in plain], join_all
 
 
 def _close_all() -> None:

@@ -74,6 +74,9 @@ class Members:
     def import_reported(self, report: pb.ImportReport) -> None:
         self._context.copies.reported(report)
 
+    def copies_ended(self, handles: Sequence[int]) -> None:
+        self._context.copies.end(handles)
+
     def context_lost(self, link: Link) -> None:
         self.has_lost = True
         self._context.copies.target_lost(link)
@@ -195,7 +198,7 @@ class Members:
         sources, deadline = {each.link for each in removed}, time.monotonic() + seconds
 
         def is_done() -> bool:
-            awaited = {link for worker in kept for link in worker.link.awaited.copy().values()}
+            awaited = {link for worker in kept for link in worker.link.sources}
             is_late = time.monotonic() >= deadline
             return is_late or not any(link.is_connected for link in awaited & sources)
 

@@ -7,7 +7,7 @@ the things that came with the answer. `ask` makes a request, and `pick` takes fr
 import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from teletensor._core.handle import Handle, Shape, literal
 from teletensor._core.scope import current_scope
 from teletensor._core.signature import Signature
 from teletensor._remote.cluster.backend import RemoteBackend
+from teletensor._remote.link.ids import new_id
 from teletensor._remote.tensors.executor import Executor
 from teletensor._remote.tensors.fetching import Fetch
 from teletensor._wire import dtypes
@@ -32,26 +33,41 @@ def text(data: bytes) -> Handle:
     return literal(np.array(data, object), dtypes.string)
 
 
+class Question(NamedTuple):
+    """What one device is asked."""
+
+    device: Device
+    inputs: Sequence[Handle]
+    fields: dict[str, Any]
+
+
 def ask_all(
     devices: Sequence[Device], op: str, inputs: Sequence[Handle] = (), /, **request: Any
 ) -> list[tuple[Any, Handle]]:
-    """Makes a request on each device, and waits for each one's answer and bundle.
+    """Makes the same request on each device, and waits for each one's answer and bundle."""
+    return ask_each(op, [Question(device, inputs, request) for device in devices])
+
+
+def ask_each(op: str, questions: Sequence[Question]) -> list[tuple[Any, Handle]]:
+    """Makes requests that workers serve side by side, and waits for each answer and bundle.
 
     It has an executor to itself, so that waiting holds up no other thread's ops.
     """
-    context = devices[0]._context
+    context = questions[0].device._context
     assert isinstance(context, RemoteBackend)
     context.check_open()
     try:
         executor = context.idle_executors.pop()  # A new one costs the worker a thread.
     except IndexError:
         executor = Executor()
-    given = [text(json.dumps(request).encode()), *inputs]
-    signature = _signature(op, len(given), (dtypes.string, dtypes.bool))
     try:
-        made = [
-            dispatch_request(signature, given, [(), ()], device, executor) for device in devices
-        ]
+        made, before = [], new_id()
+        for device, inputs, fields in questions:
+            given = [text(json.dumps(fields).encode()), *inputs]
+            signature = _signature(op, len(given), (dtypes.string, dtypes.bool))
+            made.append(dispatch_request(signature, given, [(), ()], device, executor))
+        if len(made) > 1:  # If they all fail alike, that is one error.
+            context.waits.failures.siblings.spans.append((before, new_id()))
         fetch = Fetch(context.waits, (), [answer for answer, _ in made], None)
         fetch.inquiry.wait()
         answers = fetch.finish()

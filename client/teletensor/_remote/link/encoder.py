@@ -6,7 +6,7 @@ from types import CodeType
 from typing import Any
 
 from teletensor._core.signature import Signature
-from teletensor._remote.link.items import Instruction, Item, Op
+from teletensor._remote.link.items import Instruction, Item, Op, Route
 from teletensor._remote.link.lane import Lane
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import wire_text
@@ -22,8 +22,8 @@ _NO_BATCH = pb.Batch()
 class Encoder:
     """Writes the batches of one context. It is the `BatchWriter` that instructions are given.
 
-    It numbers signatures, call sites and constants, and sends each once. It also notes the credit
-    and the requests that go into batches, since those are what a loss of the context would take.
+    It numbers signatures, call sites, constants and routes, and sends each once. It also notes the
+    credit and the requests that go into batches, which are what a loss of the context would take.
     """
 
     def __init__(self) -> None:
@@ -33,6 +33,7 @@ class Encoder:
         self._sites: dict[tuple[int, int], int] = {}
         self._codes: list[CodeType] = []
         self._constants: dict[tuple[int, tuple[int, ...], bytes], int] = {}
+        self._routes: dict[Route, int] = {}
         self._signature_ids = itertools.count(1)
         self._defined_bytes = 0
         # The batch that is being filled.
@@ -81,13 +82,37 @@ class Encoder:
         if signature in self._signatures:
             self._batch.dropped_signatures.append(self._signatures.pop(signature))
 
+    def route(self, route: Route) -> int:
+        if (number := self._routes.get(route)) is None:
+            number = self._routes[route] = len(self._routes) + 1
+            self._count_definition(
+                self._batch.routes.add(id=number, sources=route.sources).ByteSize()
+            )
+        return number
+
+    def prepare(self, op: Op, credit: int) -> tuple[int, int, int]:
+        if self._selected != (op.lane, op.device):
+            self._select(op.lane, op.device)
+        op.lane.sent += credit
+        signature = self._signatures.get(op.signature) or self._define_signature(op.signature)
+        site = self._sites.get((id(op.code), op.offset)) or self._define_site(op)
+        if type(last := op.refs[-1]) is int:
+            return signature, site, 0
+        return signature, site, -(self._constants.get(last) or self._define_constant(last))
+
     def _start_batch(self) -> None:
         self._batch, self._size = pb.Batch(), 0
-        most = max(len(self._signatures), len(self._sites), len(self._constants))
+        most = max(len(self._signatures), len(self._sites), len(self._constants), len(self._routes))
         if most > _MAX_DEFINITIONS or self._defined_bytes > _MAX_DEFINITION_BYTES:
             self._batch.forget = True
             self._defined_bytes = 0
-            for table in (self._signatures, self._sites, self._codes, self._constants):
+            for table in (
+                self._signatures,
+                self._sites,
+                self._codes,
+                self._constants,
+                self._routes,
+            ):
                 table.clear()
 
     def _fill(self, items: Iterator[Item]) -> bool:

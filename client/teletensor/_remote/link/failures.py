@@ -9,6 +9,7 @@ from teletensor._core import restorations
 from teletensor._remote.link.ids import new_id
 from teletensor._remote.link.items import Control, Item
 from teletensor._remote.link.lane import Lane
+from teletensor._remote.link.siblings import Siblings
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import Error, ResourceExhaustedError, decode_error, error_class
 
@@ -33,7 +34,8 @@ class Failures:
         self._seen: dict[int, None] = {}
         self._not_kept: Counter[int] = Counter()  # Unseen errors past the limit, by executor.
         # The writes that were undone, whose tensors keep the error until it has been raised.
-        self._undone: dict[int, tuple[Callable[[Item], None], pb.Failure]] = {}
+        self._undone: dict[int, tuple[set[Callable[[Item], None]], pb.Failure]] = {}
+        self.siblings = Siblings()
         self.last_shortage = 0  # The next id, as of the latest op that failed for memory.
 
     def record_undone(self, post: Callable[[Item], None], failure: pb.Failure) -> None:
@@ -43,7 +45,9 @@ class Failures:
         """
         kept = pb.Failure(op=failure.op, error=failure.error)
         with self._lock:
-            self._undone.setdefault(kept.error.origin, (post, kept))
+            # One error may have undone a sharded tensor's write on several workers.
+            posts, _ = self._undone.setdefault(kept.error.origin, (set(), kept))
+            posts.add(post)
 
     def record(self, lane: Lane | None, failure: pb.Failure) -> None:
         """Notes a failure, and what it means for its executor if that still exists."""
@@ -61,28 +65,32 @@ class Failures:
                     lane.failed_effects.append(kept)
                 if lane.stop_on_error and lane.stopped_by is None:
                     lane.stopped_by = kept
-            if origin not in self._seen and len(self._unseen) < _MAX_KEPT:
-                self._unseen.setdefault(origin, kept)
-            elif origin == failure.op and origin not in self._seen and not failure.no_output:
+            first = self.siblings.note(origin, _kind(kept.error))
+            if first not in self._seen and len(self._unseen) < _MAX_KEPT:
+                self._unseen.setdefault(first, kept)
+            elif first == failure.op and first not in self._seen and not failure.no_output:
                 self._not_kept[failure.executor] += 1
 
     def see(self, error: pb.Error) -> Error:
         """Marks `error` as seen, and returns it to be raised."""
         with self._lock:
+            self.siblings.note(error.origin, _kind(error))
             self._mark(error.origin)
         return decode_error(error)
 
     def show(self, error: pb.Error) -> Error:
         """As `see`, for an error that is only printed. The program has yet to deal with it."""
         with self._lock:
+            self.siblings.note(error.origin, _kind(error))
             self._mark(error.origin, raised=False)
         return decode_error(error)
 
     def _restore(self, origin: int) -> None:
         """If the error is that of an undone write, gives its tensor the old value back."""
         if undone := self._undone.pop(origin, None):
-            post, write = undone
-            post(Control(pb.RESTORE, origin))
+            posts, write = undone
+            for post in posts:
+                post(Control(pb.RESTORE, origin))
             restorations.latest = new_id()
             # `x[i] += 1` with a bad index fails twice, in its read and in its write.
             for other, failure in list(self._unseen.items()):
@@ -93,9 +101,10 @@ class Failures:
         """Marks an error as seen."""
         if raised:
             self._restore(origin)
-        self._unseen.pop(origin, None)
-        self._seen[origin] = None
-        if len(self._seen) > _MAX_KEPT:
+        for each in {origin, self.siblings.first(origin)}:
+            self._unseen.pop(each, None)
+            self._seen[each] = None
+        while len(self._seen) > _MAX_KEPT:
             del self._seen[next(iter(self._seen))]
 
     def raise_effects(self, lanes: Iterable[Lane]) -> None:

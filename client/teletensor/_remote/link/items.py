@@ -35,6 +35,13 @@ class Op:
 Free = int
 
 
+@dataclass(frozen=True, eq=False)
+class Route:
+    """The workers whose offers another may read. It is defined once for each link, by identity."""
+
+    sources: Sequence[pb.Ticket]
+
+
 class BatchWriter(Protocol):
     """The batch that is being filled."""
 
@@ -50,6 +57,12 @@ class BatchWriter(Protocol):
         """Adds an operand that is a message, and returns its index."""
 
     def drop(self, signature: Signature) -> None: ...
+
+    def route(self, route: Route) -> int:
+        """Returns the number of a route, which it defines if need be."""
+
+    def prepare(self, op: Op, credit: int) -> tuple[int, int, int]:
+        """Readies an op that an instruction queues. Returns its signature, site and constant."""
 
 
 class StandIn(Protocol):
@@ -72,6 +85,12 @@ class StandIn(Protocol):
         """Notes that these handles will never be made, and so have the error of the loss."""
 
     def answer(self, request: int, *, lost: bool) -> None: ...
+
+    def sift_op(self, op: Op) -> bool:
+        """Keeps an op or fails it, and says whether it is kept."""
+
+    def end_copy(self, handle: int) -> None:
+        """Reports, as the worker would have, that it no longer needs a copy's sources."""
 
 
 class Instruction:
@@ -175,10 +194,76 @@ class Export(Instruction):
         batch.write(pb.EXPORT, self.handle, self.source, batch.attach(self.ticket))
 
     def recover(self, stand_in: StandIn) -> bool:
-        if stand_in.will_have(self.source):
-            stand_in.define(self.handle)
+        return _recover_export(self.handle, self.source, stand_in)
+
+
+@dataclass(slots=True)
+class Offer(Instruction):
+    """An `Export` to the workers that have `route`, in which this one has the place `rank`."""
+
+    handle: int
+    source: int
+    route: Route
+    rank: int
+
+    def encode(self, batch: BatchWriter) -> None:
+        batch.write(pb.OFFER, self.handle, self.source, batch.route(self.route), self.rank)
+
+    def recover(self, stand_in: StandIn) -> bool:
+        return _recover_export(self.handle, self.source, stand_in)
+
+
+def _recover_export(handle: int, source: int, stand_in: StandIn) -> bool:
+    if stand_in.will_have(source):
+        stand_in.define(handle)
+        return True
+    stand_in.lose(handle)
+    return False
+
+
+@dataclass(slots=True)
+class Receive(Instruction):
+    """Makes a handle for the value that a route's source offers as `offered`."""
+
+    handle: int
+    route: Route
+    offered: int
+
+    def encode(self, batch: BatchWriter) -> None:
+        batch.write(pb.RECEIVE, self.handle, batch.route(self.route), self.offered)
+
+    def recover(self, stand_in: StandIn) -> bool:
+        stand_in.define(self.handle)
+        return True
+
+
+@dataclass(slots=True)
+class Collect(Instruction):
+    """Runs `op` on a part of what each of a route's sources offers.
+
+    The op's `refs` are the handle of those offers, and then any constant that it takes.
+    """
+
+    op: Op
+    credit: int
+    route: Route
+    rank: int
+    spare: int  # The first of two ids for each source, which the worker uses.
+    part: pb.Part | None
+
+    def encode(self, batch: BatchWriter) -> None:
+        op, part = self.op, self.part
+        signature, site, constant = batch.prepare(op, self.credit)
+        cut = (0, 0, 0) if part is None else (part.axis + 1, part.start, part.stop)
+        where = batch.route(self.route), self.rank, op.refs[0], self.spare
+        batch.write(pb.COLLECT, *where, *cut, signature, site, op.id, constant)
+
+    def recover(self, stand_in: StandIn) -> bool:
+        if stand_in.sift_op(self.op):
+            stand_in.define(self.spare, len(self.route.sources))
             return True
-        stand_in.lose(self.handle)
+        self.op.lane.refund(self.credit - 1)
+        stand_in.end_copy(self.op.id)
         return False
 
 
@@ -206,6 +291,17 @@ class Redirect(Instruction):
 
     def encode(self, batch: BatchWriter) -> None:
         batch.write(pb.REDIRECT, self.handle, batch.attach(self.ticket))
+
+
+@dataclass(slots=True)
+class Abandon(Instruction):
+    """Gives an import the error in `value`, as its source has lost what it offered."""
+
+    handle: int
+    value: pb.Value
+
+    def encode(self, batch: BatchWriter) -> None:
+        batch.write(pb.ABANDON, self.handle, batch.attach(self.value))
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ program to post, and for no longer than the driver says.
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -46,6 +46,8 @@ class Listener(Protocol):
     """Hears what concerns other links too. It is called on the reader, and must not block."""
 
     def import_reported(self, report: pb.ImportReport) -> None: ...
+
+    def copies_ended(self, handles: Sequence[int]) -> None: ...
 
     def context_lost(self, link: "Link") -> None: ...
 
@@ -105,7 +107,7 @@ class Link:
         self.requests: dict[int, Callable[[pb.Answer], None]] = {}  # Who takes each answer.
         self.traffic = Traffic(bytes_received=opened.ByteSize())
         self.has_effects = False  # An op with no output has been queued.
-        self.awaited: dict[int, Link] = {}  # The sources of unfinished copies, by their handles.
+        self.awaited: dict[int, tuple[Link, ...]] = {}  # Unfinished copies' sources, by handle.
         self.watchers = Bells()  # Rung when its state, its credit or a copy changes.
         self.recovery: Recovery | None = None  # From the latest loss.
         self.timing_listeners: list[TimingListener] = []
@@ -163,6 +165,11 @@ class Link:
     @property
     def is_ended(self) -> bool:
         return self.status.error is not None
+
+    @property
+    def sources(self) -> set["Link"]:
+        """The links of the workers from which this one has yet to receive a copy."""
+        return set().union(*set(self.awaited.values()))
 
     def check(self) -> None:
         """Raises if the link has ended."""
@@ -355,6 +362,8 @@ class Link:
                 lane.note_progress(progress.returned)
         for report in reply.imports:
             self._listener.import_reported(report)
+        if reply.received:
+            self._listener.copies_ended(reply.received)
         for timings in reply.timings:
             kept = pb.Timings.FromString(timings.SerializeToString())  # Apart from its reply.
             for listener in self.timing_listeners:
@@ -368,13 +377,18 @@ class Link:
         if take := self.requests.pop(answer.request, None):
             take(answer)
 
-    def stream_ended(self, stream: Stream, fault: Fault) -> None:
-        """The stream is over, whether it broke or the worker said that the context is lost."""
+    def close_stream(self, stream: Stream) -> None:
+        """Stops using a stream. That is no fault by itself: the next may take a better path."""
         with self._sequencing:
             self._stream = None
-            has_batch = self._sequencer.kept > int(self._is_probing)
         stream.bell.ring()
         self.inbox.wake()
+
+    def stream_ended(self, stream: Stream, fault: Fault) -> None:
+        """The stream is over, whether it broke or the worker said that the context is lost."""
+        self.close_stream(stream)
+        with self._sequencing:
+            has_batch = self._sequencer.kept > int(self._is_probing)
         self._failed_attempts += 1
         if stream.told_lost is not None:
             self._move(Event.BREAK, Fault(stream.told_lost))
@@ -446,6 +460,9 @@ class Link:
     def _conclude_sifting(self, recovery: Recovery) -> None:
         if recovery.has_work:
             self._move(Event.WORK)
+        if ended := recovery.ended_copies:
+            recovery.ended_copies = []
+            self._listener.copies_ended(ended)
         answers, recovery.answers = recovery.answers, []
         for answer in answers:
             self._deliver(answer)

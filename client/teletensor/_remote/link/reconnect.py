@@ -52,7 +52,7 @@ class ReconnectTimer:
         links = set(links)
         for link in links:
             link.check()
-        sources = {each for link in links for each in set(link.awaited.values())}
+        sources = {each for link in links for each in link.sources}
         # A source that has lost everything fails its copies, and so needs no mention here.
         for link in links | {each for each in sources if each.status.state is not State.LOST}:
             if (fault := link.status.fault) is None:

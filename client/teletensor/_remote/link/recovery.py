@@ -17,6 +17,7 @@ class Recovery:
         self.below = error.origin  # Each handle under this is lost, but for the survivors.
         self.kept: list[Item] = []
         self.answers: list[pb.Answer] = []  # For the link to deliver.
+        self.ended_copies: list[int] = []  # For the link to report.
         self._survivors: set[int] = set()
         self._busy: set[int] = set()  # Executors with kept ops.
         self._failures = failures
@@ -28,7 +29,7 @@ class Recovery:
     def sift(self, item: Item) -> None:
         """Keeps an item for the next context, or else does what a worker would have done."""
         if isinstance(item, Op):
-            keep = self._sift_op(item)
+            keep = self.sift_op(item)
         elif isinstance(item, Instruction):
             keep = item.recover(self)
         else:
@@ -36,7 +37,9 @@ class Recovery:
         if keep:
             self.kept.append(item)
 
-    def _sift_op(self, op: Op) -> bool:
+    # The rest is the `StandIn` that instructions are given.
+
+    def sift_op(self, op: Op) -> bool:
         lane, signature = op.lane, op.signature
         handles = (ref for ref in op.refs[: signature.message.inputs] if type(ref) is int)
         if lane.stopped_by is None and all(map(self.will_have, handles)):
@@ -51,8 +54,6 @@ class Recovery:
             )
             self._failures.record(lane, failure)
         return False
-
-    # The rest is the `StandIn` that instructions are given.
 
     @property
     def has_work(self) -> bool:
@@ -69,6 +70,9 @@ class Recovery:
 
     def lose(self, first: int, count: int = 1) -> None:
         self.below = max(self.below, first + count)
+
+    def end_copy(self, handle: int) -> None:
+        self.ended_copies.append(handle)
 
     def answer(self, request: int, *, lost: bool) -> None:
         value = pb.Value(error=self.error) if lost else None

@@ -20,7 +20,7 @@ from teletensor._remote.link.waits import LinkLane, about_executor, about_handle
 from teletensor._remote.tensors.device_context import DeviceContext
 from teletensor._remote.tensors.executor import Executor
 from teletensor._remote.tensors.handles import ImportedHandle, RemoteHandle, WorkerDevice
-from teletensor._remote.tensors.uploads import put
+from teletensor._remote.tensors.uploads import put, put_all
 from teletensor._remote.tensors.worker import Worker
 from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.codec import Array
@@ -105,6 +105,13 @@ class RemoteDevice(WorkerDevice):
             self._finish(lane, outputs)
         return outputs
 
+    def _paced_lane(self, executor: Executor | None) -> Lane:
+        """The lane for an executor's next op, once that has credit. `_execute` spells this out."""
+        lane = self._default_lane if executor is None else self._lane(executor)
+        if lane.spent >= lane.limit:
+            self._worker.waits.pace(self._link, lane)
+        return lane
+
     def _lane(self, executor: Executor) -> Lane:
         """The lane for an executor's next op."""
         worker = self._worker
@@ -159,11 +166,23 @@ class RemoteDevice(WorkerDevice):
         lane.effects += 1
         new.written = True
 
-    def _reach(self, handle: Handle, signature: Signature, executor: Executor | None) -> Handle:
-        """`handle` if this worker can use it, and otherwise a copy here, which is kept."""
+    def _reach(
+        self,
+        handle: Handle,
+        signature: Signature,
+        executor: Executor | None,
+        *,
+        is_expected: bool = False,
+    ) -> Handle:
+        """`handle` if this worker can use it, and otherwise a copy here, which is kept.
+
+        With `is_expected`, the context's placement has no say in that copy.
+        """
         if isinstance(handle, Symbol):
             raise handle.no_value()
         if handle.device is not None and handle.device._is_custom:
+            if not signature.copies:
+                handle.device._before_leaving(handle, signature.op)
             handle = handle.device._plain(handle, self)
         source = handle.device
         remote = isinstance(source, RemoteDevice)
@@ -172,7 +191,7 @@ class RemoteDevice(WorkerDevice):
         mirror: Handle | None = (handle.mirrors or {}).get(self._worker)
         if mirror and not self._may_be_stale(mirror, handle):
             return mirror
-        if remote and not signature.copies:
+        if remote and not (signature.copies or is_expected):
             self._allow_implicit_copy(handle, signature.op)
         if handle.value is None:
             mirror = self._context.copies.start(cast(RemoteHandle, handle), self)
@@ -214,3 +233,8 @@ class RemoteDevice(WorkerDevice):
 
     def _put(self, executor: Executor | None, array: Array, dtype: DType) -> Handle:
         return put(self, executor or self._context.default_executor, array, dtype)
+
+    def _put_all(
+        self, executor: Executor | None, arrays: Sequence[tuple[Array, DType]]
+    ) -> Sequence[Handle]:
+        return put_all(self, executor or self._context.default_executor, arrays)

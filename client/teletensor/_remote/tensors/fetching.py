@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from teletensor._core.handle import Handle, Symbol
+from teletensor._core.handle import SMALL_BYTES, Handle, Symbol
 from teletensor._remote.link.ids import new_id
 from teletensor._remote.link.items import AskHandle
 from teletensor._remote.link.reconnect import POLL_SECONDS
@@ -12,14 +12,16 @@ from teletensor._remote.link.stalls import stall_listeners
 from teletensor._remote.link.waits import Inquiry, LinkLane, Question, Waits, about_handle
 from teletensor._remote.tensors.handles import RemoteHandle
 from teletensor._remote.tensors.worker import Worker
-from teletensor._wire import codec, dtypes, worker_pb2 as pb
+from teletensor._wire import codec, dtypes, packs, worker_pb2 as pb
 from teletensor._wire.bell import Bell
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import DeadlineExceededError, InvalidTypeError
-from teletensor._wire.protocol import CHUNK_BYTES
+from teletensor._wire.protocol import CHUNK_BYTES, HAS_PACKS
 from teletensor._wire.summary import MAX_BYTES, cut, summarize
 
-_REPR_SECONDS = 3.0
+REPR_SECONDS = 3.0
+# Values under this size come as a pack if they are over it together. That costs a round trip more.
+_PACK_BYTES = 4 << 20
 
 
 def _question(opcode: int, handle: RemoteHandle) -> Question:
@@ -45,21 +47,30 @@ class Fetch:
                 )
         self._handles = handles
         self._remote = [handle for handle in handles if isinstance(handle, RemoteHandle)]
-        questions = [_question(pb.FETCH, handle) for handle in self._remote]
+        self._packed = _worth_packing(self._remote)
+        questions = [
+            _question(pb.DESCRIBE if handle in self._packed else pb.FETCH, handle)
+            for handle in self._remote
+        ]
         self.inquiry = Inquiry(waits, questions, lanes if questions else (), timeout)
 
     @property
     def downloads(self) -> bool:
         """Whether `finish` has large values to wait for."""
-        return any(answer.value.bulk_size for answer in self.inquiry.answers())
+        return bool(self._packed) or any(each.value.bulk_size for each in self.inquiry.answers())
 
     def finish(self, check: Callable[[], None] | None = None) -> list[Array]:
         """The arrays, with the large ones downloaded. `check` may raise to end a download."""
         arrays: dict[Handle, Array] = {}
         large: dict[Worker, dict[RemoteHandle, int]] = {}
+        packed: dict[Worker, dict[RemoteHandle, packs.Member]] = {}
+        check = check or self.inquiry.check_time
         for handle, value in zip(self._remote, self.inquiry.values(), strict=True):
             handle.shape = shape = tuple(value.shape)
-            if value.bulk_size:
+            if handle in self._packed:
+                member = packs.Member(dtypes.from_code(value.dtype), shape)
+                packed.setdefault(handle.device._worker, {})[handle] = member
+            elif value.bulk_size:
                 large.setdefault(handle.device._worker, {})[handle] = value.bulk_size
             else:
                 # The copy is writable, and lets go of the reply.
@@ -68,11 +79,33 @@ class Fetch:
                 ).copy()
         for worker, sizes in large.items():
             refs = [handle.ref for handle in sizes]
-            downloaded = worker.bulk.download(
-                refs, sum(sizes.values()), check or self.inquiry.check_time
-            )
+            downloaded = worker.bulk.download(refs, sum(sizes.values()), check)
             arrays.update(zip(sizes, downloaded, strict=True))
+        for worker, members in packed.items():
+            its = [*members]
+            for start in range(0, len(its), packs.MAX_MEMBERS):
+                group = its[start : start + packs.MAX_MEMBERS]
+                refs, described = [each.ref for each in group], [members[each] for each in group]
+                arrays.update(
+                    zip(group, worker.bulk.download_pack(refs, described, check), strict=True)
+                )
         return [arrays[each] if each in arrays else np.array(each.value) for each in self._handles]
+
+
+def _worth_packing(handles: Sequence[RemoteHandle]) -> set[RemoteHandle]:
+    """Picks the handles that are to come as one pack from each worker."""
+    sizes: dict[Worker, dict[RemoteHandle, int]] = {}
+    for handle in handles:
+        if SMALL_BYTES < (size := handle.known_bytes) < _PACK_BYTES and packs.can_hold(
+            handle.dtype
+        ):
+            sizes.setdefault(handle.device._worker, {})[handle] = size
+    return {
+        handle
+        for worker, its in sizes.items()
+        if sum(its.values()) > _PACK_BYTES and worker.link.opened.version >= HAS_PACKS
+        for handle in its
+    }
 
 
 def fetch_one(waits: Waits, lanes: Sequence[LinkLane], handle: RemoteHandle) -> Array | None:
@@ -121,16 +154,17 @@ def summary(waits: Waits, handle: Handle) -> str:
     try:
         if not isinstance(handle, RemoteHandle):
             return "<traced>" if handle.value is None else summarize(handle.value)
-        value = waits.ask([_question(pb.SUMMARIZE, handle)], _REPR_SECONDS)[0].value
+        value = waits.ask([_question(pb.SUMMARIZE, handle)], REPR_SECONDS)[0].value
         if value.HasField("error"):
-            return _shown(waits.failures.show(value.error))
+            return shown(waits.failures.show(value.error))
         handle.shape = tuple(value.shape)
         return value.summary
     except DeadlineExceededError:
         return "<pending>"
     except Exception as error:
-        return _shown(error)
+        return shown(error)
 
 
-def _shown(error: Exception) -> str:
+def shown(error: Exception) -> str:
+    """What is printed in place of a value that has this error."""
     return f"<{type(error).__name__}: {cut(str(error), MAX_BYTES)}>"

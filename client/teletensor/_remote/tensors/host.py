@@ -30,7 +30,8 @@ class HostDevice(Device):
                 f"{signature.op}: {self} is the client's own device, which holds data and runs "
                 "no ops; choose one of ctx.devices"
             )
-        return [Handle(self, inputs[0].dtype, self._context.fetch(inputs)[0])]
+        values = zip(inputs, self._context.fetch(inputs), strict=True)
+        return [Handle(self, handle.dtype, array) for handle, array in values]
 
     def _put(self, executor: Executor | None, array: Array, dtype: DType) -> Handle:
         self._context.check_open()

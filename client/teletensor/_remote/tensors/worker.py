@@ -1,7 +1,6 @@
 """One worker, as one context sees it: a link, and the connections under it."""
 
 from collections.abc import Callable
-from functools import partial
 
 from teletensor._remote.link.link import Link, Listener
 from teletensor._remote.link.waits import Waits
@@ -33,7 +32,7 @@ class Worker:
         self.locate: Callable[[], Address | None] = lambda: None
         self._address = opened.address
         request = opened.request
-        self.link = Link(
+        self.link = link = Link(
             request.address_space,
             request.address,
             request.key,
@@ -45,9 +44,9 @@ class Worker:
         # Whether to take the shortcut.
         self.is_nearby: Callable[[], bool] = lambda: False
         if shared_memory:
-            self.is_nearby = partial(is_on_this_machine, self.link)
+            self.is_nearby = lambda: is_on_this_machine(link.address, link.opened)
         self.transport = GrpcTransport(opened.stub, self.is_nearby)
-        self.bulk = Bulk(self.link, self._connect(bulk=True), waits, self.is_nearby)
+        self.bulk = Bulk(self.link, self._connect_for_bulk(), waits, self.is_nearby)
         self._driver = Driver(self.link, self.transport, request, self._after_break)
         self._driver.start()
 
@@ -82,15 +81,20 @@ class Worker:
         self._driver.stop()
         self.bulk.close()
 
-    def _connect(self, *, bulk: bool = False) -> Stub:
-        return Stub(self._address, self.credentials, bulk=bulk)
+    def _connect(self) -> Stub:
+        return Stub(self._address, self.credentials)
+
+    def _connect_for_bulk(self) -> Stub:
+        """Makes the stub for large values. It dials nothing for as long as the data port works."""
+        data_port = self.transport.stub.data_port
+        return Stub(self._address, self.credentials, bulk=True, data_port=data_port)
 
     def _after_break(self) -> None:
         """Finds out whether the worker has moved or died, and restarts its transfers."""
         if not self.link.is_ended and (address := self.locate()) and address != self._address:
             self._address, self.link.address = address, str(address)
             self.transport.redirect(self._connect())
-            self.bulk.redirect(self._connect(bulk=True))
+            self.bulk.redirect(self._connect_for_bulk())
         if not self.link.is_ended and (cause := self.post_mortem()):
             self.link.end_as_lost(cause)
         self.bulk.interrupt()

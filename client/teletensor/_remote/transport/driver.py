@@ -24,11 +24,18 @@ class TransportError(Exception):
         self.fault = fault
 
 
+class StreamMoved(Exception):
+    """The transport has ended a stream, as it has found a better path for the next."""
+
+
 class Transport(Protocol):
     """What a link needs of the network. `grpc_link.py` has the real one."""
 
     def stream(self, messages: Iterator[bytes]) -> Iterator[bytes]:
-        """Sends `messages` from another thread, and yields the replies or raises TransportError."""
+        """Sends `messages` from another thread, and yields the replies.
+
+        It may raise TransportError or StreamMoved.
+        """
 
     def open(self, request: pb.OpenRequest) -> Future[pb.OpenReply]:
         """Asks for a context. The future may fail with TransportError."""
@@ -90,6 +97,9 @@ class Driver:
                 if not link.receive(stream, message):
                     self._transport.cancel()
                     break
+        except StreamMoved:
+            link.close_stream(stream)
+            return
         except TransportError as error:
             fault = error.fault
         link.stream_ended(stream, fault)

@@ -14,14 +14,13 @@ from teletensor._remote.link.reconnect import POLL_SECONDS, unreachable
 from teletensor._remote.link.stalls import recorded
 from teletensor._remote.link.waits import Waits, wait_on_links, wait_until
 from teletensor._remote.transport.progress import ProgressBar
-from teletensor._wire import chunks, codec, dtypes, worker_pb2 as pb
+from teletensor._wire import chunks, codec, dtypes, packs, worker_pb2 as pb
 from teletensor._wire.bell import Bell
 from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import Error, ResourceExhaustedError, decode_error, error_class
 from teletensor._wire.grpc_forks import fork_mark
 from teletensor._wire.grpc_stub import LINK_FAULTS, Stub, failure_reason
-from teletensor._wire.shortcut import WORTHWHILE_BYTES
 
 _ATTEMPTS = 12  # In a row, with no byte gained.
 # A fork ends the running attempt. It also ends the link's stream, which may interrupt the next.
@@ -102,23 +101,46 @@ class Bulk:
 
     def upload(self, handle: int, device: int, array: Array, dtype: DType) -> None:
         """Gives `handle` a value on the worker, and waits until that is done."""
-        link, resuming, size = self._link, False, codec.wire_size(array, dtype)
+        header, size = pb.Header(handle=handle, device=device), codec.wire_size(array, dtype)
+        write = partial(chunks.write_value, array=array, dtype=dtype)
+        self._upload(header, write, size, f"{dtype} {array.shape}")
+
+    def upload_pack(self, first: int, device: int, arrays: Sequence[tuple[Array, DType]]) -> None:
+        """Does `upload` for the handles from `first` on, as one transfer."""
+        header, size = pb.Header(handle=first, device=device), 0
+        for array, dtype in arrays:
+            header.pack.add(dtype=dtype._code, shape=array.shape)
+            size += array.size * dtype.itemsize
+        self._upload(
+            header, partial(packs.write_pack, arrays=arrays), size, f"{len(arrays)} arrays"
+        )
+
+    def _upload(
+        self,
+        start: pb.Header,
+        write: Callable[[pb.Header], Iterator[chunks.Chunk]],
+        size: int,
+        what: str,
+    ) -> None:
+        link, resuming = self._link, False
 
         def work(attempt: _Attempt) -> None:
             nonlocal resuming
-            header = pb.Header(context=link.key, handle=handle, device=device)
+            header = pb.Header(context=link.key)
+            header.MergeFrom(start)
             resuming, resumed = True, resuming
             if not resumed or self._resume(header, attempt):
-                self._send(attempt.watch(chunks.write_value(header, array, dtype)), size)
+                self._send(attempt.watch(write(header)), size)
 
         self._waits.flush()  # Frees first, so that the old value and the new are not both held.
         with ProgressBar(f"Uploading to {link.address}", size) as bar:
             try:
                 recorded("upload", lambda: self._retry(work, link.ask_for_context, bar.show))
             except ResourceExhaustedError as error:
-                where = f"an upload of {dtype} {array.shape} to {link.name} ({link.address})"
+                where = f"an upload of {what} to {link.name} ({link.address})"
                 raise ResourceExhaustedError(f"{where}: {error}") from None
-        link.note_uploaded(handle)
+        for handle in range(start.handle, start.handle + (len(start.pack) or 1)):
+            link.note_uploaded(handle)
 
     def _resume(self, header: pb.Header, attempt: _Attempt) -> bool:
         """Sets the header's offset. Returns whether the worker wants any more."""
@@ -138,22 +160,42 @@ class Bulk:
         def work(attempt: _Attempt) -> None:
             offset = sum(each.received for each in unfinished)
             attempt.moved = attempt.start = sum(array.nbytes for array in arrays) + offset
-            request = pb.DownloadRequest(
-                context=self._link.key, handles=handles[len(arrays) :], offset=offset
-            )
-            with self._receiving(
-                self._stub.download(request, self._takes_shortcut(total))
-            ) as received:
-                stream = attempt.watch(received)
+            request = pb.DownloadRequest(handles=handles[len(arrays) :], offset=offset)
+            with self._downloading(request, total, attempt) as stream:
                 for _ in request.handles:
-                    value = chunks.read_header(stream).value
-                    self._raise(value.error)
+                    value = self._read_value(stream)
                     if not unfinished:
                         unfinished.append(chunks.Assembly(value))
                     unfinished[0].fill(stream, unfinished[0].received)
                     data = unfinished.pop().data
                     arrays.append(codec.decode(data, dtypes.from_code(value.dtype), value.shape))
 
+        self._download(work, handles, total, check)
+        return arrays
+
+    def download_pack(
+        self, handles: Sequence[int], members: Sequence[packs.Member], check: Callable[[], None]
+    ) -> list[Array]:
+        """Does `download` as one value, for handles whose dtypes and shapes are known."""
+        pack = packs.Pack(members)
+
+        def work(attempt: _Attempt) -> None:
+            offset = attempt.moved = attempt.start = pack.received
+            request = pb.DownloadRequest(handles=handles, offset=offset, packed=True)
+            with self._downloading(request, pack.value.bulk_size, attempt) as stream:
+                pack.check(self._read_value(stream))
+                pack.fill(stream, offset)
+
+        self._download(work, handles, pack.value.bulk_size, check)
+        return pack.unpack()
+
+    def _download(
+        self,
+        work: Callable[[_Attempt], None],
+        handles: Sequence[int],
+        total: int,
+        check: Callable[[], None],
+    ) -> None:
         def prepare() -> None:
             check()
             recovery = self._link.recovery
@@ -162,7 +204,20 @@ class Bulk:
 
         with ProgressBar(f"Downloading from {self._link.address}", total) as bar:
             recorded("download", lambda: self._retry(work, prepare, bar.show))
-        return arrays
+
+    @contextmanager
+    def _downloading(
+        self, request: pb.DownloadRequest, size: int, attempt: _Attempt
+    ) -> Iterator[Iterator[chunks.Chunk]]:
+        request.context.CopyFrom(self._link.key)
+        with self._receiving(self._stub.download(request, self._is_nearby(), size)) as stream:
+            yield attempt.watch(stream)
+            chunks.read_end(stream)
+
+    def _read_value(self, stream: Iterator[chunks.Chunk]) -> pb.Value:
+        value = chunks.read_header(stream).value
+        self._raise(value.error)
+        return value
 
     def relay(
         self,
@@ -180,7 +235,7 @@ class Bulk:
             def rest(stream: Iterator[chunks.Chunk]) -> Iterator[chunks.Chunk]:
                 yield chunks.header_chunk(header)
                 try:
-                    yield from stream
+                    yield from chunks.in_memory(stream)
                 except grpc.RpcError as error:
                     broke.append(error)
 
@@ -193,7 +248,7 @@ class Bulk:
                     header.value.CopyFrom(chunks.read_header(stream).value)
                     started()
                     try:
-                        target._send(rest(stream))
+                        target._send(rest(stream), header.value.bulk_size)
                     except Error:
                         if broke:
                             raise broke[0] from None
@@ -214,9 +269,6 @@ class Bulk:
             lambda: self._link.check_handle(handle),
         )
 
-    def _takes_shortcut(self, size: int) -> bool:
-        return size >= WORTHWHILE_BYTES and self._is_nearby()
-
     def _send(self, stream: Iterator[chunks.Chunk], size: int = 0) -> pb.UploadReply:
         def counted() -> Iterator[chunks.Chunk]:
             for chunk in stream:
@@ -224,7 +276,7 @@ class Bulk:
                 self._link.traffic.bytes_sent += moved
                 yield chunk
 
-        with self._running(self._stub.upload(counted(), self._takes_shortcut(size))) as call:
+        with self._running(self._stub.upload(counted(), self._is_nearby(), size)) as call:
             reply: pb.UploadReply = call.result()
         self._raise(reply.error)
         return reply
@@ -291,6 +343,7 @@ class Bulk:
             except (grpc.FutureCancelledError, _ContextGone):
                 reason = "the link broke"
             except grpc.RpcError as error:
+                error.__traceback__ = None  # It is the call too: a cycle that would keep tensors.
                 reason = failure_reason(error)
                 if error.code() not in LINK_FAULTS:
                     self._link.check()

@@ -23,6 +23,7 @@ from teletensor._wire.errors import (
     error_class,
     wire_text,
 )
+from teletensor._wire.grpc_dialling import NoDataPort
 from teletensor._wire.grpc_stub import (
     LINK_FAULTS,
     NO_DESCRIPTORS,
@@ -163,6 +164,21 @@ def status(address: Address, credentials: Credentials, timeout: float) -> pb.Sta
     """Asks a worker what it holds."""
     reply: pb.StatusReply = _call("status", pb.StatusRequest(), address, credentials, timeout)
     return reply
+
+
+def try_data_port(address: Address, credentials: Credentials, seconds: float) -> Address | str:
+    """Connects to a worker's data port, and returns where that is, or why it cannot be used."""
+    stub = Stub(address, credentials)
+    try:
+        connection = stub.data_port.dialler.dial(seconds)
+        connection.close()
+        return connection.address
+    except NoDataPort as refusal:
+        return str(refusal)
+    except grpc.RpcError as error:
+        return failure_reason(error)
+    finally:
+        stub.close()
 
 
 def evict(

@@ -1,4 +1,4 @@
-"""The transport that carries a link over gRPC, or over the shortcut on one machine."""
+"""The transport that carries a link over gRPC, the data port or the shortcut."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -7,11 +7,11 @@ from typing import Any
 
 import grpc
 
-from teletensor._remote.link.link import Link
 from teletensor._remote.link.states import Fault
-from teletensor._remote.transport.driver import TransportError
+from teletensor._remote.transport.driver import StreamMoved, TransportError
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import error_class
+from teletensor._wire.grpc_data_port import has_moved
 from teletensor._wire.grpc_stub import NO_PING, PING_SECONDS, Stub, failure_reason
 from teletensor._wire.shortcut import is_direct, machine
 
@@ -19,11 +19,10 @@ _OPEN_SECONDS = 30
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 
 
-def is_on_this_machine(link: Link) -> bool:
-    """Whether the shortcut can reach its worker. A proxy or a tunnel is not to be bypassed."""
-    opened = link.opened
-    is_here = bool(opened.machine) and opened.machine == machine()
-    return is_here and is_direct(link.address, opened.listen)
+def is_on_this_machine(address: str, worker: pb.OpenReply | pb.StatusReply) -> bool:
+    """Whether the shortcut can reach a worker. A proxy or a tunnel is not to be bypassed."""
+    is_here = bool(worker.machine) and worker.machine == machine()
+    return is_here and is_direct(address, worker.listen)
 
 
 class GrpcTransport:
@@ -39,6 +38,8 @@ class GrpcTransport:
             self._call = self.stub.link(messages, self._is_nearby())
             yield from self._call
         except grpc.RpcError as error:
+            if has_moved(error):  # gRPC's error is the call itself.
+                raise StreamMoved from None
             raise TransportError(_fault_of(error)) from None
 
     def open(self, request: pb.OpenRequest) -> Future[pb.OpenReply]:

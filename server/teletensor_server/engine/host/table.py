@@ -83,7 +83,7 @@ def run_in_tensorflow(engine: Engine, op: str, attrs: tuple[Any, ...], *arrays: 
 
     The op must keep nothing of its inputs, and give a result in memory of its own.
     """
-    tensors = [private.make_tensor(each, engine.host) for each in arrays]
+    tensors = [private.make_tensor(np.asarray(each), engine.host) for each in arrays]
     return private.view(engine.runtime.execute(engine.host, op, tensors, attrs, 1)[0])
 
 

@@ -9,15 +9,15 @@ from functools import partial
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError, error_class
 from teletensor_server.engine.graph_tasks import run_task
+from teletensor_server.frontends.native.copies import Collect, CopyInstructions, check_secrets
 from teletensor_server.frontends.native.definitions import Definitions, load_value
 from teletensor_server.frontends.native.outbox import Outbox
-from teletensor_server.peers.pulls import Peers, import_slot
+from teletensor_server.peers.connections import Peers
 from teletensor_server.policy.limits import (
     CREDIT,
     MAX_HANDLES,
     MAX_QUEUED,
     MAX_REQUESTS,
-    MIN_SECRET_BYTES,
 )
 from teletensor_server.state.context import Context
 from teletensor_server.state.execution import writes
@@ -44,9 +44,9 @@ class BatchReader:
     def __init__(self, context: Context, outbox: Outbox, peers: Peers) -> None:
         self._context = context
         self._outbox = outbox
-        self._peers = peers
         self._handles = context.handles
         self._definitions = Definitions(context)
+        self._copies = CopyInstructions(context, outbox, peers, self._definitions.routes)
         self._timed = False
         self._unanswered: set[object] = set()
         self._batch = _NO_BATCH
@@ -77,6 +77,10 @@ class BatchReader:
             pb.FINISH: (self._finish, 2),
             pb.REPLACE: (self._replace, 5),
             pb.RESTORE: (self._restore, 1),
+            pb.OFFER: (self._copies.offer, 4),
+            pb.RECEIVE: (self._copies.receive, 3),
+            pb.COLLECT: (self._collect, len(Collect._fields)),
+            pb.ABANDON: (self._abandon, 2),
         }
 
     def apply(self, batch: pb.Batch) -> tuple[set[Executor], bool]:
@@ -87,6 +91,8 @@ class BatchReader:
         self._batch, self._selected, self._asked = batch, None, False
         try:
             self._definitions.add(batch)
+            for route in batch.routes:
+                check_secrets(route.sources)
             if batch.losses:
                 self._note_losses(batch)
             code = batch.code[:]
@@ -107,6 +113,7 @@ class BatchReader:
             self._context.arrivals.note_batch()
         finally:
             self._batch = _NO_BATCH
+            self._copies.end_batch()
         touched, self._touched = self._touched, set()
         return touched, self._asked
 
@@ -190,10 +197,13 @@ class BatchReader:
         self._selected = executor, self._context.places[device]
         self._touched.add(executor)
 
-    def _put(self, handle: int, index: int) -> None:
+    def _value(self, index: int) -> pb.Value:
         if index >= len(self._batch.values):
             raise InvalidArgumentError(f"the batch has no value {index}")
-        (executor, place), value = self._selection(), self._batch.values[index]
+        return self._batch.values[index]
+
+    def _put(self, handle: int, index: int) -> None:
+        value, (executor, place) = self._value(index), self._selection()
         slot = load_value(self._context, Slot(), value, place.local)
         if slot.error is not None and error_class(slot.error.code) is ResourceExhaustedError:
             # It has overtaken this batch's frees and the queued ops, which may make room.
@@ -211,23 +221,29 @@ class BatchReader:
         if index >= len(self._batch.tickets):
             raise InvalidArgumentError(f"the batch has no ticket {index}")
         ticket = self._batch.tickets[index]
-        if len(ticket.secret) < MIN_SECRET_BYTES:
-            raise InvalidArgumentError(f"a ticket's secret needs {MIN_SECRET_BYTES} bytes")
+        check_secrets([ticket])
         return ticket
 
     def _export(self, handle: int, source: int, index: int) -> None:
-        self._handles.export(handle, self._handles.find(source), self._ticket(index).secret)
-        self._context.arrivals.note_awaited()
+        self._copies.export(handle, source, self._ticket(index).secret)
 
     def _import(self, handle: int, index: int) -> None:
-        report = partial(self._outbox.import_report, handle)
-        slot = import_slot(self._peers, self._context, self._ticket(index), report)
-        self._handles.slots[handle] = self._handles.imports[handle] = slot
+        self._copies.import_(handle, self._ticket(index))
 
     def _redirect(self, handle: int, index: int) -> None:
-        ticket, slot = self._ticket(index), self._handles.imports.get(handle)
-        if slot is not None and slot.source is not None:
-            slot.source.redirect(ticket)
+        self._copies.redirect(handle, self._ticket(index))
+
+    def _abandon(self, handle: int, index: int) -> None:
+        self._copies.abandon(handle, self._value(index).error)
+
+    def _collect(self, *operands: int) -> None:
+        self._copies.collect(Collect(*operands), self._one_op)
+
+    def _one_op(self, code: list[int]) -> None:
+        kernel = self._definitions.kernels.get(code[0])
+        if kernel is not None and (kernel.inputs + 3 != len(code) or kernel.immediates):
+            raise InvalidArgumentError(f"COLLECT cannot give {kernel.op} {len(code) - 3} inputs")
+        self._ops(code, 0)
 
     def _executors(self, id: int) -> list[Executor]:
         """Returns the executor with this id, if there is one, or all of them for 0."""

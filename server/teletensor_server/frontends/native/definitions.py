@@ -1,4 +1,4 @@
-"""The signatures, call sites and constants that a client defines once, and then names by number."""
+"""The signatures, call sites, constants and routes that a client defines once, and then numbers."""
 
 from typing import Any
 
@@ -25,6 +25,7 @@ class Definitions:
         self._context = context
         self.kernels: dict[int, Kernel] = {}  # By the id of the signature.
         self.sites: dict[int, CallSite] = {}
+        self.routes: dict[int, pb.Route] = {}
         self._constants = context.handles.constants
         self._defined_bytes = 0
 
@@ -34,14 +35,15 @@ class Definitions:
         if batch.forget:
             self.kernels.clear()
             self.sites.clear()
+            self.routes.clear()
             self._defined_bytes = 0
             while self._constants:
                 context.handles.slots.pop(self._constants.pop(), None)
-        if not (batch.signatures or batch.sites or batch.constants):
+        if not (batch.signatures or batch.sites or batch.constants or batch.routes):
             return
-        definitions: Any = [*batch.signatures, *batch.sites, *batch.constants]
+        definitions: Any = [*batch.signatures, *batch.sites, *batch.constants, *batch.routes]
         self._defined_bytes += sum(each.ByteSize() for each in definitions)
-        count = len(definitions) + len(self.kernels) + len(self.sites) + len(self._constants)
+        count = sum(map(len, (definitions, self.kernels, self.sites, self._constants, self.routes)))
         if count > MAX_DEFINITIONS or self._defined_bytes > MAX_DEFINITION_BYTES:
             raise ResourceExhaustedError(
                 f"its definitions are over the limit of {MAX_DEFINITIONS}, or of "
@@ -51,6 +53,8 @@ class Definitions:
             self.kernels[signature.id] = self._make_kernel(signature)
         for site in batch.sites:
             self.sites[site.id] = CallSite(site)
+        for route in batch.routes:  # A copy, or it would keep its whole batch in memory.
+            self.routes[route.id] = pb.Route.FromString(route.SerializeToString())
         for constant in batch.constants:
             self._constants.append(-constant.id)
             # They are shared by ops to come, so a refusal would outlast its cause.

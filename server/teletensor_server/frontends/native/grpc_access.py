@@ -1,7 +1,7 @@
 """Checks who makes each call."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
 import grpc
 from grpc_health.v1 import health
@@ -10,7 +10,19 @@ from teletensor._wire.errors import UnauthenticatedError
 from teletensor_server.policy.access import Access, Caller, bearer_token
 
 
-def caller_of(access: Access, call: grpc.ServicerContext) -> Caller:
+class Call(Protocol):
+    """What a method needs of gRPC's `ServicerContext`. A call on the data port has the same."""
+
+    def invocation_metadata(self) -> Any: ...
+
+    def auth_context(self) -> Any: ...
+
+    def add_callback(self, callback: Callable[[], None]) -> bool: ...
+
+    def abort(self, code: grpc.StatusCode, details: str) -> NoReturn: ...
+
+
+def caller_of(access: Access, call: Call) -> Caller:
     """Identifies who makes a call, and ends the call if its token is no longer good."""
     names: list[Any] = list(call.auth_context().get("x509_common_name", ()))
     try:

@@ -1,6 +1,5 @@
 """The gRPC server, with health and reflection."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -10,6 +9,7 @@ from grpc_reflection.v1alpha import reflection
 from teletensor._wire.addresses import Address
 from teletensor._wire.errors import UnavailableError
 from teletensor._wire.grpc_stub import LARGE_READS, SERVICE, link_options, socket_target
+from teletensor_server.frontends.call_threads import CallThreads
 from teletensor_server.frontends.native.grpc_access import AuthInterceptor
 from teletensor_server.frontends.native.grpc_service import Service
 from teletensor_server.policy.access import Access
@@ -28,10 +28,11 @@ _OPTIONS = [
 class Server:
     """Serves Teletensor's own protocol at `address`, from the moment that it is made."""
 
-    def __init__(self, worker: Worker, access: Access, address: Address) -> None:
-        # Links and early pulls hold a thread each, so the pool must never be what runs out.
-        pool = ThreadPoolExecutor(max_workers=1 << 20, thread_name_prefix="rpc")
-        self.service = Service(worker, access, address)
+    def __init__(
+        self, worker: Worker, access: Access, address: Address, data_address: Address | None
+    ) -> None:
+        pool = CallThreads("rpc")
+        self.service = Service(worker, access, address, data_address)
         self._server = grpc.server(
             pool, [self.service.handler()], [AuthInterceptor(access)], _OPTIONS
         )
@@ -59,4 +60,5 @@ class Server:
 
     def stop(self, grace: float) -> None:
         """Stops serving, and gives calls that are running `grace` seconds to end."""
+        self.service.end_standing_calls()
         self._server.stop(grace).wait(grace + 1)

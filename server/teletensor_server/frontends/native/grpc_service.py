@@ -26,11 +26,13 @@ from teletensor._wire.protocol import MAX_VERSION, MIN_VERSION, RELEASE
 from teletensor._wire.shortcut import machine
 from teletensor._wire.summary import printable
 from teletensor_server.engine.host.blocks import prepare_thread
-from teletensor_server.frontends.native.grpc_access import caller_of
+from teletensor_server.frontends.native.feeds import FeedServer
+from teletensor_server.frontends.native.grpc_access import Call, caller_of
+from teletensor_server.frontends.native.grpc_data_port import DataPortServer
 from teletensor_server.frontends.native.grpc_shortcut import serve_shortcut
 from teletensor_server.frontends.native.grpc_transfers import Transfers
 from teletensor_server.frontends.native.link import Link, Stream
-from teletensor_server.peers.pulls import Peers
+from teletensor_server.peers.connections import Peers
 from teletensor_server.policy.access import Access
 from teletensor_server.policy.limits import CREDIT, MAX_NAME, MIN_SECRET_BYTES
 from teletensor_server.state.context import Context
@@ -38,13 +40,15 @@ from teletensor_server.state.worker import Worker
 
 _log = logging.getLogger(__name__)
 
-Send = Callable[[bytes | None], object]
+Send = Callable[[chunks.Chunk | None], object]
 
 
 class Service:
     """Implements the Worker service, and keeps each context's link."""
 
-    def __init__(self, worker: Worker, access: Access, address: Address) -> None:
+    def __init__(
+        self, worker: Worker, access: Access, address: Address, data_address: Address | None
+    ) -> None:
         self._address = address
         self._worker = worker
         self._access = access
@@ -52,11 +56,25 @@ class Service:
         self._peers = Peers(worker.settings.peers, access.tls)
         self._transfers = Transfers(worker, access)
         self._links: dict[Context, Link] = {}
+        self._feeds: set[FeedServer] = set()
+        streams = self._streams("data port") | {"feed": self.feed}
+        self._data_port = DataPortServer(data_address, address, access, worker.descriptors, streams)
+
+    def _streams(self, path: str) -> dict[str, Callable[..., Any]]:
+        """Returns the methods that a path beside gRPC serves, by `ShortcutRequest`'s fields."""
+        streams = {name: getattr(self._transfers, name) for name in ("upload", "download", "pull")}
+        return streams | {"link": partial(self.link, path=path)}
 
     @property
     def idle(self) -> bool:
         """Whether there is nothing left to tell or send to any client."""
         return self._transfers.idle and all(link.idle for link in list(self._links.values()))
+
+    def end_standing_calls(self) -> None:
+        """Ends feeds and idle connections, which would only delay a stop."""
+        self._data_port.close_idle()
+        for feed in self._feeds.copy():
+            feed.end()
 
     def drop_revoked(self) -> None:
         """Ends the streams that were let in by a token that is no longer good."""
@@ -76,8 +94,6 @@ class Service:
                 method, request.FromString, reply.SerializeToString
             )
 
-        streams = {name: getattr(self._transfers, name) for name in ("upload", "download", "pull")}
-        streams["link"] = self.link
         methods: dict[str, Any] = {
             "Open": unary(self.open, pb.OpenRequest, pb.OpenReply),
             "Close": unary(self.close, pb.ContextKey, pb.CloseReply),
@@ -94,10 +110,16 @@ class Service:
                 self._transfers.pull, pb.Ticket.FromString, chunks.serialize
             ),
             "Shortcut": grpc.unary_stream_rpc_method_handler(
-                partial(serve_shortcut, streams, self._worker.descriptors),
+                partial(serve_shortcut, self._streams("shared memory"), self._worker.descriptors),
                 pb.ShortcutRequest.FromString,
                 pb.ShortcutReply.SerializeToString,
             ),
+            "Connect": grpc.unary_stream_rpc_method_handler(
+                self._data_port.connect,
+                pb.ConnectRequest.FromString,
+                pb.ConnectReply.SerializeToString,
+            ),
+            "Feed": grpc.stream_stream_rpc_method_handler(self.feed, None, chunks.serialize),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
@@ -145,12 +167,24 @@ class Service:
         return pb.CloseReply()
 
     def status(self, request: pb.StatusRequest, call: grpc.ServicerContext) -> pb.StatusReply:
-        return self._worker.status(caller_of(self._access, call))
+        reply = self._worker.status(caller_of(self._access, call))
+        reply.machine, reply.listen = machine(), wire_text(str(self._address))
+        return reply
 
     def evict(self, request: pb.EvictRequest, call: grpc.ServicerContext) -> pb.EvictReply:
         return pb.EvictReply(evicted=self._worker.evict(request, caller_of(self._access, call)))
 
-    def link(self, messages: Iterator[bytes], call: grpc.ServicerContext, send: Send) -> None:
+    def feed(self, messages: Iterator[bytes], call: Call, send: Send) -> None:
+        """Serves a peer's feed. `send` is as for `link`."""
+        caller_of(self._access, call)
+        self._feeds.add(feed := FeedServer(self._worker, send))
+        try:
+            feed.serve(messages)
+        finally:
+            self._feeds.discard(feed)
+        send(None)
+
+    def link(self, messages: Iterator[bytes], call: Call, send: Send, path: str = "gRPC") -> None:
         """Serves one stream of a link: this thread writes replies, and a new one reads batches.
 
         `send` takes each reply, from any one thread at a time, and then None.
@@ -169,7 +203,7 @@ class Service:
         except Error as error:
             call.abort(error.code, str(error))
         else:
-            if not link.attach(stream := Stream(attach.epoch, send)):
+            if not link.attach(stream := Stream(attach.epoch, send, path)):
                 call.abort(grpc.StatusCode.ABORTED, "a later stream has replaced this one")
             arguments = (link, stream, attach.context.key, itertools.chain([first], messages))
             threading.Thread(target=self._read, args=arguments, name="reader", daemon=True).start()
@@ -177,7 +211,7 @@ class Service:
         send(None)
 
     # It makes gRPC pass `send`, as it does for its own health service.
-    link.experimental_non_blocking = True  # type: ignore[attr-defined]
+    link.experimental_non_blocking = feed.experimental_non_blocking = True  # type: ignore[attr-defined]
 
     def _link_of(self, context: Context) -> Link:
         """Returns the context's link, which its first stream makes."""

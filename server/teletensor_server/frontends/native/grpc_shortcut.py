@@ -31,7 +31,7 @@ def serve_shortcut(
     offers no socket, and the client makes the plain call.
     """
     kind = request.WhichOneof("method")
-    if kind is None:
+    if kind is None or kind not in methods:
         call.abort(grpc.StatusCode.INVALID_ARGUMENT, "a shortcut must name a method")
     with contextlib.ExitStack() as stack:
         # A link's socket was set aside when its client was let in.

@@ -7,13 +7,19 @@ import grpc
 
 from teletensor._wire import chunks, worker_pb2 as pb
 from teletensor._wire.errors import Error, InvalidArgumentError, encode_error
+from teletensor._wire.packs import MAX_MEMBERS
 from teletensor_server.engine.engine import explain
-from teletensor_server.frontends.native.grpc_access import caller_of
-from teletensor_server.peers.streams import IncomingValue, write_slot
+from teletensor_server.frontends.native.grpc_access import Call, caller_of
+from teletensor_server.peers.streams import (
+    IncomingPack,
+    IncomingValue,
+    error_chunk,
+    write_slot,
+    write_slots,
+)
 from teletensor_server.policy.access import Access
 from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.context import Context
-from teletensor_server.state.memory.slots import Slot
 from teletensor_server.state.worker import Worker
 
 
@@ -41,13 +47,13 @@ class Transfers:
     def _counted(self, route: str, stream: Iterator[chunks.Chunk]) -> Iterator[chunks.Chunk]:
         return self._worker.activity.counted(route, stream)
 
-    def upload(self, stream: Iterator[chunks.Chunk], call: grpc.ServicerContext) -> pb.UploadReply:
+    def upload(self, stream: Iterator[chunks.Chunk], call: Call) -> pb.UploadReply:
         """Receives a large value for a handle, or tells a probe how much of it has come."""
         caller, stream = caller_of(self._access, call), self._counted("upload", stream)
         try:
             header = chunks.read_header(stream)
             context = self._worker.find(header.context, caller)
-            if not 0 < header.handle < 1 << 63:
+            if not 0 < header.handle < (1 << 63) - len(header.pack):
                 raise InvalidArgumentError("an upload needs a handle")
             with self._transfer():
                 return self._receive(context, header, stream)
@@ -59,59 +65,53 @@ class Transfers:
     def _receive(
         self, context: Context, header: pb.Header, stream: Iterator[chunks.Chunk]
     ) -> pb.UploadReply:
+        handles = context.handles
         handle, relayed = key = header.handle, header.relayed
         with context.lock:
-            if not context.handles.wants_upload(
-                handle, relayed=relayed
-            ):  # A repeat, or it was freed.
-                context.handles.uploads.pop(key, None)
+            if not handles.wants_upload(handle, relayed=relayed):  # A repeat, or it was freed.
+                handles.uploads.pop(key, None)
                 return pb.UploadReply(complete=True)
-            incoming: IncomingValue | None = context.handles.uploads.get(key)
+            incoming: IncomingValue | IncomingPack | None = handles.uploads.get(key)
             if header.probe:
                 return pb.UploadReply(received=incoming.received if incoming else 0)
             if incoming is None or incoming.value != header.value:
-                context.handles.uploads.pop(key, None)
-                incoming = context.handles.uploads[key] = IncomingValue(context, header.value)
+                handles.uploads.pop(key, None)
+                incoming = handles.uploads[key] = (
+                    IncomingPack(context, header)
+                    if header.pack
+                    else IncomingValue.admit(context, header.value)
+                )
         incoming.fill(stream, header.offset if header.value.bulk_size else 0)
         try:
-            if next(stream, None) is not None:
-                raise InvalidArgumentError("more was sent than the tensor holds")
-        except InvalidArgumentError:
-            context.handles.uploads.pop(key, None)
-            raise
-        arrived = Slot()
-        try:
-            incoming.deliver(arrived, self._worker.engine.device(header.device))
+            chunks.read_end(stream)
+            arrived = incoming.slots(self._worker.engine.device(header.device))
             with context.lock:
-                target = context.handles.upload_target(handle, relayed=relayed)
-                if target.done:
-                    pass  # Another call finished first.
-                elif arrived.error is not None:
-                    target.fail(arrived.error)
-                else:
-                    target.take_value(arrived)
-        finally:
-            context.handles.uploads.pop(key, None)
+                handles.finish_upload(handle, arrived, relayed=relayed)
+        except grpc.RpcError:
+            raise  # Only its end was cut, so the data is kept for the next try.
+        except Exception:
+            handles.uploads.pop(key, None)
+            raise
         return pb.UploadReply(complete=True)
 
-    def download(
-        self, request: pb.DownloadRequest, call: grpc.ServicerContext
-    ) -> Iterator[chunks.Chunk]:
+    def download(self, request: pb.DownloadRequest, call: Call) -> Iterator[chunks.Chunk]:
         """Sends the values of finished handles to their client."""
         try:
             context = self._worker.find(request.context, caller_of(self._access, call))
         except Error as error:
-            yield chunks.header_chunk(pb.Header(value=pb.Value(error=encode_error(error))))
+            yield error_chunk(encode_error(error))
             return
+        engine, find = self._worker.engine, context.handles.find
         with self._transfer():
+            if request.packed:
+                slots = [*map(find, request.handles[:MAX_MEMBERS])]
+                yield from self._counted("download", write_slots(engine, slots, request.offset))
+                return
             for index, handle in enumerate(request.handles):
                 offset = 0 if index else request.offset
-                yield from self._counted(
-                    "download",
-                    write_slot(self._worker.engine, context.handles.find(handle), offset),
-                )
+                yield from self._counted("download", write_slot(engine, find(handle), offset))
 
-    def pull(self, ticket: pb.Ticket, call: grpc.ServicerContext) -> Iterator[chunks.Chunk]:
+    def pull(self, ticket: pb.Ticket, call: Call) -> Iterator[chunks.Chunk]:
         """Sends an exported value to a peer, once it has been exported and computed."""
         try:
             context = self._worker.find_exporter(ticket)
@@ -124,7 +124,7 @@ class Transfers:
             slot = context.handles.await_export(ticket.secret, token)
         if slot is None or context.ended is not None:  # Its client is the one to say why.
             call.abort(grpc.StatusCode.FAILED_PRECONDITION, "the ticket is no longer valid")
+        part = ticket.part if ticket.HasField("part") else None
         with self._transfer():
-            yield from self._counted(
-                "peer_out", write_slot(self._worker.engine, slot, ticket.offset)
-            )
+            stream = write_slot(self._worker.engine, slot, ticket.offset, part)
+            yield from self._counted("peer_out", stream)

@@ -15,7 +15,7 @@ from teletensor._wire.bell import Bell
 from teletensor._wire.sequencer import Sequencer
 from teletensor_server.frontends.native.batches import BatchReader
 from teletensor_server.frontends.native.outbox import Outbox
-from teletensor_server.peers.pulls import Peers
+from teletensor_server.peers.connections import Peers
 from teletensor_server.policy.limits import REPLY_WINDOW_BYTES
 from teletensor_server.state.context import Context
 
@@ -29,10 +29,11 @@ _QUICK_REPLY_BYTES, _QUICK_REPLIES = 16 << 10, 64
 
 @dataclass(eq=False)
 class Stream:
-    """One gRPC call or shortcut that carries a link. The one with the highest epoch is current."""
+    """One call that carries a link. The one with the highest epoch is current."""
 
     epoch: int
     send: Callable[[bytes], object]  # It does nothing once the stream has broken.
+    path: str  # What carries it, for `teletensor status`.
     bell: Bell = field(default_factory=Bell)
     sending: threading.Lock = field(default_factory=threading.Lock)
 
@@ -60,7 +61,7 @@ class Link:
             if stream.epoch <= self._highest_epoch:
                 return False
             self._stream, self._highest_epoch = stream, stream.epoch
-            self._context.connected = True
+            self._context.connected, self._context.path = True, stream.path
             self._sequencer.restart()
             greeting = self._sequencer.acknowledge(pb.Reply())
             replaced, self._outbox.bell = self._outbox.bell, stream.bell
@@ -192,6 +193,6 @@ class Link:
             if self._outbox.has_items and not self._held_back:
                 return
             # Keep ticking for a while after the last reply, so that a busy link needs no wake.
-            self._ticking = not overdue or self._sequencer.ack_owed or self._outbox.settling
+            self._ticking = not overdue or self._sequencer.ack_owed or self._outbox.needs_ticks
             timeout = _TICK_SECONDS if self._ticking else None
         stream.bell.wait(timeout)

@@ -1,5 +1,6 @@
 """What a context has to tell its client, and the replies that are made of it."""
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from teletensor_server.state.memory.slots import Slot
 _Item = Callable[[pb.Reply], int]
 _SMALL_ITEM_BYTES = 256
 _SMALL_ELEMENTS = 2048
+# How much that has been received may go untold, and for how long.
+_UNTOLD_BYTES, _UNTOLD_SECONDS = 256 << 10, 0.05
 
 
 class Outbox:
@@ -31,6 +34,8 @@ class Outbox:
         self._items: deque[tuple[_Item, bool]] = deque()  # And whether it is quick to add.
         self.closing = False  # Then a loop counts as blocked, since it may never end.
         self._settling: dict[int, dict[Executor, Slot]] = {}
+        self._received: deque[int] = deque()
+        self._received_bytes, self._received_at = 0.0, 0.0
         self.bell = Bell()
         self.muted = False  # Posts ring no bell, as the link's reader is about to collect.
 
@@ -56,10 +61,24 @@ class Outbox:
             lambda reply: reply.progress.add(executor=executor.id, returned=executor.returned)
         )
 
-    def import_report(self, handle: int, unreachable: str = "", failed: bool = False) -> None:
+    def import_report(self, report: pb.ImportReport) -> None:
         """Tells the client that an import's source is out of reach, or is no longer needed."""
-        report = pb.ImportReport(handle=handle, unreachable=unreachable, failed=failed)
         self._post(lambda reply: reply.imports.append(report))
+
+    def received(self, id: int, size: float) -> None:
+        """Tells the client that a RECEIVE or a COLLECT of `size` bytes has ended well.
+
+        The client then only frees the offers. For small ones that can wait for the next reply.
+        """
+        is_first = not self._received
+        self._received.append(id)
+        self._received_bytes += size
+        if self._received_bytes > _UNTOLD_BYTES:
+            self._received_bytes = 0
+            self._post(lambda _: None)
+        elif is_first:
+            self._received_at = time.monotonic()
+            self.bell.ring()  # So that the writer starts to tick.
 
     def answer(self, request: int, blocked: bool = False) -> None:
         """Answers a request that only waited."""
@@ -113,15 +132,16 @@ class Outbox:
             self.answer(request, blocked=bool(unfinished))
 
     @property
-    def settling(self) -> bool:
-        """Whether any request given to `settle` is still unanswered."""
-        return bool(self._settling)
+    def needs_ticks(self) -> bool:
+        """Whether `collect` may have something later, though nothing more is posted."""
+        return bool(self._settling or self._received)
 
     def collect(self, *, quick_only: bool) -> pb.Reply | None:
         """Makes a reply of what has been posted. `quick_only` stops before a slow item."""
         for request in self._settling.copy():
             self._answer_if_settled(request)
-        if not self._items:
+        is_due = self._received and time.monotonic() - self._received_at > _UNTOLD_SECONDS
+        if not (self._items or is_due):
             return None
         reply, size = pb.Reply(), 0
         while self._items and size < MESSAGE_TARGET_BYTES:
@@ -134,11 +154,17 @@ class Outbox:
             except IndexError:  # The context has ended.
                 break
             size += item(reply)
-        return reply if size else None
+        if self._received:  # Last, so as to include all that ended before an answer was made.
+            with contextlib.suppress(IndexError):
+                while True:
+                    reply.received.append(self._received.popleft())
+            self._received_bytes = 0
+        return reply if size or reply.received else None
 
     def discard(self) -> None:
         self._items.clear()
         self._settling.clear()
+        self._received.clear()
 
     def _post(self, add: Callable[[pb.Reply], object]) -> None:
         """Posts an item that is small, and quick to encode."""

@@ -1,12 +1,11 @@
 """The gRPC server for TensorFlow's own clients. They have no TLS and no tokens."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import grpc
 
 from teletensor._wire.addresses import Address
 from teletensor._wire.errors import UnavailableError
 from teletensor._wire.grpc_stub import link_options
+from teletensor_server.frontends.call_threads import CallThreads
 from teletensor_server.frontends.stock.grpc_service import Service
 from teletensor_server.state.worker import Worker
 
@@ -21,8 +20,7 @@ class StockServer:
     """Serves TensorFlow's protocol at `address`, from the moment that it is made."""
 
     def __init__(self, worker: Worker, address: Address) -> None:
-        # Streams and early receives hold a thread each, so the pool must never be what runs out.
-        pool = ThreadPoolExecutor(max_workers=1 << 20, thread_name_prefix="stock")
+        pool = CallThreads("stock")
         self.service = Service(worker)
         self._server = grpc.server(pool, [self.service], options=list(_OPTIONS.items()))
         try:

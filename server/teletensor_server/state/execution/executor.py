@@ -43,6 +43,7 @@ _REPORT_EVERY = CREDIT // 8
 # What the link's reader may run itself: a few ops, on few elements.
 _QUICK_OPS = 8
 _QUICK_ELEMENTS = 1024
+_MOST_SET_ASIDE = 1024  # Copies, whose credit has already gone back.
 
 
 class Listener(Protocol):
@@ -53,6 +54,16 @@ class Listener(Protocol):
     def credit_returned(self, executor: "Executor") -> None: ...
 
     def timed(self, timings: pb.Timings) -> None: ...
+
+
+class _Aside:
+    """The listener of the executor that runs another's copies. Credit is the other's affair."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.op_failed, self.timed = listener.op_failed, listener.timed
+
+    def credit_returned(self, executor: "Executor") -> None:
+        pass
 
 
 class Owner(Protocol):
@@ -79,6 +90,9 @@ class Executor:
     The link's reader appends to `queue` and calls `wake`. The thread takes each op, waits for its
     inputs, and gives it to the planner. An op that fails puts its error in its outputs, and later
     ops pass that on. The thread ends when it has been idle for a while, and `wake` starts another.
+
+    A copy that is still on its way from another worker is *set aside*, to an executor of this one's
+    own, so that the ops behind it can run meanwhile. A marker waits for those too.
 
     The link's reader calls the public methods, and none of them waits for an op.
     """
@@ -113,6 +127,8 @@ class Executor:
             compiler = Compiler(owner.meter, owner.resources, window, events)
         self._planner = Planner(owner.meter, window, events, compiler)
         self._report_at = _REPORT_EVERY
+        self._aside: Executor | None = None
+        self._is_aside = False  # It is another's `_aside`.
 
     @property
     def returned(self) -> int:
@@ -125,7 +141,11 @@ class Executor:
 
     @property
     def idle(self) -> bool:
-        return not (self.queue or self._run_lock.locked())
+        return not (self.queue or self._run_lock.locked() or self._has_set_aside)
+
+    @property
+    def _has_set_aside(self) -> bool:
+        return self._aside is not None and not self._aside.idle
 
     @property
     def blocked(self) -> bool:
@@ -181,7 +201,8 @@ class Executor:
         """Takes the next op if it is brief. Otherwise it raises IndexError, as if at the end."""
         with self._queue_lock:
             step = self.queue[0]
-            if not (isinstance(step, Marker) or _is_quick(step)):
+            is_brief = not self._has_set_aside if isinstance(step, Marker) else _is_quick(step)
+            if not is_brief:
                 raise IndexError
             return self.queue.popleft()
 
@@ -225,6 +246,12 @@ class Executor:
         """Finishes what is queued, calls `action`, and lets the thread go."""
         self._retired = True
         self.then(action)
+        self.then(self._retire_aside)
+
+    def _retire_aside(self) -> None:
+        if self._aside is not None:
+            self._aside.retire(lambda: None)
+            self._aside = None
 
     def cancel(self, reason: str) -> None:
         """Fails the queued ops as cancelled, and interrupts the running one. Markers stay."""
@@ -283,8 +310,8 @@ class Executor:
                 continue
             # By number, since a name for its inputs would keep them alive past the op.
             site_label[:] = step[5].label  # Its site.
-            self._run(step, op_label)
-            release(step[2])  # Its inputs.
+            if self._run(step, op_label):
+                release(step[2])  # Its inputs.
             self._ran += 1
             if planner.companions:
                 self._ran += len(planner.companions)
@@ -295,10 +322,15 @@ class Executor:
         self._ran += marker.credit
         if marker.action is not None:
             self._send_timings()
+            if self._aside is not None and not self._aside.idle:
+                self._aside.then((bell := Bell()).ring)
+                self._waiting_since = time.monotonic()
+                bell.wait()  # A cancel ends the copies, and so this.
+                self._waiting_since = None
             marker.action()
 
-    def _run(self, op: Op, op_label: memoryview) -> None:
-        """Gives the op's outputs their values, or an error."""
+    def _run(self, op: Op, op_label: memoryview) -> bool:
+        """Gives the op's outputs their values or an error. Returns False if it set the op aside."""
         kernel, _, inputs, target, _, _, token = op
         is_ready = self._halt is None and not token.cancelled
         if not kernel.plain and (kernel.blocking or target.after):
@@ -309,9 +341,11 @@ class Executor:
         timer, start, blocked_at, how = self._timer, 0, 0, ""
         try:
             if not is_ready:
+                if kernel.op == "Identity" and self._set_aside(op):
+                    return False
                 blocked_at = self._wait_for_inputs(op, op_label)
                 if self._pass_on_error(op):
-                    return
+                    return True
                 self._waiting_since = time.monotonic() if kernel.blocking else None
             op_label[:] = kernel.label
             if timer is not None:
@@ -331,6 +365,27 @@ class Executor:
             if not kernel.plain:
                 self._waiting_since = None
                 target.finished.succeed(None)
+        return True
+
+    def _set_aside(self, op: Op) -> bool:
+        """Hands on a copy whose value has yet to come, unless the next op needs it anyway."""
+        _, _, (copied,), target, _, _, _ = op
+        if (source := copied.source) is None or source.has_arrived:
+            return False
+        if self._is_aside or self.stop_on_error or self._halt is not None:
+            return False
+        if (following := self._window.peek()) and target in inputs_of(following):
+            return False
+        if (aside := self._aside) is None:
+            aside = self._aside = Executor(self.id, self._owner, _Aside(self._listener))
+            aside._is_aside = True
+        if len(aside.queue) >= _MOST_SET_ASIDE:
+            return False
+        aside.time_ops(self._timer is not None)
+        aside.queue.append(op)
+        aside.wake()
+        self._credits += 1  # It is the other that counts it as an op.
+        return True
 
     def _wait_for_inputs(self, op: Op, op_label: memoryview) -> int:
         """Waits for the op's inputs, and for earlier ops on its variables.

@@ -76,6 +76,10 @@ class Meter:
         else:
             self.fill(slot, value, charge)
 
+    def fill_array(self, slot: Slot, array: Array, charge: Charge | None) -> None:
+        """Does the same for an array that host kernels can take."""
+        _own(slot, array, charge)
+
     def keep(self, slot: Slot, array: Array) -> None:
         """Gives `slot` a host kernel's result, which is in memory of its own."""
         size = array.nbytes

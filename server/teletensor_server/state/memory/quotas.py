@@ -6,6 +6,7 @@ between statements that make no call.
 
 import math
 from collections.abc import Callable
+from typing import Protocol
 
 from teletensor._wire.errors import ResourceExhaustedError
 from teletensor._wire.summary import format_bytes
@@ -18,16 +19,24 @@ _FREE_HANDLES = 4096
 _QUICK_SHARE = 64
 
 
+class Early(Protocol):
+    """A value that has come before it is needed, and that can be had again."""
+
+    def give_up_memory(self) -> bool:
+        """Drops it, unless it is needed by now. Returns whether it did."""
+
+
 class Pool:
     """A count of bytes, and its limit. `holder` and `flag` name it in a refusal."""
 
-    __slots__ = ("__weakref__", "flag", "holder", "limit", "used")
+    __slots__ = ("__weakref__", "early", "flag", "holder", "limit", "used")
 
     def __init__(self, holder: str, flag: str, limit: int) -> None:
         self.holder = holder
         self.flag = flag
         self.limit = limit or math.inf
         self.used = 0
+        self.early: dict[Early, Account] = {}  # Only the whole worker's has any. Oldest first.
 
 
 class Charge:
@@ -59,6 +68,7 @@ class Account:
         self, own: Pool, user: Pool, total: Pool, make_room: Callable[[Pool, float], None]
     ) -> None:
         self.own, self.user, self.total = own, user, total
+        self.early = total.early
         self._make_room = make_room
         tightest = min(own.limit, user.limit, total.limit)
         self.limit = 0 if tightest == math.inf else int(tightest)
@@ -124,6 +134,8 @@ class Account:
     def _find_room(self, size: int) -> None:
         """Raises unless `size` bytes fit in each pool, if need be once others have given way."""
         for pool in (self.own, self.user, self.total):
+            while pool.used + size > pool.limit and self._drop_early(pool, size):
+                pass  # Others may have come meanwhile.
             if pool is not self.own and pool.used + size > pool.limit:
                 self._make_room(pool, pool.used + size - pool.limit)
             if pool.used + size > pool.limit:
@@ -132,6 +144,14 @@ class Account:
                     f"{format_bytes(pool.used)} of the {format_bytes(pool.limit)} that "
                     f"{pool.flag} allows"
                 )
+
+    def _drop_early(self, pool: Pool, size: int) -> bool:
+        """Drops early values, the newest first, until `size` bytes fit. Says whether it did any."""
+        has_dropped = False
+        for value, account in reversed(self.early.copy().items()):
+            if pool.used + size > pool.limit and pool in (account.own, account.user, account.total):
+                has_dropped |= value.give_up_memory()
+        return has_dropped
 
     def close(self) -> None:
         """Gives everything back now, though a running kernel may keep some charges a while."""

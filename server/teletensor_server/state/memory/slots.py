@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from teletensor._wire import dtypes, worker_pb2 as pb
+from teletensor._wire.bell import Bell
 from teletensor._wire.dtypes import DType
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import describe
@@ -22,11 +23,16 @@ _watchers_lock = threading.Lock()
 class Source(Protocol):
     """Fills a slot when it is first needed."""
 
+    has_arrived: bool  # So `fill` would not wait.
+
     def fill(self, slot: "Slot", token: CancelToken) -> None:
         """Fetches the value, and returns when the slot is done or `token` is cancelled."""
 
     def redirect(self, ticket: pb.Ticket) -> None:
         """Offers another ticket, after the first was reported to be out of reach."""
+
+    def abandon(self, error: pb.Error) -> None:
+        """Has `fill` give this error, unless the value has come."""
 
 
 class Slot:
@@ -159,7 +165,9 @@ class Slot:
         if source is not None and not self.done:
             source.fill(self, token)
         elif not self.done:
-            token.wait_for(self)
+            bell = Bell()
+            self.when_done(lambda _: bell.ring())
+            token.wait_on(bell)
 
 
 class Numbers(Slot):
