@@ -10,6 +10,7 @@ from teletensor._remote.transport.grpc_calls import evict
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import parse_address
 from teletensor._wire.credentials import Credentials
+from tests.support.gpu import simulated_gpu
 from tests.support.workers import Daemon
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -28,7 +29,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="give each shared worker a simulated GPU")
+
+
 def pytest_runtest_setup(item):
+    if item.config.getoption("--gpu") and item.get_closest_marker("cpu_only"):
+        pytest.skip("it is about CPUs")
     if sys.platform != "linux" and item.get_closest_marker("linux"):
         pytest.skip("it needs Linux")
 
@@ -65,10 +72,11 @@ def mounted(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _daemons(data_root, mounted):
+def _daemons(request, data_root, mounted):
     """The two workers that most tests share. The first has files, and the second two CPUs."""
     files = ("--data-root", data_root, f"--mount=disk={mounted}", "--mount=ram=memory://bucket/in")
-    with Daemon(*files) as first, Daemon("--cpu-devices", "2") as second:
+    env = simulated_gpu() if request.config.getoption("--gpu") else None
+    with Daemon(*files, env=env) as first, Daemon("--cpu-devices", "2", env=env) as second:
         yield [first.address, second.address]
         assert "Traceback" not in first.output() + second.output()
 

@@ -23,8 +23,9 @@ class Bench:
         from teletensor_server.state.memory import buffer_pool, metering, places, quotas
 
         pools = [quotas.Pool("it", "the limit", limit) for _ in range(3)]
-        self.account = quotas.Account(*pools, make_room=lambda *_: None)
-        engine = SimpleNamespace(cores=Cores(2), fuses=True)
+        self.account = quotas.Account(*pools, [quotas.Pool("", "", 0)], lambda *_: False)
+        gpus = SimpleNamespace(memory_of=lambda _: 0)
+        engine = SimpleNamespace(cores=Cores(2), fuses=True, has_gpu=False, gpus=gpus)
         self.meter = metering.Meter(engine, self.account, buffer_pool.BufferPool(), lambda: None)
         self.queue, self.events, self.token = deque(), Counter(), CancelToken()
         self.arrivals = window.BatchArrivals(lambda: None)

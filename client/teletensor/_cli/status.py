@@ -61,6 +61,11 @@ def worker_status(
         "tensorflow": reply.tensorflow,
         "uptime_seconds": round(reply.uptime_seconds, 1),
         "max_memory": reply.max_memory,
+        "gpus": [
+            {"device": x.device, "model": x.model, "used_bytes": x.used_bytes, "limit": x.limit}
+            for x in reply.gpus
+        ],
+        "gpu_problem": reply.gpu_problem or None,
         "restarts": reply.restarts,
         "context_list": [
             {
@@ -115,6 +120,18 @@ def _print_workers(workers: list[dict[str, Any]]) -> None:
     print()
     for worker in workers:
         print(printable(f"{worker['address']}: data goes through {_describe_path(worker)}"))
+        for line in describe_gpus(worker):
+            print(printable(f"{worker['address']}: {line}"))
+
+
+def describe_gpus(worker: dict[str, Any]) -> list[str]:
+    """Returns a line for each GPU of a worker, or the reason that it has none."""
+    lines = [
+        f"{gpu['device']} ({gpu['model']}) holds {format_bytes(gpu['used_bytes'])}"
+        + (f" of {format_bytes(gpu['limit'])}" if gpu["limit"] else ", with no limit")
+        for gpu in worker["gpus"]
+    ]
+    return lines or list(filter(None, [worker["gpu_problem"]]))
 
 
 def _describe_path(worker: dict[str, Any]) -> str:

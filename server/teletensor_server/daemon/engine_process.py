@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from teletensor._wire.addresses import Address
 from teletensor._wire.errors import Error, FailedPreconditionError
-from teletensor_server.daemon import landlock
+from teletensor._wire.summary import format_bytes
+from teletensor_server.daemon import landlock, nvidia
 from teletensor_server.daemon.allocator import Allocator
 from teletensor_server.daemon.channel import Channel
 from teletensor_server.policy.access import Access
@@ -28,6 +29,7 @@ from teletensor_server.state.journal import Life
 
 if TYPE_CHECKING:
     from teletensor_server.engine.engine import Engine
+    from teletensor_server.state.worker import Worker
 
 _log = logging.getLogger(__name__)
 
@@ -74,8 +76,11 @@ def run_engine(setup: EngineSetup, life: Life, channel: Channel) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         with contextlib.suppress(AttributeError):  # Elsewhere, the channel's end tells.
             ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
-        _confine(setup, first=not life.restarts)
-        _EngineLoop(setup, life, channel).run()
+        driver_problem = nvidia.start_driver()
+        is_confined = _confine(setup, first=not life.restarts, has_gpu=driver_problem is not None)
+        loop = _EngineLoop(setup, life, channel)
+        _report_devices(loop.worker, driver_problem, is_confined)
+        loop.run()
         code = 0
     except Error as error:
         channel.send(failed=str(error))
@@ -85,10 +90,10 @@ def run_engine(setup: EngineSetup, life: Life, channel: Channel) -> NoReturn:
         os._exit(code)  # A kernel may be running, and the interpreter's exit would wait or crash.
 
 
-def _confine(setup: EngineSetup, *, first: bool) -> None:
+def _confine(setup: EngineSetup, *, first: bool, has_gpu: bool) -> bool:
     """Moves temporary files to the scratch folder, and limits file access with Landlock.
 
-    Only the `first` engine warns of a system that has no Landlock.
+    It returns whether it did the latter. Only the `first` engine warns of a system that has none.
     """
     settings, root = setup.settings, setup.settings.data_root
     tempfile.tempdir = os.environ["TMPDIR"] = str(setup.scratch)
@@ -97,7 +102,7 @@ def _confine(setup: EngineSetup, *, first: bool) -> None:
     os.environ["KERAS_HOME"] = str(setup.scratch)  # Importing TensorFlow reads a file there.
     # An op that the operator added may be meant to use files, and no folder is named for it.
     if settings.no_landlock or (settings.allow_op and root is None):
-        return
+        return False
     rights = dict.fromkeys(settings.op_library, landlock.READ)
     rights[setup.scratch] = landlock.WRITE | landlock.LINKS
     for folder in settings.open_folders:
@@ -109,8 +114,26 @@ def _confine(setup: EngineSetup, *, first: bool) -> None:
     if setup.address.is_unix:
         folder = Path(setup.address.host).parent
         rights[folder] = rights.get(folder, 0) | landlock.SOCKETS
-    if not landlock.confine(rights) and root is not None and first:
+    if has_gpu:
+        rights[nvidia.cache_folder()] = landlock.WRITE
+    is_confined = landlock.confine(rights)
+    if not is_confined and root is not None and first:
         _log.warning("this system has no Landlock, so only the op policy guards the data root")
+    return is_confined
+
+
+def _report_devices(worker: "Worker", driver_problem: str | None, is_confined: bool) -> None:
+    """Logs the worker's devices, and why they do not include a GPU that the machine has."""
+    details = {
+        gpu.device: f" ({gpu.model}, {format_bytes(gpu.limit) if gpu.limit else 'no limit'})"
+        for gpu in worker.gpu_statuses()
+    }
+    _log.info("devices: %s", ", ".join(x + details.get(x, "") for x in worker.engine.device_names))
+    if driver_problem is not None and not details:
+        worker.gpu_problem = nvidia.why_unused(
+            driver_problem, is_cuda_build=worker.engine.is_cuda_build, is_confined=is_confined
+        )
+        _log.warning("%s", worker.gpu_problem)
 
 
 def _cloud_settings() -> list[Path]:
@@ -159,21 +182,21 @@ class _EngineLoop:
 
         self._setup = setup
         self._channel = channel
-        self._worker = Worker(setup.settings, engine, life)
+        self.worker = Worker(setup.settings, engine, life)
         self._stop_cause: str | None = None
         self._cleanups_seen = 0  # Ended contexts and models, when they were last counted.
         self._trims_at: list[float] = []
-        self._server = Server(self._worker, setup.access, setup.address, setup.data)
+        self._server = Server(self.worker, setup.access, setup.address, setup.data)
         self._stock = None
         if setup.stock is not None:
             from teletensor_server.frontends.stock.grpc_server import StockServer
 
-            self._stock = StockServer(self._worker, setup.stock)
+            self._stock = StockServer(self.worker, setup.stock)
         if setup.http is not None:
             from teletensor_server.frontends.http.server import HttpServer
 
             title = str(setup.settings.advertise or setup.address)
-            HttpServer(self._worker, setup.access, setup.http, title)
+            HttpServer(self.worker, setup.access, setup.http, title)
 
     def run(self) -> None:
         """Serves until a stop is asked for, lets queued work finish, and stops the servers."""
@@ -185,10 +208,10 @@ class _EngineLoop:
         while self._stop_cause is None:
             self._tick(_TICK_SECONDS)
         _log.info("stopping on %s", self._stop_cause)
-        self._worker.stopping = True
+        self.worker.stopping = True
         self._server.stop_advertising()
         self._finish_work()
-        self._worker.end_all(f"it was stopped by {self._stop_cause}, and is shutting down")
+        self.worker.end_all(f"it was stopped by {self._stop_cause}, and is shutting down")
         self._server.stop(grace=1)
         if self._stock is not None:
             self._stock.stop()
@@ -199,7 +222,7 @@ class _EngineLoop:
         select.select([self._channel.socket], [], [], seconds)
         if self._stock is not None:
             self._stock.service.tick()
-        self._worker.expire_leases(stalled=max(time.monotonic() - before - 2 * _TICK_SECONDS, 0))
+        self.worker.expire_leases(stalled=max(time.monotonic() - before - 2 * _TICK_SECONDS, 0))
         for message in self._channel.receive():
             if "tokens" in message:
                 self._setup.access.tokens = message["tokens"]
@@ -207,8 +230,8 @@ class _EngineLoop:
             self._stop_cause = self._stop_cause or message.get("stop")
         if self._channel.closed:
             os._exit(0)
-        self._worker.sample()
-        self._worker.engine.release_arrays()
+        self.worker.sample()
+        self.worker.engine.release_arrays()
         self._give_memory_back()
 
     def _give_memory_back(self) -> None:
@@ -216,7 +239,7 @@ class _EngineLoop:
 
         It does so a little later, when threads have let go of what they held.
         """
-        cleanups = self._worker.activity.events["ended"] + self._worker.engine.cleanups_due
+        cleanups = self.worker.activity.events["ended"] + self.worker.engine.cleanups_due
         now = time.monotonic()
         if cleanups != self._cleanups_seen:
             self._cleanups_seen = cleanups
@@ -232,9 +255,9 @@ class _EngineLoop:
         busy_at = time.monotonic()
         deadline = busy_at + self._setup.settings.grace
         while time.monotonic() < min(deadline, busy_at + _QUIET_SECONDS):
-            if not self._worker.contexts():
+            if not self.worker.contexts():
                 return
             self._tick(0.02)
             stock_idle = self._stock is None or self._stock.service.idle
-            if not (self._worker.idle and self._server.service.idle and stock_idle):
+            if not (self.worker.idle and self._server.service.idle and stock_idle):
                 busy_at = time.monotonic()

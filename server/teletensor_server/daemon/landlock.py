@@ -26,11 +26,12 @@ READ = _READ_FILE | _READ_DIR
 WRITE = READ | _WRITE_FILE | _REMOVE | _MAKE_DIR | _MAKE_FILE | _REFER | _TRUNCATE
 SOCKETS, LINKS = _MAKE_SOCKET, _MAKE_LINK
 
-_SYSTEM = ("/usr", "/lib", "/lib64", "/bin", "/sys", "/proc", "/nix/store")
+_SYSTEM = ("/usr", "/lib", "/lib64", "/bin", "/sys", "/proc", "/nix/store", "/opt/cuda")
 _SETTINGS = (
     *("/etc/ld.so.cache", "/etc/localtime", "/etc/ssl/certs", "/etc/ssl/openssl.cnf"),
     *("/etc/pki/tls/certs", "/etc/gai.conf", "/etc/host.conf", "/etc/hosts"),
     *("/etc/nsswitch.conf", "/etc/resolv.conf", "/etc/services", "/run/systemd/resolve"),
+    "/etc/nvidia",
 )
 _DEVICES = ("null", "zero", "random", "urandom", "nvidia*", "dri", "kfd", "dxg")
 

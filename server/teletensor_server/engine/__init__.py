@@ -15,6 +15,7 @@ Start with `engine.py`, which sets TensorFlow up and holds what all contexts sha
     Safety         screening (the op policy), serialized, foreign (graphs written elsewhere)
     Models         saved_models, meta_graphs, model_functions, ref_variables, saved_optimizers,
                    checkpoints, load_errors
+    gpu/           makes ops on a GPU give what they give on a CPU
     guards/        refuses arguments that would crash a kernel
     host/          NumPy kernels, which stand in for TensorFlow's on a CPU
     stock/         the ops and functions of TensorFlow's own clients

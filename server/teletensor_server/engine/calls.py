@@ -19,6 +19,7 @@ from teletensor._wire.errors import CancelledError
 from teletensor._wire.graphs import Shape
 from teletensor_server.engine import private, read_order, views, xla_loops, xla_marks
 from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.gpu import rewriting
 from teletensor_server.engine.guards.at_call import ArgumentChecks
 from teletensor_server.engine.nodes import callees_of, function_attrs
 from teletensor_server.engine.private import Cancellation, EagerTensor
@@ -59,7 +60,7 @@ class Call:
     A function that uses XLA has up to three versions, each registered when it is first needed:
     "compiled", as it was given; "stoppable", whose compiled loops and checks `xla_loops` has
     rewritten; and "plain", without XLA, for when the cache of programs is full. Any other function
-    has only the plain one.
+    has only the plain one. A GPU has versions of its own, which `gpu.rewriting` has changed.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ class Call:
     ) -> None:
         self._engine, self._owner, self._attrs, self._declared = engine, owner, attrs, declared
         self._root, self._outputs = name, len(functions[name].signature.output_arg)
-        self._versions: dict[_VersionKind, _Version] = {}
+        self._versions: dict[tuple[_VersionKind, bool], _Version] = {}  # And if it is for a GPU.
         self._checks = ArgumentChecks(engine.guards, functions, name, shapes or {})
         self.backing = views.backing_of_results(functions, name)
         self._may_need_copies = any(each.loose or each.sliced for each in self.backing)
@@ -91,17 +92,28 @@ class Call:
             changed |= xla_marks.unmark(functions.values())
         if changed:
             engine.screen.kernel_guards.guard_uncompiled(functions, marked, self._shapes)
-        # Kept only if it uses XLA: then each of its versions is made when it is first needed.
-        self._functions = functions if xla_marks.compiled_functions(functions) else None
-        if self._functions is not None:
+        self._uses_xla = bool(xla_marks.compiled_functions(functions))
+        self._fallbacks = rewriting.Fallbacks()
+        if engine.has_gpu:
+            self._fallbacks = rewriting.fallbacks_of(functions, name, engine.catalog.registered)
+        # Kept only if it has several versions: then each is made when it is first needed.
+        self._functions = functions if self._uses_xla or engine.has_gpu else None
+        if self._uses_xla:
             checks = xla_loops.has_compiled_check(functions) and xla_loops.can_be_stopped(functions)
             self._cpu_kind: _VersionKind = "stoppable" if loops or checks else "compiled"
+            self._gpu_kind: _VersionKind = "stoppable" if checks else "compiled"
             self._constants = sorted(constant_arguments(engine, functions, name))
-            return
-        changed |= _copy_before_storing(functions)
-        if changed or not registered:
-            name = self._register(functions, name)
-        self._versions["plain"] = _Version(name)
+        elif not engine.has_gpu:
+            changed |= _copy_before_storing(functions)
+            if changed or not registered:
+                name = self._register(functions, name)
+            self._versions["plain", False] = _Version(name)
+
+    @property
+    def fallbacks(self) -> rewriting.Fallbacks:
+        """What a GPU leaves to the CPU. XLA leaves no op, which is known after a first call."""
+        is_compiled = self._uses_xla and (self._gpu_kind, True) in self._versions
+        return self._fallbacks._replace(ops=frozenset()) if is_compiled else self._fallbacks
 
     def run(
         self, device: str, inputs: list[EagerTensor], canceller: Cancellation
@@ -123,12 +135,12 @@ class Call:
         self, device: str, inputs: list[EagerTensor], canceller: Cancellation
     ) -> list[EagerTensor]:
         """Chooses the version to run, and accounts for it in XLA's cache."""
-        if self._functions is None:
-            return self._execute(self._versions["plain"], device, inputs, canceller)
-        cache = self._engine.xla_cache
-        if "CPU" not in device:  # A GPU would read a copy of the flags, and keeps its programs.
+        on_gpu, cache = "CPU" not in device, self._engine.xla_cache
+        if not self._uses_xla or (on_gpu and not self._engine.gpus.can_compile):
+            return self._execute(self._version("plain", on_gpu), device, inputs, canceller)
+        if on_gpu:  # It keeps its programs.
             with cache.held():
-                return self._execute(self._version("compiled"), device, inputs, canceller)
+                return self._execute(self._version(self._gpu_kind, True), device, inputs, canceller)
         version = self._version(self._cpu_kind)
         key = version.name, device, self._declared, self._compilation_key(inputs)
         if (program := cache.enter(self._owner, self, key)) is None:
@@ -158,7 +170,7 @@ class Call:
         engine, (name, takes_flags, copies_results, failures) = self._engine, version
         outputs = self._outputs
         if takes_flags:
-            inputs = [*inputs, *canceller.flags_on(device)]
+            inputs = [*inputs, *canceller.flags_on(device if "CPU" in device else engine.host)]
             outputs += 1
         results = engine.runtime.execute_cancelable(
             device, name, inputs, self._attrs, outputs, canceller
@@ -173,9 +185,9 @@ class Call:
             return results or []
         return [views.detached(engine, *pair) for pair in zip(results, self.backing, strict=True)]
 
-    def _version(self, kind: _VersionKind) -> _Version:
+    def _version(self, kind: _VersionKind, on_gpu: bool = False) -> _Version:
         """Returns one version of the function, and registers it on first use."""
-        if kind not in self._versions:
+        if (kind, on_gpu) not in self._versions:
             assert self._functions is not None
             functions = {name: _copy_of(each) for name, each in self._functions.items()}
             root = self._root
@@ -190,9 +202,13 @@ class Call:
             failures: dict[int, str] = {}
             if kind == "stoppable":
                 functions, root, failures = xla_loops.make_stoppable(functions, root)
+            if on_gpu:
+                rewriting.rewrite(functions, root, self._engine.catalog.registered, self._shapes)
             name = self._register(functions, root)
-            self._versions[kind] = _Version(name, kind == "stoppable", copies_results, failures)
-        return self._versions[kind]
+            self._versions[kind, on_gpu] = _Version(
+                name, kind == "stoppable", copies_results, failures
+            )
+        return self._versions[kind, on_gpu]
 
     def _register(self, functions: Mapping[str, Any], root: str) -> str:
         """Adds `functions` to TensorFlow for as long as this lives. Returns `root`'s new name.

@@ -13,12 +13,15 @@ from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import (
     InternalError,
     InvalidArgumentError,
+    ResourceExhaustedError,
     encode_error,
     wire_text,
 )
 from teletensor._wire.summary import MAX_BYTES, cut, summarize
 from teletensor_server.engine import private
 from teletensor_server.engine.catalog import Catalog
+from teletensor_server.engine.gpu import devices as gpu_devices
+from teletensor_server.engine.gpu.checks import plain_message
 from teletensor_server.engine.guards.finder import Guards
 from teletensor_server.engine.guards.in_graphs import GraphGuards
 from teletensor_server.engine.host.blocks import Cores
@@ -51,6 +54,7 @@ class Engine:
     """
 
     version: str = tf.__version__
+    is_cuda_build: bool = tf.test.is_built_with_cuda()
 
     def __init__(self, settings: Settings) -> None:
         _configure(settings)
@@ -74,7 +78,8 @@ class Engine:
         ]
         self.devices = [_LOCAL + name for name in self.device_names]
         self.host = private.HOST
-        self.has_gpu = any(not name.startswith("CPU") for name in self.device_names)
+        self.gpus = gpu_devices.Gpus(self.runtime)
+        self.has_gpu = bool(self.gpus.all)
         self.xla_cache = XlaCache(self._drop_xla_programs)
         self._self_test()
 
@@ -111,7 +116,9 @@ class Engine:
         dtype = dtypes.from_code(value.dtype)
         if dtype is dtypes.variant:
             text = private.make_tensor(clean_serialized(bytes(data)), self.host)
-            return self._run(device, "ParseTensor", text, "out_type", dtype)
+            return self._run(
+                self.host if self.has_gpu else device, "ParseTensor", text, "out_type", dtype
+            )
         return self.adopt(codec.decode(data, dtype, value.shape), dtype, device)
 
     def adopt(self, array: codec.Array, dtype: DType, device: str) -> EagerTensor:
@@ -122,7 +129,10 @@ class Engine:
             device = self.host
         elif dtype._kind == "quantized":
             array = array.view(tf.as_dtype(dtype._code).as_numpy_dtype)
-        return private.make_tensor(array, device)
+        if not self.gpus.memory_at(device):
+            return private.make_tensor(array, device)
+        tensor = private.make_tensor(array, self.host)
+        return self.gpus.copy(tensor, device) if self.gpus.memory_for(dtype, device) else tensor
 
     def dump(self, tensor: EagerTensor) -> tuple[codec.Array, DType]:
         """Returns a tensor's elements and dtype. A variant gives serialized bytes, for `load`."""
@@ -170,9 +180,7 @@ def _configure(settings: Settings) -> None:
     cpu = tf.config.list_physical_devices("CPU")[0]
     logical = [tf.config.LogicalDeviceConfiguration() for _ in range(settings.cpu_devices)]
     tf.config.set_logical_device_configuration(cpu, logical)
-    for gpu in tf.config.list_physical_devices("GPU"):
-        tf.config.experimental.set_memory_growth(gpu, True)
-    tf.config.set_soft_device_placement(True)  # An op with no GPU kernel runs on the CPU.
+    gpu_devices.configure(settings)
     if settings.threads is not None:
         tf.config.threading.set_intra_op_parallelism_threads(settings.threads)
         tf.config.threading.set_inter_op_parallelism_threads(settings.threads)
@@ -196,4 +204,15 @@ def explain(error: Exception) -> pb.Error:
     code, message = status
     if code == tf.errors.UNKNOWN and (refusal := refusal_in(message)):
         return encode_error(refusal)
-    return pb.Error(code=code, message=cut(wire_text(_NOISE.sub("", message)), _MAX_MESSAGE))
+    if is_out_of_memory(error) and code == tf.errors.INTERNAL:
+        return encode_error(ResourceExhaustedError("the GPU has no room for a copy of the value"))
+    message = plain_message(_NOISE.sub("", message))
+    return pb.Error(code=code, message=cut(wire_text(message), _MAX_MESSAGE))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether TensorFlow could not allocate. A copy to a GPU reports that as a fault of its own."""
+    status = private.status_of(error)
+    return status is not None and (
+        status.code == tf.errors.RESOURCE_EXHAUSTED or "tensor is not initialized" in status.message
+    )

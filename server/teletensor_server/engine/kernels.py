@@ -3,7 +3,7 @@
 All that follows from the signature is worked out once, in `prepare`: the attrs in TensorFlow's
 form, the checks, any host kernel, and the facts that the planner and the meter ask about. A kernel
 runs as an eager op where it can. A traced function, an op with a tensor or a function for an attr,
-and an op that the policy must look into run as functions.
+and an op that the policy must look into run as functions. So does an op that needs help on a GPU.
 """
 
 import math
@@ -19,6 +19,8 @@ from teletensor._wire.limits import check_signature
 from teletensor_server.engine import compilable, private, summation, views
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.functions import OVERWRITE_FIRST_INPUT, find_op, node_def, read_attrs
+from teletensor_server.engine.gpu import rewriting
+from teletensor_server.engine.gpu.placing import Site, site_of
 from teletensor_server.engine.guards.eager import EagerChecks, has_checks
 from teletensor_server.engine.guards.handles import note_made
 from teletensor_server.engine.host.kernel import HostKernel
@@ -77,6 +79,7 @@ class Kernel:
     # For a plain op: the bytes of an element of its result, and what to multiply the product of
     # its inputs' counts by for a bound on that result.
     itemsize = scale = 0
+    site = Site.GPU  # Where it runs if it is given a GPU. A function is placed node by node.
 
     def __init__(self, op: str, inputs: int, outputs: int) -> None:
         self.op = op
@@ -89,6 +92,11 @@ class Kernel:
     def run(self, device: str, inputs: list[EagerTensor], canceller: Any) -> list[EagerTensor]:
         """Runs the op on `device`, and returns its results."""
         raise NotImplementedError
+
+    @property
+    def fallbacks(self) -> rewriting.Fallbacks:
+        """What of it a GPU leaves to the CPU."""
+        return rewriting.Fallbacks()
 
     def origin_of(self, error: Exception) -> tuple[str, pb.Site] | None:
         """Returns the op inside a function that raised `error`, and where that was traced."""
@@ -141,18 +149,28 @@ class _OpKernel(Kernel):
         self._sizer: Sizer | None = None
         self._checks: EagerChecks | None = None  # Of its inputs. A function makes its own.
         self._function_bytes = 0
+        self._on_gpu: Traced | None = None  # The op as a function, if a GPU cannot run it as it is.
+
+        def as_function() -> Traced:
+            inputs = [placeholder_node(dtypes.from_code(code), None) for code in input_types]
+            outputs = [pb.TensorType(dtype=code) for code in output_types]
+            graph = one_op(inputs, self.op, signature.attrs, outputs)
+            return Traced(engine, resources, graph, lone_op=True)
 
         if self.op == CALL:
             graph = pb.Graph.FromString(attrs["f"].message)
             self._function = Traced(engine, resources, graph, lone_op=False)
             self._function_bytes = function_bytes(graph)
         elif any(map(_needs_graph, attrs.values())) or engine.screen.policy.has_conditions(self.op):
-            inputs = [placeholder_node(dtypes.from_code(code), None) for code in input_types]
-            outputs = [pb.TensorType(dtype=code) for code in output_types]
-            graph = one_op(inputs, self.op, signature.attrs, outputs)
-            self._function = Traced(engine, resources, graph, lone_op=True)
+            self._function = as_function()
         else:
             self._prepare_eager(signature, definition, attrs, input_types, output_types)
+            if engine.has_gpu:
+                node, definitions = node_def(engine, signature), engine.catalog.registered
+                if rewriting.needs_rewriting(node, definitions):
+                    self._on_gpu = as_function()
+                else:
+                    self.site = site_of(node, definitions)
         if self._function is not None:
             self.blocking = any(map(_BLOCKING.search, self._function.ops))
             self.backing = self._function.call.backing
@@ -236,6 +254,12 @@ class _OpKernel(Kernel):
             self.add_to_graph = compilable.plain_node(signature, result, given)
             self.fixed_inputs = compilable.fixed_inputs(definition, self.inputs)
 
+    @property
+    def fallbacks(self) -> rewriting.Fallbacks:
+        if function := self._function or self._on_gpu:
+            return function.call.fallbacks
+        return rewriting.Fallbacks(frozenset({self.op} if self.site is Site.CPU else ()))
+
     def origin_of(self, error: Exception) -> tuple[str, pb.Site] | None:
         return self._function.origin_of(error) if self._function else None
 
@@ -272,6 +296,11 @@ class _OpKernel(Kernel):
         runtime, attrs, function = self._engine.runtime, self.attrs, self._function
         if self._checks is not None:
             self._checks.run(inputs)
+        if on_gpu := "CPU" not in device:
+            if self.site is not Site.GPU or self._is_too_long_to_sort(inputs):
+                device = self._engine.host
+            elif self._on_gpu is not None:
+                return self._on_gpu.call.run(device, inputs, canceller)
         if self._needs_fresh_name:
             attrs += ("shared_name", self._resources.fresh_name())
         if function is not None:
@@ -292,10 +321,17 @@ class _OpKernel(Kernel):
             canceller.check()
         if self._copies_results:
             results = [views.copy(self._engine, each) for each in results]
+        elif on_gpu and self.op in VIEWS:
+            source = inputs[views.source_position(self.op)]
+            results = [views.detached_on_gpu(self._engine, each, source) for each in results]
         if self._makes_named:
             self._resources.track_handle((device, self.op, repr(attrs)), results[0])
             note_made(self.op, attrs, results[0])
         return results or []
+
+    def _is_too_long_to_sort(self, inputs: list[EagerTensor]) -> bool:
+        """A GPU sorts only with int32 indices."""
+        return self.op == "TopKV2" and private.count_of(inputs[0]) > rewriting.LONGEST_INT32
 
 
 def prepare(engine: Engine, resources: Resources, signature: pb.Signature) -> Kernel:

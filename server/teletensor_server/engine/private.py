@@ -13,7 +13,7 @@ from tensorflow.core.framework import function_pb2, op_def_pb2, tensor_pb2
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import cancellation, context, core
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import kernels, ops
 from tensorflow.python.ops import script_ops
 from tensorflow.python.util import _pywrap_util_port
 
@@ -63,7 +63,10 @@ class Cancellation:
             view(flags).fill(STOP)
 
     def flags_on(self, device: str) -> tuple[EagerTensor, EagerTensor]:
-        """Returns the flags and the first probe, for a function from `xla_loops` on a CPU."""
+        """Returns the flags and the first probe, for a function from `xla_loops`.
+
+        A GPU reads a copy of the flags, so it never sees them change.
+        """
         if device not in self._flags:
             arrays = np.zeros(STOP + 1, np.int32), np.zeros((), np.int32)
             flags, probe = (make_tensor(each, device) for each in arrays)
@@ -78,6 +81,9 @@ class Runtime:
 
     def __init__(self) -> None:
         self._context = context.context()
+        # Or an allocation on a full GPU would wait ten seconds for room.
+        config = self._context._config = tf.compat.v1.ConfigProto()
+        config.gpu_options.experimental.disallow_retry_on_allocation_failure = True
         self._context.ensure_initialized()
         self._handle = self._context._handle
         # Python's TensorFlow wraps each eager op in a function, which doubles its cost.
@@ -92,6 +98,20 @@ class Runtime:
         return pywrap_tfe.TFE_Py_ExecuteCancelable(
             self._handle, device, op, inputs, attrs, canceller._manager._impl, outputs
         )
+
+    def device_capacities(self) -> list[tuple[str, int]]:
+        """Returns each device's full name, and the bytes that TensorFlow may allocate on it."""
+        devices = pywrap_tfe.TFE_ContextListDevices(self._handle)
+        try:
+            return [
+                (
+                    pywrap_tfe.TF_DeviceListName(devices, n),
+                    pywrap_tf_session.TF_DeviceListMemoryBytes(devices, n),
+                )
+                for n in range(pywrap_tfe.TF_DeviceListCount(devices))
+            ]
+        finally:
+            pywrap_tfe.TF_DeleteDeviceList(devices)
 
     def add_function(self, definition: function_pb2.FunctionDef) -> None:
         self._context.add_function_def(definition)
@@ -159,6 +179,11 @@ def op_definitions() -> Any:
         pywrap_tf_session.TF_DeleteBuffer(buffer)
 
 
+def kernel_definitions(op: str) -> list[Any]:
+    """Returns the KernelDef of each kernel that is registered for an op, on any device."""
+    return list(kernels.get_registered_kernels_for_op(op).kernel)
+
+
 def gradient_function(op: str) -> Any:
     """Returns an op's gradient function, or None if it is registered as having none.
 
@@ -201,7 +226,16 @@ def shape_of(tensor: EagerTensor) -> tuple[int, ...]:
 
 def view(tensor: EagerTensor) -> Any:
     """Returns a tensor's elements, with no copy if it is on a CPU. A scalar is not an array."""
-    return tensor._numpy()
+    return (tensor if "CPU" in tensor.backing_device else alias(tensor))._numpy()
+
+
+def alias(tensor: EagerTensor) -> EagerTensor:
+    """Returns another tensor in the same memory.
+
+    A tensor keeps each copy that TensorFlow makes of it on another device for as long as it lives.
+    Nothing would count those, so they are made of an alias.
+    """
+    return tensor._copy_to_device(tensor.backing_device)
 
 
 def opaque_summary(tensor: EagerTensor) -> str:

@@ -12,7 +12,7 @@ from teletensor_server.engine.read_order import read_before_writing
 from teletensor_server.engine.resources import Resources, named_makers
 from teletensor_server.engine.summation import with_accurate_sums
 
-_NODE = re.compile(r"\{\{node \S*?(n\d+)\S*\}\}")
+_NODE = re.compile(r"\{\{node (\S+)\}\}")
 
 
 def _rewritten(graph: pb.Graph) -> pb.Graph:
@@ -55,5 +55,7 @@ class Traced:
         status = private.status_of(error)
         if status is None:
             return None
-        origins = map(self._origins.get, _NODE.findall(status.message))
+        # In a loop that TensorFlow has spelt out, a node's name comes after that of its loop.
+        paths = (re.findall(r"(?<![a-z])n\d+", each) for each in _NODE.findall(status.message))
+        origins = (self._origins.get(name) for path in paths for name in reversed(path))
         return next((each for each in origins if each and each.site.file), None)

@@ -136,16 +136,27 @@ def _variant_may_outlive(functions: Mapping[str, Any]) -> bool:
 
 def detached(engine: Engine, result: EagerTensor, backing: Backing) -> EagerTensor:
     """Returns a function's result, copied if it may be in a buffer that nothing is charged for."""
-    # An empty slice keeps its source too, and has no elements by which that could be seen.
-    unseen = backing.sliced and not private.count_of(result)
+    # An empty slice keeps its source too. Neither it nor one on a GPU can be seen to do so.
+    unseen = backing.sliced and (engine.gpus.memory_of(result) or not private.count_of(result))
     return copy(engine, result) if backing.loose or unseen else result
+
+
+def detached_on_gpu(engine: Engine, result: EagerTensor, source: EagerTensor) -> EagerTensor:
+    """Returns a slice, copied if it may keep a larger source alive on a GPU.
+
+    Only a cut of the first axis can, and nothing shows whether it does.
+    """
+    inner, shape = private.shape_of(source)[1:], private.shape_of(result)
+    is_part = private.count_of(result) < private.count_of(source) and inner in (shape, shape[1:])
+    return copy(engine, result) if is_part and engine.gpus.memory_of(result) else result
 
 
 def copy(engine: Engine, tensor: EagerTensor) -> EagerTensor:
     """Copies a tensor into a buffer of its own. A resource or a variant is returned as it is."""
     code = private.dtype_code(tensor)
     if _has_copying_kernel(code):
-        return engine.runtime.execute(tensor.device, "DeepCopy", [tensor], ("T", code), 1)[0]
+        given = private.alias(tensor) if engine.has_gpu else tensor
+        return engine.runtime.execute(given.device, "DeepCopy", [given], ("T", code), 1)[0]
     if (dtype := dtypes.from_code(code))._kind == "opaque":
         return tensor
     return engine.adopt(np.array(engine.elements(tensor, dtype)), dtype, tensor.device)

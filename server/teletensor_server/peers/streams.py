@@ -12,6 +12,7 @@ from teletensor._wire.errors import (
     InvalidArgumentError,
 )
 from teletensor._wire.protocol import CHUNK_BYTES
+from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.engine.host.table import ANY
 from teletensor_server.state.context import Context
@@ -54,6 +55,14 @@ def write_slot(
 ) -> Iterator[chunks.Chunk]:
     """Yields the chunks of a finished slot's value from `offset` on, or of its error."""
     error = slot.error
+    if (
+        part is None
+        and slot.array is None
+        and slot.ok
+        and engine.gpus.can_be_read_in_pieces(slot.tensor)
+    ):
+        yield from _write_from_gpu(engine, slot, offset)
+        return
     if error is None:
         try:
             array, dtype = elements_of(engine, slot, part)
@@ -67,6 +76,18 @@ def write_slot(
         yield from chunks.write_data(array, dtypes.uint8, offset)
     else:
         yield from chunks.write_value(pb.Header(offset=offset), array, dtype)
+
+
+def _write_from_gpu(engine: Engine, slot: Slot, offset: int) -> Iterator[chunks.Chunk]:
+    """Does `write_slot` a piece at a time, since the host may have no room for all of the value."""
+    dtype, shape = slot.describe()
+    size = private.count_of(slot.tensor) * dtype.itemsize
+    value = pb.Value(dtype=dtype._code, shape=shape, bulk_size=size)
+    yield chunks.header_chunk(pb.Header(value=value, offset=offset))
+    first, skipped = divmod(offset, dtype.itemsize)
+    for piece in engine.gpus.pieces(slot.tensor, first):
+        yield from chunks.write_data(piece, dtype, skipped)
+        skipped = 0
 
 
 def write_slots(engine: Engine, slots: Sequence[Slot], offset: int) -> Iterator[chunks.Chunk]:
@@ -165,4 +186,4 @@ def _fill(
     if dtype.name in ANY and "CPU" in device:
         context.meter.fill_array(slot, array if array.ndim else array[()], charge)
     else:
-        context.meter.fill(slot, context.engine.adopt(array, dtype, device), charge)
+        context.meter.fill(slot, context.meter.staging.adopt(array, dtype, device, charge), charge)

@@ -60,6 +60,9 @@ class Settings:
     no_fusion: bool = setting(
         False, values.switch, None, "Never fuse ops into chains, or compile runs of them."
     )
+    tf32: bool = setting(
+        False, values.switch, None, "Let GPUs multiply float32 matrices faster, to about 3 digits."
+    )
 
     max_lease: float = setting(
         12 * 3600, values.seconds, "SECONDS", "Keep a silent client's tensors; 0 for ever."
@@ -76,7 +79,14 @@ class Settings:
         None,
         values.size,
         "SIZE",
-        "For all tensors; 0 for no limit. Default: 80% of the machine's or container's memory.",
+        "For all tensors; 0 for no limit. Default: 80% of the machine's or container's memory, "
+        "for those on the host.",
+    )
+    gpu_memory: int | None = setting(
+        None,
+        values.size,
+        "SIZE",
+        "For the tensors on each GPU; 0 for no limit. Default: what it has.",
     )
     user_memory: int = setting(0, values.size, "SIZE", "For the contexts of one token's name.")
     context_memory: int = setting(0, values.size, "SIZE", "For one context.")

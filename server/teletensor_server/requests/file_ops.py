@@ -97,10 +97,11 @@ def open_file(context: Context, request: Request) -> dict[str, Any]:
 def read_tensors(context: Context, request: Request) -> None:
     """Serves `File.Read`, which gives the named tensors of an open file."""
     reader, names = payload_of(request.inputs[0], Reader), request.fields["names"]
-    reserved = context.meter.admit(sum(reader.entries[name].size for name in names))
+    memory = context.engine.gpus.memory_at(request.device)
+    reserved = context.meter.admit(sum(reader.entries[name].size for name in names), memory)
     tensors = reader.read(request, names) if names else []
     del reserved
-    request.bundle = [charged_slot(context, each) for each in tensors]
+    request.bundle = [charged_slot(context, each, request.device) for each in tensors]
 
 
 def save(context: Context, request: Request) -> None:

@@ -56,7 +56,8 @@ def load(context: Context, request: Request) -> dict[str, Any]:
     """Serves `Model.Load`. The bundle has the model's variables, and then its functions."""
     folder, path = _folder(context, request), request.fields["path"].rstrip("/")
     model = saved_models.SavedModel(context.engine, context.resources, folder.path, path)
-    reserved = context.meter.admit(model.size)
+    gpus = context.engine.gpus
+    reserved = context.meter.admit(model.size, gpus.memory_at(request.device))
     request.check()
     with context.engine.xla_cache.held():  # Its initializers may be compiled.
         model.load(request.device)
@@ -69,7 +70,7 @@ def load(context: Context, request: Request) -> dict[str, Any]:
         shape = variable.shape.as_list() if variable.shape.is_fully_defined() else None
         size = (variable.shape.num_elements() or 0) * variable.dtype.size
         slot.value, slot.contents = variable.handle, Contents(size)
-        slot.contents.hold(context.meter.admit(size))
+        slot.contents.hold(context.meter.admit(size, gpus.memory_at(variable.handle.device)))
         variables.append([variable.dtype.as_datatype_enum, shape, bool(variable.trainable)])
         rest -= size
     charges = context.meter.admit(max(rest, 0)), [slot.contents for slot in slots]
@@ -129,6 +130,8 @@ class CallKernel(NativeKernel):
         self, device: str, inputs: Sequence[Slot], outputs: Sequence[Slot], token: CancelToken
     ) -> None:
         function = payload_of(inputs[0], Function)
+        if self._engine.has_gpu:
+            inputs = self._meter.staging.brought(inputs, device)
         values = [slot.value for slot in inputs[1 : 1 + len(function.inputs)]]
         if (len(values), len(outputs)) != (len(function.inputs), function.outputs):
             raise InvalidArgumentError("the function takes other numbers of inputs and outputs")

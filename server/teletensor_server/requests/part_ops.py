@@ -39,10 +39,10 @@ def read_parts(context: Context, request: Request) -> list[int | None]:
     reader, parts = payload_of(request.inputs[0], Reader), request.fields["parts"]
     entries = [(reader.entries[name], part) for name, part in parts]
     sizes = (math.prod(part_shape(x.shape, part)) * x.dtype.itemsize for x, part in entries)
-    reserved = context.meter.admit(sum(sizes))
+    reserved = context.meter.admit(sum(sizes), context.engine.gpus.memory_at(request.device))
     tensors = reader.read_parts(request, parts)
     del reserved
-    request.bundle = [charged_slot(context, each) for each in tensors]
+    request.bundle = [charged_slot(context, each, request.device) for each in tensors]
     return [
         None if reader.stored_checksum(name) is None else reader.checksum(name, start, stop)
         for name, start, stop in request.fields["ranges"]

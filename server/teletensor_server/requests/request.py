@@ -29,11 +29,15 @@ def payload_of(slot: Slot, kind: type[_Payload]) -> _Payload:
     return slot.payload
 
 
-def charged_slot(context: Context, value: private.EagerTensor) -> Slot:
-    """Puts a new tensor in a slot for a request's bundle, and charges the context for it."""
-    charge = context.meter.admit(context.engine.size_of(value))
-    context.meter.fill_own(slot := Slot(), value, charge)
-    return slot
+def charged_slot(context: Context, value: private.EagerTensor, device: str | None = None) -> Slot:
+    """Puts a new tensor in a slot for a request's bundle, and charges the context for it.
+
+    If `device` is a GPU and the tensor is not there, it is moved.
+    """
+    engine, meter = context.engine, context.meter
+    charge = meter.admit(engine.size_of(value), engine.gpus.memory_of(value))
+    meter.fill_own(slot := Slot(), value, charge)
+    return meter.staging.brought([slot], device)[0] if device and engine.has_gpu else slot
 
 
 @dataclass

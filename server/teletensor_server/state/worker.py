@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import os
 import threading
 import time
@@ -21,6 +22,7 @@ from teletensor._wire.errors import (
 from teletensor._wire.protocol import RELEASE
 from teletensor._wire.summary import printable
 from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.gpu.devices import Gpu
 from teletensor_server.policy.access import Caller
 from teletensor_server.policy.descriptors import Descriptors
 from teletensor_server.policy.limits import MAX_NAME, default_max_memory
@@ -45,6 +47,10 @@ class _Keyed(NamedTuple):
     context: Context
 
 
+def _pool_of(gpu: Gpu, limit: int | None) -> Pool:
+    return Pool(gpu.name, "--gpu-memory", gpu.capacity if limit is None else limit)
+
+
 class Worker:
     """Opens, finds and ends the contexts of all clients, whichever front end they come by."""
 
@@ -57,7 +63,13 @@ class Worker:
         self._sampled = time.monotonic()
         given = settings.max_memory
         self.max_memory = default_max_memory() if given is None else given
-        self.memory = Pool("this worker", "--max-memory", self.max_memory)
+        # A limit that the operator has set is for all devices. The default is a share of the host.
+        self._total = Pool("this worker", "--max-memory", given or 0)
+        host = Pool("this worker", "--max-memory", self.max_memory if given is None else 0)
+        self.memory = host if given is None else self._total  # What `max_memory` limits.
+        self.gpu_memories = [_pool_of(gpu, settings.gpu_memory) for gpu in engine.gpus.all]
+        self._memories = [host, *self.gpu_memories]
+        self.gpu_problem = ""  # Why there is no GPU, on a machine that seems to have one.
         self.descriptors = Descriptors(self._count_clients)
         self._users: WeakValueDictionary[str, Pool] = WeakValueDictionary()
         self._shared: dict[str, Shared] = {}  # By user.
@@ -108,7 +120,8 @@ class Worker:
         account = Account(
             Pool("this context", "--context-memory", settings.context_memory),
             self._users.setdefault(name, user),
-            self.memory,
+            self._total,
+            self._memories,
             partial(self._make_room, request.key),
         )
         context = Context(
@@ -136,7 +149,9 @@ class Worker:
     def _shared_by(self, user: str, user_memory: Pool) -> Shared:
         if user not in self._shared:
             own, make_room = Pool("what is shared", "", 0), partial(self._make_room, b"")
-            self._shared[user] = Shared(Account(own, user_memory, self.memory, make_room))
+            self._shared[user] = Shared(
+                Account(own, user_memory, self._total, self._memories, make_room)
+            )
         return self._shared[user]
 
     def find(self, key: pb.ContextKey, caller: Caller) -> Context:
@@ -246,18 +261,20 @@ class Worker:
         ]
         return sorted(silent, key=lambda each: each.context.lease.last_heard)
 
-    def _make_room(self, asker: bytes, pool: Pool, needed: float) -> None:
-        """Ends silent contexts to free `needed` bytes in `pool`, unless that would not do."""
+    def _make_room(self, asker: bytes, pool: Pool, needed: float) -> bool:
+        """Ends silent contexts to free `needed` bytes in `pool`, unless that would not do.
+
+        It returns whether it did.
+        """
         chosen = []
         for key, context in self._giving_way():
-            account = context.meter.account
-            counts = pool is account.user or pool is account.total
-            if needed > 0 and key != asker and counts and account.own.used:
+            if needed > 0 and key != asker and (used := context.meter.account.used_in(pool)):
                 chosen.append((key, context))
-                needed -= account.own.used
+                needed -= used
         if needed <= 0:
             for key, context in chosen:
                 self._give_way(key, context, "its memory")
+        return needed <= 0
 
     def _give_way(self, key: bytes, context: Context, what: str) -> None:
         self.end(
@@ -298,7 +315,21 @@ class Worker:
             context_list=[each for each in contexts if caller.may_see(each.user)],
             max_memory=self.max_memory,
             restarts=self.life.restarts,
+            gpus=self.gpu_statuses(),
+            gpu_problem=self.gpu_problem,
+            tf32=self.settings.tf32,
         )
+
+    def gpu_statuses(self) -> list[pb.GpuStatus]:
+        return [
+            pb.GpuStatus(
+                device=gpu.name,
+                model=gpu.model,
+                used_bytes=max(pool.used, 0),
+                limit=0 if pool.limit == math.inf else int(pool.limit),
+            )
+            for gpu, pool in zip(self.engine.gpus.all, self.gpu_memories, strict=True)
+        ]
 
     def contexts(self) -> list[Context]:
         return list(self._snapshot().values())

@@ -38,6 +38,13 @@ def _counters(name: str, help: str, label: str, values: Mapping[str, float]) -> 
     return family
 
 
+def _gauges(name: str, help: str, by_device: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"{_PREFIX}_{name}", help, labels=["device"])
+    for device, value in by_device.items():
+        family.add_metric([device], value)
+    return family
+
+
 class _WorkerCollector(Collector):
     """Collects the worker's metrics from running totals, so a scrape walks no tensors."""
 
@@ -79,3 +86,8 @@ class _WorkerCollector(Collector):
         yield _gauge("functions", "Registered functions.", worker.engine.runtime.function_count())
         yield _gauge("memory_bytes", "Memory that counts toward the limit.", worker.memory.used)
         yield _gauge("memory_limit_bytes", "--max-memory, or 0 for none.", worker.max_memory)
+        gpus = worker.gpu_statuses()
+        used = {each.device: each.used_bytes for each in gpus}
+        yield _gauges("gpu_memory_bytes", "Memory that counts toward a GPU's limit.", used)
+        limits = {each.device: each.limit for each in gpus}
+        yield _gauges("gpu_memory_limit_bytes", "--gpu-memory, or 0 for none.", limits)

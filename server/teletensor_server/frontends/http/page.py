@@ -66,7 +66,7 @@ def render(worker: Worker, caller: Caller, title: str) -> str:
             _tag("a", "metrics", href="metrics"),
             class_="faint",
         ),
-        _tag("div", _ops(worker), _memory(worker, contexts), _devices(worker), class_="cards"),
+        _tag("div", *_cards(worker, contexts), class_="cards"),
         _contexts(contexts, caller),
         _errors(worker, caller),
     )
@@ -81,6 +81,13 @@ def render(worker: Worker, caller: Caller, title: str) -> str:
 
 def _section(title: str, *content: object) -> _Markup:
     return _tag("section", _tag("h2", title), *content)
+
+
+def _cards(worker: Worker, contexts: list[Context]) -> list[_Markup]:
+    handles = f"{sum(each.handles.count for each in contexts):,} handles"
+    host = _memory("Memory", worker.memory.used, worker.max_memory, handles, id="memory")
+    gpus = (_memory(x.device, x.used_bytes, x.limit, x.model) for x in worker.gpu_statuses())
+    return [_ops(worker), host, *gpus, _devices(worker)]
 
 
 def _ops(worker: Worker) -> _Markup:
@@ -100,18 +107,13 @@ def _ops(worker: Worker) -> _Markup:
     )
 
 
-def _memory(worker: Worker, contexts: list[Context]) -> _Markup:
-    used, limit = worker.memory.used, worker.max_memory
+def _memory(title: str, used: int, limit: int, remark: str, **figure: str) -> _Markup:
     share = f"of {format_bytes(limit)}" if limit else "with no limit"
     return _section(
-        "Memory",
-        _tag("p", format_bytes(used), class_="figure", id="memory"),
+        title,
+        _tag("p", format_bytes(used), class_="figure", **figure),
         _tag("progress", value=used, max=limit) if limit else "",
-        _tag(
-            "p",
-            f"{share} · {sum(each.handles.count for each in contexts):,} handles",
-            class_="faint",
-        ),
+        _tag("p", f"{share} · {remark}", class_="faint"),
     )
 
 
@@ -121,6 +123,7 @@ def _devices(worker: Worker) -> _Markup:
         "Devices",
         _tag("p", len(names), class_="figure"),
         _tag("p", " ".join(names), class_="faint"),
+        _tag("p", worker.gpu_problem, class_="bad") if worker.gpu_problem else "",
     )
 
 

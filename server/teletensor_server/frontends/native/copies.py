@@ -125,7 +125,10 @@ class CopyInstructions:
                 own.share(whole, cut(whole.array, whole.describe()[0], part))
             else:
                 array, dtype = elements_of(engine, whole, part)
-                self._context.meter.fill(own, engine.adopt(array, dtype, engine.host), whole.charge)
+                meter, charge = self._context.meter, whole.charge
+                if engine.gpus.memory_of(whole.tensor):  # Then the part is of a copy.
+                    array, charge = array.copy(), meter.admit(array.nbytes)
+                meter.fill(own, engine.adopt(array, dtype, engine.host), charge)
         except Exception as error:
             own.fail(explain(error))
 

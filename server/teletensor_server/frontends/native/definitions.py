@@ -1,8 +1,9 @@
 """The signatures, call sites, constants and routes that a client defines once, and then numbers."""
 
+from functools import partial
 from typing import Any
 
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError
 from teletensor._wire.graphs import CALL
 from teletensor._wire.protocol import MAX_ARITY
@@ -13,7 +14,7 @@ from teletensor_server.requests.array_ops import ArrayKernel
 from teletensor_server.requests.op_table import kernel_for
 from teletensor_server.requests.request import RequestKernel
 from teletensor_server.state.context import Context
-from teletensor_server.state.execution.variable_uses import uses_of
+from teletensor_server.state.execution.variable_uses import EXCLUSIVE, Use, uses_of
 from teletensor_server.state.journal import CallSite, op_label
 from teletensor_server.state.memory.slots import Slot
 
@@ -72,6 +73,10 @@ class Definitions:
         kernel.label = op_label("traced function" if kernel.op == CALL else kernel.op)
         if not (kernel.plain or isinstance(kernel, RequestKernel | RefusedKernel)):
             kernel.uses = uses_of(signature)
+            if kernel.fallbacks.moves_variables:
+                kernel.uses = [
+                    use | EXCLUSIVE if Use.UPDATE in Use(use) else use for use in kernel.uses
+                ]
         return kernel
 
 
@@ -81,8 +86,10 @@ def load_value(
     """Gives `slot` a value that came in a batch, or the error of loading it, and returns it."""
     meter, data = context.meter, value.data
     try:
-        charge = meter.admit(len(data)) if charged else None
-        meter.fill(slot, context.engine.load(value, data, device), charge)
+        memory = context.engine.gpus.memory_for(dtypes.from_code(value.dtype), device)
+        charge = meter.admit(len(data), memory) if charged else None
+        load = partial(context.engine.load, value, data, device)
+        meter.fill(slot, meter.staging.making_room(memory, load), charge)
     except Exception as error:
         slot.fail(explain(error))
     return slot

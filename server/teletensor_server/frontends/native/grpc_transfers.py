@@ -76,6 +76,8 @@ class Transfers:
                 return pb.UploadReply(received=incoming.received if incoming else 0)
             if incoming is None or incoming.value != header.value:
                 handles.uploads.pop(key, None)
+                if self._worker.engine.has_gpu:  # So that a full one refuses before the transfer.
+                    context.meter.staging.check_upload(header)
                 incoming = handles.uploads[key] = (
                     IncomingPack(context, header)
                     if header.pack

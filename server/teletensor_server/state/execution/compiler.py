@@ -247,11 +247,11 @@ class Compiler:
         assert run.program is not None
         (function, positions), meter, started = run.program, self._meter, time.perf_counter()
         _, place, _, _, _, _, token = ops[0]
-        if run.size > meter.account.room:
+        if run.size > meter.account.room_in(meter.engine.gpus.memory_at(place.local)):
             return False
         try:
             values = function.call.run(place.local, self._tensors(arguments), token.kernels)
-            charges = [meter.admit(meter.engine.size_of(value)) for value in values]
+            charges = [meter.admit_tensor(value, meter.engine.size_of(value)) for value in values]
         except Exception as error:
             if not (token.cancelled or isinstance(error, MemoryError)):
                 self._give_up(run, error)

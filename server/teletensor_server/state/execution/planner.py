@@ -9,6 +9,7 @@ from collections import Counter
 import numpy as np
 
 from teletensor._wire.errors import CancelledError
+from teletensor._wire.graphs import CALL
 from teletensor_server.engine.host.kernel import (
     Array,
     HostKernel,
@@ -30,6 +31,7 @@ from teletensor_server.state.execution.ops import (
 from teletensor_server.state.execution.run_modes import (
     COPY,
     IN_PLACE,
+    ON_CPU,
     TENSORFLOW,
     VIEW,
     XLA,
@@ -57,6 +59,7 @@ class Planner:
         self, meter: Meter, window: Window, events: Counter[str], compiler: Compiler | None = None
     ) -> None:
         self._meter, self._window, self._events, self._compiler = meter, window, events, compiler
+        self._has_gpu = meter.engine.has_gpu
         self.companions: list[Companion] = []  # For the caller to count and clear.
         self.fuser = Fuser(meter, window, events, self.companions, self._on_host)
 
@@ -83,7 +86,9 @@ class Planner:
             kernel.perform(place.local, inputs, outputs, token)
         else:
             self._meter.run_and_keep(kernel, place, inputs, outputs, token.kernels)
-        return TENSORFLOW
+        if place.is_cpu or not (fallen := kernel.fallbacks.ops):
+            return TENSORFLOW
+        return f"{ON_CPU} for {' '.join(sorted(fallen))}" if kernel.op == CALL else ON_CPU
 
     def _run_compiled(self, compiler: Compiler, op: Op) -> bool:
         """Runs `op` as the start of an XLA program if there is one, and says whether it did."""
@@ -103,8 +108,11 @@ class Planner:
 
     def _on_host(self, op: Op, host: HostKernel, alone: bool) -> str:
         """Runs `op` by its host kernel, and says how. The kernel raises if it declines."""
-        _, _, inputs, target, _, _, _ = op
+        _, place, inputs, target, _, _, _ = op
         arrays, bound, kind, meter = [], 1, host.kind, self._meter
+        if self._has_gpu:
+            inputs = meter.staging.brought(inputs, place.local)
+            op = (*op[:2], inputs, *op[3:])
         for slot in inputs:
             arrays.append(slot.as_array() if slot.array is None else slot.array)
             bound *= slot.count

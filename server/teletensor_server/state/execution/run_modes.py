@@ -6,6 +6,7 @@ from teletensor_server.state.execution.ops import Op
 
 VIEW, COPY, IN_PLACE = "view", "copy", "in place"
 FUSED, XLA, TENSORFLOW = "fused", "XLA", "TensorFlow"
+ON_CPU = "CPU fallback"  # It was given a GPU, which has no kernel for it or for a part of it.
 
 
 class Companion(NamedTuple):

@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from teletensor._wire import codec, dtypes
 from teletensor_server.engine import private, views
 from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.gpu.placing import Site
 from teletensor_server.engine.host.kernel import Array, Shape, aligned, inverse, is_dense, order_of
 from teletensor_server.engine.host.table import ANY, run_in_tensorflow
 from teletensor_server.engine.kernels import Kernel
@@ -23,6 +24,7 @@ from teletensor_server.state.memory.buffers import TRACKED_BYTES, Buffer
 from teletensor_server.state.memory.places import Place
 from teletensor_server.state.memory.quotas import SMALL_BYTES, Account, Charge, Contents
 from teletensor_server.state.memory.slots import Slot
+from teletensor_server.state.memory.staging import Staging
 
 _value_of = attrgetter("value")
 _POOLED_BYTES = 4 << 20  # The C library reuses smaller blocks by itself.
@@ -49,18 +51,22 @@ class Meter:
         self.buffer_pool = buffer_pool
         self.account = account
         self._await_frees = await_frees
+        self.staging = Staging(engine, account, partial(_admit, account, await_frees))
+        self._memory_of = engine.gpus.memory_of
         self._lock = threading.Lock()  # Executors share queues and tables.
 
-    def admit(self, size: int) -> Charge | None:
-        """Charges for `size` new bytes. If they do not fit, it awaits frees and tries once more."""
-        try:
-            return self.account.admit(size)
-        except MemoryError:
-            self._await_frees()
-        return self.account.admit(size)
+    def admit(self, size: int, memory: int = 0) -> Charge | None:
+        """Charges for `size` new bytes, on the host or in a GPU's `memory`."""
+        return _admit(self.account, self._await_frees, size, memory)
+
+    def admit_tensor(self, value: EagerTensor, size: int) -> Charge | None:
+        """Charges for a new tensor of `size` bytes, wherever it is."""
+        return self.admit(size, self._memory_of(value)) if size > SMALL_BYTES else None
 
     def fill(self, slot: Slot, value: EagerTensor, charge: Charge | None) -> None:
         """Gives `slot` a value that no op made."""
+        if charge is not None and charge.memory != (memory := self._memory_of(value)):
+            charge.account.move(charge, memory)
         slot.count, slot.charge = private.count_of(value) or Slot.count, charge
         slot.succeed(value)
 
@@ -166,13 +172,20 @@ class Meter:
 
         It returns their values, for the caller to give to the slots.
         """
+        memory = 0
+        if self.engine.has_gpu:
+            target = device if kernel.site is Site.GPU else self.engine.host
+            inputs, memory = (
+                self.staging.brought(inputs, target),
+                self.engine.gpus.memory_at(target),
+            )
         values = [*map(_value_of, inputs)]
         role = _role(kernel.op) if kernel.takes_resource else None
         contents = inputs[0].contents if role else None
         if role is None and kernel.takes_resource:
             for slot in inputs:
                 if slot.variable is not None and slot.contents is not None:
-                    self._unshare(slot.contents)
+                    self._unshare(slot.contents, memory)
         if kernel.op in views.STORES:
             inputs = [inputs[0], *map(self._compact, inputs[1:])]
             values = [slot.value for slot in inputs]
@@ -192,8 +205,12 @@ class Meter:
             for slot in inputs:
                 bound *= slot.count
             if bound >= self.account.quick or not kernel.plain:
-                reserved = self._reserve(kernel, values)
-        results = kernel.run(device, values, canceller)
+                reserved = self._reserve(kernel, values, memory)
+        if memory:
+            run = partial(kernel.run, device, values, canceller)
+            results = self.staging.making_room(memory, run, is_repeatable=kernel.repeatable)
+        else:
+            results = kernel.run(device, values, canceller)
         del reserved
 
         removed = [*map(self.engine.size_of, results)] if role == "remove" else ()
@@ -223,14 +240,16 @@ class Meter:
         if kernel.is_view and kernel.source is not None:
             source = inputs[kernel.source]
             if source.charge is not None and (
-                kernel.op in views.ALIASES or _shares_buffer(value, source)
+                source.charge.memory == self._memory_of(value)
+                if kernel.op in views.ALIASES
+                else _shares_buffer(value, source)
             ):
                 return source.charge
         elif kernel.source is not None:
             for slot in inputs:
                 if slot.charge is not None and _is_slice_handed_back(value, size, slot):
                     return slot.charge
-        return self.admit(size) if size > SMALL_BYTES else None
+        return self.admit_tensor(value, size)
 
     def charge_for_result(
         self, backing: views.Backing, arguments: Sequence[Slot], value: EagerTensor, size: int
@@ -247,7 +266,7 @@ class Meter:
                     is_shared = _is_slice_handed_back(value, size, slot)
                 if is_shared:
                     return slot.charge
-        return self.admit(size) if size > SMALL_BYTES else None
+        return self.admit_tensor(value, size)
 
     def _compact(self, slot: Slot, unless_within: int = 1) -> Slot:
         """Copies a slice that is about to be stored, so that its source can be freed.
@@ -258,26 +277,27 @@ class Meter:
             return slot
         if slot.charge.size <= unless_within * (size := self.engine.size_of(slot.value)):
             return slot
-        charge = self.admit(size)
+        charge = self.admit(size, slot.charge.memory)
         self.fill(compact := Slot(), views.copy(self.engine, slot.value), charge)
         return compact
 
-    def _reserve(self, kernel: Kernel, values: list[EagerTensor]) -> Charge | None:
+    def _reserve(self, kernel: Kernel, values: list[EagerTensor], memory: int) -> Charge | None:
         """Sets aside the memory that a kernel is expected to take, unless that is little."""
         size, account = kernel.guess_bytes(values), self.account
         if size < account.quick:
             return None
-        if size > account.room / 4:  # A guess must not refuse this op, or crowd out another's.
+        # A guess must not refuse this op, or crowd out another's.
+        if size > account.room_in(memory) / 4:
             size = kernel.known_bytes(values) if size > SMALL_BYTES else 0
-        return self.admit(size)
+        return self.admit(size, memory)
 
-    def _unshare(self, variable: Contents) -> None:
+    def _unshare(self, variable: Contents, memory: int) -> None:
         """Charges for the copy that TensorFlow makes to update a variable that a tensor shares."""
         if variable.charge is None:
             if variable.declared > SMALL_BYTES:
-                variable.hold(self.admit(variable.declared))
+                variable.hold(self.admit(variable.declared, memory))
         elif sys.getrefcount(variable.charge) > 2:  # This call's argument is one of them.
-            variable.hold(self.admit(variable.charge.size))
+            variable.hold(self.admit(variable.charge.size, variable.charge.memory))
 
     def _update(
         self,
@@ -303,6 +323,17 @@ class Meter:
                     size = min(size, entries * change // inputs[1].count)
                 contents.charge = None
                 contents.charge = self.account.take(size, force=True)
+
+
+def _admit(
+    account: Account, await_frees: Callable[[], None], size: int, memory: int
+) -> Charge | None:
+    """Charges for new bytes. If they do not fit, it awaits frees and tries once more."""
+    try:
+        return account.admit(size, memory)
+    except MemoryError:
+        await_frees()
+    return account.admit(size, memory)
 
 
 def _own(slot: Slot, array: Array, charge: Charge | None) -> None:

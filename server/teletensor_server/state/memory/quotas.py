@@ -1,11 +1,11 @@
-"""Memory, counted for each context, each token's name and the whole worker.
+"""Memory, counted for each context, each token's name, the whole worker, and where it is.
 
 Counts change in finalizers, so there are no locks. The interpreter does not switch threads
 between statements that make no call.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from teletensor._wire.errors import ResourceExhaustedError
@@ -45,9 +45,10 @@ class Charge:
     Values that share memory share one charge.
     """
 
-    __slots__ = ("account", "size")
+    __slots__ = ("account", "memory", "size")
 
     account: "Account"
+    memory: int  # Where the bytes are: 0 for the host, and then each GPU.
     size: int
 
     def __del__(self) -> None:
@@ -55,71 +56,113 @@ class Charge:
         account.own.used -= size
         account.user.used -= size
         account.total.used -= size
+        account.memories[self.memory].used -= size
+        account.used_of[self.memory] -= size
 
 
 class Account:
-    """Makes one context's charges, each of which counts in three pools.
+    """Makes one context's charges, each of which counts in four pools.
 
-    Those are the context's own, its user's and the whole worker's. `make_room` may end other
-    contexts, to free bytes in a pool.
+    Those are the context's own, its user's, the whole worker's, and one of `memories`: the host's
+    and each GPU's. `make_room` may end other contexts to free bytes in a pool, and says if it did.
     """
 
     def __init__(
-        self, own: Pool, user: Pool, total: Pool, make_room: Callable[[Pool, float], None]
+        self,
+        own: Pool,
+        user: Pool,
+        total: Pool,
+        memories: Sequence[Pool],
+        make_room: Callable[[Pool, float], bool],
     ) -> None:
-        self.own, self.user, self.total = own, user, total
+        self.own, self.user, self.total, self.memories = own, user, total, list(memories)
+        self.used_of = [0] * len(memories)  # Its own share of each.
         self.early = total.early
-        self._make_room = make_room
-        tightest = min(own.limit, user.limit, total.limit)
-        self.limit = 0 if tightest == math.inf else int(tightest)
-        self._usual_quick = (self.limit or 1 << 40) // _QUICK_SHARE
+        self.make_room = make_room
+        tightest = min(pool.limit for pool in self._pools(0))
+        self.limit = 0 if tightest == math.inf else int(tightest)  # On the host.
+        smallest = min(tightest, 1 << 40, *(pool.limit for pool in memories))
+        self._usual_quick = int(smallest) // _QUICK_SHARE
         self.quick = self._usual_quick  # 0: each op must be looked at before it runs.
         self._handles = 0
         self._handles_charge: Charge | None = None
 
+    def _pools(self, memory: int) -> tuple[Pool, ...]:
+        return self.own, self.user, self.total, self.memories[memory]
+
+    def used_in(self, pool: Pool) -> int:
+        """The bytes of a pool that are this account's."""
+        if pool in self.memories:
+            return self.used_of[self.memories.index(pool)]
+        return self.own.used if pool in (self.own, self.user, self.total) else 0
+
     @property
     def room(self) -> float:
-        """The bytes that are left in the fullest of its pools."""
-        return min(pool.limit - pool.used for pool in (self.own, self.user, self.total))
+        """The bytes that are left for values on the host."""
+        return self.room_in(0)
 
-    def take(self, size: int, *, force: bool = False) -> Charge:
+    def room_in(self, memory: int) -> float:
+        """The bytes that are left in the fullest of the pools that count this memory."""
+        return min(pool.limit - pool.used for pool in self._pools(memory))
+
+    def take(self, size: int, memory: int = 0, *, force: bool = False) -> Charge:
         """Charges `size` bytes. If they do not fit it raises, unless `force` is set."""
         charge = Charge()
-        charge.account, charge.size = self, 0
-        own, user, total = self.own, self.user, self.total
+        charge.account, charge.memory, charge.size = self, memory, 0
+        own, user, total, place = self.own, self.user, self.total, self.memories[memory]
         if not force and (
             own.used + size > own.limit
             or user.used + size > user.limit
             or total.used + size > total.limit
+            or place.used + size > place.limit
         ):
-            self._find_room(size)
+            self._find_room(size, self._pools(memory))
         charge.size = size
         self.own.used += size
         self.user.used += size
         self.total.used += size
+        self.memories[memory].used += size
+        self.used_of[memory] += size
         return charge
+
+    def check_room(self, size: int, memory: int) -> None:
+        """Raises unless `size` more bytes fit in one memory, whatever the other limits say."""
+        self._find_room(size, (self.memories[memory],))
+
+    def move(self, charge: Charge, memory: int) -> None:
+        """Has one of its charges count in another memory, whether or not it fits there."""
+        old, size = charge.memory, charge.size
+        charge.memory = memory
+        self.memories[old].used -= size
+        self.used_of[old] -= size
+        self.memories[memory].used += size
+        self.used_of[memory] += size
 
     def adopt(self, charge: Charge | None) -> None:
         """Takes over a charge of the same user's, so that it outlives its context."""
         if charge is not None and charge.account is not self:
-            old, size = charge.account, charge.size
+            old, size, memory = charge.account, charge.size, charge.memory
             charge.account = self
             old.own.used -= size
             old.user.used -= size
             old.total.used -= size
+            old.memories[memory].used -= size
+            old.used_of[memory] -= size
             self.own.used += size
             self.user.used += size
             self.total.used += size
+            self.memories[memory].used += size
+            self.used_of[memory] += size
 
-    def admit(self, size: int) -> Charge | None:
+    def admit(self, size: int, memory: int = 0) -> Charge | None:
         """Returns the charge for a new value. A small one has none, but may be refused too."""
         if not self.quick:
             if self._handles > MAX_HANDLES:
                 raise ResourceExhaustedError(
                     f"the context has {self._handles} handles, over the limit of {MAX_HANDLES}"
                 )
-            self._find_room(max(size, SMALL_BYTES))
-        return self.take(size) if size > SMALL_BYTES else None
+            self._find_room(max(size, SMALL_BYTES), self._pools(memory))
+        return self.take(size, memory) if size > SMALL_BYTES else None
 
     def count_handles(self, handles: int) -> None:
         """Charges for the context's handles, beyond a free allowance."""
@@ -131,13 +174,13 @@ class Account:
             crowded = size and (handles > MAX_HANDLES or self.room < 0)
             self.quick = 0 if crowded else self._usual_quick
 
-    def _find_room(self, size: int) -> None:
+    def _find_room(self, size: int, pools: Sequence[Pool]) -> None:
         """Raises unless `size` bytes fit in each pool, if need be once others have given way."""
-        for pool in (self.own, self.user, self.total):
+        for pool in pools:
             while pool.used + size > pool.limit and self._drop_early(pool, size):
                 pass  # Others may have come meanwhile.
             if pool is not self.own and pool.used + size > pool.limit:
-                self._make_room(pool, pool.used + size - pool.limit)
+                self.make_room(pool, pool.used + size - pool.limit)
             if pool.used + size > pool.limit:
                 raise ResourceExhaustedError(
                     f"it needs {format_bytes(size)}, but {pool.holder} already holds "
@@ -149,16 +192,19 @@ class Account:
         """Drops early values, the newest first, until `size` bytes fit. Says whether it did any."""
         has_dropped = False
         for value, account in reversed(self.early.copy().items()):
-            if pool.used + size > pool.limit and pool in (account.own, account.user, account.total):
+            if pool.used + size > pool.limit and pool in account._pools(0):
                 has_dropped |= value.give_up_memory()
         return has_dropped
 
     def close(self) -> None:
         """Gives everything back now, though a running kernel may keep some charges a while."""
-        nowhere = Pool("", "", 0), Pool("", "", 0)
+        user, total, *nowhere = (Pool("", "", 0) for _ in range(2 + len(self.memories)))
         self.user.used -= self.own.used
         self.total.used -= self.own.used
-        self.user, self.total = nowhere
+        self.user, self.total = user, total
+        for memory, unlimited in enumerate(nowhere):
+            self.memories[memory].used -= self.used_of[memory]
+            self.memories[memory] = unlimited
 
 
 class Contents:
