@@ -6,19 +6,30 @@ PEERS = $(if $(PEERS_PYTHON),--peers-python '$(PEERS_PYTHON)')
 GENERATOR := grpcio-tools==1.74.0
 # What the generator makes, and where each is committed.
 GENERATED := v1/worker_pb2:client/teletensor/_wire stock/stock_pb2:server/teletensor_server/frontends/stock
+# The marks of tests that have a target of their own.
+ELSEWHERE := slow or cluster or tools or gpu
+ON_GPU := $(addprefix tests/,array autodiff tracing core interop sharing examples devices)
 
 .PHONY: demo test test-all test-slow lint bench chart soak sweep generate check-generated clean
-.PHONY: cluster cluster-down wheels kubernetes test-cluster test-tools
+.PHONY: cluster cluster-down wheels kubernetes test-cluster test-tools test-gpu test-gpu-quick
 
 demo: .venv/.server
 	$(BIN)/teletensor demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not (long or slow or cluster or tools)'
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not (long or $(ELSEWHERE))'
 
 # The rest of what CI runs. It has a third process, as fault tests mostly sleep.
 test-all: .venv/.dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'long and not (slow or cluster or tools)'
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'long and not ($(ELSEWHERE))'
+
+# The tests that are about GPUs, on simulated ones.
+test-gpu-quick: .venv/gpu/ready
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m gpu tests/gpu
+
+# Those, and then the tests of results with a simulated GPU as their default device.
+test-gpu: test-gpu-quick
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --gpu $(ON_GPU)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow
@@ -108,6 +119,17 @@ $(BIN)/python:
 
 .venv/.tools: .venv/.dev
 	$(BIN)/python -m pip install --quiet --editable '.[ray]' s3fs selenium
+	touch $@
+
+# The wheel with CUDA's kernels, so that the real registry decides what a GPU runs. Without
+# NVIDIA's libraries it never touches a real one. The simulator needs a C++ compiler.
+.venv/gpu/wheel/ready: | .venv/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D)/site-packages \
+		tensorflow==$$($(BIN)/python -m pip show tensorflow-cpu | sed -n 's/^Version: //p')
+	touch $@
+
+.venv/gpu/ready: .venv/gpu/wheel/ready $(wildcard tests/gpu/simulator/*) tests/gpu/build_simulator.py
+	$(BIN)/python tests/gpu/build_simulator.py $(@D)/simulator/site-packages
 	touch $@
 
 # The generator needs an older protobuf than the rest, so it has an environment of its own.

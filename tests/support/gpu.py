@@ -1,5 +1,6 @@
 """Workers with simulated GPUs. `make test-gpu` builds what they need."""
 
+import os
 from pathlib import Path
 
 _BUILT = Path(__file__).parents[2] / ".venv/gpu"
@@ -10,7 +11,7 @@ def simulated_gpu(count=1, mebibytes=4096, *, cuda_build=True):
     folders = [_BUILT / name / "site-packages" for name in ("wheel", "simulator")[not cuda_build :]]
     assert all(each.is_dir() for each in folders), "run `make .venv/gpu/ready` first"
     return {
-        "PYTHONPATH": ":".join(map(str, folders)),
+        "PYTHONPATH": ":".join(filter(None, (*map(str, folders), os.environ.get("PYTHONPATH")))),
         "SIMULATED_GPUS": str(count),
         "SIMULATED_GPU_MIB": str(mebibytes),
     }

@@ -10,8 +10,8 @@ from teletensor._core.convert import to_array
 from teletensor._core.device import Device
 from teletensor._core.dispatch import current_handler, dispatch
 from teletensor._core.nest import flatten, keyed_leaves
-from teletensor._core.placement import resolve
-from teletensor._core.scope import current_scope
+from teletensor._core.placement import destination
+from teletensor._core.scope import contexts, current_scope
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, as_array, wrap
 from teletensor._wire.codec import Array
@@ -31,12 +31,14 @@ def to_device(nest: Any, device: Device | str, /) -> Any:
     # By identity, so that a leaf that is there twice, as tied weights are, moves once.
     movable = {id(leaf): leaf for leaf in found if _is_array(leaf)}
     context = next((x.device._context for x in movable.values() if isinstance(x, Tensor)), None)
-    target = resolve(device, context)
-    uploads, downloads, moved = {}, {}, {}
+    target = destination(device, context)
+    uploads, downloads, foreign, moved = {}, {}, {}, {}
     is_followed = current_handler().lowering.differentiable  # Then each copy must be an op.
     for key, leaf in movable.items():
         if not isinstance(leaf, Tensor):
             uploads[key] = leaf
+        elif leaf.device._context is not target._context:
+            foreign[key] = leaf
         elif is_followed or leaf.device._runs_ops == target._runs_ops or target._is_custom:
             moved[key] = converted("to_device", leaf, None, target)
         elif target._runs_ops:
@@ -45,6 +47,7 @@ def to_device(nest: Any, device: Device | str, /) -> Any:
             downloads[key] = leaf
     moved.update(zip(uploads, _upload([*uploads.values()], nest, target), strict=True))
     moved.update(zip(downloads, _download([*downloads.values()], target), strict=True))
+    moved.update(zip(foreign, _hand_over([*foreign.values()], target), strict=True))
     return structure.fill(moved.get(id(leaf), leaf) for leaf in found)
 
 
@@ -68,7 +71,6 @@ def _upload(leaves: list[Any], nest: Any, target: Device) -> list[Tensor]:
 def _array_of(leaf: Any, nest: Any, target: Device) -> tuple[Array, DType]:
     """Returns the data of an array, or of a tensor that is in the client's own memory."""
     if isinstance(leaf, Tensor):
-        resolve(target, leaf.device._context)  # It raises if they are of different contexts.
         assert leaf._handle.value is not None
         return leaf._handle.value, leaf.dtype
     try:
@@ -77,6 +79,13 @@ def _array_of(leaf: Any, nest: Any, target: Device) -> tuple[Array, DType]:
         keys = next(keys for keys, each in keyed_leaves(nest) if each is leaf)
         where = "".join(f"[{key!r}]" for key in keys)
         raise InvalidTypeError(f"to_device: nest{where}: {error}") from None
+
+
+def _hand_over(tensors: list[Tensor], target: Device) -> list[Tensor]:
+    """Brings tensors of other contexts to `target`."""
+    handles = [each._handle.current() for each in tensors]
+    made = contexts.hand_over(handles, target) if handles else []
+    return [*map(keeping_order, map(wrap, made), tensors)]
 
 
 def _download(tensors: list[Tensor], host: Device) -> list[Tensor]:

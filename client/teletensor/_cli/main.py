@@ -166,6 +166,46 @@ def inspect(
 
 
 @app.command()
+def doctor(
+    address: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[ADDRESS]",
+            help="A worker, or ssh://HOST. Default: TELETENSOR_CLUSTER, or a local worker.",
+        ),
+    ] = None,
+    token: _Token = None,
+    tls_ca: _Ca = None,
+    tls_cert: _Cert = None,
+    tls_key: _Key = None,
+) -> None:
+    """Check a worker's devices against NumPy, and time the link. Exits with 1 on a fault."""
+    from teletensor._cli.doctor.report import examine
+
+    raise typer.Exit(0 if examine(address, token, _tls(tls_ca, tls_cert, tls_key)) else 1)
+
+
+@app.command()
+def stop() -> None:
+    """Stop the workers that ssh has started on this machine for you, kept ones too."""
+    refuse_windows("this command")
+
+    from teletensor._cli.attach import stop_workers
+
+    stop_workers()
+
+
+@app.command(hidden=True)
+def attach() -> None:
+    """Be the far end of a client's ssh login."""
+    refuse_windows("ssh://")
+
+    from teletensor._cli.attach import attach
+
+    attach()
+
+
+@app.command()
 def demo() -> None:
     """Start two workers, and run a small network across them."""
     from teletensor._cli.demo import run_demo

@@ -8,6 +8,11 @@ from teletensor._core.scope import check_device_type, default_context
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError
 
+_HOW_TO_MIX = (
+    "If they share a worker, x.to_device(y.device) moves one without a download. Each call of "
+    "tt.connect makes a new context, unless it has reuse=True"
+)
+
 
 def place(
     op: str, inputs: Sequence[Handle], wanted: Device | str | None, *, is_driven: bool = False
@@ -29,8 +34,7 @@ def place(
             continue
         if context is not None and device._context is not context:
             raise InvalidArgumentError(
-                f"{op}: its inputs belong to two different contexts; "
-                "move one with tt.asarray(x.numpy(), device=y.device)"
+                f"{op}: its inputs belong to two different contexts. {_HOW_TO_MIX}"
             )
         context = device._context
         if handle.dtype is dtypes.resource and pinned is None:
@@ -69,5 +73,12 @@ def resolve(device: Device | str, context: Backend | None = None) -> Device:
         return (context or default_context()).find_device(device)
     check_device_type(device)
     if context is not None and device._context is not context:
-        raise InvalidArgumentError(f"{device} belongs to a different context than the tensor")
+        raise InvalidArgumentError(
+            f"{device} belongs to a different context than the tensor. {_HOW_TO_MIX}"
+        )
     return device
+
+
+def destination(device: Device | str, context: Backend | None) -> Device:
+    """As `resolve`, for a move, which may be to a device of another context."""
+    return resolve(device, context if isinstance(device, str) else None)

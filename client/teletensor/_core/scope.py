@@ -1,7 +1,7 @@
 """What `with` blocks have set for this thread or task, and the default context."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ContextDecorator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from operator import attrgetter, not_
 from typing import TYPE_CHECKING, Any
 
 from teletensor._core.device import Backend, Device
+from teletensor._core.handle import Handle
 from teletensor._core.handler import Handler
 from teletensor._wire.errors import FailedPreconditionError, InvalidTypeError, UnknownDeviceError
 
@@ -97,6 +98,12 @@ class _Contexts:
         # Opens the context that the environment names, if it names one.
         self.connect_by_default: Callable[[], Backend | None] = lambda: None
         self.connecting = threading.Lock()
+        # Moves tensors to a device of another context.
+        self.hand_over: Callable[[Sequence[Handle], Device], list[Handle]]
+
+    def make_default(self, context: Backend) -> None:
+        """Has an open context count as the newest."""
+        self.open.sort(key=lambda each: each is context)
 
 
 contexts = _Contexts()

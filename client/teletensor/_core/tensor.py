@@ -12,7 +12,8 @@ from teletensor._core.device import Device
 from teletensor._core.dispatch import current_handler, dispatch
 from teletensor._core.handle import Handle, Symbol
 from teletensor._core.notebook import html_table
-from teletensor._core.placement import resolve
+from teletensor._core.placement import destination
+from teletensor._core.scope import contexts
 from teletensor._core.signature import Signature
 from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
@@ -143,10 +144,14 @@ class Tensor(_Operators):
         return asyncio.wrap_future(future).__await__()
 
     def to_device(self, device: Device | str, /, *, stream: None = None) -> "Tensor":
-        """A copy on `device`. Between workers it travels directly, and this does not wait."""
+        """A copy on `device`. Between workers it travels directly, and this does not wait.
+
+        `device` may belong to another context that has this tensor's worker. Then this waits for
+        the value to be computed, and nothing is downloaded.
+        """
         if stream is not None:
             raise InvalidArgumentError("to_device: streams are not supported; use an Executor")
-        return wrap(move(self._handle, resolve(device, self.device._context)))
+        return wrap(move(self._handle, destination(device, self.device._context)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -265,4 +270,6 @@ def move(handle: Handle, device: Device) -> Handle:
         return handle
     if handle.dtype is dtypes.resource:
         raise InvalidArgumentError(f"a resource stays where it was made, on {handle.device}")
+    if handle.device is not None and handle.device._context is not device._context:
+        return contexts.hand_over([handle.current()], device)[0]
     return dispatch(copy_signature(handle.dtype), (handle,), (handle.shape,), device)[0]

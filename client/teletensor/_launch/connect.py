@@ -1,19 +1,26 @@
-"""Connecting to workers that are already running."""
+"""Connecting to workers that are running, or that ssh is to start."""
 
+import contextlib
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from teletensor._core.device import Backend, Device
 from teletensor._core.scope import contexts
+from teletensor._launch.reuse import context_for
+from teletensor._launch.tunnels import Launch, open_tunnels
 from teletensor._remote.cluster.backend import RemoteBackend
 from teletensor._remote.cluster.context import Context
 from teletensor._remote.cluster.members import check_names, open_workers
 from teletensor._remote.cluster.options import Options
 from teletensor._remote.cluster.targets import CLUSTER_VARIABLE, Target, read_target
 from teletensor._remote.tensors.device_context import Placement
+from teletensor._sharing.handing_over import hand_over
 from teletensor._sharing.names import Sharing
 from teletensor._wire import dtypes
+from teletensor._wire.addresses import Address
 from teletensor._wire.credentials import TLS, Credentials
+from teletensor._wire.errors import WorkerUnreachableError
 from teletensor._wire.grpc_forks import check_not_forked
 
 
@@ -32,12 +39,14 @@ def connect(
     tls: TLS | None = None,
     shared_memory: bool = True,
     compile: bool = False,
+    reuse: bool | None = None,
 ) -> Context:
-    """Opens a context on running workers, and makes it the default.
+    """Opens a context on workers, and makes it the default.
 
     Args:
         target: `"host:port"`, a list of those (the tasks of job `worker`), or
             `{job: [addresses]}`. `"dns:name:port"` stands for every address behind the name.
+            `"ssh://user@host"` starts a worker there, as `tt.cluster.ssh` does.
             `None` reads `TELETENSOR_CLUSTER`, which is comma-separated, or else `TF_CONFIG`.
         timeout: Seconds to keep trying before `WorkerUnreachableError`.
         lease: Seconds for which workers keep the tensors once this client falls silent.
@@ -55,6 +64,8 @@ def connect(
             socket, and not through TCP.
         compile: Whether workers may compile runs of ops that come again and again. That can be
             faster, and can change the rounding from one run of the program to the next.
+        reuse: Whether to return the open context that has the same target and arguments, if there
+            is one, as a notebook's cell needs. `None` does so for `ssh://` only.
     """
     default_float = dtypes.as_dtype(default_float)
     credentials = Credentials.find(token, tls)
@@ -71,7 +82,42 @@ def connect(
         shared_memory,
         compile,
     )
-    return as_context(open_backend(target, options))
+    cluster = read_target(target, timeout)
+    if reuse is None:
+        reuse = any(address.ssh for address in cluster.values())
+    return open_context(cluster, options, Launch(), reuse=reuse)
+
+
+def open_context(
+    cluster: Mapping[str, Address], options: Options, launch: Launch, *, reuse: bool
+) -> Context:
+    """Opens a context on the cluster, whose `ssh://` hosts get a worker as `launch` says."""
+    check_not_forked()
+    check_names(cluster, options)
+    return context_for(
+        (cluster, options, launch), lambda: as_context(_open(cluster, options, launch)), reuse=reuse
+    )
+
+
+def _open(cluster: Mapping[str, Address], options: Options, launch: Launch) -> RemoteBackend:
+    hosts = {name: address.ssh for name, address in cluster.items() if address.ssh}
+    with contextlib.ExitStack() as cleanup:
+        tunnels = open_tunnels(hosts, launch, options.timeout, cleanup)
+        addresses = {**cluster, **{name: each.address for name, each in tunnels.items()}}
+        own = {name: Credentials(each.token) for name, each in tunnels.items()}
+        try:
+            backend = RemoteBackend(open_workers(addresses, options, own), options)
+        except WorkerUnreachableError as error:
+            reasons = (x.why_down() for x in tunnels.values() if str(x.address) == error.address)
+            if reason := next(reasons, None):
+                message = f"cannot reach the worker at {error.address}: {reason}"
+                raise WorkerUnreachableError(message, error.address) from None
+            raise
+        for worker in backend.members.workers:
+            if tunnel := tunnels.get(worker.link.name):
+                worker.post_mortem, worker.transport.why_down = tunnel.post_mortem, tunnel.why_down
+        backend.on_close.append(cleanup.pop_all().close)
+    return backend
 
 
 def open_backend(target: Target | None, options: Options) -> RemoteBackend:
@@ -95,3 +141,4 @@ def _connect_from_environment() -> Backend | None:
 
 
 contexts.connect_by_default = _connect_from_environment
+contexts.hand_over = hand_over

@@ -9,18 +9,37 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 
 from teletensor._launch.systems import start_variables
 from teletensor._wire.credentials import TOKEN_VARIABLE
 from teletensor._wire.errors import UnavailableError
 
 _START_SECONDS = 180  # TensorFlow's first import from a slow disk can take over a minute.
-_READY = b"listening on "
+READY = b"listening on "
 # These would be meant for a shared worker on this machine. Other settings apply.
 _NOT_INHERITED = tuple(
     f"TELETENSOR_{name}"
     for name in ("ADVERTISE", "CONFIG", "DATA_LISTEN", "HTTP", "PEERS", "TF_", "TLS_", "TOKEN")
 )
+
+
+def worker_command(port: int, flags: Sequence[str]) -> list[str]:
+    """The command line of a worker on this machine's loopback, unless `flags` say otherwise."""
+    # -P: a file in the current folder must not shadow a module that the worker imports.
+    return [sys.executable, "-P", "-m", "teletensor", "serve", f"--listen=127.0.0.1:{port}", *flags]
+
+
+def worker_environment(token: str) -> dict[str, str]:
+    """The variables of a worker that only `token` can use. Other users could read a flag."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
+    return inherited | start_variables() | {TOKEN_VARIABLE: token}
+
+
+def last_words(log: bytes) -> str:
+    """The lines at the end of a worker's log that may say why it ended."""
+    lines = log[-2000:].decode(errors="replace").splitlines()
+    return "\n".join([line for line in lines if " INFO " not in line][-5:])
 
 
 def _forward(pipe: int) -> None:
@@ -37,14 +56,10 @@ class WorkerProcess:
     def __init__(self, token: str, *flags: str) -> None:
         self._ready = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  `stop` closes it.
-        # -P: a file in the current folder must not shadow a module that the worker imports.
-        command = [sys.executable, "-P", "-m", "teletensor", "serve", "--listen", "127.0.0.1:0"]
-        command += ["--max-lease", "0", "--give-way-after", "0", "--parent", str(os.getpid())]
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
+        ours = ["--max-lease", "0", "--give-way-after", "0", "--parent", str(os.getpid())]
         self._process = subprocess.Popen(
-            [*command, *flags],
-            # The token is no flag, since other users could read that.
-            env=inherited | start_variables() | {TOKEN_VARIABLE: token},
+            worker_command(0, [*ours, *flags]),
+            env=worker_environment(token),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -59,7 +74,7 @@ class WorkerProcess:
         output = b""
         readable = select.poll()  # `select.select` refuses descriptors above 1023.
         readable.register(pipe, select.POLLIN)
-        while b"\n" not in (rest := output.partition(_READY)[2]):
+        while b"\n" not in (rest := output.partition(READY)[2]):
             if not readable.poll(1000 * max(deadline - time.monotonic(), 0)):
                 raise UnavailableError(f"a local worker did not start within {_START_SECONDS} s")
             if not (more := os.read(pipe, 4096)):
@@ -83,9 +98,8 @@ class WorkerProcess:
             how = f"was killed by {signal.Signals(-code).name}"
         with contextlib.suppress(OSError, ValueError):
             self._log.seek(max(self._log.seek(0, os.SEEK_END) - 2000, 0))
-            lines = self._log.read().decode(errors="replace").splitlines()
-            if last := [line for line in lines if " INFO " not in line][-5:]:
-                how += ", after printing:\n" + "\n".join(last)
+            if last := last_words(self._log.read()):
+                how += f", after printing:\n{last}"
         return f"its process {how}"
 
     def stop(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any, cast
 from teletensor._array.slicing import along
 from teletensor._core.scope import scoped
 from teletensor._core.tensor import Tensor, wrap
-from teletensor._remote.tensors.fetching import REPR_SECONDS, Fetch, shown
+from teletensor._remote.tensors.fetching import REPR_SECONDS, Fetch, pending, shown
 from teletensor._sharding.parts import is_split
 from teletensor._sharding.regions import Region, is_empty
 from teletensor._sharding.resharding import concatenated
@@ -18,6 +18,7 @@ from teletensor._wire.summary import SHOWN_WHOLE, edge_shown, summarize
 def summary(handle: ShardedHandle) -> str:
     """Returns the values in short, or why there are none. Only those shown leave their workers."""
     context = handle.device._context
+    waits = cast(Any, context).waits
     try:
         if not is_split(wrap(handle)):
             return context.summarize(best_replica(handle.parts))
@@ -26,7 +27,6 @@ def summary(handle: ShardedHandle) -> str:
         if corners is None:
             return "[...]"
         parts, join = to_fetch(cast(ShardedHandle, corners._handle))
-        waits = cast(Any, context).waits
         fetch = Fetch(waits, (), parts, REPR_SECONDS)
         fetch.inquiry.wait()
         for answer in fetch.inquiry.answers():
@@ -34,7 +34,7 @@ def summary(handle: ShardedHandle) -> str:
                 return shown(waits.failures.show(answer.value.error))
         return summarize(join(fetch.finish()), wrap(handle).size)
     except TimeoutError:
-        return "<pending>"
+        return pending(waits, handle.parts)
     except Exception as error:  # Printing never raises.
         return shown(error)
 

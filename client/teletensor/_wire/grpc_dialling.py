@@ -7,7 +7,6 @@ that has frozen, and the worker's reports find a socket that has stopped by itse
 
 import hashlib
 import hmac
-import os
 import socket
 import ssl
 import time
@@ -20,6 +19,7 @@ import grpc
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import Address
+from teletensor._wire.http_proxies import proxy_variable
 from teletensor._wire.shortcut import SECRET_BYTES
 from teletensor._wire.sockets import Connection, Socket, TlsSocket
 
@@ -27,7 +27,6 @@ DIAL_SECONDS = 5.0
 _IDLE_SECONDS = 120  # Then a connection that no call is using is closed.
 _STALLED_SECONDS = 3.5  # Of reports that show bytes on their way, and none arriving.
 _ECHO = bytes(20_000)  # Over any link's packet size, as some paths drop only large packets.
-_PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")  # As gRPC reads them.
 
 
 class NoDataPort(Exception):
@@ -112,7 +111,7 @@ class Dialler:
 
         Unless the port `is_known` to work, it first tries large packets in both directions.
         """
-        if _has_proxy(self.address):
+        if proxy_variable(self.address):  # It is not to be bypassed.
             raise NoDataPort("the environment names a proxy", for_now=False)
         call = self.connect(pb.ConnectRequest(dialled_port=self.address.port))
         try:
@@ -143,16 +142,6 @@ class Dialler:
         if (target := self.permit(offered)) is None:
             raise NoDataPort(f"{offered} is not among the --peers", for_now=False)
         return target
-
-
-def _has_proxy(address: Address) -> bool:
-    """Whether gRPC reaches `address` through an HTTP proxy, which is not to be bypassed."""
-    if address.is_loopback or not any(map(os.environ.get, _PROXY_VARIABLES)):
-        return False
-    import urllib.request  # It is slow to import, and seldom needed.
-
-    exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
-    return not urllib.request.proxy_bypass_environment(address.host, {"no": exempt})  # type: ignore[attr-defined]
 
 
 def _read_offer(call: Any) -> pb.ConnectReply:

@@ -19,6 +19,7 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import Address
 from teletensor._wire.chunks import Chunk, serialize
 from teletensor._wire.credentials import Credentials
+from teletensor._wire.errors import InvalidArgumentError
 from teletensor._wire.grpc_data_port import DataPort
 from teletensor._wire.grpc_dialling import Dialler
 from teletensor._wire.grpc_forks import Channel
@@ -40,12 +41,22 @@ LARGE_READS = [
     ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
 ]
 _SHORTCUT_PAUSE_SECONDS = 30
+_NEVER_REFUSED_BYTES = 1000
 _WORTH_MOVING_BYTES = 8 << 20  # A smaller transfer that has begun through gRPC ends there.
 _SERVING = b"\x08\x01"  # A serialized HealthCheckResponse with the status SERVING.
 _TLS_CAUSES = {
     "CERTIFICATE_VERIFY_FAILED": "its certificate has expired, or is not from the given CA",
     "not in peer certificate|Hostname Verification": "its certificate is for another host name",
     "WRONG_VERSION_NUMBER": "it does not use TLS",
+}
+TOO_LARGE = (
+    "a proxy in front of it refuses a request of this size (HTTP 413): in nginx, set "
+    "`client_max_body_size 0;`"
+)
+_HTTP_STATUS = re.compile(r"http2 header with status: (\d+)")
+_PROXY_ANSWERS = {
+    "413": TOO_LARGE,
+    **{n: f"a proxy in front of it cannot reach it (HTTP {n})" for n in ("502", "503", "504")},
 }
 
 
@@ -105,6 +116,12 @@ class Stub:
         data_port: DataPort | None = None,
         permit: Callable[[Address], Address | None] = lambda address: address,
     ) -> None:
+        if not address.host:
+            raise InvalidArgumentError(
+                f"{address} names a machine and not a worker: tt.connect and tt.cluster.ssh start "
+                "one there, and `teletensor doctor` checks one"
+            )
+        self.address = address
         options = [
             # A ping on a bulk connection queues behind data, so it gets longer to come back.
             *link_options(1, 20 if bulk else PING_SECONDS),
@@ -141,6 +158,7 @@ class Stub:
         self.open = method("unary_unary", "Open", pb.OpenRequest, pb.OpenReply)
         self.close_context = method("unary_unary", "Close", pb.ContextKey, pb.CloseReply)
         self.status = method("unary_unary", "Status", pb.StatusRequest, pb.StatusReply)
+        self._raw_status = method("unary_unary", "Status")
         self.evict = method("unary_unary", "Evict", pb.EvictRequest, pb.EvictReply)
         self.health = _Method(
             self._channel, methodcaller("unary_unary", "/grpc.health.v1.Health/Check")
@@ -198,6 +216,22 @@ class Stub:
         self.data_port.seek(call if size is None or size >= _WORTH_MOVING_BYTES else None)
         return call
 
+    def is_too_large(self, error: grpc.RpcError, size: int) -> bool:
+        """Whether a stream ended with `error` because a proxy refuses a message of `size` bytes.
+
+        Once it has passed on a reply, nginx can only reset the stream. A new call gets its reason.
+        """
+        if failure_reason(error) == TOO_LARGE:
+            return True
+        if size < _NEVER_REFUSED_BYTES or "RST_STREAM" not in (error.details() or ""):
+            return False
+        try:
+            # A worker skips the field, which StatusRequest does not have.
+            self._raw_status(pb.Ticket(secret=bytes(size)).SerializeToString(), PING_SECONDS)
+        except grpc.RpcError as answer:
+            return failure_reason(answer) == TOO_LARGE
+        return False
+
     def _pause_shortcut(self) -> None:
         """Avoids the shortcut for a while, as a cause such as a lack of descriptors may pass."""
         self._shortcut_paused_until = time.monotonic() + _SHORTCUT_PAUSE_SECONDS
@@ -213,7 +247,9 @@ def dial_target(address: Address) -> str:
 
     The scheme is spelt out, so that a host called "unix" is taken for a host.
     """
-    return socket_target(address) if address.is_unix else f"dns:///{quote(str(address), '[]:')}"
+    if address.is_unix:
+        return socket_target(address)
+    return f"dns:///{quote(str(address._replace(ssh=None)), '[]:')}"
 
 
 def socket_target(address: Address) -> str:
@@ -238,6 +274,8 @@ def failure_reason(error: grpc.RpcError) -> str:
         return "there is no such socket"
     if re.search("ping timeout|keepalive", details, re.I):
         return NO_PING
+    if (status := _HTTP_STATUS.search(details)) and status[1] in _PROXY_ANSWERS:
+        return _PROXY_ANSWERS[status[1]]
     for pattern, cause in _TLS_CAUSES.items():
         if re.search(pattern, details):
             return f"{TLS_FAILED}: {cause}"

@@ -6,7 +6,7 @@ MIN_VERSION = 1
 MAX_VERSION = 4
 UNDOES_WRITES = 2  # The first version with REPLACE and RESTORE.
 HAS_ARRAY_OPS = 3  # The first version with the worker's own `Array.` ops.
-HAS_ROUTES = HAS_PACKS = 4
+HAS_ROUTES = HAS_PACKS = HAS_ACTIVITY = 4
 
 DEFAULT_PORT = 7100
 

@@ -33,6 +33,7 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     RECEIVE: _ClassVar[Opcode]
     COLLECT: _ClassVar[Opcode]
     ABANDON: _ClassVar[Opcode]
+    ACTIVITY: _ClassVar[Opcode]
 OPCODE_UNSPECIFIED: Opcode
 SELECT: Opcode
 PUT: Opcode
@@ -57,6 +58,7 @@ OFFER: Opcode
 RECEIVE: Opcode
 COLLECT: Opcode
 ABANDON: Opcode
+ACTIVITY: Opcode
 
 class OpenRequest(_message.Message):
     __slots__ = ("min_version", "max_version", "key", "lease_seconds", "address_space", "address", "known_catalogs", "peer_ca", "release", "client", "compile")

@@ -228,6 +228,8 @@ class _EngineLoop:
                 self._setup.access.tokens = message["tokens"]
                 self._server.service.drop_revoked()
             self._stop_cause = self._stop_cause or message.get("stop")
+        if self._setup.settings.stop_when_unused and self.worker.is_unused:
+            self._stop_cause = self._stop_cause or "the end of its last lease"
         if self._channel.closed:
             os._exit(0)
         self.worker.sample()

@@ -73,6 +73,9 @@ class Settings:
         "SECONDS",
         "A client silent for this long loses its memory to one that needs it; 0 for never.",
     )
+    stop_when_unused: bool = setting(
+        False, values.switch, None, "Exit once the last client's lease has ended, or would have."
+    )
     grace: float = setting(10, values.seconds, "SECONDS", "Time for queued work after SIGTERM.")
 
     max_memory: int | None = setting(

@@ -26,6 +26,10 @@ def _label(text: str, size: int) -> bytes:
     return text.encode()[-size:].ljust(size, b"\0")
 
 
+def _text(label: memoryview) -> str:
+    return printable(bytes(label).rstrip(b"\0 ").decode(errors="replace"), _SITE_BYTES)
+
+
 def op_label(op: str) -> bytes:
     """Encodes an op's name as it is written in a row of the journal."""
     return _label(op, _OP_BYTES)
@@ -60,6 +64,11 @@ class RunningOp(NamedTuple):
         return f"{self.op}, queued at {self.site}" if self.site else self.op
 
 
+def op_in(op: memoryview, site: memoryview) -> str:
+    """Describes the op whose labels these are, or returns "" if there is none."""
+    return str(RunningOp("", "", name, _text(site))) if (name := _text(op)) else ""
+
+
 class Journal:
     """A table in shared memory, with a row for each thread that runs ops."""
 
@@ -88,15 +97,11 @@ class Journal:
 
     def running(self) -> list[RunningOp]:
         """Reads the ops that are running, or that were when the engine died."""
-
-        def text(part: memoryview) -> str:
-            return printable(bytes(part).rstrip(b"\0 ").decode(errors="replace"), _SITE_BYTES)
-
         found = []
         for row in map(self._row, range(_ROWS)):
             if row[_OWNER_BYTES]:
-                mark, _, owner = text(row[:_OWNER_BYTES]).partition(" ")
-                op, site = text(row[_OWNER_BYTES:-_SITE_BYTES]), text(row[-_SITE_BYTES:])
+                mark, _, owner = _text(row[:_OWNER_BYTES]).partition(" ")
+                op, site = _text(row[_OWNER_BYTES:-_SITE_BYTES]), _text(row[-_SITE_BYTES:])
                 found.append(RunningOp(mark, owner, op, site))
         return found
 

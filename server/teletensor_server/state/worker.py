@@ -39,6 +39,7 @@ from teletensor_server.state.status import Usage, status_of, usage_of
 _log = logging.getLogger(__name__)
 
 _MAX_ENDINGS = 4096
+_FIRST_CLIENT_SECONDS = 120
 _CONNECTING_SECONDS = 1.0  # From opening a context to attaching its link, or between two links.
 
 
@@ -76,6 +77,9 @@ class Worker:
         self._buffer_pool = BufferPool()
         self.life = life
         self._started = time.monotonic()
+        # A client whose context went with an earlier engine has the usual lease to come back in.
+        patience = (settings.max_lease or math.inf) if life.restarts else _FIRST_CLIENT_SECONDS
+        self._needed_until = self._started + patience
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self._contexts: dict[bytes, Context] = {}
@@ -229,11 +233,18 @@ class Worker:
         now = time.monotonic()
         for shared in list(self._shared.values()):
             shared.sweep()
+        if leases := [each.lease for each in self.contexts()]:
+            self._needed_until = max(x.last_heard + (x.seconds or math.inf) for x in leases)
         for key, context in self._snapshot().items():
             if stalled:
                 context.lease.last_heard = min(context.lease.last_heard + stalled, now)
             if context.lease.expired:
                 self.end(key, f"the context's lease of {context.lease.seconds:g} s ran out")
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether it has no context, and the leases of those that it had would all have ended."""
+        return not self._contexts and time.monotonic() >= self._needed_until
 
     def sample(self) -> None:
         """Samples the counts of ops, and drops unused pooled memory.

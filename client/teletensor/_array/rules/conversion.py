@@ -9,7 +9,7 @@ from teletensor._array.rules.promotion import operands
 from teletensor._core.convert import leaf_types, to_array
 from teletensor._core.device import Device
 from teletensor._core.nest import leaves
-from teletensor._core.placement import resolve
+from teletensor._core.placement import destination, resolve
 from teletensor._core.scope import current_scope, default_context, scoped
 from teletensor._core.tensor import Tensor, as_array, move, wrap
 from teletensor._wire.dtypes import DType, as_dtype
@@ -64,7 +64,7 @@ def as_tensor(x: Any) -> Tensor:
 
 def converted(name: str, x: Tensor, dtype: DType | None, device: Device | str | None) -> Tensor:
     """Returns `x` with this dtype and on this device. It is `x` itself if nothing changes."""
-    given, target = x, x.device if device is None else resolve(device, x.device._context)
+    given, target = x, x.device if device is None else destination(device, x.device._context)
     if dtype is not None and dtype is not x.dtype:
         if {"string", "opaque"} & {dtype._kind, x.dtype._kind}:
             raise InvalidTypeError(f"{name}: cannot convert {x.dtype} to {dtype}")

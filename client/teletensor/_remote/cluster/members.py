@@ -18,6 +18,7 @@ from teletensor._remote.tensors.worker import Worker
 from teletensor._remote.transport.grpc_calls import Opened, open_all
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.addresses import Address
+from teletensor._wire.credentials import Credentials
 from teletensor._wire.device_names import parse_device_name
 from teletensor._wire.errors import (
     AlreadyExistsError,
@@ -40,12 +41,15 @@ def check_names(cluster: Mapping[str, Address], options: Options) -> None:
         )
 
 
-def open_workers(cluster: Mapping[str, Address], options: Options) -> list[Opened]:
-    """Opens a context on each of the workers, which are given by their names."""
+def open_workers(
+    cluster: Mapping[str, Address], options: Options, own: Mapping[str, Credentials] | None = None
+) -> list[Opened]:
+    """Opens a context on each of the workers, by name. Some may have credentials of their `own`."""
+    credentials = dict.fromkeys(cluster, options.credentials) | dict(own or {})
     settings = pb.OpenRequest(
         lease_seconds=options.lease, compile=options.compile, known_catalogs=catalogs.known_hashes()
     )
-    return open_all(cluster, settings, options.credentials, options.timeout)
+    return open_all(cluster, settings, credentials, options.timeout)
 
 
 class Members:

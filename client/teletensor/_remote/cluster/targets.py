@@ -9,7 +9,7 @@ from typing import Any
 
 from teletensor._remote.cluster.dns import addresses_behind
 from teletensor._remote.cluster.options import check_job
-from teletensor._wire.addresses import Address, parse_address
+from teletensor._wire.addresses import Address, parse_address, parse_ssh_host
 from teletensor._wire.device_names import address_space
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError, WorkerUnreachableError
 
@@ -63,6 +63,10 @@ def _addresses(entry: str) -> list[Address]:
     for part in re.split("[,\n]", entry):
         part = part.strip().strip("'\"").strip()
         part = re.sub(r"(?i)(\bdns:|://)\s+", r"\1", part)
+        if part.lower().startswith("ssh://"):  # What follows a space may be meant for a shell.
+            hosts = re.split(r"(?i)\s+(?=ssh://)", part)
+            found += [Address("", 0, ssh=parse_ssh_host(each)) for each in hosts]
+            continue
         if part.lower().startswith("unix:"):  # A path may have spaces.
             words = re.split(r"\s+(?=unix:)", part)
         else:

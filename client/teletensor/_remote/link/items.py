@@ -152,7 +152,7 @@ class AskHandle(Instruction):
 
 @dataclass(slots=True)
 class AskExecutor(Instruction):
-    """WAIT, SETTLE or FINISH, of one executor or for 0 all."""
+    """WAIT, SETTLE, FINISH or ACTIVITY, of one executor or for 0 all."""
 
     opcode: int
     request: int

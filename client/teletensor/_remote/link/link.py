@@ -110,6 +110,7 @@ class Link:
         self.awaited: dict[int, tuple[Link, ...]] = {}  # Unfinished copies' sources, by handle.
         self.watchers = Bells()  # Rung when its state, its credit or a copy changes.
         self.recovery: Recovery | None = None  # From the latest loss.
+        self.on_wait: Callable[[], None] = lambda: None  # Called again and again during a wait.
         self.timing_listeners: list[TimingListener] = []
         self.freed_lanes: list[tuple[int, int]] = []  # Ids and credit spent, while it is timed.
         self._failures, self._listener = failures, listener
@@ -394,7 +395,7 @@ class Link:
             self._move(Event.BREAK, Fault(stream.told_lost))
             if not self.is_ended:
                 self._lose_context(stream.told_lost)
-        elif fault.refusal is not None:
+        elif fault.refusal is not None and not fault.is_about_size:
             self._fruitless = 0
             self._move(Event.REFUSAL, fault)
         elif stream.is_answered and not stream.is_fruitful and (has_batch or self.requests):

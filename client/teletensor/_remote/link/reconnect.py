@@ -57,6 +57,7 @@ class ReconnectTimer:
         for link in links | {each for each in sources if each.status.state is not State.LOST}:
             if (fault := link.status.fault) is None:
                 self._down_since.pop(link, None)
+                link.on_wait()
             else:
                 began = self._down_since.setdefault(link, max(now - fault.silent_seconds, 0))
                 self._check_down(link, fault, now - began)

@@ -86,6 +86,7 @@ class Fault(NamedTuple):
     reason: str
     refusal: type[Error] | None = None  # What to raise, if the worker itself said no.
     silent_seconds: float = 0  # How long the worker had been silent when this was noticed.
+    is_about_size: bool = False  # The refusal is a proxy's, and only of one batch.
 
 
 class Status(NamedTuple):

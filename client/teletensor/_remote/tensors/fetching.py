@@ -1,5 +1,6 @@
 """Reading values, shapes and summaries from workers."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,17 +10,25 @@ from teletensor._remote.link.ids import new_id
 from teletensor._remote.link.items import AskHandle
 from teletensor._remote.link.reconnect import POLL_SECONDS
 from teletensor._remote.link.stalls import stall_listeners
-from teletensor._remote.link.waits import Inquiry, LinkLane, Question, Waits, about_handle
+from teletensor._remote.link.waits import (
+    Inquiry,
+    LinkLane,
+    Question,
+    Waits,
+    about_executor,
+    about_handle,
+)
 from teletensor._remote.tensors.handles import RemoteHandle
 from teletensor._remote.tensors.worker import Worker
 from teletensor._wire import codec, dtypes, packs, worker_pb2 as pb
 from teletensor._wire.bell import Bell
 from teletensor._wire.codec import Array
-from teletensor._wire.errors import DeadlineExceededError, InvalidTypeError
-from teletensor._wire.protocol import CHUNK_BYTES, HAS_PACKS
+from teletensor._wire.errors import DeadlineExceededError, Error, InvalidTypeError
+from teletensor._wire.protocol import CHUNK_BYTES, HAS_ACTIVITY, HAS_PACKS
 from teletensor._wire.summary import MAX_BYTES, cut, summarize
 
 REPR_SECONDS = 3.0
+_ACTIVITY_SECONDS = 0.5
 # Values under this size come as a pack if they are over it together. That costs a round trip more.
 _PACK_BYTES = 4 << 20
 
@@ -160,9 +169,24 @@ def summary(waits: Waits, handle: Handle) -> str:
         handle.shape = tuple(value.shape)
         return value.summary
     except DeadlineExceededError:
-        return "<pending>"
+        return pending(waits, [handle])
     except Exception as error:
         return shown(error)
+
+
+def pending(waits: Waits, handles: Sequence[Handle]) -> str:
+    """What is printed in place of a value that is late. It says why, and how to stop that."""
+    links = dict.fromkeys(each.device._link for each in handles if isinstance(each, RemoteHandle))
+    for link in links:
+        if (fault := link.status.fault) is not None:
+            return f"<pending> ({link.address} is not answering: {fault.reason})"
+    activity = "ops are still running"
+    for link in [each for each in links if each.opened.version >= HAS_ACTIVITY][:1]:
+        with contextlib.suppress(Error):
+            answer = waits.ask([about_executor(link, pb.ACTIVITY)], _ACTIVITY_SECONDS)[0]
+            if answer.value.summary:
+                activity = f"{link.address} {answer.value.summary}"
+    return f"<pending> ({activity}; ctx.cancel() stops that)"
 
 
 def shown(error: Exception) -> str:

@@ -43,21 +43,22 @@ class Worker:
         )
         # Whether to take the shortcut.
         self.is_nearby: Callable[[], bool] = lambda: False
-        if shared_memory:
+        if shared_memory and opened.address.ssh is None:
             self.is_nearby = lambda: is_on_this_machine(link.address, link.opened)
-        self.transport = GrpcTransport(opened.stub, self.is_nearby)
+        self.transport = GrpcTransport(opened, link, self.is_nearby)
         self.bulk = Bulk(self.link, self._connect_for_bulk(), waits, self.is_nearby)
         self._driver = Driver(self.link, self.transport, request, self._after_break)
         self._driver.start()
 
     def ticket(self, secret: bytes) -> pb.Ticket:
         """What a peer needs to pull a value that this worker exports under `secret`."""
-        opened = self.link.opened
+        opened, is_tunnelled = self.link.opened, self._address.ssh is not None
         return pb.Ticket(
             incarnation=opened.incarnation,
             context=opened.context,
             secret=secret,
-            address=opened.advertised_address or self.link.address,
+            # A tunnel's end means nothing on another machine, so this client relays.
+            address="" if is_tunnelled else opened.advertised_address or self.link.address,
             name=self._address.name,
         )
 

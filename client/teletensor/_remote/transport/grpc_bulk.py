@@ -20,11 +20,12 @@ from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
 from teletensor._wire.errors import Error, ResourceExhaustedError, decode_error, error_class
 from teletensor._wire.grpc_forks import fork_mark
-from teletensor._wire.grpc_stub import LINK_FAULTS, Stub, failure_reason
+from teletensor._wire.grpc_stub import LINK_FAULTS, TOO_LARGE, Stub, failure_reason
 
 _ATTEMPTS = 12  # In a row, with no byte gained.
 # A fork ends the running attempt. It also ends the link's stream, which may interrupt the next.
 _ATTEMPTS_A_FORK_ENDS = 2
+_TRIES_PAST_A_PROXY = 3  # Its limit on size may let each attempt gain something.
 
 
 class _ContextGone(Exception):
@@ -345,7 +346,10 @@ class Bulk:
             except grpc.RpcError as error:
                 error.__traceback__ = None  # It is the call too: a cycle that would keep tensors.
                 reason = failure_reason(error)
-                if error.code() not in LINK_FAULTS:
+                if reason == TOO_LARGE:
+                    if failures >= _TRIES_PAST_A_PROXY:
+                        raise ResourceExhaustedError(reason) from None
+                elif error.code() not in LINK_FAULTS:
                     self._link.check()
                     raise error_class(error.code().value[0])(
                         f"worker {self._link.name} at {self._link.address}: {reason}"

@@ -32,6 +32,7 @@ from teletensor._wire.grpc_stub import (
     close_context,
     failure_reason,
 )
+from teletensor._wire.http_proxies import proxy_phrase
 from teletensor._wire.protocol import MAX_VERSION, MIN_VERSION, RELEASE
 
 _RETRY_SECONDS = 0.05
@@ -47,24 +48,24 @@ class Opened:
     credentials: Credentials
     request: pb.OpenRequest
     reply: pb.OpenReply
+    is_proxied: bool  # The reply has a header that proxies add.
 
 
 class _Opening:
     """Attempts to open contexts, each on a thread of its own."""
 
-    def __init__(self, settings: pb.OpenRequest, credentials: Credentials, timeout: float) -> None:
-        self._settings, self._credentials, self._timeout = settings, credentials, timeout
+    def __init__(self, settings: pb.OpenRequest, timeout: float) -> None:
+        self._settings, self._timeout = settings, timeout
         self.outcomes: dict[str, Opened | Exception] = {}
         self.is_abandoned = False
 
-    def attempt(self, name: str, address: Address) -> None:
+    def attempt(self, name: str, address: Address, credentials: Credentials) -> None:
         try:
-            self.outcomes[name] = self._open(name, address)
+            self.outcomes[name] = self._open(name, address, credentials)
         except Exception as error:
             self.outcomes[name] = error
 
-    def _open(self, name: str, address: Address) -> Opened:
-        credentials = self._credentials
+    def _open(self, name: str, address: Address, credentials: Credentials) -> Opened:
         request = pb.OpenRequest(
             min_version=MIN_VERSION,
             max_version=MAX_VERSION,
@@ -78,23 +79,29 @@ class _Opening:
         request.MergeFrom(self._settings)
         stub = Stub(address, credentials)
         try:
-            reply = self._call_until_answered(stub, request)
-            if isinstance(reply, str):
-                late = "" if reply.startswith(TLS_FAILED) else f" within {self._timeout:g} s"
+            answer = self._call_until_answered(stub, request)
+            if isinstance(answer, str):
+                late = "" if answer.startswith(TLS_FAILED) else f" within {self._timeout:g} s"
                 raise WorkerUnreachableError(
-                    f"cannot reach worker {name} at {address}{late}: {reply}"
-                    f"{_hint(reply, credentials)}",
+                    f"cannot reach worker {name} at {address}{late}: {answer}"
+                    f"{_hint(answer, address, credentials)}",
                     str(address),
                 )
+            reply, is_proxied = answer
             if reply.HasField("error"):
                 raise error_class(reply.error.code)(f"worker at {address}: {reply.error.message}")
         except BaseException:
             stub.close()
             raise
-        return Opened(address, stub, credentials, request, reply)
+        return Opened(address, stub, credentials, request, reply, is_proxied)
 
-    def _call_until_answered(self, stub: Stub, request: pb.OpenRequest) -> pb.OpenReply | str:
-        """The reply, or why there is none. The worker may be starting, so this keeps trying."""
+    def _call_until_answered(
+        self, stub: Stub, request: pb.OpenRequest
+    ) -> tuple[pb.OpenReply, bool] | str:
+        """The reply and whether a proxy passed it on, or why there is none.
+
+        The worker may be starting, so this keeps trying.
+        """
         reason, clock = "no answer", Stopwatch()
         seconds = 0.95 * self._timeout  # The error has to be raised within the timeout.
         while (left := seconds - clock.read()) > 0 and not self.is_abandoned:
@@ -103,7 +110,8 @@ class _Opening:
                 while not self.is_abandoned:
                     try:
                         reply: pb.OpenReply = call.result(timeout=_RETRY_SECONDS)
-                        return reply
+                        headers = dict(call.initial_metadata() or ())
+                        return reply, "server" in headers or "via" in headers
                     except grpc.FutureTimeoutError:
                         clock.read()
             except grpc.RpcError as error:
@@ -111,7 +119,7 @@ class _Opening:
                     continue
                 reason = failure_reason(error)
                 if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                    return pb.OpenReply(error=encode_error(UnauthenticatedError(reason)))
+                    return pb.OpenReply(error=encode_error(UnauthenticatedError(reason))), False
                 if error.code() not in LINK_FAULTS or reason.startswith(TLS_FAILED):
                     break
                 time.sleep(min(_RETRY_SECONDS, left))
@@ -121,13 +129,16 @@ class _Opening:
 def open_all(
     cluster: Mapping[str, Address],
     settings: pb.OpenRequest,
-    credentials: Credentials,
+    credentials: Mapping[str, Credentials],
     timeout: float,
 ) -> list[Opened]:
     """Opens a context on every worker at once, or on none. Each request starts from `settings`."""
-    opening = _Opening(settings, credentials, timeout)
+    opening = _Opening(settings, timeout)
     # Not a pool: those refuse work once the main thread has ended.
-    threads = [Thread(target=opening.attempt, args=each, daemon=True) for each in cluster.items()]
+    threads = [
+        Thread(target=opening.attempt, args=(name, address, credentials[name]), daemon=True)
+        for name, address in cluster.items()
+    ]
     opened: list[Opened] = []
     try:
         for thread in threads:
@@ -149,9 +160,13 @@ def open_all(
     return opened
 
 
-def _hint(reason: str, credentials: Credentials) -> str:
-    """What to check, as a sentence to follow the reason that a worker could not be reached."""
-    if reason.startswith((TLS_FAILED, NO_DESCRIPTORS)):
+def _hint(reason: str, address: Address, credentials: Credentials) -> str:
+    """What to check, as words to follow the reason that a worker could not be reached."""
+    if reason.startswith((TLS_FAILED, NO_DESCRIPTORS)) or address.ssh:
+        return ""
+    if proxy := proxy_phrase(address):
+        return f", {proxy}"
+    if reason.startswith("a proxy"):
         return ""
     if not re.search("closed|reset|SETTINGS|end of|broken pipe|SSL|handshake", reason, re.I):
         return ". Is `teletensor serve` running there?"
@@ -199,7 +214,7 @@ def _call(
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             raise UnauthenticatedError(f"worker at {address}: {reason}") from None
         raise WorkerUnreachableError(
-            f"cannot reach a worker at {address}: {reason}{_hint(reason, credentials)}",
+            f"cannot reach a worker at {address}: {reason}{_hint(reason, address, credentials)}",
             str(address),
         ) from None
     finally:

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import countOf
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import InvalidArgumentError, ResourceExhaustedError, error_class
@@ -32,6 +33,7 @@ from teletensor_server.state.memory.slots import Numbers, Slot
 _NO_SITE = CallSite(pb.Site())
 _NO_BATCH = pb.Batch()
 _MAX_LOSSES = 64
+_MOST_OPS_TOLD = 3
 
 
 class BatchReader:
@@ -81,6 +83,7 @@ class BatchReader:
             pb.RECEIVE: (self._copies.receive, 3),
             pb.COLLECT: (self._collect, len(Collect._fields)),
             pb.ABANDON: (self._abandon, 2),
+            pb.ACTIVITY: (self._tell_activity, 2),
         }
 
     def apply(self, batch: pb.Batch) -> tuple[set[Executor], bool]:
@@ -326,6 +329,16 @@ class BatchReader:
         self._touched.update(ends)
         self._context.arrivals.note_awaited()
         self._outbox.settle(request, ends)
+
+    def _tell_activity(self, request: int, id: int) -> None:
+        """Answers with what the executors are running now, and how much waits behind that."""
+        executors = self._executors(id)
+        running = [*filter(None, (each.running_op for each in executors))][:_MOST_OPS_TOLD]
+        text = f"is running {' and '.join(running)}" if running else "is waiting for an input"
+        # Counted in C, as the executors' threads take from the queues meanwhile.
+        if count := sum(countOf(map(type, each.queue), tuple) for each in executors):
+            text += f", with {count:,} more op{'s' * (count > 1)} queued"
+        self._outbox.answer_in_full(request, pb.Answer(value=pb.Value(summary=text)))
 
     def _profile(self, timed: int) -> None:
         self._timed = bool(timed)

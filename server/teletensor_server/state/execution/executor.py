@@ -33,7 +33,7 @@ from teletensor_server.state.execution.variable_locks import locks
 from teletensor_server.state.execution.variable_uses import Use
 from teletensor_server.state.execution.window import BatchArrivals, Window
 from teletensor_server.state.execution.writes import Writes, all_concluded, fallback_inputs
-from teletensor_server.state.journal import IDLE
+from teletensor_server.state.journal import IDLE, op_in
 from teletensor_server.state.memory.metering import Meter, size_of
 from teletensor_server.state.memory.slots import Slot
 
@@ -157,6 +157,11 @@ class Executor:
     def looping(self) -> bool:
         """Whether it has been a while in a function with a loop, which may never end."""
         return self.token.seconds_looping > _BLOCKED_SECONDS
+
+    @property
+    def running_op(self) -> str:
+        """The op that it is running and the line that queued that, if there is one."""
+        return "" if (row := self._journal_row) is None else op_in(*row)
 
     def end_of_effects(self) -> Slot | None:
         """Returns a slot that is done once the writes, and ops with no output, now queued are."""
