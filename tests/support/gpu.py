@@ -1,7 +1,8 @@
 """Workers with simulated GPUs. `make test-gpu` builds what they need."""
 
-import os
 from pathlib import Path
+
+from tests.support.workers import with_modules
 
 _BUILT = Path(__file__).parents[2] / ".venv/gpu"
 
@@ -11,7 +12,7 @@ def simulated_gpu(count=1, mebibytes=4096, *, cuda_build=True):
     folders = [_BUILT / name / "site-packages" for name in ("wheel", "simulator")[not cuda_build :]]
     assert all(each.is_dir() for each in folders), "run `make .venv/gpu/ready` first"
     return {
-        "PYTHONPATH": ":".join(filter(None, (*map(str, folders), os.environ.get("PYTHONPATH")))),
+        **with_modules(*folders),
         "SIMULATED_GPUS": str(count),
         "SIMULATED_GPU_MIB": str(mebibytes),
     }

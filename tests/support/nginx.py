@@ -2,12 +2,11 @@
 
 import contextlib
 import shutil
-import socket
 import subprocess
 
 import pytest
 
-from tests.support.workers import eventually, unused_address
+from tests.support.workers import answers, eventually, unused_address
 
 _FRAME = """
 daemon off;
@@ -21,13 +20,6 @@ http {
     %s
 }
 """
-
-
-def answers(address):
-    host, port = address.split(":")
-    with contextlib.suppress(OSError), socket.create_connection((host, int(port))):
-        return True
-    return False
 
 
 @contextlib.contextmanager

@@ -65,6 +65,11 @@ class Daemon:
         self.log.close()
 
 
+def with_modules(*folders):
+    """The variables for a process that imports from these folders first."""
+    return {"PYTHONPATH": ":".join(filter(None, (*map(str, folders), os.getenv("PYTHONPATH"))))}
+
+
 def status(address, token=None, tls=None):
     return worker_status(parse_address(address), Credentials.find(token, tls), timeout=10)
 
@@ -87,6 +92,14 @@ def unused_address():
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return f"127.0.0.1:{port}"
     raise AssertionError("there is no free port")
+
+
+def answers(address):
+    """Whether something listens there."""
+    host, port = address.split(":")
+    with contextlib.suppress(OSError), socket.create_connection((host, int(port))):
+        return True
+    return False
 
 
 def run_python(source, *arguments, timeout=150, **options):

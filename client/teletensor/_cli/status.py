@@ -46,9 +46,13 @@ def worker_status(
         reply = grpc_calls.status(address, credentials, timeout)
     except Error as error:
         return {"address": str(address), "error": str(error)}
+    path = _path_to(address, credentials, reply, timeout) if with_path else {}
+    return {"address": str(address), **path, **status_fields(reply)}
+
+
+def status_fields(reply: pb.StatusReply) -> dict[str, Any]:
+    """Returns what a worker has said of itself, by the names that `--json` prints."""
     return {
-        "address": str(address),
-        **(_path_to(address, credentials, reply, timeout) if with_path else {}),
         "pid": reply.pid,
         "contexts": reply.contexts,
         "live_tensors": reply.live_tensors,

@@ -109,7 +109,7 @@ def parse_ssh_host(text: str) -> SshHost:
     """Reads `[ssh://][USER@]HOST[:PORT]`."""
     if not isinstance(text, str):
         raise InvalidTypeError(f'a host is a str such as "user@box", not {text!r}')
-    if re.search(r":.*@", text.strip().removeprefix("ssh://")):  # Do not show it.
+    if re.search(r":(?!//).*@", text):  # Do not show it.
         raise InvalidArgumentError("an ssh address takes no password: ssh will ask for it")
     match = _SSH.fullmatch(f"[{text.strip()}]" if _is_ipv6(text.strip()) else text.strip())
     if match is None or not 0 < int(match["port"] or 1) <= 65535:

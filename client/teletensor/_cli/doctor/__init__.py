@@ -1,0 +1,1 @@
+"""`teletensor doctor`: checks a real worker against NumPy."""

@@ -1,0 +1,102 @@
+"""Each GPU's memory has a limit of its own."""
+
+import signal
+import subprocess
+import sys
+import urllib.request
+
+import numpy as np
+import psutil
+import pytest
+
+import teletensor as tt
+from tests.support.gpu import simulated_gpu
+from tests.support.workers import Daemon, eventually, run, status, unused_address
+
+pytestmark = pytest.mark.gpu
+MIB = 1 << 20
+
+
+def filled(mebibytes, device="GPU:0"):
+    x = tt.asarray(np.ones(mebibytes * MIB // 4, "f"), device=device)
+    x[0].numpy()
+    return x
+
+
+def held(worker):
+    return [each["used_bytes"] // MIB for each in status(worker.address)["gpus"]]
+
+
+@pytest.mark.parametrize("cuda_build", [True, False])
+def test_each_gpu_has_its_own_limit_and_shows_it(cuda_build):
+    page = unused_address()
+    env = simulated_gpu(2, cuda_build=cuda_build)
+    with (
+        Daemon("--gpu-memory=100MiB", "--http", page, env=env) as worker,
+        tt.connect(worker.address),
+    ):
+        kept = [filled(80), filled(60, "GPU:1"), filled(200, "CPU:0")]
+        with pytest.raises(tt.errors.ResourceExhaustedError, match="GPU:0 .* --gpu-memory"):
+            filled(40)
+        with pytest.raises(tt.errors.ResourceExhaustedError, match="GPU:1 .* --gpu-memory"):
+            kept[0].to_device("GPU:1").numpy()
+        assert held(worker) == [80, 60]
+        assert (
+            "GPU:1 (Simulated GPU) holds 60.0 MiB of 100.0 MiB"
+            in run("status", worker.address).stdout
+        )
+        metrics = urllib.request.urlopen(f"http://{page}/metrics").read().decode()
+        assert 'teletensor_gpu_memory_limit_bytes{device="GPU:1"} 1.048576e+08' in metrics
+        assert "GPU:1" in urllib.request.urlopen(f"http://{page}/").read().decode()
+        assert "CPU:0" in worker.output() and "GPU:1" in worker.output()
+        kept.clear()
+        eventually(lambda: filled(1) is not None and held(worker) == [0, 0])
+
+
+def test_a_limit_that_the_operator_has_set_counts_every_device():
+    with Daemon("--max-memory=100MiB", env=simulated_gpu()) as worker, tt.connect(worker.address):
+        kept = filled(80)
+        with pytest.raises(tt.errors.ResourceExhaustedError, match="--max-memory"):
+            filled(40, "CPU:0")
+        assert float(kept[1]) == 1
+
+
+def test_a_dead_client_gives_way_on_a_full_gpu():
+    source = """
+import sys, time, teletensor as tt
+tt.connect(sys.argv[1])
+x = tt.ones(50 << 20)
+print(float(x[0]), flush=True)
+time.sleep(150)
+"""
+    with Daemon("--give-way-after=2", env=simulated_gpu(1, 600)) as worker:
+        with subprocess.Popen([sys.executable, "-c", source, worker.address], stdout=-1) as dead:
+            assert dead.stdout.readline() == b"1.0\n"
+            with tt.connect(worker.address), pytest.raises(tt.errors.ResourceExhaustedError):
+                filled(200)
+            dead.send_signal(signal.SIGKILL)
+        eventually(lambda: status(worker.address)["context_list"][0]["silent_seconds"] > 2.5)
+        with tt.connect(worker.address):
+            kept = filled(200)
+            assert (held(worker), float(kept[1])) == ([200], 1)
+
+
+def test_what_the_gpu_itself_refuses_is_a_plain_error():
+    with Daemon("--gpu-memory=0", env=simulated_gpu(1, 400)) as worker, tt.connect(worker.address):
+        for make in (lambda: filled(200), lambda: tt.ones(50 * MIB).sum().numpy()):
+            with pytest.raises(tt.errors.ResourceExhaustedError):
+                make()
+        assert float(filled(10).sum()) == 10 * MIB // 4
+
+
+@pytest.mark.linux
+def test_a_fetch_leaves_no_copy_on_the_host():
+    with Daemon(env=simulated_gpu()) as worker, tt.connect(worker.address, shared_memory=False):
+        kept = [tt.full(16 * MIB, float(number)) for number in range(10)]
+        assert kept[0].numpy()[-1] == 0
+        tt.fetch([each[0] for each in kept])
+        engine = psutil.Process(status(worker.address)["pid"])
+        family = [engine, *engine.children()]
+        before = sum(each.memory_info().rss for each in family)
+        assert [each.numpy()[-1] for each in kept] == list(range(10))
+        assert sum(each.memory_info().rss for each in family) - before < 200 * MIB  # Of 640.
