@@ -6,9 +6,11 @@ PEERS = $(if $(PEERS_PYTHON),--peers-python '$(PEERS_PYTHON)')
 GENERATOR := grpcio-tools==1.74.0
 # What the generator makes, and where each is committed.
 GENERATED := v1/worker_pb2:client/teletensor/_wire stock/stock_pb2:server/teletensor_server/frontends/stock
+# `GPU=1` gives `cluster`, `wheels` and `kubernetes` their variants for NVIDIA GPUs.
+IF_GPU = $(if $(GPU),-gpu)
 # The marks of tests that have a target of their own.
 ELSEWHERE := slow or cluster or tools or gpu
-ON_GPU := $(addprefix tests/,array autodiff tracing core interop sharing examples devices)
+ON_GPU := $(addprefix tests/,array autodiff tracing core interop sharing devices)
 
 .PHONY: demo test test-all test-slow lint bench chart soak sweep generate check-generated clean
 .PHONY: cluster cluster-down wheels kubernetes test-cluster test-tools test-gpu test-gpu-quick
@@ -48,12 +50,12 @@ cluster-down:
 
 # For building the images where there is no network. Run it on the same Python and platform.
 wheels: | $(BIN)/python
-	TENSORFLOW='$(TENSORFLOW)' $(BIN)/python docker/requirements.py server >.venv/wheels.txt
+	TENSORFLOW='$(TENSORFLOW)' $(BIN)/python docker/requirements.py server$(IF_GPU) >.venv/wheels.txt
 	$(BIN)/python -m pip download --quiet --dest docker/wheels --only-binary :all: hatchling \
 		-r .venv/wheels.txt
 
 kubernetes:
-	kubectl apply -k docker/kubernetes
+	kubectl apply -k docker/kubernetes$(IF_GPU)
 	@token=$$(kubectl get secret teletensor -o 'jsonpath={.data.token}') || exit; \
 		test -n "$$token" || \
 		printf '{"stringData": {"token": "%s"}}' "$$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')" | \

@@ -1,6 +1,7 @@
 # Two images, built from the repository's root:
 #   docker build -f docker/Dockerfile --target worker -t teletensor-worker .
 #   docker build -f docker/Dockerfile --target client -t teletensor-client .
+# For NVIDIA GPUs, build the worker with --build-arg EXTRA=server-gpu, as teletensor-worker-gpu.
 # BASE_IMAGE needs Python 3.11 or later as python3, with venv.
 ARG BASE_IMAGE=python:3.11-slim
 
@@ -38,9 +39,10 @@ CMD ["python"]
 
 
 FROM tools AS worker-build
-# Empty takes the build that the [server] extra chooses for this platform. requirements.py reads it.
+# Empty takes the build that the extra chooses for this platform. requirements.py reads it.
 ARG TENSORFLOW=""
-RUN python requirements.py server >worker.txt \
+ARG EXTRA=server
+RUN python requirements.py "$EXTRA" >worker.txt \
     && pip install -r worker.txt \
     && rm -rf /opt/teletensor/lib/*/site-packages/tensorflow/include
 COPY --from=client-build /dist /dist
@@ -52,6 +54,8 @@ COPY --from=worker-build /opt/teletensor /opt/teletensor
 COPY docker/health.py /opt/teletensor/health.py
 # With no token and no client certificates, it refuses to start on these.
 ENV TELETENSOR_LISTEN=0.0.0.0:7100 TELETENSOR_HTTP=0.0.0.0:7180
+# For a GPU: what NVIDIA's runtime mounts, and a cache of compiled kernels that can be written.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility CUDA_CACHE_PATH=/tmp/cuda-cache
 EXPOSE 7100 7180
 USER 10001:10001
 WORKDIR /home/teletensor

@@ -14,6 +14,10 @@ if ! grep -qs '^TELETENSOR_TOKEN=.' .env; then
 fi
 unset TELETENSOR_TOKEN  # Compose would prefer it to the file's, which is the one we print.
 
+if [ -n "${GPU:-}" ]; then
+    export COMPOSE_FILE=compose.yaml:compose.gpu.yaml
+fi
+
 docker compose build worker0 client
 if ! docker compose up --detach --wait --wait-timeout 300; then
     docker compose logs --tail 20 >&2

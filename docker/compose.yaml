@@ -17,10 +17,10 @@ x-worker: &worker
   mem_limit: ${WORKER_MEMORY:-4g}
   memswap_limit: ${WORKER_MEMORY:-4g}
   read_only: true
-  tmpfs: [/tmp]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  volumes: ["data:/data"]
+  # /tmp is a volume, as uploaded files go there, and a tmpfs would count against the memory limit.
+  volumes: ["data:/data", /tmp]
   logging:
     driver: json-file
     options: {max-size: 10m, max-file: "3"}

@@ -15,7 +15,7 @@ with open("pyproject.toml", "rb") as file:
 
 
 def requirements_of(extra: str) -> Iterator[str]:
-    if extra == "server" and (tensorflow := os.environ.get("TENSORFLOW")):
+    if extra in ("server", "server-gpu") and (tensorflow := os.environ.get("TENSORFLOW")):
         yield tensorflow
         extra = "server-no-tensorflow"
     for requirement in project["optional-dependencies"][extra]:

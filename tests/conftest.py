@@ -30,7 +30,15 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="give each shared worker a simulated GPU")
+    parser.addoption("--gpu", action="store_true", help="run on simulated GPUs")
+
+
+def pytest_configure(config):
+    """With --gpu, tests that pick from `ctx.devices` find a GPU in place of each CPU."""
+    if config.getoption("--gpu"):
+        every = tt.Context.devices.fget
+        gpus = lambda ctx: [x for x in every(ctx) if "GPU" in str(x)] or every(ctx)  # noqa: E731
+        tt.Context.devices = property(gpus)
 
 
 def pytest_runtest_setup(item):
@@ -75,8 +83,8 @@ def mounted(tmp_path_factory):
 def _daemons(request, data_root, mounted):
     """The two workers that most tests share. The first has files, and the second two CPUs."""
     files = ("--data-root", data_root, f"--mount=disk={mounted}", "--mount=ram=memory://bucket/in")
-    env = simulated_gpu() if request.config.getoption("--gpu") else None
-    with Daemon(*files, env=env) as first, Daemon("--cpu-devices", "2", env=env) as second:
+    one, two = map(simulated_gpu, (1, 2)) if request.config.getoption("--gpu") else (None, None)
+    with Daemon(*files, env=one) as first, Daemon("--cpu-devices", "2", env=two) as second:
         yield [first.address, second.address]
         assert "Traceback" not in first.output() + second.output()
 

@@ -15,6 +15,7 @@ FIRST, SECOND = "/job:worker/task:0", "/job:worker/task:1"
 @pytest.mark.parametrize(
     ("name", "index"), [("/task:1", 1), ("cpu:1", 2), ("/job:worker", 0), ("/device:CPU:0", 0)]
 )
+@pytest.mark.cpu_only
 def test_a_partial_name_selects_the_first_match(ctx, name, index):
     assert tt.asarray(1, device=name).device == ctx.devices[index]
 

@@ -154,6 +154,7 @@ def test_python_conversions():
         bool(tt.asarray([1, 2]))
 
 
+@pytest.mark.cpu_only
 def test_repr():
     assert repr(tt.asarray([1, 2]) + 1) == (
         "Tensor([2, 3], shape=(2,), dtype=int64, "

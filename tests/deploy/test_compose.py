@@ -67,6 +67,8 @@ def test_the_containers_are_confined(cluster):
         container = inspect(service)
         assert container["State"]["Health"]["Status"] == "healthy"
         assert container["Config"]["User"] == "10001:10001"
+        (temporary,) = (each for each in container["Mounts"] if each["Destination"] == "/tmp")
+        assert temporary["Type"] == "volume"  # A tmpfs would count as the worker's memory.
         bindings = container["HostConfig"]["PortBindings"].values()
         assert {each["HostIp"] for port in bindings for each in port} == {"127.0.0.1"}
     address = cluster[0].split(",")[0]
@@ -76,6 +78,16 @@ def test_the_containers_are_confined(cluster):
         tt.connect(address)
     metrics = f"http://127.0.0.1:{ENV['WORKER0_HTTP_PORT']}/metrics"
     assert [get(metrics, token)[0] for token in (None, cluster[1])] == [401, 200]
+
+
+def test_the_gpu_variant_changes_both_workers(cluster):
+    config = compose("-f", "docker/compose.gpu.yaml", "config", "--format", "json")
+    services = json.loads(config)["services"]
+    build = services["worker0"]["build"]
+    assert (build["target"], build["args"]["EXTRA"]) == ("worker", "server-gpu")
+    for each in (services["worker0"], services["worker1"]):
+        (wanted,) = each["deploy"]["resources"]["reservations"]["devices"]
+        assert (each["image"], wanted["capabilities"]) == ("teletensor-worker-gpu", ["gpu"])
 
 
 def test_a_client_inside_has_no_tensorflow_and_copies_directly(cluster):

@@ -79,3 +79,11 @@ def test_the_manifests_are_accepted_and_keep_their_token(sh):
     policy = by_kind["NetworkPolicy"]["spec"]
     for rule in (policy["ingress"][0], policy["egress"][0]):
         assert given.settings.data_address.port in [each["port"] for each in rule["ports"]]
+
+
+def test_the_gpu_variant_is_accepted(sh):
+    sh("make -s kubernetes GPU=1")
+    found = json.loads(sh("kubectl get statefulset teletensor -o json"))
+    (container,) = found["spec"]["template"]["spec"]["containers"]
+    assert container["image"] == "teletensor-worker-gpu:0.1.0"
+    assert container["resources"]["limits"] == {"cpu": "2", "memory": "16Gi", "nvidia.com/gpu": "1"}

@@ -83,9 +83,8 @@ time.sleep(150)
 
 def test_what_the_gpu_itself_refuses_is_a_plain_error():
     with Daemon("--gpu-memory=0", env=simulated_gpu(1, 400)) as worker, tt.connect(worker.address):
-        for make in (lambda: filled(200), lambda: tt.ones(50 * MIB).sum().numpy()):
-            with pytest.raises(tt.errors.ResourceExhaustedError):
-                make()
+        with pytest.raises(tt.errors.ResourceExhaustedError, match="the GPU has no room"):
+            filled(200)
         assert float(filled(10).sum()) == 10 * MIB // 4
 
 

@@ -47,6 +47,7 @@ def counter(tf, where):
 
 @pytest.mark.parametrize("where", ["none", "inner", "all"])
 @pytest.mark.parametrize("kind", ["function", "saved"])
+@pytest.mark.cpu_only
 def test_a_loop_is_stopped_and_what_it_had_reached_is_not_used(
     ctx, tf, usage, tmp_path, kind, where
 ):

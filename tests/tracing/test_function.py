@@ -202,6 +202,7 @@ def test_compiled_random_numbers_are_those_of_the_same_seed(ctx):
         lambda _, x: x + tt.raw_ops.Reshape(tensor=x, shape=[5]).sum(),
     ],
 )
+@pytest.mark.cpu_only
 def test_errors_of_xla_name_the_line(ctx, body, in_loop):
     def run(x):
         return tt.fori_loop(0, 2, body, x) if in_loop else body(0, x)

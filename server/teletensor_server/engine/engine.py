@@ -36,6 +36,11 @@ from teletensor_server.policy.settings import Settings
 
 _LOCAL = "/job:localhost/replica:0/task:0/device:"
 # What TensorFlow adds to a message about its own insides.
+# A function that spans a GPU and the CPU gives each part's error, though they have one cause.
+_FIRST_OF_SEVERAL = re.compile(
+    r"\d+ root error\(s\) found\.\s+\(0\) \w+: (.*?)\s+(?:\[\[(?!\{)\S*\]\]\s+)*(?:\(1\) |\d+ successful)",
+    re.S,
+)
 _NOISE = re.compile(
     # XLA's: where TensorFlow thinks that a node was made, and how to debug the compiler.
     r"\s*(The op is created at|Stack trace for op definition): \s*dummy_file_name\S*|"
@@ -206,6 +211,8 @@ def explain(error: Exception) -> pb.Error:
         return encode_error(refusal)
     if is_out_of_memory(error) and code == tf.errors.INTERNAL:
         return encode_error(ResourceExhaustedError("the GPU has no room for a copy of the value"))
+    if first := _FIRST_OF_SEVERAL.match(message):
+        message = first[1]
     message = plain_message(_NOISE.sub("", message))
     return pb.Error(code=code, message=cut(wire_text(message), _MAX_MESSAGE))
 
