@@ -20,7 +20,7 @@ x-worker: &worker
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   # /tmp is a volume, as uploaded files go there, and a tmpfs would count against the memory limit.
-  volumes: ["data:/data", /tmp]
+  volumes: ["data:/data", "tmp:/tmp"]
   logging:
     driver: json-file
     options: {max-size: 10m, max-file: "3"}
@@ -80,4 +80,5 @@ secrets:
 
 volumes:
   data:
+  tmp:
   metrics:

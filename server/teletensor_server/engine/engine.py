@@ -38,7 +38,8 @@ _LOCAL = "/job:localhost/replica:0/task:0/device:"
 # What TensorFlow adds to a message about its own insides.
 # A function that spans a GPU and the CPU gives each part's error, though they have one cause.
 _FIRST_OF_SEVERAL = re.compile(
-    r"\d+ root error\(s\) found\.\s+\(0\) \w+: (.*?)\s+(?:\[\[(?!\{)\S*\]\]\s+)*(?:\(1\) |\d+ successful)",
+    r"\d+ root error\(s\) found\.\s+\(0\) \w+: (.*?)\s+"
+    r"(?:\[\[(?!\{)\S*\]\]\s+)*(?:\(1\) |\d+ successful)",
     re.S,
 )
 _NOISE = re.compile(

@@ -61,6 +61,12 @@ def integers_in_control_flow() -> str:
     return difference(program(tt.asarray(values)).numpy(), 1 + np.argsort(values))
 
 
+def text() -> str:
+    words = tt.asarray(["tele", "tensor", "é"])[tt.asarray([2, 0])]
+    got = words.numpy().tolist()
+    return "" if got == ["é".encode(), b"tele"] else f"gives {got}"
+
+
 def bad_read() -> str:
     return _refuses(lambda: tt.arange(1.0, 5.0)[tt.asarray([1, 9])], IndexError)
 
@@ -106,6 +112,7 @@ CRASHING: dict[str, Callable[[], str]] = {
     "updating a complex variable": complex_variable,
 }
 OTHERS: dict[str, Callable[[], str]] = {
+    "strings": text,
     "optimizers on bfloat16": bfloat16_optimizer,
     "argmax and argsort in control flow": integers_in_control_flow,
     "reading at a bad index": bad_read,
