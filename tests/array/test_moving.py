@@ -51,6 +51,7 @@ def test_arrays_of_every_kind_go_up_across_and_down(ctx):
         assert found["swapped"].tolist() == list(range(9000))
 
 
+@pytest.mark.cpu_only
 def test_the_structure_and_other_leaves_stay(ctx):
     tied, there, variable = np.ones(3), tt.ones(2, device="/task:1"), tt.Variable([1.0, 2.0])
     nest = (

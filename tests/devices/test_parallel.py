@@ -162,6 +162,7 @@ def test_collectives_in_every_dtype(cluster, dtype, columns):
                 np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
+@pytest.mark.cpu_only
 def test_a_broadcast_sends_nothing_back_to_its_root(cluster):
     size = 4 << 20
     with Proxy(cluster[1]) as proxy, tt.connect([cluster[0], proxy.address, proxy.address]) as ctx:
@@ -171,6 +172,7 @@ def test_a_broadcast_sends_nothing_back_to_its_root(cluster):
 
 
 @pytest.mark.long
+@pytest.mark.cpu_only
 def test_a_collective_that_fails_on_one_worker_stops_an_executor_on_all(cluster):
     with (
         Daemon("--context-memory", "8MiB") as small,

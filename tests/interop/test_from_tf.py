@@ -67,7 +67,7 @@ def test_a_dataset_gives_what_it_gives_here(ctx, tf):
         .map(lambda x, n: {"x": x * 2, "n": (n, table.lookup(n))}, tf.data.AUTOTUNE)
         .batch(4)
     )
-    moved = tt.from_tf(dataset, "/task:1")
+    moved = tt.from_tf(dataset, ctx.devices[1])
     assert len(moved) == 2
     for _ in range(2):
         for ours, theirs in zip(moved, dataset.as_numpy_iterator(), strict=True):

@@ -108,7 +108,7 @@ def test_results_are_tensorflows_in_a_process_without_it(tf, cluster, folder, co
 
 
 def test_signatures_variables_and_tracing(ctx, folder, convolutional):
-    model = tt.load_model(folder / "cnn", device="/task:1")
+    model = tt.load_model(folder / "cnn", device=ctx.devices[1])
     expected = convolutional(IMAGES).numpy()
     before = ctx.stats().round_trips
     (scores,) = model.signatures["serving_default"](image=IMAGES.astype(np.float64)).values()
