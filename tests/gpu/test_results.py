@@ -99,10 +99,11 @@ BAD_INDICES = {
 def test_an_index_out_of_range_is_an_error(gpu, mode, name, bad):
     x, use = tt.reshape(tt.arange(16.0), (4, 4)), BAD_INDICES[name]
     use = use if name == "variable" else mode(use)
+    index = tt.asarray([1, bad]) + 0  # The client would itself refuse one that it knows.
     with tt.device("CPU:0"), pytest.raises(tt.errors.InvalidArgumentError) as on_cpu:
-        use(x, tt.asarray([1, bad])).numpy()
+        use(x, index).numpy()
     with pytest.raises(type(on_cpu.value)):
-        use(x, tt.asarray([1, bad])).numpy()
+        use(x, index).numpy()
     assert use(x, tt.asarray([1, 3])).numpy().size
 
 

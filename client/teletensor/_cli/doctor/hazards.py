@@ -67,15 +67,20 @@ def text() -> str:
     return "" if got == ["é".encode(), b"tele"] else f"gives {got}"
 
 
+def _too_far() -> tt.Tensor:
+    """Indices that the worker computes. The client would itself refuse those that it knows."""
+    return tt.arange(1, 10, 8)
+
+
 def bad_read() -> str:
-    return _refuses(lambda: tt.arange(1.0, 5.0)[tt.asarray([1, 9])], IndexError)
+    return _refuses(lambda: tt.arange(1.0, 5.0)[_too_far()], IndexError)
 
 
 def bad_write() -> str:
     x = tt.arange(1.0, 5.0)
 
     def write() -> tt.Tensor:
-        x[tt.asarray([9])] = -1.0
+        x[_too_far()] = -1.0
         return x
 
     return _refuses(write, IndexError) or difference(x.numpy(), [1, 2, 3, 4])
