@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -44,6 +45,12 @@ def client(source):
     )
     assert process.stdout.readline() == "ready\n"
     return process
+
+
+def read_until(terminal, text):
+    seen = b""
+    while text not in seen:
+        seen += os.read(terminal, 1000)
 
 
 def test_one_line_gives_a_worker_and_close_stops_it(sshd):
@@ -119,6 +126,86 @@ def test_a_killed_client_leaves_nothing(sshd, kill):
     eventually(lambda: not sshd.workers())
 
 
+def test_a_forked_child_does_not_keep_a_killed_clients_worker(sshd):
+    source = """
+import os
+tt.connect("ssh://box")
+if os.fork():
+    print("ready", flush=True)
+time.sleep(150)
+"""
+    with client(source) as process:
+        (tunnel,) = {x for each in logins(sshd) for x in each.cmdline() if "/tunnel:" in x}
+        process.kill()
+        try:
+            eventually(lambda: not sshd.workers())
+            assert not os.path.exists(os.path.dirname(tunnel.partition(":")[0]))
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("how", ["hang up", "kill %1"])
+def test_a_client_that_goes_with_its_terminal_leaves_nothing(sshd, how):
+    terminal, its_end = os.openpty()
+    source = """
+import os, time, teletensor as tt
+os.login_tty(0)
+tt.connect("ssh://box")
+print("ready")
+time.sleep(150)
+"""
+    with subprocess.Popen([sys.executable, "-c", source], stdin=its_end) as process:
+        os.close(its_end)
+        read_until(terminal, b"ready")
+        assert len(sshd.workers()) == 1
+        if how == "kill %1":
+            os.killpg(process.pid, signal.SIGTERM)
+            process.wait()
+        os.close(terminal)
+    eventually(lambda: not sshd.workers())
+
+
+def test_a_cut_while_the_worker_starts_leaves_nothing(sshd):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: (eventually(sshd.workers), time.sleep(0.2), sshd.network.cut()))
+        with pytest.raises(tt.errors.WorkerUnreachableError, match="ssh://box"):
+            tt.connect("ssh://box")
+    eventually(lambda: not sshd.workers())
+
+
+@outages
+def test_a_shared_connection_that_goes_silent_is_left(sshd):
+    control = str(sshd.folder / "control")
+    with subprocess.Popen(["ssh", "-M", "-N", "-S", control, "box"]) as master:
+        silenced = sshd.network.requests_flow
+        try:
+            eventually(lambda: os.path.exists(control))
+            with tt.cluster.ssh("box", ssh_options=["-S", control], reconnect_timeout=90):
+                x = tt.ones(3)
+                x.numpy()
+                assert sshd.network.connections == 1
+                silenced.clear()
+                with ThreadPoolExecutor() as pool:
+                    total = pool.submit(lambda: float(x.sum()))
+                    eventually(lambda: sshd.network.connections > 1, 90)
+                    master.kill()
+                    silenced.set()
+                    assert total.result() == 3
+        finally:
+            master.kill()
+            silenced.set()
+
+
+def test_the_users_own_settings_do_not_get_in_the_way(sshd):
+    taken = f"LocalForward 127.0.0.1:{sshd.port} 127.0.0.1:{sshd.port}"
+    with (sshd.folder / "config").open("a") as config:
+        config.write(f"{taken}\nExitOnForwardFailure yes\nLogLevel QUIET\n")
+    with tt.cluster.ssh("box"):
+        assert float(tt.ones(3).sum()) == 3
+    with pytest.raises(tt.errors.UnauthenticatedError, match="Permission denied"):
+        tt.cluster.ssh("stranger")
+
+
 def test_ctrl_c_spares_the_tunnel_and_an_exit_ends_it(sshd):
     source = """
 tt.connect("ssh://box")
@@ -148,6 +235,14 @@ def test_a_kept_worker_is_found_again(sshd):
         assert sshd.workers() == [worker]
     assert f"pid {worker['pid']}" in sshd.stop_workers()
     assert sshd.workers() == []
+
+
+def test_a_kept_worker_serves_only_its_own_command_and_one_task(sshd):
+    for _ in range(2):
+        tt.cluster.ssh(["box", "other"], keep=True).close()
+        assert len(sshd.workers()) == 2
+    with tt.cluster.ssh("box", ["env", "CUDA_VISIBLE_DEVICES=1", "teletensor"]):
+        assert len(sshd.workers()) == 3
 
 
 def test_copies_between_hosts_go_through_the_client(sshd):
@@ -184,6 +279,7 @@ def test_arguments_and_commands_stay_text(sshd):
         ({"args": ["--max-memory", "lots"]}, "FailedPrecondition", "could not start.*lots"),
         ({"args": ["--nonsense"]}, "FailedPrecondition", "(?s)could not start.*--nonsense"),
         ({"ssh_options": ["-p", "1"]}, "WorkerUnreachable", "refused.*Try `ssh -p 1 box`"),
+        ({"ssh_options": ["-n"]}, "FailedPrecondition", "take out `-n`"),
         ({"hosts": ["box", "stranger"]}, "Unauthenticated", "ssh://stranger"),
     ],
 )
@@ -214,16 +310,10 @@ tt.connect("ssh://box")
 print(tt.ones(2).numpy())
 """
     with subprocess.Popen([sys.executable, "-c", source], stdin=its_end):
-
-        def read_until(text):
-            seen = b""
-            while text not in seen:
-                seen += os.read(terminal, 1000)
-
         os.close(its_end)
-        read_until(b"passphrase")
+        read_until(terminal, b"passphrase")
         time.sleep(0.5)  # It drops what was typed before it turned echoing off.
         os.write(terminal, b"sesame\n")
-        read_until(b"[1. 1.]")
+        read_until(terminal, b"[1. 1.]")
     os.close(terminal)
     assert sshd.workers() == []

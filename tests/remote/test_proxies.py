@@ -24,19 +24,27 @@ def documented_settings():
     return re.search(r"(?s)grpc_pass [^;]*;(.*?)}", page)[1]
 
 
-@pytest.mark.parametrize("count", [1 << 18, 1 << 22], ids=["on the link", "as an upload"])
+@pytest.mark.parametrize("count", [1 << 18, 1 << 22])
 def test_nginxs_limit_on_size_is_named(cluster, tmp_path, count):
     with nginx(tmp_path, cluster[0]) as address, tt.connect(address, reconnect_timeout=150):
         assert float(tt.ones(3).sum()) == 3
         with pytest.raises(tt.errors.ResourceExhaustedError, match=NAMES_THE_SETTING):
             tt.asarray(np.ones(count, "f")).sum().numpy()
+        assert float(tt.ones(3).sum()) == 3
+
+
+def test_all_that_is_under_nginxs_limit_passes(cluster, tmp_path):
+    with nginx(tmp_path, cluster[0]) as address, tt.connect(address, reconnect_timeout=150):
+        counts = [5000] * 300 + [60_000] * 20 + [250_000] * 3
+        assert float(sum(tt.asarray(np.ones(n, "f")).sum() for n in counts)) == sum(counts)
 
 
 @pytest.mark.filterwarnings("ignore:.*not answering")
 def test_nothing_is_lost_while_the_limit_is_put_right(cluster, tmp_path):
     with nginx(tmp_path, cluster[0]) as address:
         ctx = tt.connect(address)
-        total = tt.asarray(np.ones(1 << 18, "f")).sum()
+        ones = np.ones(1 << 18, "f")  # As an attr it is a part of the batch, and no upload.
+        total = tt.raw_ops.Const(value=ones, dtype=tt.float32).sum()
         with pytest.raises(tt.errors.ResourceExhaustedError, match=NAMES_THE_SETTING):
             total.numpy()
     with nginx(tmp_path, cluster[0], documented_settings(), address), ctx:

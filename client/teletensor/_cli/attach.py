@@ -1,8 +1,8 @@
 """`teletensor attach`, the far end of a client's ssh login, and `teletensor stop`.
 
-The client writes a line of JSON: the `worker` that it had, or else the `port`, `args` and `keep`
-for one. This answers with a greeting, and then with the worker's name, port and token. Later it
-says if the worker has `ended`. A line "stop" ends the worker, unless that is kept.
+The client writes a `Wish` as a line of JSON. This answers with the `worker`'s name, and once that
+is ready, with its `port` and `token`. At any point it may say that the worker has `ended`. A line
+"ping" gets an empty answer, and "stop" ends the worker, unless that is kept.
 """
 
 import json
@@ -11,9 +11,9 @@ import select
 import sys
 from typing import Any
 
-from teletensor._launch.hosted import HostedWorker, find_or_start, living_workers
+from teletensor._launch.hosted import HostedWorker, Wish, find_or_start, living_workers
 from teletensor._launch.local import require_server
-from teletensor._launch.logins import MARK
+from teletensor._launch.logins import MARK, PING
 from teletensor._launch.ssh_runner import STOP
 from teletensor._wire.errors import Error
 from teletensor._wire.protocol import RELEASE
@@ -28,28 +28,35 @@ def _say(**message: Any) -> None:
 def attach() -> None:
     """Serves one login, until it ends or the worker does."""
     stdin = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)  # `select` cannot see into a buffer.
-    wish = json.loads(stdin.readline())
-    _say(release=RELEASE)
+    if not (line := stdin.readline()):
+        _say(ended="ssh passes no input on to it: take out `-n`, or `StdinNull yes`")
+        return
+    wish = Wish(**json.loads(line))
+    is_known = bool(wish.worker)  # The client has its token, and could come back to it.
 
     def listen(seconds: float) -> None:
-        if select.select([stdin], [], [], seconds)[0]:
-            # A login that was only cut says nothing, and its client will be back.
-            if stdin.readline() == STOP and not worker.record.get("keep"):
-                worker.stop()
-            sys.exit()
+        if not select.select([stdin], [], [], seconds)[0]:
+            return
+        if (line := stdin.readline()) == PING:
+            _say()
+            return
+        # A login that was only cut says nothing.
+        if (line == STOP or not is_known) and not worker.record.get("keep"):
+            worker.stop()
+        sys.exit()
 
     try:
-        if wish["worker"] is None:
-            require_server("a worker")
-            worker = find_or_start(wish["port"], wish["args"], keep=wish["keep"])
+        require_server("a worker")
+        worker = HostedWorker(wish.worker) if is_known else find_or_start(wish)
+        _say(release=RELEASE, worker=worker.name)
+        if not is_known:
             worker.await_ready(listen)
-        else:
-            worker = HostedWorker(wish["worker"])
     except (Error, OSError) as error:
         _say(ended=str(error))
         return
     if worker.is_alive and (record := worker.record):
-        _say(worker=worker.name, port=record["port"], token=record["token"])
+        _say(port=record["port"], token=record["token"])
+        is_known = True
     while worker.is_alive:
         listen(_POLL_SECONDS)
     _say(ended=worker.post_mortem())

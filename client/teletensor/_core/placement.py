@@ -9,8 +9,8 @@ from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError
 
 _HOW_TO_MIX = (
-    "If they share a worker, x.to_device(y.device) moves one without a download. Each call of "
-    "tt.connect makes a new context, unless it has reuse=True"
+    "If they share a worker, x.to_device(y.device) moves one without a download. tt.connect "
+    "returns an open context only for the same arguments and reuse=True, the default for ssh://"
 )
 
 

@@ -108,14 +108,14 @@ def _open(cluster: Mapping[str, Address], options: Options, launch: Launch) -> R
         try:
             backend = RemoteBackend(open_workers(addresses, options, own), options)
         except WorkerUnreachableError as error:
-            reasons = (x.why_down() for x in tunnels.values() if str(x.address) == error.address)
+            reasons = (x.diagnose() for x in tunnels.values() if str(x.address) == error.address)
             if reason := next(reasons, None):
                 message = f"cannot reach the worker at {error.address}: {reason}"
                 raise WorkerUnreachableError(message, error.address) from None
             raise
         for worker in backend.members.workers:
             if tunnel := tunnels.get(worker.link.name):
-                worker.post_mortem, worker.transport.why_down = tunnel.post_mortem, tunnel.why_down
+                worker.post_mortem, worker.transport.diagnose = tunnel.post_mortem, tunnel.diagnose
         backend.on_close.append(cleanup.pop_all().close)
     return backend
 

@@ -13,9 +13,9 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from teletensor._launch.process import READY, last_words, worker_command, worker_environment
 from teletensor._wire.errors import FailedPreconditionError
@@ -30,6 +30,17 @@ def _folder() -> Path:
     folder = Path(state, "teletensor", socket.gethostname())
     folder.mkdir(0o700, parents=True, exist_ok=True)
     return folder
+
+
+class Wish(NamedTuple):
+    """What a client asks for."""
+
+    worker: str  # The name of the one that it had, if any. Then the rest does not matter.
+    taken: list[str]  # The names of those that it has as other tasks.
+    port: int
+    command: list[str] | None  # What it ran to get here, unless that was the default.
+    args: list[str]
+    keep: bool
 
 
 class HostedWorker:
@@ -53,15 +64,15 @@ class HostedWorker:
 
     @property
     def record(self) -> dict[str, Any]:
-        """Its `pid`, `token`, `port`, `args`, and whether to `keep` it. Empty if it is gone."""
+        """Its `pid`, `token` and `port`, and the rest of its `Wish`. Empty if it is gone."""
         with contextlib.suppress(FileNotFoundError, ValueError):
             return dict(json.loads(self._record.read_text()))
         return {}
 
-    def start(self, port: int, args: Sequence[str], *, keep: bool) -> None:
-        """Starts it on `port` if that is free, and otherwise on any."""
-        token, port = secrets.token_hex(32), _free_port(port)
-        flags = [*args, "--no-data-port", *([] if keep else ["--stop-when-unused"])]
+    def start(self, wish: Wish) -> None:
+        """Starts it on the port that is wished for if that is free, and otherwise on any."""
+        token, port = secrets.token_hex(32), _free_port(wish.port)
+        flags = [*wish.args, "--no-data-port", *([] if wish.keep else ["--stop-when-unused"])]
         descriptor = os.open(self._record, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         with open(descriptor, "w") as record, self.log.open("ab") as log:
             fcntl.flock(record, fcntl.LOCK_EX)
@@ -74,8 +85,7 @@ class HostedWorker:
                 pass_fds=[descriptor],
                 start_new_session=True,  # So that the end of this login misses it.
             )
-            facts = {"pid": process.pid, "token": token, "port": port, "args": args, "keep": keep}
-            json.dump(facts, record)
+            json.dump(wish._asdict() | {"pid": process.pid, "token": token, "port": port}, record)
 
     def await_ready(self, pause: Callable[[float], object]) -> None:
         """Waits until it listens, and raises if it ends first. `pause` may raise to give up."""
@@ -97,7 +107,7 @@ class HostedWorker:
             (line.partition("stopping on ")[2] for line in lines[::-1] if "stopping on " in line),
             "",
         )
-        return f"the worker has stopped{f' on {cause}' if cause else ''}, so connect again"
+        return f"the worker has stopped{f' because of {cause}' if cause else ''}, so connect again"
 
     def stop(self) -> None:
         """Ends it at once, and waits for that."""
@@ -126,22 +136,27 @@ def _free_port(wanted: int) -> int:
 
 @contextlib.contextmanager
 def living_workers() -> Iterator[list[HostedWorker]]:
-    """Gives the living workers, newest first. No other process starts one until the block ends."""
+    """Gives the living workers, oldest first. No other process starts one until the block ends."""
     with (_folder() / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        workers = [HostedWorker(each.stem) for each in sorted(_folder().glob("*.json"))[::-1]]
+        workers = [HostedWorker(each.stem) for each in sorted(_folder().glob("*.json"))]
         for worker in workers:
             if not worker.is_alive:
                 worker.forget()
         yield [each for each in workers if each.is_alive]
 
 
-def find_or_start(port: int, args: list[str], *, keep: bool) -> HostedWorker:
-    """Returns a kept worker that has these flags, or any if none are given, or else a new one."""
+def find_or_start(wish: Wish) -> HostedWorker:
+    """Returns a kept worker that has the command and flags, where they are given, or a new one."""
     with living_workers() as workers:
         for worker in workers:
-            if (record := worker.record).get("keep") and args in ([], record["args"]):
+            if (
+                (record := worker.record).get("keep")
+                and worker.name not in wish.taken
+                and wish.args in ([], record["args"])
+                and wish.command in (None, record["command"])
+            ):
                 return worker
         worker = HostedWorker(f"{time.time_ns()}-{secrets.token_hex(4)}")
-        worker.start(port, args, keep=keep)
+        worker.start(wish)
         return worker

@@ -25,12 +25,15 @@ from teletensor._wire.errors import (
 from teletensor._wire.summary import printable
 
 MARK = "teletensor attach: "  # Starts each message from the far end, whose shell may print too.
+PING = b"ping\n"  # The far end answers it.
 
 # The user's own options come first, and ssh takes the first value of each.
 _OPTIONS = (
     *("ServerAliveInterval=3", "ServerAliveCountMax=3"),  # A dead network shows within 12 s.
     *("RemoteCommand=none", "ControlMaster=no", "ClearAllForwardings=no"),
     "StreamLocalBindUnlink=yes",
+    "ExitOnForwardFailure=no",  # The user's own login may hold the ports that they forward.
+    "LogLevel=INFO",  # What it says is how a failure is told from another.
 )
 # For sh, with the whole command as $0 and its words as the rest: a path may have spaces. A shell
 # that is not interactive often lacks the folder that pipx and `pip install --user` write to.
@@ -41,7 +44,11 @@ _NOISE = ("Warning: Permanently added", "debug", "@@@")
 
 
 class Login:
-    """Runs `command attach` on a host, and forwards `forward`, which is in the form of `ssh -L`."""
+    """Runs `command attach` on a host, and forwards `forward`, which is in the form of `ssh -L`.
+
+    With `alone`, it makes a connection of its own even if the user has one open to share. `folder`
+    is removed if this process dies.
+    """
 
     def __init__(
         self,
@@ -50,6 +57,9 @@ class Login:
         ssh_options: Sequence[str],
         forward: str,
         timeout: float,
+        *,
+        folder: str,
+        alone: bool,
     ) -> None:
         if (program := shutil.which("ssh")) is None:
             raise FailedPreconditionError(
@@ -64,11 +74,12 @@ class Login:
         # A login starts in the home folder, and no shell is to expand anything.
         words = [f".{each[1:]}" if each.startswith("~/") else each for each in command]
         arguments = [program, *self._by_hand[1:-1], *(f"-o{each}" for each in ours), "-T"]
+        arguments += ["-S", "none"] if alone else []
         arguments += ["-L", forward, "--", self._by_hand[-1]]
         arguments.append(shlex.join(["sh", "-c", _SCRIPT, " ".join(words), *words]))
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  `end` closes it.
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", ssh_runner.__file__, *arguments],
+            [sys.executable, "-I", "-S", ssh_runner.__file__, str(os.getpid()), folder, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -144,7 +155,8 @@ class Login:
                 "A notebook cannot answer prompts, so there it needs a key: run `ssh-copy-id`, "
                 "and `ssh-add` if the key has a passphrase"
             )
-        what = "cannot log in to" if status == _SSH_FAILED else f"`{command}` ended on"
+        what = "lost the connection to" if self.has_answered else "cannot log in to"
+        what = what if status == _SSH_FAILED else f"`{command}` ended on"
         said = said or f"ssh exited with status {status}"
         return WorkerUnreachableError(f"{what} {host}: {said}. Try `{by_hand}`", str(host))
 

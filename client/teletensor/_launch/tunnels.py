@@ -17,12 +17,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from teletensor._launch import ssh_runner
-from teletensor._launch.logins import Login
+from teletensor._launch.logins import PING, Login
 from teletensor._remote.link.reconnect import POLL_SECONDS, Stopwatch
 from teletensor._wire.addresses import MAX_SOCKET_PATH, Address, SshHost
 from teletensor._wire.errors import (
@@ -36,6 +36,7 @@ _PORTS = range(10_000, 20_000)  # Below those that a system hands out by itself.
 _LOGIN_SECONDS = 300  # For prompts, and for TensorFlow's first import from a slow disk.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 3.0
 _REFUSED_PAUSE_SECONDS = 20.0  # Many hosts ban a machine whose logins keep failing.
+_PING_SECONDS = 6.0
 _CLOSE_SECONDS = 3.0  # For a tunnel that is down to come back, so that its worker can be stopped.
 
 
@@ -50,18 +51,23 @@ class Launch:
 
 
 class Tunnel:
-    """A worker on another machine, which `address` leads to and `token` lets us use."""
+    """A worker on another machine, which `address` leads to and `token` lets us use.
 
-    def __init__(self, host: SshHost, launch: Launch, timeout: float) -> None:
-        self._host, self._launch, self._timeout = host, launch, timeout
+    It is none of the workers named in `taken`, which are the context's earlier tasks.
+    """
+
+    def __init__(self, host: SshHost, launch: Launch, timeout: float, taken: Sequence[str]) -> None:
+        self._host, self._launch, self._timeout, self._taken = host, launch, timeout, taken
         self._folder = _private_folder()
         self.address = _local_end(self._folder)._replace(ssh=host)
         self.token = ""
-        self._worker: str | None = None  # Its name on the host, once it has one.
-        seed = json.dumps([getpass.getuser(), launch.args]) if launch.keep else None
+        self.worker = ""  # Its name on the host, once it has one.
+        seed = json.dumps([getpass.getuser(), launch.args, len(taken)]) if launch.keep else None
         self._port = random.Random(seed).choice(_PORTS)
         self._login: Login | None = None
         self._is_up = False
+        self._is_doubted = False  # A call through it has failed, and the far end is to be pinged.
+        self._has_gone_silent = False
         self._problem: str | None = None  # Why the last login failed.
         self._ending: str | None = None  # How the worker ended, if it has.
         self._closing = threading.Event()
@@ -73,15 +79,26 @@ class Tunnel:
             self._login.end()
         near = self.address.host if self.address.is_unix else str(self.address._replace(ssh=None))
         launch, forward = self._launch, f"{near}:127.0.0.1:{self._port}"
-        self._login = Login(self._host, launch.command, launch.ssh_options, forward, self._timeout)
+        self._login = Login(
+            self._host,
+            launch.command,
+            launch.ssh_options,
+            forward,
+            self._timeout,
+            folder=self._folder,
+            alone=self._has_gone_silent,
+        )
         wish = {
-            "worker": self._worker,
+            "worker": self.worker,
+            "taken": self._taken,
             "port": self._port,
+            "command": None if launch.command == Launch.command else launch.command,
             "args": launch.args,
             "keep": launch.keep,
         }
         self._login.send(json.dumps(wish).encode() + b"\n")
-        self._receive()  # The far end's greeting.
+        if self._note(greeting := self._receive()):
+            self.worker = greeting["worker"]
 
     def open(self) -> None:
         """Waits for the worker after `log_in`, and from then on keeps the tunnel open."""
@@ -91,9 +108,8 @@ class Tunnel:
         self._thread.start()
 
     def _await_worker(self) -> None:
-        while self._note(found := self._receive()):
-            self._worker, self.token, proposed = found["worker"], found["token"], self._port
-            self._port = found["port"]
+        while self._ending is None and self._note(found := self._receive()):
+            self.token, proposed, self._port = found["token"], self._port, found["port"]
             if self._port == proposed:
                 self._is_up, self._problem = True, None
                 return
@@ -125,6 +141,8 @@ class Tunnel:
                 assert self._login is not None
                 if message := self._login.receive(POLL_SECONDS):
                     self._note(message)
+                elif self._is_doubted:
+                    self._ping()
                 pause = 0
             except (Error, OSError) as error:
                 self._problem = "ssh lost its connection" if self._is_up else str(error)
@@ -133,8 +151,24 @@ class Tunnel:
                 if isinstance(error, UnauthenticatedError):
                     pause = _REFUSED_PAUSE_SECONDS
 
-    def why_down(self) -> str | None:
-        """Says why the tunnel does not work, if that is known."""
+    def _ping(self) -> None:
+        """Raises if the far end does not answer.
+
+        `ssh` finds that out by itself, unless it shares the connection of the user's ControlMaster.
+        """
+        assert self._login is not None
+        self._login.send(PING)
+        clock = Stopwatch()
+        while (message := self._login.receive(POLL_SECONDS)) is None:
+            if clock.read() > _PING_SECONDS or self._closing.is_set():
+                self._has_gone_silent = True
+                raise TimeoutError
+        self._is_doubted = False
+        self._note(message)
+
+    def diagnose(self) -> str | None:
+        """Hears that a call has failed, and says why the tunnel does not work, if that is known."""
+        self._is_doubted = True
         if self._is_up and self._login and "administratively prohibited" in self._login.printed():
             return "its sshd forbids tunnels: it needs `AllowTcpForwarding local` in sshd_config"
         return self._problem
@@ -162,9 +196,10 @@ def open_tunnels(
     hosts: Mapping[str, SshHost], launch: Launch, timeout: float, cleanup: contextlib.ExitStack
 ) -> dict[str, Tunnel]:
     """Returns a tunnel for each host, by the same names. `cleanup` is given their closing."""
-    tunnels = {}
+    tunnels: dict[str, Tunnel] = {}
     for name, host in hosts.items():  # One at a time, since each may prompt.
-        tunnel = tunnels[name] = Tunnel(host, launch, timeout)
+        taken = [each.worker for each in tunnels.values()]
+        tunnel = tunnels[name] = Tunnel(host, launch, timeout, taken)
         cleanup.callback(tunnel.close)
         tunnel.log_in()
     for tunnel in tunnels.values():

@@ -52,17 +52,23 @@ def _same_worker(source: RemoteDevice, target: Device) -> RemoteDevice:
     for each in (target, *target._context.devices):
         if isinstance(each, RemoteDevice) and _is_one_worker(each, source):
             return each
+    hint = ". Two contexts share a worker over ssh only with keep=True" * _is_tunnelled(source)
     raise InvalidArgumentError(
         f"to_device: {target} belongs to a different context, which does not have the tensor's "
-        f"worker at {source._link.address}: {_THROUGH_HERE}"
+        f"worker at {source._link.address}: {_THROUGH_HERE}{hint}"
     )
+
+
+def _is_tunnelled(device: RemoteDevice) -> bool:
+    """Whether its address is only that of a host, which may have many workers."""
+    return device._link.address.startswith("ssh://")
 
 
 def _is_one_worker(first: RemoteDevice, second: RemoteDevice) -> bool:
     """A link learns of a restart only when it next works, and until then has only its address."""
     a, b = first._link, second._link
-    is_tunnelled = a.address.startswith("ssh://")  # Then one host may have many workers.
-    return a.key.incarnation == b.key.incarnation or (a.address == b.address and not is_tunnelled)
+    is_same_address = a.address == b.address and not _is_tunnelled(first)
+    return a.key.incarnation == b.key.incarnation or is_same_address
 
 
 def _through_a_name(

@@ -15,7 +15,6 @@ from teletensor._wire.protocol import MESSAGE_TARGET_BYTES
 # Past these, both ends forget all definitions, so that a long program's memory stays flat.
 _MAX_DEFINITIONS = 8192
 _MAX_DEFINITION_BYTES = 16 << 20
-_MAX_WORDS = MESSAGE_TARGET_BYTES // 8
 _NO_BATCH = pb.Batch()
 
 
@@ -26,7 +25,8 @@ class Encoder:
     credit and the requests that go into batches, which are what a loss of the context would take.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, target_bytes: int = MESSAGE_TARGET_BYTES) -> None:
+        self._target_bytes = target_bytes  # A batch is closed once it passes this size.
         self.unanswered: set[int] = set()  # The link removes each request as its answer comes.
         self._signatures: dict[Signature, int] = {}
         # By the code's id, since its hash is slow. Holding the code keeps the id its own.
@@ -121,7 +121,7 @@ class Encoder:
         constants = self._constants
         frees: list[int] = []
         selected_lane, selected_device = self._selected
-        is_full = False
+        is_full, target_bytes, max_words = False, self._target_bytes, self._target_bytes // 8
         for item in items:
             if type(item) is int:
                 frees.append(item)
@@ -144,7 +144,7 @@ class Encoder:
                 assert isinstance(item, Instruction)
                 item.encode(self)
                 selected_lane, selected_device = self._selected
-            if self._size >= MESSAGE_TARGET_BYTES or len(words) >= _MAX_WORDS:
+            if self._size >= target_bytes or len(words) >= max_words:
                 is_full = True
                 break
         self._batch.code.extend(words)

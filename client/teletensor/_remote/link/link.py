@@ -28,11 +28,15 @@ from teletensor._remote.link.states import WITHOUT_CONTEXT, Event, Fault, State,
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.bell import Bell, Bells
 from teletensor._wire.errors import Error, WorkerLostError, encode_error
+from teletensor._wire.protocol import CHUNK_BYTES, MESSAGE_TARGET_BYTES
 from teletensor._wire.sequencer import Sequencer
 
 _HEARTBEAT_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.5
 _MAX_LOSSES = 16
+# A batch that a proxy refuses holds up all behind it, where an upload would only fail. So there,
+# batches keep well under nginx's default limit of 1 MiB.
+_BYTES_PAST_A_PROXY = 256 << 10
 # A stream is fruitless if the worker answered on it, and it broke with nothing getting through.
 # After this many in a row, an answer is no longer proof that a stream works.
 FRUITLESS_UNTIL_DOUBTED = 3
@@ -99,7 +103,12 @@ class Link:
         failures: Failures,
         listener: Listener,
         filling: set[Inbox],
+        *,
+        is_proxied: bool = False,
     ) -> None:
+        # A value up to this size rides in a batch.
+        self.inline_bytes = _BYTES_PAST_A_PROXY if is_proxied else CHUNK_BYTES
+        self._batch_bytes = _BYTES_PAST_A_PROXY if is_proxied else MESSAGE_TARGET_BYTES
         self.name, self.address = name, address  # For messages.
         self.status = Status(State.CONNECTED)  # Only `_move` changes it.
         self.inbox = Inbox(filling)
@@ -129,7 +138,7 @@ class Link:
         self.credit = opened.credit
         limits = filter(None, (opened.lease_seconds, opened.give_way_seconds))
         self.heartbeat_seconds = min([_HEARTBEAT_SECONDS, *(limit / 4 for limit in limits)])
-        self._encoder = Encoder()
+        self._encoder = Encoder(self._batch_bytes)
         self._sequencer = Sequencer()
         self._is_probing = False  # The first unacknowledged batch is an empty one; see `_judge`.
 

@@ -73,7 +73,7 @@ class ReconnectTimer:
                 self._warned.add(link)
                 warn(f"{worker} is not answering ({fault.reason}); retrying")
         if seconds >= self._seconds:
-            raise unreachable(link, f"{fault.reason}, for {self._seconds:g} s")
+            raise unreachable(link, f"{fault.reason} (tried for {self._seconds:g} s)")
 
 
 def unreachable(link: Link, reason: str) -> WorkerUnreachableError:

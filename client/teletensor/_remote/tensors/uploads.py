@@ -31,7 +31,7 @@ def put(device: WorkerDevice, executor: Executor, array: Array, dtype: DType) ->
     if lane.spent >= lane.limit:
         waits.pace(link, lane)
     handle, value = RemoteHandle(device, new_id(), dtype, array.shape), None
-    if size <= CHUNK_BYTES:
+    if size <= link.inline_bytes:
         value = codec.encode_value(array, dtype)
         if size <= SMALL_BYTES:
             handle.value = codec.decode(value.data, dtype, array.shape)

@@ -40,6 +40,7 @@ class Worker:
             waits.failures,
             listener,
             waits.filling,
+            is_proxied=opened.is_proxied,
         )
         # Whether to take the shortcut.
         self.is_nearby: Callable[[], bool] = lambda: False

@@ -39,8 +39,8 @@ class GrpcTransport:
 
     def __init__(self, opened: Opened, link: Link, is_nearby: Callable[[], bool]) -> None:
         self.stub = opened.stub
-        # Where a tunnel carries the calls: says why that does not work, if it is known.
-        self.why_down: Callable[[], str | None] = lambda: None
+        # Where a tunnel carries the calls: is told that one failed, and says why if it knows.
+        self.diagnose: Callable[[], str | None] = lambda: None
         self._is_nearby = is_nearby
         self._call: Any = None
         self._silent_seconds = 0.0  # Set if the watchdog has ended the call.
@@ -112,7 +112,7 @@ class GrpcTransport:
         silent_seconds = PING_SECONDS if reason == NO_PING else 0
         if proxy := proxy_phrase(self.stub.address):
             reason = f"{reason}, {proxy}"
-        return Fault(self.why_down() or reason, None, silent_seconds)
+        return Fault(self.diagnose() or reason, None, silent_seconds)
 
 
 def _shows_a_proxy(opened: Opened) -> bool:
