@@ -88,6 +88,15 @@ def test_what_the_gpu_itself_refuses_is_a_plain_error():
         assert float(filled(10).sum()) == 10 * MIB // 4
 
 
+def test_the_doctor_says_that_a_full_gpu_was_not_checked():
+    with Daemon("--gpu-memory=50MiB", env=simulated_gpu()) as worker, tt.connect(worker.address):
+        kept = filled(49)
+        report = run("doctor", worker.address)
+        assert (report.returncode, float(kept[1])) == (1, 1)
+        assert "WRONG" not in report.stdout
+        assert "could not run" in report.stdout and "1.0 MiB free" in report.stdout
+
+
 @pytest.mark.linux
 def test_a_fetch_leaves_no_copy_on_the_host():
     with Daemon(env=simulated_gpu()) as worker, tt.connect(worker.address, shared_memory=False):

@@ -1,5 +1,7 @@
 """Results on a GPU, whose kernels are fewer than a CPU's, and check nothing."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -105,6 +107,30 @@ def test_an_index_out_of_range_is_an_error(gpu, mode, name, bad):
     with pytest.raises(type(on_cpu.value)):
         use(x, index).numpy()
     assert use(x, tt.asarray([1, 3])).numpy().size
+
+
+@modes
+@pytest.mark.parametrize("bad", [4, -5])
+@pytest.mark.parametrize("device", ["CPU:0", "GPU:0"])
+def test_a_gradient_through_a_bad_index_is_an_error(gpu, mode, device, bad):
+    gradient = mode(tt.grad(lambda x, i: x[i].sum()))
+    with tt.device(device):
+        assert gradient(tt.ones(4), tt.asarray([1, -4]) + 0).numpy().tolist() == [1, 1, 0, 0]
+        with pytest.raises(tt.errors.InvalidArgumentError):
+            gradient(tt.ones(4), tt.asarray([1, bad]) + 0).numpy()
+    with contextlib.suppress(IndexError):  # The forward pass has failed too.
+        gpu.sync()
+
+
+@pytest.mark.parametrize("op", ["UnsortedSegmentSum", "UnsortedSegmentMax"])
+def test_a_segment_out_of_range_is_an_error_and_a_negative_one_is_left_out(gpu, op):
+    def reduced(*ids):
+        data, numbers = tt.asarray([1.0, 2.0, 3.0]), tt.asarray(ids) + 0
+        return getattr(tt.raw_ops, op)(data=data, segment_ids=numbers, num_segments=2).numpy()
+
+    assert reduced(1, -1, 0).tolist() == [3, 1]
+    with pytest.raises(tt.errors.InvalidArgumentError, match=" 2 is out of range"):
+        reduced(1, 2, 0)
 
 
 @modes

@@ -17,6 +17,7 @@ from teletensor._array.positions import (
     Window,
     checked_indices,
     checked_start,
+    counted_for_gather,
     counted_from_front,
     fixed_extent,
     position,
@@ -120,7 +121,7 @@ class Part:
         is_row = isinstance(first, Tensor) and all(map(_is_whole, rest))
         if is_row and current_handler().lowering.as_function:
             # A slice would share the memory of `x`, so that the next write had to copy all of it.
-            return gathered(x, counted_from_front(first, sizes(x)[0]), 0)
+            return gathered(x, counted_for_gather(first, sizes(x)[0]), 0)
         items = list(self._items)
         for axis, extent in self._extents.items():
             start = checked_start(items[axis], extent, axis, sizes(x)[axis])

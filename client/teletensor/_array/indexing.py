@@ -23,7 +23,7 @@ import numpy as np
 from teletensor._array import dynamic_slices, masks, scatters, slicing
 from teletensor._array.augmented import note_read, statement_ended_by
 from teletensor._array.dynamic_slices import Part
-from teletensor._array.positions import Window, checked_indices, counted_from_front, position
+from teletensor._array.positions import Window, checked_indices, counted_for_gather, position
 from teletensor._array.rules import layouts
 from teletensor._array.rules.conversion import as_tensor, asarray
 from teletensor._array.rules.ops import (
@@ -473,7 +473,7 @@ def _normalised(indices: Tensor, axis: int, size: Size, *, checked: bool = False
     indices = cast(indices, dtypes.int64)
     if checked or goes_to_xla():
         return checked_indices(indices, axis, size)
-    return counted_from_front(indices, size)
+    return counted_for_gather(indices, size)
 
 
 def _read_part(x: Tensor, key: Key) -> Tensor:

@@ -7,6 +7,7 @@ from teletensor._array.rules.broadcasting import select
 from teletensor._array.rules.ops import cast, constant, goes_to_xla, ints, known_shape, op, require
 from teletensor._array.rules.sizes import Size, flattened, scalar
 from teletensor._array.slicing import FARTHEST
+from teletensor._core.dispatch import current_handler
 from teletensor._core.formulas import Formula, formula_of
 from teletensor._core.tensor import Tensor, snapshot, wrap
 from teletensor._wire import dtypes
@@ -76,6 +77,17 @@ def fixed_extent(window: Window, size: int | None) -> int | None:
 def counted_from_front(indices: Tensor, size: Size) -> Tensor:
     """Adds `size` to the negative indices, unless there are known to be none."""
     return indices if limits(indices)[0] >= 0 else select(indices < 0, indices + size, indices)
+
+
+def counted_for_gather(indices: Tensor, size: Size) -> Tensor:
+    """Does `counted_from_front`, but makes an index from before the start one past the end.
+
+    A gather's gradient passes over an index that is still negative, and refuses a large one.
+    """
+    front = counted_from_front(indices, size)
+    if front is indices or not current_handler().lowering.differentiable:
+        return front
+    return select(front < 0, -indices, front)
 
 
 def checked_indices(indices: Tensor, axis: int, size: Size) -> Tensor:

@@ -51,6 +51,13 @@ _NOISE = re.compile(
     re.S,
 )
 _MAX_MESSAGE = 4000
+_GPU_ALLOCATION = re.compile(
+    r"OOM when allocating tensor with shape\[([\d,]*)\].* by allocator \w+_bfc"
+)
+_GPU_IS_FULL = (
+    "the GPU has no room for {}, though it is within the limit: another program has the memory, or "
+    "what is free lies in smaller gaps. Free some tensors"
+)
 
 
 class Engine:
@@ -211,7 +218,10 @@ def explain(error: Exception) -> pb.Error:
     if code == tf.errors.UNKNOWN and (refusal := refusal_in(message)):
         return encode_error(refusal)
     if is_out_of_memory(error) and code == tf.errors.INTERNAL:
-        return encode_error(ResourceExhaustedError("the GPU has no room for a copy of the value"))
+        return encode_error(ResourceExhaustedError(_GPU_IS_FULL.format("a copy of the value")))
+    if wanted := _GPU_ALLOCATION.search(message):
+        tensor = f"a tensor of shape ({wanted[1].replace(',', ', ')})"
+        return encode_error(ResourceExhaustedError(_GPU_IS_FULL.format(tensor)))
     if first := _FIRST_OF_SEVERAL.match(message):
         message = first[1]
     message = plain_message(_NOISE.sub("", message))

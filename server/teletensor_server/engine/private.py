@@ -81,9 +81,12 @@ class Runtime:
 
     def __init__(self) -> None:
         self._context = context.context()
-        # Or an allocation on a full GPU would wait ten seconds for room.
         config = self._context._config = tf.compat.v1.ConfigProto()
-        config.gpu_options.experimental.disallow_retry_on_allocation_failure = True
+        allocator = config.gpu_options.experimental
+        # Or an allocation on a full GPU would wait ten seconds for room.
+        allocator.disallow_retry_on_allocation_failure = True
+        # Or a tensor could take up to 128 MiB more than it needs, which no limit would see.
+        allocator.internal_fragmentation_fraction = 1e-4
         self._context.ensure_initialized()
         self._handle = self._context._handle
         # Python's TensorFlow wraps each eager op in a function, which doubles its cost.

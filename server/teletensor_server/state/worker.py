@@ -49,7 +49,9 @@ class _Keyed(NamedTuple):
 
 
 def _pool_of(gpu: Gpu, limit: int | None) -> Pool:
-    return Pool(gpu.name, "--gpu-memory", gpu.capacity if limit is None else limit)
+    if limit is None:
+        return Pool(gpu.name, "the GPU's size, the default for --gpu-memory,", gpu.capacity)
+    return Pool(gpu.name, "--gpu-memory", limit)
 
 
 class Worker:

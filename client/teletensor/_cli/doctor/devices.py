@@ -8,14 +8,16 @@ import teletensor as tt
 from teletensor._cli.doctor import hazards
 from teletensor._cli.doctor.families import FAMILIES, Case
 from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.summary import format_bytes
 
 _MOST_FAULTS_SHOWN = 3
+_NEEDED_BYTES = 16 << 20
 
 
 class Finding(NamedTuple):
     """A line of the report."""
 
-    verdict: Literal["ok", "note", "WRONG"]
+    verdict: Literal["ok", "note", "UNRUN", "WRONG"]
     subject: str
     detail: str = ""
 
@@ -25,6 +27,9 @@ def check_device(device: tt.Device, worker: pb.StatusReply) -> Iterator[Finding]
     name = str(device).partition("/device:")[2]
     gpu = next((each for each in worker.gpus if each.device == name), None)
     tf32 = worker.tf32 and gpu is not None
+    if gpu is not None and gpu.limit and (free := gpu.limit - gpu.used_bytes) < _NEEDED_BYTES:
+        yield Finding("UNRUN", "every check", f"it has only {format_bytes(max(free, 0))} free")
+        return
     with tt.device(device), tt.Executor():
         for family, (ops, dtypes) in FAMILIES.items():
             compare = partial(_compare, [Case(ops, each) for each in dtypes], tf32)
@@ -54,11 +59,19 @@ def check_device(device: tt.Device, worker: pb.StatusReply) -> Iterator[Finding]
 def _finding(subject: str, check: Callable[[], str]) -> Finding:
     try:
         problem = check()
-    except tt.errors.UnavailableError:  # Then nothing else can be checked.
+    except tt.errors.UnavailableError as error:  # Then nothing else can be checked.
+        error.add_note(subject)
         raise
     except tt.errors.Error as error:
-        problem = f"{type(error).__name__}: {error}"
+        return failure(subject, error)
     return Finding("WRONG" if problem else "ok", subject, problem)
+
+
+def failure(subject: str, error: Exception) -> Finding:
+    """Reports an error. A lack of memory says nothing about whether results are right."""
+    said = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    is_short = isinstance(error, tt.errors.ResourceExhaustedError)
+    return Finding("UNRUN" if is_short else "WRONG", subject, said)
 
 
 def _compare(cases: list[Case], tf32: bool) -> str:

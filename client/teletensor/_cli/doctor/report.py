@@ -4,12 +4,13 @@ import os
 import platform
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
 import teletensor as tt
-from teletensor._cli.doctor.devices import Finding, check_device
+from teletensor._cli.doctor.devices import Finding, check_device, failure
 from teletensor._cli.doctor.link import time_link
 from teletensor._cli.status import describe_gpus, status_fields
 from teletensor._remote.cluster.targets import CLUSTER_VARIABLE
@@ -37,9 +38,8 @@ class _Checks:
             for each in findings:
                 self._found.append(each)
         except Exception as error:
-            self._found.append(
-                Finding("WRONG", "the checks stopped", f"{type(error).__name__}: {error}")
-            )
+            at = "".join(f" at {note!r}" for note in getattr(error, "__notes__", ())[-1:])
+            self._found.append(failure(f"the checks stopped{at}", error))
 
     def results(self) -> list[Finding]:
         while self._thread.is_alive():
@@ -60,7 +60,7 @@ def examine(address: str | None, token: str | None, tls: TLS | None) -> bool:
     )
     is_named = address is not None or os.environ.get(CLUSTER_VARIABLE, "").strip()
     with tt.connect(address, token=token, tls=tls) if is_named else tt.local() as context:
-        backend, wrong = context._backend, 0
+        backend, found = context._backend, Counter[str]()
         workers = {each: _describe(each) for each in backend.members.workers}
         checks = {
             device: _Checks(check_device(device, reply))
@@ -68,13 +68,18 @@ def examine(address: str | None, token: str | None, tls: TLS | None) -> bool:
             for device in backend.devices_of(worker)
         }
         for device, each in checks.items():
-            wrong += _print(str(device), each.results())
+            found += _print(str(device), each.results())
         for worker, reply in workers.items():  # One at a time, and with nothing else running.
             timings = _Checks(time_link(backend.devices_of(worker)[0], reply.max_memory))
-            wrong += _print(f"the link to {worker.link.address}", timings.results())
-    verdict = f"{wrong} check{'s' * (wrong > 1)} failed" if wrong else "Every result is right"
+            found += _print(f"the link to {worker.link.address}", timings.results())
+    faults = [
+        f"{count} check{'s' * (count > 1)} {what}"
+        for count, what in ((found["WRONG"], "failed"), (found["UNRUN"], "could not run"))
+        if count
+    ]
+    verdict = ", and ".join(faults) or "Every result is right"
     print(f"\n{verdict} ({time.monotonic() - start:.0f} s).")
-    return not wrong
+    return not faults
 
 
 def _describe(worker: Worker) -> pb.StatusReply:
@@ -91,11 +96,11 @@ def _describe(worker: Worker) -> pb.StatusReply:
     return reply
 
 
-def _print(title: str, findings: list[Finding]) -> int:
-    """Prints findings, and returns how many are wrong results."""
+def _print(title: str, findings: list[Finding]) -> Counter[str]:
+    """Prints findings, and returns how many have each verdict."""
     print(f"\n{printable(title)}")
     for verdict, subject, detail in findings:
         print(
             f"  {verdict:<6}{subject}{': ' if detail else ''}{printable(detail, 600)}", flush=True
         )
-    return sum(each.verdict == "WRONG" for each in findings)
+    return Counter[str](each.verdict for each in findings)

@@ -17,6 +17,7 @@ _MARK = "teletensor: "
 _FAILURE = re.compile(rf"assertion failed: \[{_MARK}(.*?)\]((?: \[[-\d ]*\])*)$", re.S)
 # A client knows an `IndexError` by the words of the CPU's kernels.
 _BAD_INDEX = "the index {} is not in [0, {})"
+_BAD_SEGMENT = "the segment {} is out of range [0, {})"
 _BAD_POSITION = "the index {} does not index into leading axes of sizes ({})"
 _WRITES = re.compile("(Tensor|Resource)Scatter(Nd)?Update")
 
@@ -67,11 +68,14 @@ def _require_inside(writer: Writer, indices: Edge, sizes: Edge, message: str) ->
     is_bad = op(
         "LogicalOr", op("Less", indices, writer.constant(0)), op("GreaterEqual", indices, sizes)
     )
-    # A GPU has no maximum of int64.
-    lowest = writer.constant(float("-inf"), tf.float64)
-    bad = writer.reshaped(op("SelectV2", is_bad, writer.cast(indices, tf.float64), lowest), -1)
-    worst = writer.cast(op("Max", bad, writer.constant(0, tf.int32)), tf.int64)
-    _refuse(writer, is_bad, message, worst, sizes)
+    _refuse(writer, is_bad, message, _largest(writer, indices, is_bad), sizes)
+
+
+def _largest(writer: Writer, indices: Edge, where: Edge) -> Edge:
+    """Returns the largest of some indices. It goes by floats, as a GPU has no maximum of int64."""
+    op, lowest = writer.op, writer.constant(float("-inf"), tf.float64)
+    some = writer.reshaped(op("SelectV2", where, writer.cast(indices, tf.float64), lowest), -1)
+    return writer.cast(op("Max", some, writer.constant(0, tf.int32)), tf.int64)
 
 
 def _check_axis(writer: Writer) -> None:
@@ -85,6 +89,14 @@ def _check_axis(writer: Writer) -> None:
         axis = writer.constant([node.attr["batch_dims"].i if "batch_dims" in node.attr else 0])
     size = writer.cut(writer.cut(writer.shape(writer.input(0)), axis, _END), 0, 1)
     _require_inside(writer, writer.input(1), size, _BAD_INDEX)
+
+
+def _check_segments(writer: Writer) -> None:
+    """For an op that reduces into numbered segments. A negative number means none of them."""
+    numbers = writer.cast(writer.input(1), tf.int64)
+    count = writer.reshaped(writer.cast(writer.input(2), tf.int64), 1)
+    is_bad = writer.op("GreaterEqual", numbers, count)
+    _refuse(writer, is_bad, _BAD_SEGMENT, _largest(writer, numbers, is_bad), count)
 
 
 def _table(writer: Writer, indices: Edge) -> tuple[Edge, Edge]:
@@ -163,10 +175,11 @@ _INDEXED = [
     (
         re.compile(
             "Gather(V2)?|ResourceGather|ResourceScatter(Update|Add|Sub|Mul|Div|Min|Max)|"
-            "SparseSoftmaxCrossEntropyWithLogits"
+            "SparseSoftmaxCrossEntropyWithLogits|SparseSegment(Sum|Mean|SqrtN)(WithNumSegments)?"
         ),
         _check_axis,
     ),
+    (re.compile("UnsortedSegment(Sum|Prod|Min|Max)"), _check_segments),
     (
         re.compile("(Gather|Scatter)Nd|Resource(Gather|Scatter)Nd.*|TensorScatter.*"),
         _check_leading_axes,
