@@ -97,6 +97,14 @@ def test_the_doctor_says_that_a_full_gpu_was_not_checked():
         assert "could not run" in report.stdout and "1.0 MiB free" in report.stdout
 
 
+def test_a_large_tensor_prints_as_on_a_cpu():
+    value = np.random.default_rng(0).random((300, 5, 4000), "f")
+    with Daemon(env=simulated_gpu()) as worker, tt.connect(worker.address) as ctx:
+        on_gpu, on_cpu = (tt.asarray(value, device=each) + 0 for each in ("GPU:0", "CPU:0"))
+        ctx.sync()
+        assert repr(on_gpu) == repr(on_cpu).replace("CPU:0", "GPU:0")
+
+
 @pytest.mark.linux
 def test_a_fetch_leaves_no_copy_on_the_host():
     with Daemon(env=simulated_gpu()) as worker, tt.connect(worker.address, shared_memory=False):

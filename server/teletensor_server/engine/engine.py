@@ -17,7 +17,7 @@ from teletensor._wire.errors import (
     encode_error,
     wire_text,
 )
-from teletensor._wire.summary import MAX_BYTES, cut, summarize
+from teletensor._wire.summary import MAX_BYTES, cut, edge_shown, summarize
 from teletensor_server.engine import private
 from teletensor_server.engine.catalog import Catalog
 from teletensor_server.engine.gpu import devices as gpu_devices
@@ -166,7 +166,10 @@ class Engine:
         """Returns a short text that shows the tensor's value."""
         if dtypes.from_code(private.dtype_code(tensor))._kind == "opaque":
             return cut(wire_text(private.opaque_summary(tensor)), MAX_BYTES)
-        return summarize(self.dump(tensor)[0])
+        count, edge = private.count_of(tensor), edge_shown(private.shape_of(tensor))
+        if edge and self.gpus.can_be_read_in_pieces(tensor):  # Or it would all come to the host.
+            tensor = self.gpus.corners(tensor, edge)
+        return summarize(self.dump(tensor)[0], count)
 
     def size_of(self, tensor: EagerTensor, count: int | None = None) -> int:
         """Returns the bytes of a tensor's elements, less what a resource or variant refers to.

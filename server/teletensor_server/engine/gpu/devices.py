@@ -97,6 +97,21 @@ class Gpus:
             inputs = [flat, ints(start), ints(min(step, count - start))]
             yield private.view(execute(device, "Slice", inputs, ("T", code, "Index", index), 1)[0])
 
+    def corners(self, tensor: EagerTensor, edge: int) -> EagerTensor:
+        """Cuts a tensor on its GPU to `edge` elements at each end of each axis, and one between."""
+        code, index = private.dtype_code(tensor), dtypes.int64._code
+        if not has_kernel(node_with("GatherV2", Tparams=code, Tindices=index)):
+            return tensor
+        attrs = ("Tparams", code, "Tindices", index, "Taxis", dtypes.int32._code, "batch_dims", 0)
+        for axis, size in enumerate(private.shape_of(tensor)):
+            if size > 2 * edge + 1:
+                kept = np.r_[: edge + 1, size - edge : size], np.array(axis, np.int32)
+                inputs = [tensor, *(private.make_tensor(each, private.HOST) for each in kept)]
+                (tensor,) = self._runtime.execute(
+                    tensor.backing_device, "GatherV2", inputs, attrs, 1
+                )
+        return tensor
+
     @cached_property
     def can_compile(self) -> bool:
         """Whether XLA works on the GPUs. It needs NVIDIA's compiler, which may be missing."""
