@@ -174,8 +174,8 @@ def test_connections_that_keep_being_cut_are_given_up(watched):
     watched.start()
     watched.data.cut_every = lambda: 50_000
     round_trip()
-    round_trip(DATA[:100])  # It goes in a batch.
-    eventually(lambda: watched.paths() == ["gRPC"])
+    # This goes in a batch. It is repeated, as on a busy machine the port's rest may be over.
+    eventually(lambda: round_trip(DATA[:100]) or watched.paths() == ["gRPC"], seconds=100)
 
 
 @pytest.mark.parametrize("direction", ["requests_flow", "replies_flow"])

@@ -138,6 +138,9 @@ class DataPort:
         except ValueError:  # gRPC's error for a closed channel.
             self.close()
         else:
+            if time.monotonic() < self._paused_until:  # The port was given up during the dial.
+                connection.close()
+                return None
             self._is_declined, self._pause_seconds = False, _FIRST_PAUSE_SECONDS
             self._wait_seconds = min(0.25 + 4 * (time.monotonic() - started), 2)
             self._note_path(f"the data port {connection.address}")
