@@ -10,7 +10,8 @@ from numpy.lib import format as npy
 
 from teletensor._formats.arrays import Unreadable
 from teletensor._formats.formats import damaged
-from teletensor._wire import codec, dtypes
+from teletensor._wire import codec
+from teletensor._formats.conventions import meaning_of
 from teletensor._wire.errors import InvalidTypeError
 
 # For each major version of the format, the size of the number that gives the header's length.
@@ -18,11 +19,8 @@ _LENGTH_BYTES = {1: 2, 2: 4, 3: 4}
 _MAX_BYTES = 1 << 20  # Only a dtype with many fields takes more than a hundred or so.
 _PICKLED = "holds pickled Python objects, which could run any code. Save numbers or strings"
 _RECORDS = "has a structured dtype, which TensorFlow lacks. Save each field as an array"
-_TIMES = "Save it as .astype('int64')"
 # By NumPy's letter for a kind of dtype.
 _ADVICE = {
-    "M": _TIMES,
-    "m": _TIMES,
     "f": "Save this long double as .astype('float64')",
     "c": "Save this long double as .astype('complex128')",
     "V": "NumPy writes bfloat16 and float8 as such raw bytes; .safetensors keeps their dtype",
@@ -101,7 +99,7 @@ def _why_no_tensor(stored: np.dtype[Any], shape: tuple[int, ...]) -> str | None:
     if len(shape) > codec.MAX_RANK:
         return f"has rank {len(shape)}, which is over the limit of {codec.MAX_RANK}"
     try:
-        dtypes.as_dtype(stored)
+        meaning_of("", stored, {})
     except InvalidTypeError:
         advice = _ADVICE.get(stored.kind, "Convert it")
         return f"has dtype {stored}, which TensorFlow lacks. {advice}"

@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import IO, Any, BinaryIO, NamedTuple
@@ -11,12 +11,14 @@ from typing import IO, Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from teletensor._formats.arrays import UNNAMED, ArrayFile, Entry, Unreadable, fill_part
+from teletensor._formats.arrays import UNNAMED, ArrayFile, Budget, Entry, FillNamed, Unreadable, fill_part
+from teletensor._formats.conventions import Meaning, meaning_of
+from teletensor._formats.tiles import Storage
 from teletensor._formats.formats import damaged
 from teletensor._formats.kinds import zip_kind
 from teletensor._formats.locations import Location
 from teletensor._formats.npy_headers import Header, read_header
-from teletensor._formats.parts import Part, part_shape
+from teletensor._formats.parts import Part
 from teletensor._wire import codec, dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
@@ -35,9 +37,11 @@ class NumpyFile(ArrayFile):
 
     def __init__(self, location: Location, *, zipped: bool) -> None:
         super().__init__(location)
-        self._zipped = zipped
+        self._watch(location)
+        self._zipped, self.is_single = zipped, not zipped
         self._size = location.size()
         self._headers: dict[str, Header] = {}
+        self._meanings: dict[str, Meaning] = {}
         with self._members() as members:
             for name, member in members.items():
                 self._add(name, member)
@@ -72,7 +76,7 @@ class NumpyFile(ArrayFile):
 
     def _add(self, name: str, member: _Member) -> None:
         """Reads a member's header, and lists it as an entry or as unreadable."""
-        what = f"{self.location}: {name!r}" if self._zipped else str(self.location)
+        what = self._shown(name)
         with member.open() as file:
             header = read_header(what, file)
         if isinstance(header, Unreadable):
@@ -82,39 +86,36 @@ class NumpyFile(ArrayFile):
         end = header.size + math.prod(shape) * header.stored.itemsize
         if end > member.size or min(shape, default=0) < 0:
             raise damaged(what, f"it has {member.size} bytes, and its shape {shape} needs {end}")
-        self._headers[name] = header
-        self.entries[name] = Entry(dtypes.as_dtype(header.stored), shape)
+        self._headers[name], self._meanings[name] = header, meaning_of(what, header.stored, {})
+        self._list(name, shape, self._meanings[name])
 
-    def read_parts(self, parts: Iterable[tuple[str, Part]]) -> Generator[codec.Array]:
+    def _storage(self, name: str) -> Storage:
+        header, is_direct = self._headers[name], self._meanings[name].decode is None
+        if self._zipped:  # To seek in a member is to read it from its start.
+            size = math.prod(header.shape) * header.stored.itemsize
+            return Storage.single(header.shape, is_direct=True, scratch=0 if is_direct else size)
+        plain = Storage.plain(header.shape, header.stored.itemsize, is_fortran=header.fortran)
+        return plain._replace(is_direct=is_direct)
+
+    @contextmanager
+    def _reading(self, budget: Budget) -> Iterator[FillNamed]:
         with self._members() as members:
-            for name, part in parts:
-                yield self._read_one(name, members[name], part)
+            yield partial(self._fill, members)
 
-    def _read_one(self, name: str, member: _Member, part: Part) -> codec.Array:
-        header, dtype = self._headers[name], self.entries[name].dtype
-        shape = part_shape(header.shape, part)
+    def _fill(self, members: dict[str, _Member], name: str, part: Part, out: codec.Array) -> None:
+        header, decode = self._headers[name], self._meanings[name].decode
         if not header.stored.itemsize:  # Strings of no length.
-            return np.full(shape, b"", object)
-        array = codec.aligned_array(shape, header.stored)
-        with member.open() as file:
-            if header.fortran:
-                fill_part(self.location, file, header.size, header.shape[::-1], part[::-1], array.T)
-            else:
-                fill_part(self.location, file, header.size, header.shape, part, array)
-        if not header.stored.isnative:
-            array = array.byteswap(True).view(header.stored.newbyteorder())
-        if header.stored.kind == "U":
-            array = self._as_utf8(name, array)
-        return array.astype(object) if dtype is dtypes.string else array
-
-    def _as_utf8(self, name: str, array: codec.Array) -> codec.Array:
-        try:
-            encoded = [each.encode(errors="surrogateescape") for each in array.ravel().tolist()]
-        except UnicodeEncodeError as error:
-            raise InvalidArgumentError(
-                f"{self.location}: a string of {name!r} is not valid Unicode: {error}"
-            ) from None
-        return np.array(encoded, object).reshape(array.shape)
+            out[...] = b""
+            return
+        stored = np.empty(out.shape, header.stored) if decode else out
+        order = -1 if header.fortran else 1
+        with members[name].open() as file:
+            target = stored.T if header.fortran else stored
+            fill_part(self.location, file, header.size, header.shape[::order], part[::order], target)
+        if decode:
+            out[...] = decode(stored)
+        elif not header.stored.isnative:
+            out.byteswap(inplace=True)
 
 
 def check_entries(location: Location, entries: Mapping[str, Entry]) -> None:

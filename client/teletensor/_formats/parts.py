@@ -15,7 +15,7 @@ from teletensor._wire.errors import InvalidArgumentError
 
 Part = Sequence[Sequence[int]]  # A start and a stop for each dimension.
 
-_SHORT_RUN_BYTES = 32 << 10  # Below this, reading the gaps too is quicker than seeking over them.
+SHORT_RUN_BYTES = 32 << 10  # Below this, reading the gaps too is quicker than seeking over them.
 
 
 def part_shape(shape: Sequence[int], part: Part) -> tuple[int, ...]:
@@ -27,10 +27,9 @@ def part_shape(shape: Sequence[int], part: Part) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in part)
 
 
-def cut_part(array: Array, part: Part) -> Array:
-    """Returns a copy of a part of an array that had to be read whole."""
-    key: Any = (*(slice(*each) for each in part), ...)
-    return np.array(array[key])
+def key_of(part: Part) -> Any:
+    """Returns the key that indexes a part, and gives an array even if it has no dimensions."""
+    return (*(slice(*each) for each in part), ...)
 
 
 def _run_dim(shape: Sequence[int], part: Part) -> int:
@@ -64,7 +63,8 @@ def read_part(
         return
     dim = _run_dim(shape, part)
     run_bytes = math.prod(out.shape[dim:]) * out.itemsize
-    if out.flags.c_contiguous and (run_bytes >= _SHORT_RUN_BYTES or run_bytes == out.nbytes):
+    run_and_gap_bytes = math.prod(shape[dim:]) * out.itemsize
+    if out.flags.c_contiguous and (run_and_gap_bytes >= SHORT_RUN_BYTES or run_bytes == out.nbytes):
         for position, index in _runs(shape, part):
             read(position, out[(*index, ...)])  # type: ignore[arg-type]
         return

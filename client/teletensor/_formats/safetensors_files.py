@@ -7,15 +7,18 @@ cannot read from fsspec.
 import json
 import math
 import os
-from collections.abc import Container, Generator, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from teletensor._formats.arrays import ArrayFile, Entry, Unreadable, fill, fill_part
+from teletensor._formats.arrays import ArrayFile, Budget, Entry, FillNamed, fill, fill_part
+from teletensor._formats.tiles import Storage
 from teletensor._formats.formats import damaged
 from teletensor._formats.locations import PIECE_BYTES, Location
-from teletensor._formats.parts import Part, cut_part, part_shape
+from teletensor._formats.parts import Part, key_of
 from teletensor._wire import codec, dtypes
 from teletensor._wire.errors import Error, InvalidTypeError
 
@@ -44,6 +47,7 @@ class SafetensorsFile(ArrayFile):
 
     def __init__(self, location: Location) -> None:
         super().__init__(location)
+        self._watch(location)
         self._starts: dict[str, int] = {}
         size = location.size()
         with self._opened() as file:
@@ -81,27 +85,35 @@ class SafetensorsFile(ArrayFile):
                 if stored in _DTYPES
                 else f"dtype {stored}, which TensorFlow lacks"
             )
-            message = f"{self.location}: {name!r} has {why}"
-            self.unreadable[name] = Unreadable(str(stored), shape, message)
+            self._refuse(name, stored, shape, f"has {why}")
             return
         entry = self.entries[name] = Entry(_DTYPES[stored], shape)
         if end - start != (size := _stored_size(entry)):
             raise damaged(self.location, f"{name!r} has {end - start} bytes, not {size}")
         self._starts[name] = data_start + start
 
-    def read_parts(self, parts: Iterable[tuple[str, Part]]) -> Generator[codec.Array]:
+    def _storage(self, name: str) -> Storage:
+        entry = self.entries[name]
+        if entry.dtype is _FLOAT4:
+            return Storage.single(entry.shape, is_direct=True)
+        return Storage.plain(entry.shape, entry.dtype.itemsize)
+
+    @contextmanager
+    def _reading(self, budget: Budget) -> Iterator[FillNamed]:
         with self._opened() as file:
-            for name, part in parts:
-                dtype, whole = self.entries[name]
-                shape = part_shape(whole, part)
-                array = codec.aligned_array(whole if dtype is _FLOAT4 else shape, dtype.dtype)
-                if dtype is _FLOAT4:
-                    file.seek(self._starts[name])
-                    self._fill_float4(file, array)
-                else:
-                    fill_part(self.location, file, self._starts[name], whole, part, array)
-                yield array if array.shape == shape else cut_part(array, part)
-                del array  # So that it can be freed before the next is made.
+            yield partial(self._fill, file)
+
+    def _fill(self, file: BinaryIO, name: str, part: Part, out: codec.Array) -> None:
+        dtype, shape = self.entries[name]
+        if dtype is not _FLOAT4:
+            fill_part(self.location, file, self._starts[name], shape, part, out)
+            return
+        is_whole = out.shape == shape and out.flags.c_contiguous
+        whole = out if is_whole else np.empty(shape, out.dtype)
+        file.seek(self._starts[name])
+        self._fill_float4(file, whole)
+        if not is_whole:
+            out[...] = whole[key_of(part)]
 
     def _fill_float4(self, file: BinaryIO, array: codec.Array) -> None:
         elements = array.reshape(-1).view(np.uint8)

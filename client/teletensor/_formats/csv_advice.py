@@ -1,0 +1,126 @@
+"""Finds the signs that a CSV file needs an argument which was not given.
+
+Such a file usually parses all the same, into columns that are wrong. Nothing here guesses the
+argument and goes on: each sign is an error that names it.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from teletensor._formats.options import Options
+from teletensor._wire.errors import InvalidArgumentError
+
+_DELIMITERS = ",;\t|"
+_NUMBER = r"^\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*$"
+_GROUPED_NUMBER = r"^\s*[-+]?\d{1,3}([., ']\d{3})+([.,]\d+)?\s*$"
+_PREAMBLE_ROWS = 20  # Text below this many rows is no title, nor a row of units.
+
+
+def is_number(text: str) -> bool:
+    return re.match(_NUMBER, text) is not None
+
+
+def encoding_error(shown: object, options: Options, start: bytes = b"") -> InvalidArgumentError:
+    """Makes the error for text that does not decode. `start` is the file's first bytes."""
+    likely = "utf-16" if b"\0" in start[:64] else "cp1252"
+    return InvalidArgumentError(
+        f"{shown} is not in {options.encoding or 'UTF-8'}. Give its encoding, such as "
+        f"encoding={likely!r}"
+    )
+
+
+def check_delimiter(shown: object, options: Options, delimiter: str, lines: Sequence[str]) -> None:
+    """Raises if the first lines, which are not blank, are split by another character."""
+    if options.delimiter == delimiter and any(delimiter in line for line in lines):
+        return
+    bare = [re.sub(r'"[^"]*"', "", line) for line in lines]
+    later = bare[len(bare) // 2 :]  # Past any title.
+    if options.delimiter is None:
+        for other in _DELIMITERS.replace(delimiter, ""):
+            is_even = len({line.count(other) for line in later}) == 1 and other in later[0]
+            in_header = any(other in line and delimiter not in line for line in bare[:_PREAMBLE_ROWS])
+            in_header &= other in bare[0] or delimiter not in bare[0]
+            if (is_even and in_header) or (other in bare[0] and delimiter not in bare[0]):
+                raise _delimiter_error(shown, other, delimiter, lines[0])
+    elif others := [x for x in _DELIMITERS if all(x in line for line in bare)]:
+        if not all(map(is_number, later)) and len({x.count(others[0]) for x in later}) == 1:
+            raise _delimiter_error(shown, others[0], delimiter, lines[0])
+    rows = [line.split() for line in later if delimiter not in line]
+    if options.delimiter is None and len(rows) == len(later):
+        if all(len(row) == len(bare[0].lstrip("# ").split()) > 1 for row in rows):
+            if all(any(map(is_number, row)) for row in rows):
+                raise _delimiter_error(shown, " ", delimiter, lines[0])
+
+
+def _delimiter_error(shown: object, found: str, used: str, line: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{shown} does not seem to be split by {used!r}: it starts {line[:60]!r}. Pass "
+        f"delimiter={found!r}, or delimiter={used!r} if it has one column"
+    )
+
+
+def uneven_row(shown: object, options: Options, row: Any) -> InvalidArgumentError:
+    """Makes the error for a row that has more or fewer fields than the first."""
+    advice = "If the table starts further down, pass skip_rows="
+    if options.decimal is None and row.expected_columns == 1 and is_number(row.text):
+        advice = "If that is one number, pass decimal=',' and delimiter=';'"
+    elif row.actual_columns < row.expected_columns:
+        advice = "Complete or remove it, or if the table starts further down, pass skip_rows="
+    return InvalidArgumentError(
+        f"{shown}: its first row has {row.expected_columns} fields, but the row "
+        f"{row.text[:60]!r} has {row.actual_columns}. {advice}"
+    )
+
+
+def check_header(shown: object, options: Options, names: Sequence[str]) -> None:
+    """Raises if the first row does not look like the columns' names."""
+    given = [name for name in names if name]
+    counted = [str(number) for number in range(len(given))]  # As pandas writes for no names.
+    if options.header is None and given and all(map(is_number, given)) and given != counted:
+        raise InvalidArgumentError(
+            f"{shown} starts with a row of numbers. Pass header=False if that is data, or "
+            "header=True if those are the columns' names"
+        )
+    if twice := next((x for x in given if given.count(x) > 1), None) if len(set(given)) < len(given) else None:
+        raise InvalidArgumentError(
+            f"{shown} has two columns named {twice!r}. Rename one, or number them all with "
+            "skip_rows=1 and header=False"
+        )
+
+
+def check_text_column(shown: str, options: Options, column: Any) -> str | None:
+    """Raises if a column that was read as text has numbers. It returns a warning if many are."""
+    values = column.drop_null()
+    if not len(values) or _share_of_numbers(values[:1000]) < 0.5:
+        return None
+    keep = "or keep it as text with dtype={name: 'string'}"
+    is_text = pc.invert(_are_numbers(values))
+    if not pc.any(is_text).as_py():
+        mark = "." if options.decimal == "," else ","
+        example = values.filter(pc.match_substring(values, mark))[:1] or values[:1]
+        raise InvalidArgumentError(
+            f"{shown} has numbers such as {example[0].as_py()!r}. If {mark!r} starts their "
+            f"fraction, pass decimal={mark!r}. Marks between thousands cannot be read: remove "
+            f"them, {keep}"
+        )
+    places = pc.indices_nonzero(is_text)
+    count, first = len(places), values[places[0].as_py()].as_py()
+    is_on_top = places[-1].as_py() == count - 1 < _PREAMBLE_ROWS
+    if is_on_top and options.header is not True and len(values) > 2 * count:
+        raise InvalidArgumentError(
+            f"{shown} has numbers below {first!r}. If a title or a row of units comes before the "
+            f"data, pass skip_rows=, {keep}"
+        )
+    return f"{shown} has numbers, but is read as text because of {first!r}"
+
+
+def _are_numbers(values: Any) -> Any:
+    return pc.match_substring_regex(values, f"{_NUMBER}|{_GROUPED_NUMBER}")
+
+
+def _share_of_numbers(values: Any) -> float:
+    return float(pc.mean(_are_numbers(values).cast(pa.float64())).as_py())

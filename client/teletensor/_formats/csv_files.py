@@ -1,0 +1,239 @@
+"""Reads CSV with pyarrow. Each column is a tensor.
+
+A CSV file does not say how many rows it has, or of what types, so it is parsed when it is opened.
+The columns are then held in pieces, and each piece is freed once it has been copied to a tensor.
+"""
+
+import io
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from teletensor._formats import csv_advice
+from teletensor._formats.arrays import ArrayFile, Budget, FillNamed, decoding
+from teletensor._formats.arrow_columns import column_meaning, elements_of
+from teletensor._formats.formats import CSV_NAME
+from teletensor._formats.locations import Location
+from teletensor._formats.options import Options
+from teletensor._formats.parts import Part
+from teletensor._formats.selections import Selection
+from teletensor._formats.tiles import TILE_BYTES, Storage
+from teletensor._wire.codec import Array
+from teletensor._wire.errors import InvalidArgumentError
+
+_SAMPLE_BYTES = 1 << 20
+_PIECE_ROWS = TILE_BYTES // 8
+_INFERRING_COST = 3  # To infer types from a whole file, pyarrow keeps this many times its text.
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_MISSING = [*csv.ConvertOptions().null_values, "None", "<NA>"]
+_MISSING += [f" {each}" for each in _MISSING]  # After a comma and a space.
+_EXACT_INTEGERS = 2.0**63
+
+
+class _Metered(io.RawIOBase):
+    """Text that charges, as it is read, for what it will be parsed into."""
+
+    def __init__(self, text: Any, budget: Budget, cost: float) -> None:
+        self._text, self._budget, self._cost = text, budget, cost
+        self.charges: list[object] = []
+
+    def read(self, size: int = -1) -> Any:
+        self._budget.check()
+        block = self._text.read_buffer(size)
+        self.charges.append(self._budget.reserve(int(len(block) * self._cost)))
+        return block
+
+
+class CsvFile(ArrayFile):
+    """A table of text, whose first row names its columns."""
+
+    decodes_in_threads = True
+
+    def __init__(self, location: Location, options: Options, budget: Budget) -> None:
+        super().__init__(location)
+        self._watch(location)
+        self._options = options
+        named = CSV_NAME.search(location.name)
+        self._compression = _COMPRESSIONS.get((named and named["packed"] or "").lower())
+        is_tabbed = named is not None and named["suffix"].lower() == ".tsv"
+        self._delimiter = options.delimiter or ("\t" if is_tabbed else ",")
+        self._uneven_rows: list[Any] = []
+        self._pieces: dict[str, list[Any]] = {}
+        self._charges: dict[str, object] = {}
+        self._leaving: set[str] = set()  # The columns whose pieces go as they are read.
+        self._read_sample()
+        wanted = options.names
+        if wanted is None or not set(wanted) <= set(self._names):
+            wanted = self._names
+        for name, column in self._parse(wanted, budget).items():
+            self._add_column(name, column, budget)
+
+    @contextmanager
+    def _text(self) -> Iterator[Any]:
+        """Opens the file as a stream of UTF-8."""
+        with self._opened() as file, decoding(self.location):
+            stream = pa.input_stream(self.location.local_path() or file, self._compression)
+            encoding = self._options.encoding or "utf-8"
+            try:
+                with stream:
+                    yield pa.transcoding_input_stream(stream, encoding, "utf-8")
+            except UnicodeError:
+                raise csv_advice.encoding_error(self.location, self._options) from None
+
+    def _read_sample(self) -> None:
+        """Reads the columns' names and likely types from the start of the file."""
+        with self._text() as text:
+            start = text.read(_SAMPLE_BYTES)
+            self._block_bytes = _SAMPLE_BYTES
+            while len(start) >= self._block_bytes and len(start.splitlines()) < 32:  # Long rows.
+                start += text.read(self._block_bytes)
+                self._block_bytes *= 2
+        if b"\0" in start[:64]:
+            raise csv_advice.encoding_error(self.location, self._options, start)
+        lines = start.removeprefix(b"\xef\xbb\xbf").splitlines(keepends=True)
+        if len(start) >= self._block_bytes:
+            lines.pop()
+        skipped = self._options.skip_rows or 0
+        self._skipped = next((n for n in range(skipped, len(lines)) if lines[n].strip()), -1)
+        if self._skipped < 0:
+            after = f" after skip_rows={skipped}" if skipped else ""
+            raise InvalidArgumentError(f"{self.location} has no rows{after}")
+        sample = b"".join(lines[self._skipped :]).rstrip(b"\r\n") + b"\n"
+        try:
+            filled = [line for line in sample.decode().splitlines()[:200] if line.strip()]
+        except UnicodeError:
+            raise csv_advice.encoding_error(self.location, self._options, start) from None
+        csv_advice.check_delimiter(self.location, self._options, self._delimiter, filled)
+        self._read_schema(sample)
+
+    def _read_schema(self, sample: bytes) -> None:
+        has_header = self._options.header is not False
+        reading = csv.ReadOptions(
+            use_threads=False, block_size=len(sample) + 1, autogenerate_column_names=not has_header
+        )
+        # The sample may end inside a quoted field, so uneven rows are left to the whole parse.
+        parsing = self._parsing(lambda row: "skip")
+        with decoding(self.location):
+            table = csv.read_csv(pa.BufferReader(sample), reading, parsing, self._converting())
+        given = [name.strip() for name in table.column_names]
+        if has_header:
+            csv_advice.check_header(self.location, self._options, given)
+        self._names = [x if x and has_header else str(n) for n, x in enumerate(given)]
+        self._unnamed = {str(number) for number, name in enumerate(given) if not name}
+        if len(set(self._names)) < len(given):  # As when pandas writes an index beside 0, 1, 2.
+            self._names = [x or f"unnamed_{number}" for number, x in enumerate(given)]
+        self._types = dict(zip(self._names, table.schema.types, strict=True))
+        self._costs = {
+            name: column.nbytes / len(sample)
+            for name, column in zip(self._names, table.columns, strict=True)
+        }
+
+    def _parsing(self, on_uneven_row: Any) -> Any:
+        return csv.ParseOptions(
+            self._delimiter, newlines_in_values=True, invalid_row_handler=on_uneven_row
+        )
+
+    def _converting(self, **more: Any) -> Any:
+        point = self._options.decimal or "."
+        return csv.ConvertOptions(null_values=_MISSING, decimal_point=point, **more)
+
+    def _on_uneven_row(self, row: Any) -> str:
+        if not row.text.strip():
+            return "skip"
+        self._uneven_rows.append(row)
+        return "error"
+
+    def _parse(self, names: Sequence[str], budget: Budget) -> dict[str, Any]:
+        """Parses these columns. It tries the sample's types first, as that takes less memory."""
+        asked = {x: pa.string() for x in names if self._options.dtypes.get(x) == "string"}
+        likely = {name: self._likely_type(name) for name in names} | asked
+        cost = sum(self._costs[name] for name in names)
+        try:
+            table = self._parse_as(names, likely, budget, cost)
+        except pa.ArrowInvalid:
+            with decoding(self.location):
+                table = self._parse_as(names, asked, budget, cost + _INFERRING_COST)
+        return dict(zip(names, table.columns, strict=True))
+
+    def _likely_type(self, name: str) -> Any:
+        kind = self._types[name]
+        wanted = self._options.dtypes.get(name, self._options.dtype)
+        if wanted == "float32" and (kind == pa.float64() or kind == pa.int64()):
+            return pa.float32()
+        return pa.float64() if kind == pa.null() else kind
+
+    def _parse_as(
+        self, names: Sequence[str], types: dict[str, Any], budget: Budget, cost: float
+    ) -> Any:
+        """It raises `ArrowInvalid` if a value is not of its column's type."""
+        reading = csv.ReadOptions(
+            block_size=self._block_bytes,
+            skip_rows=self._skipped,
+            column_names=self._names,
+            skip_rows_after_names=self._options.header is not False,
+        )
+        converting = self._converting(column_types=types, include_columns=names)
+        with self._text() as text:
+            metered = _Metered(text, budget, cost)
+            try:
+                return csv.read_csv(metered, reading, self._parsing(self._on_uneven_row), converting)
+            except pa.ArrowInvalid as error:
+                failure = error.with_traceback(None)
+            finally:
+                metered.charges.clear()
+        if self._uneven_rows:
+            raise csv_advice.uneven_row(self.location, self._options, self._uneven_rows[0])
+        raise failure
+
+    def _add_column(self, name: str, column: Any, budget: Budget) -> None:
+        shown = self._shown(name)
+        if name in self._unnamed and column.null_count == len(column):
+            return  # Each line ends with a delimiter.
+        if column.type == pa.binary():
+            raise csv_advice.encoding_error(self.location, self._options)
+        meaning = column_meaning(column.type, column.null_count > 0)
+        assert meaning is not None
+        if name not in self._options.dtypes:
+            meaning = meaning._replace(warning=self._doubt(shown, column))
+        self._list(name, (len(column),), meaning)
+        self._hold(name, column, budget)
+
+    def _doubt(self, shown: str, column: Any) -> str | None:
+        """Raises if a column is plainly not what was meant, and gives a warning if it may not be."""
+        if column.type == pa.string():
+            filled = pc.if_else(pc.is_in(column, pa.array(_MISSING)), None, column)
+            return csv_advice.check_text_column(shown, self._options, filled)
+        if column.type == pa.int64() and column.null_count:
+            if max(abs(each or 0) for each in pc.min_max(column).as_py().values()) > 2**53:
+                return f"{shown} has missing values, so its integers are rounded to float64"
+        return None
+
+    def _hold(self, name: str, column: Any, budget: Budget) -> None:
+        self._charges[name] = budget.reserve(column.nbytes)
+        starts = range(0, len(column), _PIECE_ROWS)
+        self._pieces[name] = [column.slice(start, _PIECE_ROWS) for start in starts]
+
+    def prepare(self, selections: Sequence[Selection]) -> None:
+        names = [each.name for each in selections]
+        self._leaving = {
+            each.name
+            for each in selections
+            if each.is_whole(self.entries[each.name].shape) and names.count(each.name) == 1
+        }
+        for name in self._leaving:
+            self._charges.pop(name, None)
+
+    def _storage(self, name: str) -> Storage:
+        (rows,) = self.entries[name].shape
+        edges = list(range(_PIECE_ROWS, rows + _PIECE_ROWS, _PIECE_ROWS))
+        return Storage((_PIECE_ROWS,), edges=edges)
+
+    @contextmanager
+    def _reading(self, budget: Budget) -> Iterator[FillNamed]:
+        raise NotImplementedError

@@ -1,0 +1,179 @@
+"""Reads Zarr stores of versions 2 and 3, and writes version 3, with the zarr library."""
+
+import base64
+import math
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.core.buffer import default_buffer_prototype
+from zarr.dtype import VariableLengthBytes
+
+from teletensor._formats.arrays import UNNAMED, ArrayFile, Budget, Entry, FillNamed, decoding
+from teletensor._formats.conventions import Meaning, meaning_of, note_in
+from teletensor._formats.conversions import as_texts, portable
+from teletensor._formats.formats import damaged, zarr_marker
+from teletensor._formats.hierarchies import MAX_DEPTH, is_fit, placed
+from teletensor._formats.locations import Location
+from teletensor._formats.parts import Part, key_of
+from teletensor._formats.tiles import Storage
+from teletensor._formats.zarr_stores import LocationStore
+from teletensor._wire import dtypes
+from teletensor._wire.codec import Array
+from teletensor._wire.errors import Error, InvalidArgumentError, InvalidTypeError
+
+# A store names its own codecs, and `pickle` is one. These only turn bytes into numbers or strings.
+_SAFE_CODECS = {
+    *("bytes", "endian", "transpose", "sharding_indexed", "vlen-utf8", "vlen-bytes"),
+    *("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd", "zfpy", "pcodec"),
+    *("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"),
+    *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"),
+}
+_CODEC_KEYS = ("codecs", "index_codecs", "compressor", "filters")
+
+
+class ZarrFile(ArrayFile):
+    """A store, which is one array or a group. With `names`, it may list only those."""
+
+    decodes_in_threads = True
+
+    def __init__(self, location: Location, names: Collection[str] | None) -> None:
+        super().__init__(location)
+        self._watch(zarr_marker(location) or location)
+        self._store = LocationStore(location)
+        self._arrays: dict[str, tuple[Any, Meaning]] = {}
+        with self._watching(), warnings.catch_warnings(action="ignore"):
+            root = zarr.open(self._store, mode="r")
+            if not isinstance(root, zarr.Group):
+                self.is_single = True
+                self._add_array(UNNAMED, root)
+                return
+            for name in filter(is_fit, names or ()):
+                self._add(root, name)
+            if not names or not self.entries.keys() >= set(names):
+                self._add_members(root)
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Wraps a read, and raises if the store was replaced, as absent chunks read as zeros."""
+        try:
+            with self.location.reporting_only(), decoding(self.location):
+                yield
+        finally:
+            self._check_unchanged()
+
+    def _add_members(self, group: Any) -> None:
+        if group.path.count("/") >= MAX_DEPTH:
+            raise damaged(self.location, f"its groups are over {MAX_DEPTH} deep")
+        if (listed := group.metadata.consolidated_metadata) is not None:
+            keys = list(listed.metadata)
+        elif not (keys := self._store.at(group.path).names()):
+            raise InvalidArgumentError(
+                f"{self.location} cannot be listed. Give its arrays' names, or consolidate its "
+                "metadata"
+            )
+        for key in keys:
+            is_metadata = key == "zarr.json" or key.startswith(".")
+            if not is_metadata and isinstance(member := self._add(group, key), zarr.Group):
+                self._add_members(member)
+
+    def _add(self, group: Any, key: str) -> Any:
+        """Lists a member if it is an array, and returns it."""
+        name = f"{group.path}/{key}".lstrip("/")
+        try:
+            member = group[key]
+        except Error:
+            raise
+        except KeyError:
+            if zarr_marker(self._store.at(name)):
+                self._refuse(name, "?", None, "has metadata that zarr cannot read")
+            return None
+        except (ValueError, TypeError) as error:
+            self._refuse(name, "?", None, f"has metadata that zarr cannot read: {error}")
+            return None
+        if isinstance(member, zarr.Array):
+            self._add_array(note_in(member.attrs).get("name", name), member)
+        return member
+
+    def _add_array(self, name: str, array: Any) -> None:
+        if unsafe := set(_codecs_in(array.metadata.to_dict())) - _SAFE_CODECS:
+            why = f"needs the codec {min(unsafe)!r}, which is not used as it might run code"
+            self._refuse(name, array.dtype, array.shape, why)
+            return
+        try:
+            meaning = meaning_of(self._shown(name), array.dtype, _attributes(array))
+        except InvalidTypeError:
+            why = f"has dtype {array.dtype}, which TensorFlow lacks"
+            self._refuse(name, array.dtype, array.shape, why)
+            return
+        self._arrays[name] = array, meaning
+        self._list(name, array.shape, meaning)
+
+    def _storage(self, name: str) -> Storage:
+        array, _ = self._arrays[name]
+        chunks = tuple(max(size, 1) for size in array.chunks)
+        return Storage(chunks, scratch=2 * math.prod(chunks) * array.dtype.itemsize)
+
+    @contextmanager
+    def _reading(self, budget: Budget) -> Iterator[FillNamed]:
+        with self._watching():
+            yield self._fill
+
+    def _fill(self, name: str, part: Part, out: Array) -> None:
+        array, meaning = self._arrays[name]
+        if part and meaning.decode is None:
+            buffer = default_buffer_prototype().nd_buffer.from_numpy_array(out)
+            array.get_basic_selection(key_of(part), out=buffer)
+            return
+        values = array[key_of(part)]
+        values = np.asarray(values, object if isinstance(values, str | bytes) else None)
+        out[...] = meaning.decode(values) if meaning.decode else values
+
+
+def _codecs_in(metadata: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the name of each codec in an array's metadata, and of those inside its shards."""
+    for key in _CODEC_KEYS:
+        given = metadata.get(key) or ()
+        for each in [given] if isinstance(given, Mapping) else given:
+            settings = each.get("configuration") or {}
+            # The library takes a codec of numcodecs from an `id` wherever one is given.
+            for name in filter(None, (each.get("name"), each.get("id"), settings.get("id"))):
+                yield str(name).removeprefix("numcodecs.")
+            yield from _codecs_in(settings) if each.get("name") == "sharding_indexed" else ()
+
+
+def _attributes(array: Any) -> dict[str, Any]:
+    """Returns an array's attributes, with the `_FillValue` that xarray stores in its own ways."""
+    attributes = dict(array.attrs)
+    if array.metadata.zarr_format == 2:
+        if "_ARRAY_DIMENSIONS" in attributes and array.fill_value is not None:
+            attributes["_FillValue"] = array.fill_value
+    elif array.dtype.kind == "f" and isinstance(mark := attributes.get("_FillValue"), str):
+        if mark.endswith("="):
+            attributes["_FillValue"] = np.frombuffer(base64.b64decode(mark), "<f8")
+    return attributes
+
+
+def write(path: Path, entries: Mapping[str, Entry], arrays: Iterator[Array]) -> None:
+    """Writes a group with the library's own chunks and compression, one array at a time."""
+    root = zarr.open_group(path, mode="w-", zarr_format=3)
+    for entry, (place, attributes) in zip(entries.values(), placed(entries), strict=True):
+        values, element = next(arrays), portable(entry.dtype)
+        stored: Any = element
+        if entry.dtype is dtypes.string:
+            texts = as_texts(values)
+            stored, values = (VariableLengthBytes(), values) if texts is None else (str, texts)
+        with warnings.catch_warnings(action="ignore"):  # That bytes are not yet in Zarr's standard.
+            array = root.create_array(
+                place,
+                shape=entry.shape,
+                dtype=stored,
+                attributes=dict(attributes),
+                config={"write_empty_chunks": True},  # Or -0.0 could count as the fill value.
+            )
+        array[...] = values.astype(element, copy=False)
+        del values
