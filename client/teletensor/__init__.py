@@ -55,6 +55,7 @@ from teletensor._devices.custom import CustomDevice as CustomDevice, DeviceOp as
 from teletensor._devices.logging_device import LoggingDevice as LoggingDevice
 from teletensor._devices.packed import pack as pack
 from teletensor._devices.parallel import ParallelDevice as ParallelDevice
+from teletensor._interop.file_arrays import FileArray as FileArray, open_array as open_array
 from teletensor._interop.from_tensorflow import from_tf as from_tf
 from teletensor._interop.loading import load as load
 from teletensor._interop.models import Model as Model, load_model as load_model

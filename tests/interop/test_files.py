@@ -25,18 +25,6 @@ ARRAYS = {
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
-@pytest.fixture(params=[False, True], ids=["own", "remote"])
-def remote(request):
-    return request.param
-
-
-@pytest.fixture
-def folder(data_root):
-    """Both the client and the first worker can reach it, by the same path."""
-    (made := data_root / f"dossier [é] {uuid.uuid4().hex}").mkdir()
-    return made
-
-
 def nest():
     w, b, empty, step, z = map(tt.asarray, ARRAYS.values())
     first = namedtuple("Layer", "w b")(tt.Variable(w), b.to_device("/task:1"))

@@ -66,6 +66,8 @@ def _in_nanoseconds(shown: str, column: Any) -> Any:
         return column.cast(pa.time64("ns"))
     zone = getattr(kind, "tz", None)
     try:
-        return column.cast(pa.duration("ns") if _types.is_duration(kind) else pa.timestamp("ns", zone))
+        return column.cast(
+            pa.duration("ns") if _types.is_duration(kind) else pa.timestamp("ns", zone)
+        )
     except pa.ArrowInvalid:
         raise time_overflow(shown) from None

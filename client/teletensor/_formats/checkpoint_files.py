@@ -122,7 +122,7 @@ def _check_table(file: Location, *, is_index: bool, has_data: bool) -> None:
         if has_data or _INDEX_START.match(start):  # Other programs have .index files too.
             raise damaged(file, "it does not end as a checkpoint's index does")
         raise wrong_kind(file, "a TensorFlow checkpoint's index")
-    raise wrong_kind(file, "a whole TensorFlow checkpoint, nor .safetensors, .npy or .npz")
+    raise wrong_kind(file, "a whole TensorFlow checkpoint, nor another format that tt.load reads")
 
 
 def _with_suffix(
@@ -195,6 +195,14 @@ def replace_checkpoint(prefix: Location, staged: Path) -> None:
         has_others = any(each.endswith(".index") and each != f"{name}.index" for each in names)
         if "checkpoint" in names or has_others:
             _record_latest(folder / "checkpoint", name, staged / "state")
+
+
+def remove_checkpoint(prefix: Location) -> None:
+    """Deletes a checkpoint, and its index first."""
+    folder = prefix.parent
+    (folder / f"{prefix.name}.index").remove()
+    for each in _with_suffix(folder, folder.names(), prefix.name, _SHARD).values():
+        each.remove()
 
 
 def _first_shard(count: int) -> str:

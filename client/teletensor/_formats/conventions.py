@@ -25,8 +25,13 @@ ATTRIBUTES = (NOTE, *_PACKING, *_MISSING, "_Unsigned", "units", "calendar", "dty
 _SECOND = 10**9
 _DAY = 86_400 * _SECOND
 _UNITS = {
-    **{"day": _DAY, "hour": 3600 * _SECOND, "minute": 60 * _SECOND, "second": _SECOND},
-    **{"millisecond": 10**6, "microsecond": 10**3, "nanosecond": 1},
+    "day": _DAY,
+    "hour": 3600 * _SECOND,
+    "minute": 60 * _SECOND,
+    "second": _SECOND,
+    "millisecond": 10**6,
+    "microsecond": 10**3,
+    "nanosecond": 1,
 }
 _SINCE = re.compile(
     r"\s*(?P<unit>\w+?)s?\s+since\s+(?P<year>\d{1,4})-(?P<month>\d\d?)-(?P<day>\d\d?)"

@@ -5,6 +5,7 @@ argument and goes on: each sign is an error that names it.
 """
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,31 +36,39 @@ def encoding_error(shown: object, options: Options, start: bytes = b"") -> Inval
 
 def check_delimiter(shown: object, options: Options, delimiter: str, lines: Sequence[str]) -> None:
     """Raises if the first lines, which are not blank, are split by another character."""
-    if options.delimiter == delimiter and any(delimiter in line for line in lines):
+    is_used = any(delimiter in line for line in lines)
+    if options.delimiter == "," or (options.delimiter and is_used):
         return
     bare = [re.sub(r'"[^"]*"', "", line) for line in lines]
-    later = bare[len(bare) // 2 :]  # Past any title.
-    if options.delimiter is None:
-        for other in _DELIMITERS.replace(delimiter, ""):
-            is_even = len({line.count(other) for line in later}) == 1 and other in later[0]
-            in_header = any(other in line and delimiter not in line for line in bare[:_PREAMBLE_ROWS])
-            in_header &= other in bare[0] or delimiter not in bare[0]
-            if (is_even and in_header) or (other in bare[0] and delimiter not in bare[0]):
-                raise _delimiter_error(shown, other, delimiter, lines[0])
-    elif others := [x for x in _DELIMITERS if all(x in line for line in bare)]:
-        if not all(map(is_number, later)) and len({x.count(others[0]) for x in later}) == 1:
-            raise _delimiter_error(shown, others[0], delimiter, lines[0])
-    rows = [line.split() for line in later if delimiter not in line]
-    if options.delimiter is None and len(rows) == len(later):
-        if all(len(row) == len(bare[0].lstrip("# ").split()) > 1 for row in rows):
-            if all(any(map(is_number, row)) for row in rows):
-                raise _delimiter_error(shown, " ", delimiter, lines[0])
+    others = (each for each in _DELIMITERS if each not in (delimiter, options.decimal))
+    found = next((each for each in others if _splits(each, delimiter, bare)), None)
+    if found is None and not options.delimiter and _are_spaced_numbers(delimiter, bare):
+        found = " "
+    if found:
+        raise InvalidArgumentError(
+            f"{shown} does not seem to be split by {delimiter!r}: it starts {lines[0][:60]!r}. "
+            f"Pass delimiter={found!r}, or delimiter=',' if it has one column"
+        )
 
 
-def _delimiter_error(shown: object, found: str, used: str, line: str) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"{shown} does not seem to be split by {used!r}: it starts {line[:60]!r}. Pass "
-        f"delimiter={found!r}, or delimiter={used!r} if it has one column"
+def _splits(other: str, delimiter: str, lines: Sequence[str]) -> bool:
+    """Whether a line that could be the header has only `other`, and the rows have as many."""
+    later = lines[len(lines) // 2 :]  # Past any title.
+    is_even = len({line.count(other) for line in later}) == 1 and other in later[0]
+    if delimiter not in lines[0] and other in lines[0]:
+        return True
+    headers = [x for x in lines[:_PREAMBLE_ROWS] if other in x and delimiter not in x]
+    # With no header, "1,5;2,5" has both. A comma between digits is then the decimal mark.
+    are_numbers = other in lines[0] and all(map(is_number, lines[0].split(other)))
+    return is_even and (are_numbers or (bool(headers) and delimiter not in lines[0]))
+
+
+def _are_spaced_numbers(delimiter: str, lines: Sequence[str]) -> bool:
+    """Whether the lines have equally many words, with a number among them, and no delimiter."""
+    width, later = len(lines[0].lstrip("# ").split()), lines[len(lines) // 2 :]
+    return width > 1 and all(
+        delimiter not in line and len(line.split()) == width and any(map(is_number, line.split()))
+        for line in later
     )
 
 
@@ -85,7 +94,8 @@ def check_header(shown: object, options: Options, names: Sequence[str]) -> None:
             f"{shown} starts with a row of numbers. Pass header=False if that is data, or "
             "header=True if those are the columns' names"
         )
-    if twice := next((x for x in given if given.count(x) > 1), None) if len(set(given)) < len(given) else None:
+    twice, count = next(iter(Counter(given).most_common(1)), ("", 0))
+    if count > 1:
         raise InvalidArgumentError(
             f"{shown} has two columns named {twice!r}. Rename one, or number them all with "
             "skip_rows=1 and header=False"

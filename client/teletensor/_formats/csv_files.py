@@ -5,10 +5,10 @@ The columns are then held in pieces, and each piece is freed once it has been co
 """
 
 import io
-import itertools
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import pyarrow as pa
@@ -33,7 +33,6 @@ _INFERRING_COST = 3  # To infer types from a whole file, pyarrow keeps this many
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _MISSING = [*csv.ConvertOptions().null_values, "None", "<NA>"]
 _MISSING += [f" {each}" for each in _MISSING]  # After a comma and a space.
-_EXACT_INTEGERS = 2.0**63
 
 
 class _Metered(io.RawIOBase):
@@ -60,13 +59,14 @@ class CsvFile(ArrayFile):
         self._watch(location)
         self._options = options
         named = CSV_NAME.search(location.name)
-        self._compression = _COMPRESSIONS.get((named and named["packed"] or "").lower())
+        self._compression = _COMPRESSIONS.get(((named and named["packed"]) or "").lower())
         is_tabbed = named is not None and named["suffix"].lower() == ".tsv"
         self._delimiter = options.delimiter or ("\t" if is_tabbed else ",")
         self._uneven_rows: list[Any] = []
         self._pieces: dict[str, list[Any]] = {}
         self._charges: dict[str, object] = {}
-        self._leaving: set[str] = set()  # The columns whose pieces go as they are read.
+        self._lock = threading.Lock()  # Held for a read.
+        self._going: set[str] = set()  # The columns whose pieces go during that read.
         self._read_sample()
         wanted = options.names
         if wanted is None or not set(wanted) <= set(self._names):
@@ -182,7 +182,9 @@ class CsvFile(ArrayFile):
         with self._text() as text:
             metered = _Metered(text, budget, cost)
             try:
-                return csv.read_csv(metered, reading, self._parsing(self._on_uneven_row), converting)
+                return csv.read_csv(
+                    metered, reading, self._parsing(self._on_uneven_row), converting
+                )
             except pa.ArrowInvalid as error:
                 failure = error.with_traceback(None)
             finally:
@@ -205,12 +207,13 @@ class CsvFile(ArrayFile):
         self._hold(name, column, budget)
 
     def _doubt(self, shown: str, column: Any) -> str | None:
-        """Raises if a column is plainly not what was meant, and gives a warning if it may not be."""
+        """Raises if a column is plainly not what was meant, or gives a warning if in doubt."""
         if column.type == pa.string():
             filled = pc.if_else(pc.is_in(column, pa.array(_MISSING)), None, column)
             return csv_advice.check_text_column(shown, self._options, filled)
         if column.type == pa.int64() and column.null_count:
-            if max(abs(each or 0) for each in pc.min_max(column).as_py().values()) > 2**53:
+            ends = pc.min_max(column).as_py().values()
+            if any(abs(each or 0) > 2**53 for each in ends):
                 return f"{shown} has missing values, so its integers are rounded to float64"
         return None
 
@@ -219,14 +222,14 @@ class CsvFile(ArrayFile):
         starts = range(0, len(column), _PIECE_ROWS)
         self._pieces[name] = [column.slice(start, _PIECE_ROWS) for start in starts]
 
+    def _leaving(self, selections: Sequence[Selection]) -> set[str]:
+        """Returns the columns that are read whole and once, so that their pieces can go."""
+        counts = Counter(each.name for each in selections)
+        wholes = (x.name for x in selections if x.is_whole(self.entries[x.name].shape))
+        return {name for name in wholes if counts[name] == 1}
+
     def prepare(self, selections: Sequence[Selection]) -> None:
-        names = [each.name for each in selections]
-        self._leaving = {
-            each.name
-            for each in selections
-            if each.is_whole(self.entries[each.name].shape) and names.count(each.name) == 1
-        }
-        for name in self._leaving:
+        for name in self._leaving(selections):
             self._charges.pop(name, None)
 
     def _storage(self, name: str) -> Storage:
@@ -234,6 +237,29 @@ class CsvFile(ArrayFile):
         edges = list(range(_PIECE_ROWS, rows + _PIECE_ROWS, _PIECE_ROWS))
         return Storage((_PIECE_ROWS,), edges=edges)
 
-    @contextmanager
-    def _reading(self, budget: Budget) -> Iterator[FillNamed]:
-        raise NotImplementedError
+    def read(self, selections: Sequence[Selection], budget: Budget) -> Generator[Array]:
+        with self._lock:
+            if gone := list({x.name: None for x in selections if x.name not in self._pieces}):
+                for name, column in self._parse(gone, budget).items():
+                    self._hold(name, column, budget)
+            self._going = self._leaving(selections)
+            try:
+                yield from super().read(selections, budget)
+            finally:
+                for name in self._going:
+                    del self._pieces[name]
+                    self._charges.pop(name, None)
+
+    def _reading(self, budget: Budget) -> AbstractContextManager[FillNamed]:
+        return nullcontext(self._fill)
+
+    def _fill(self, name: str, part: Part, out: Array) -> None:
+        ((start, stop),), pieces = part, self._pieces[name]
+        number, first = divmod(start, _PIECE_ROWS)
+        place = 0
+        for chunk in pieces[number][first : first + stop - start].chunks:
+            out[place : place + len(chunk)] = elements_of(self._shown(name), chunk)
+            place += len(chunk)
+        if name in self._going:
+            pieces[number] = chunk = None
+            pa.default_memory_pool().release_unused()

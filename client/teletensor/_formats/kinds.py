@@ -12,6 +12,7 @@ from teletensor._formats.locations import Location
 
 START_BYTES = 1 << 16  # How much of a file is looked at.
 ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+SHARD_INDEX = rb'(\xef\xbb\xbf)?\s*\{.*"weight_map"'
 
 KERAS = (
     "is in Keras's own format, which only Keras can read. Make a SavedModel of it with "
@@ -36,6 +37,10 @@ def _needs_library(kind: str, library: str) -> str:
     return f"is {kind}, which cannot be read here. Read it with {library}, and call tt.asarray"
 
 
+def _for_load(kind: str) -> str:
+    return f"is {kind}, which tt.load reads"
+
+
 def _needs_unpacking(kind: str) -> str:
     return f"is {kind}. Unpack it first"
 
@@ -47,10 +52,10 @@ _BY_START = {
     rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a]": _ONNX,
     rb"....TFL3": "is a TensorFlow Lite model, which cannot be read here. Use its SavedModel",
     rb"GGUF": _needs_library("a GGUF file", "gguf"),
-    rb"PAR1": _needs_library("a Parquet file", "pyarrow"),
+    rb"PAR1": _for_load("a Parquet file"),
     rb"ARROW1": _needs_library("an Arrow file", "pyarrow"),
-    rb"MATLAB \d": _needs_library("a MATLAB file", "scipy.io or h5py"),
-    rb"CDF[\x01\x02\x05]": _needs_library("a NetCDF file", "netCDF4"),
+    rb"MATLAB \d": _needs_library("a MATLAB file", "scipy.io"),
+    rb"CDF[\x01\x02\x05]": "is in NetCDF's classic format. Convert it, with `nccopy -k nc4`",
     rb"SIMPLE  =": _needs_library("a FITS file", "astropy"),
     rb"SQLite format": _needs_library("an SQLite database", "sqlite3"),
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*": _needs_library("an image", "Pillow"),
@@ -61,7 +66,7 @@ _BY_START = {
     rb".{257}ustar": _needs_unpacking("a tar archive"),
     rb"\x80[\x02\x03][(\]}c)X]|\x80[\x04\x05]\x95": f"is {_PICKLE}",
     rb"(?i)\s*<(!doctype )?html": "is a web page, and not the file itself. Check its address",
-    rb'\s*\{.*"weight_map"': "is the JSON index of a model's shards. Load each file that it names",
+    SHARD_INDEX: _for_load("the JSON index of a model's shards"),
 }
 # An HDF5 file may start with a block of its user's, of 512 bytes times a power of two.
 _HDF5_OFFSETS = (0, *(512 << power for power in range(7)))
@@ -73,12 +78,16 @@ def suffix_of(location: Location) -> str:
     return os.path.splitext(location.name)[1].lower()
 
 
+def is_hdf5(start: bytes) -> bool:
+    return any(start.startswith(_HDF5, offset) for offset in _HDF5_OFFSETS)
+
+
 def known_kind(location: Location, start: bytes) -> str | None:
     """Says what a file is, if its content shows that. `start` is its first bytes."""
     for pattern, kind in _BY_START.items():
         if re.match(pattern, start, re.S):
             return kind
-    if any(start.startswith(_HDF5, offset) for offset in _HDF5_OFFSETS):
+    if is_hdf5(start):
         return _hdf5_kind(start)
     if start.startswith(ZIP):
         with location.reporting(), location.open() as file:
@@ -97,7 +106,7 @@ def likely_kind(location: Location, start: bytes) -> str | None:
         return "is named like an ONNX model, which cannot be read here. Convert it to a SavedModel"
     if start and not re.search(rb"[\x00-\x08\x0e-\x1f\xf8-\xff]", start):
         first_line = start.decode(errors="replace").strip().partition("\n")[0]
-        return f"is a text file, which starts {first_line[:40]!r}"
+        return f"is a text file, which starts {first_line[:40]!r}. For CSV, pass delimiter="
     return None
 
 
@@ -108,7 +117,7 @@ def _hdf5_kind(start: bytes) -> str:
         return KERAS
     if b"keras_version\0" in start or (b"vars\0" in start and b"layers\0" in start):
         return _KERAS_WEIGHTS
-    return _needs_library("an HDF5 file", "h5py")
+    return _for_load("an HDF5 file")
 
 
 def _names_in_zip(file: BinaryIO) -> list[str]:

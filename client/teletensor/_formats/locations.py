@@ -29,6 +29,7 @@ from teletensor._wire.errors import (
 PIECE_BYTES = 8 << 20  # How much is read or copied at a time.
 
 STAGING = ".teletensor-saving-"  # Starts the name of whatever a save has yet to finish.
+_ASIDE = ".teletensor-replaced-"  # Starts the name of a folder while a save replaces it.
 
 Kind = Literal["file", "folder"] | None
 
@@ -79,6 +80,10 @@ class Location(ABC):
         """Turns what a file system raises into an error that names this file."""
         return reporting(str(self))
 
+    def reporting_only(self) -> AbstractContextManager[None]:
+        """Does as `reporting`, but holds no lock, so that other threads can read meanwhile."""
+        return reporting(str(self))
+
     @abstractmethod
     def _at(self, path: str, shown: str) -> "Location":
         """Makes a location for another path on the same file system."""
@@ -102,7 +107,10 @@ class Location(ABC):
     def check_version(self, version: object) -> None:
         """Raises if the file has been replaced since it had `version`."""
         if self.version() != version:
-            raise AbortedError(f"{self} has been replaced since it was opened: open it again")
+            raise self.replaced()
+
+    def replaced(self) -> Error:
+        return AbortedError(f"{self} has been replaced since it was opened: open it again")
 
     @abstractmethod
     def names(self) -> list[str]:
@@ -111,6 +119,14 @@ class Location(ABC):
     @abstractmethod
     def open(self) -> BinaryIO:
         """Opens the file for reading. The result can seek."""
+
+    def read_bytes(self) -> bytes:
+        with self.reporting(), self.open() as file:
+            return file.read()
+
+    def local_path(self) -> Path | None:
+        """Returns the real path, if it is on this machine, for a library to open by itself."""
+        return None
 
     @abstractmethod
     def link_or_copy_to(self, file: Path) -> None:
@@ -124,6 +140,14 @@ class Location(ABC):
     @abstractmethod
     def adopt(self, file: Path) -> None:
         """Replaces this file with a staged one, in one step. The staged file stays too."""
+
+    @abstractmethod
+    def adopt_folder(self, folder: Path, marker: str) -> None:
+        """Replaces this folder with a staged one, which no reader takes without its `marker`."""
+
+    def settled(self) -> "Location":
+        """Returns this, or if a save was killed as it replaced this folder, the old one."""
+        return self
 
     @abstractmethod
     def remove(self) -> None:
@@ -187,6 +211,9 @@ class LocalLocation(Location):
         with self.reporting():
             return self._real().open("rb")
 
+    def local_path(self) -> Path:
+        return self._real()
+
     def link_or_copy_to(self, file: Path) -> None:
         with self.reporting():
             file.symlink_to(self._real())
@@ -226,6 +253,30 @@ class LocalLocation(Location):
             with suppress(OSError):
                 _flush(folder)
 
+    def adopt_folder(self, folder: Path, marker: str) -> None:
+        # No rename replaces a folder, so the old one steps aside first. `settled` covers the gap.
+        parent = Path(self._resolve(os.path.dirname(self.path), True))
+        target, aside = parent / self.name, parent / f"{_ASIDE}{self.name}"
+        with self.reporting():
+            for each in (*folder.rglob("*"), folder):
+                if each.is_file() or os.name == "posix":
+                    _flush(each)
+            with self.parent.exclusive():
+                if os.path.lexists(target):
+                    _discard(aside, folder.parent)
+                    target.rename(aside)
+                folder.rename(target)
+                with suppress(OSError):
+                    _flush(parent)
+                _discard(aside, folder.parent)
+
+    def settled(self) -> Location:
+        if self.kind() is not None:
+            return self
+        aside = self._at(f"{os.path.dirname(self.path)}/{_ASIDE}{self.name}", str(self))
+        with self.parent.exclusive():  # It waits for a save that is alive.
+            return aside if self.kind() is None and aside.kind() else self
+
     def remove(self) -> None:
         with self.reporting():
             Path(self._resolve(os.path.dirname(self.path), True), self.name).unlink(missing_ok=True)
@@ -234,6 +285,12 @@ class LocalLocation(Location):
     def exclusive(self) -> Iterator[None]:
         with _locked(self._real(), wait=True):
             yield
+
+
+def _discard(path: Path, staging: Path) -> None:
+    """Moves a folder or a link, if it exists, into a staging folder, with which it will go."""
+    if os.path.lexists(path):
+        path.rename(staging / secrets.token_hex(8))
 
 
 def _remove_abandoned_saves(folder: Path) -> None:

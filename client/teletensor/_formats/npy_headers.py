@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from teletensor._formats.arrays import Unreadable
+from teletensor._formats.conventions import meaning_of
 from teletensor._formats.formats import damaged
 from teletensor._wire import codec
-from teletensor._formats.conventions import meaning_of
 from teletensor._wire.errors import InvalidTypeError
 
 # For each major version of the format, the size of the number that gives the header's length.

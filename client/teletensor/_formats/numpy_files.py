@@ -11,14 +11,22 @@ from typing import IO, Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from teletensor._formats.arrays import UNNAMED, ArrayFile, Budget, Entry, FillNamed, Unreadable, fill_part
+from teletensor._formats.arrays import (
+    UNNAMED,
+    ArrayFile,
+    Budget,
+    Entry,
+    FillNamed,
+    Unreadable,
+    fill_part,
+)
 from teletensor._formats.conventions import Meaning, meaning_of
-from teletensor._formats.tiles import Storage
 from teletensor._formats.formats import damaged
 from teletensor._formats.kinds import zip_kind
 from teletensor._formats.locations import Location
 from teletensor._formats.npy_headers import Header, read_header
 from teletensor._formats.parts import Part
+from teletensor._formats.tiles import Storage
 from teletensor._wire import codec, dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
@@ -111,7 +119,9 @@ class NumpyFile(ArrayFile):
         order = -1 if header.fortran else 1
         with members[name].open() as file:
             target = stored.T if header.fortran else stored
-            fill_part(self.location, file, header.size, header.shape[::order], part[::order], target)
+            fill_part(
+                self.location, file, header.size, header.shape[::order], part[::order], target
+            )
         if decode:
             out[...] = decode(stored)
         elif not header.stored.isnative:

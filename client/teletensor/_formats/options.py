@@ -6,7 +6,7 @@ from typing import Any
 
 from teletensor._wire.errors import InvalidArgumentError
 
-CSV_OPTIONS = ("delimiter", "decimal", "encoding", "skip_rows", "header")
+_CSV_OPTIONS = ("delimiter", "decimal", "encoding", "skip_rows", "header")
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,15 @@ class Options:
         if self.encoding is not None and not _is_encoding(self.encoding):
             raise InvalidArgumentError(f"load: encoding={self.encoding!r} is no encoding of text")
 
+    def check_format(self, shown: object, format: str) -> None:
+        """Raises if an argument is for CSV, and the file is not."""
+        if self.for_csv and format != "csv":
+            raise InvalidArgumentError(f"{shown} is {format}, and {self.for_csv[0]}= is for CSV")
+
     @property
     def for_csv(self) -> list[str]:
         """The names of those that are given, and that only a CSV file has a use for."""
-        return [name for name in CSV_OPTIONS if getattr(self, name) is not None]
+        return [name for name in _CSV_OPTIONS if getattr(self, name) is not None]
 
 
 def _is_encoding(name: Any) -> bool:

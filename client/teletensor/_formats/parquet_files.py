@@ -260,5 +260,7 @@ def write(path: Path, entries: Mapping[str, Entry], arrays: Iterator[Array]) -> 
             column = pa.FixedSizeListArray.from_arrays(column, width)
         is_noted = not entry.dtype._in_numpy and entry.dtype is not dtypes.string
         columns.append(column)
-        fields.append(pa.field(name, column.type, metadata={NOTE: entry.dtype.name} if is_noted else None))
+        fields.append(
+            pa.field(name, column.type, metadata={NOTE: entry.dtype.name} if is_noted else None)
+        )
     pq.write_table(pa.table(columns, schema=pa.schema(fields)), str(path))

@@ -15,10 +15,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from teletensor._formats.arrays import ArrayFile, Budget, Entry, FillNamed, fill, fill_part
-from teletensor._formats.tiles import Storage
 from teletensor._formats.formats import damaged
 from teletensor._formats.locations import PIECE_BYTES, Location
 from teletensor._formats.parts import Part, key_of
+from teletensor._formats.tiles import Storage
 from teletensor._wire import codec, dtypes
 from teletensor._wire.errors import Error, InvalidTypeError
 

@@ -25,10 +25,6 @@ class Selection(NamedTuple):
     dtype: DType
 
     @classmethod
-    def of_part(cls, name: str, part: Part, dtype: DType) -> "Selection":
-        return cls(name, tuple(range(start, stop) for start, stop in part), dtype)
-
-    @classmethod
     def of_whole(cls, name: str, shape: Sequence[int], dtype: DType) -> "Selection":
         return cls(name, tuple(map(range, shape)), dtype)
 
@@ -41,13 +37,13 @@ class Selection(NamedTuple):
         """The bytes of the result. For strings, it counts only their lengths."""
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def as_part(self) -> Part | None:
-        """Returns the start and the stop along each axis, if those say it all."""
-        part = [(x.start, x.stop) for x in self.axes if isinstance(x, range) and x.step == 1]
-        return part if len(part) == len(self.axes) else None
-
     def is_whole(self, shape: Sequence[int]) -> bool:
-        return self.as_part() == [(0, size) for size in shape]
+        pairs = zip(self.axes, shape, strict=True)
+        return all(isinstance(axis, range) and axis == range(size) for axis, size in pairs)
+
+    def is_all_of(self, dtype: DType, shape: Sequence[int]) -> bool:
+        """Whether it is such a tensor just as it is stored."""
+        return self.dtype is dtype and self.is_whole(shape)
 
     def within(self, part: Part) -> "Selection":
         """Returns the selection of one part of this one's result."""

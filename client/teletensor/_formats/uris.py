@@ -8,7 +8,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote
@@ -26,6 +26,7 @@ from teletensor._formats.locations import PIECE_BYTES, STAGING, Kind, Location, 
 from teletensor._formats.sftp_files import PipelinedFile
 from teletensor._wire.errors import (
     Error,
+    FailedPreconditionError,
     InvalidArgumentError,
     PermissionDeniedError,
     UnavailableError,
@@ -35,6 +36,7 @@ from teletensor._wire.errors import (
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss"}
 _WEB = {"http", "https"}
 _ONLY_READ = {*_WEB, "zip", "tar"}
+_READ_AHEAD_BYTES = 256 << 10  # Little, as a read of ten rows should not fetch megabytes.
 _VERSION_KEYS = ("size", "ETag", "etag", "mtime", "created", "Last-Modified")
 
 
@@ -101,6 +103,9 @@ class _UriLocation(Location):
         with self._connection.lock, _reporting(str(self)):
             yield
 
+    def reporting_only(self) -> AbstractContextManager[None]:
+        return _reporting(str(self))
+
     def _info(self) -> dict[str, Any]:
         """Asks the file system for this file's type, size and version, past any cache."""
         self._system.invalidate_cache()  # Some answer from a listing that they have kept.
@@ -142,8 +147,13 @@ class _UriLocation(Location):
         with self.reporting():
             if self._connection.schemes[0] in SFTP:
                 return io.BufferedReader(PipelinedFile(self._system.open(self.path, "rb")))
-            file: BinaryIO = self._system.open(self.path, "rb", block_size=PIECE_BYTES)
+            file: BinaryIO = self._system.open(self.path, "rb", block_size=_READ_AHEAD_BYTES)
             return file
+
+    def read_bytes(self) -> bytes:
+        """Reads the file with one request, where opening it would take several."""
+        with self.reporting():
+            return bytes(self._system.cat_file(self.path))
 
     def link_or_copy_to(self, file: Path) -> None:
         with self.reporting(), self.open() as source, file.open("wb") as target:
@@ -174,6 +184,16 @@ class _UriLocation(Location):
             partial = f"{self.parent.path}/{STAGING}{secrets.token_hex(8)}"
             system.put_file(str(file), partial)
             system.mv(partial, self.path)
+
+    def adopt_folder(self, folder: Path, marker: str) -> None:
+        if self.names():
+            raise FailedPreconditionError(
+                f"{self} exists, and this file system cannot replace a folder in one step. Remove "
+                "it, or save under another name"
+            )
+        files = [each for each in folder.rglob("*") if each.is_file() and each != folder / marker]
+        for file in (*files, folder / marker):
+            (self / file.relative_to(folder).as_posix()).adopt(file)
 
     def remove(self) -> None:
         with self.reporting(), suppress(FileNotFoundError):

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +22,11 @@ from teletensor._formats.hierarchies import MAX_DEPTH, is_fit, placed
 from teletensor._formats.locations import Location
 from teletensor._formats.parts import Part, key_of
 from teletensor._formats.tiles import Storage
+from teletensor._formats.zarr_codecs import Expander, unsafe_codec
 from teletensor._formats.zarr_stores import LocationStore
 from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import Error, InvalidArgumentError, InvalidTypeError
-
-# A store names its own codecs, and `pickle` is one. These only turn bytes into numbers or strings.
-_SAFE_CODECS = {
-    *("bytes", "endian", "transpose", "sharding_indexed", "vlen-utf8", "vlen-bytes"),
-    *("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd", "zfpy", "pcodec"),
-    *("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"),
-    *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"),
-}
-_CODEC_KEYS = ("codecs", "index_codecs", "compressor", "filters")
 
 
 class ZarrFile(ArrayFile):
@@ -43,7 +36,10 @@ class ZarrFile(ArrayFile):
 
     def __init__(self, location: Location, names: Collection[str] | None) -> None:
         super().__init__(location)
-        self._watch(zarr_marker(location) or location)
+        if not (marker := zarr_marker(location)):
+            raise location.replaced()
+        self._marker = marker
+        self._watch(marker)
         self._store = LocationStore(location)
         self._arrays: dict[str, tuple[Any, Meaning]] = {}
         with self._watching(), warnings.catch_warnings(action="ignore"):
@@ -64,6 +60,8 @@ class ZarrFile(ArrayFile):
             with self.location.reporting_only(), decoding(self.location):
                 yield
         finally:
+            if not self._marker.kind():  # A save is between its two renames.
+                raise self.location.replaced()
             self._check_unchanged()
 
     def _add_members(self, group: Any) -> None:
@@ -100,8 +98,8 @@ class ZarrFile(ArrayFile):
         return member
 
     def _add_array(self, name: str, array: Any) -> None:
-        if unsafe := set(_codecs_in(array.metadata.to_dict())) - _SAFE_CODECS:
-            why = f"needs the codec {min(unsafe)!r}, which is not used as it might run code"
+        if unsafe := unsafe_codec(array):
+            why = f"needs the codec {unsafe!r}, which is not used as it might run code"
             self._refuse(name, array.dtype, array.shape, why)
             return
         try:
@@ -120,11 +118,16 @@ class ZarrFile(ArrayFile):
 
     @contextmanager
     def _reading(self, budget: Budget) -> Iterator[FillNamed]:
-        with self._watching():
-            yield self._fill
+        @cache
+        def charging(name: str) -> Any:
+            array, _ = self._arrays[name]
+            return Expander(array, budget).charging(array)
 
-    def _fill(self, name: str, part: Part, out: Array) -> None:
-        array, meaning = self._arrays[name]
+        with self._watching():
+            yield lambda name, part, out: self._fill(charging(name), name, part, out)
+
+    def _fill(self, array: Any, name: str, part: Part, out: Array) -> None:
+        _, meaning = self._arrays[name]
         if part and meaning.decode is None:
             buffer = default_buffer_prototype().nd_buffer.from_numpy_array(out)
             array.get_basic_selection(key_of(part), out=buffer)
@@ -134,27 +137,14 @@ class ZarrFile(ArrayFile):
         out[...] = meaning.decode(values) if meaning.decode else values
 
 
-def _codecs_in(metadata: Mapping[str, Any]) -> Iterator[str]:
-    """Yields the name of each codec in an array's metadata, and of those inside its shards."""
-    for key in _CODEC_KEYS:
-        given = metadata.get(key) or ()
-        for each in [given] if isinstance(given, Mapping) else given:
-            settings = each.get("configuration") or {}
-            # The library takes a codec of numcodecs from an `id` wherever one is given.
-            for name in filter(None, (each.get("name"), each.get("id"), settings.get("id"))):
-                yield str(name).removeprefix("numcodecs.")
-            yield from _codecs_in(settings) if each.get("name") == "sharding_indexed" else ()
-
-
 def _attributes(array: Any) -> dict[str, Any]:
     """Returns an array's attributes, with the `_FillValue` that xarray stores in its own ways."""
     attributes = dict(array.attrs)
     if array.metadata.zarr_format == 2:
         if "_ARRAY_DIMENSIONS" in attributes and array.fill_value is not None:
             attributes["_FillValue"] = array.fill_value
-    elif array.dtype.kind == "f" and isinstance(mark := attributes.get("_FillValue"), str):
-        if mark.endswith("="):
-            attributes["_FillValue"] = np.frombuffer(base64.b64decode(mark), "<f8")
+    elif array.dtype.kind == "f" and (mark := str(attributes.get("_FillValue"))).endswith("="):
+        attributes["_FillValue"] = np.frombuffer(base64.b64decode(mark), "<f8")
     return attributes
 
 

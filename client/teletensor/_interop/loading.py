@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 from teletensor._array.rules.shapes import incompatible
@@ -12,11 +14,13 @@ from teletensor._core.device import Device
 from teletensor._core.scope import current_scope, scoped
 from teletensor._core.tensor import Tensor
 from teletensor._formats.arrays import UNNAMED, Entry, Unreadable
+from teletensor._formats.options import Options
 from teletensor._interop.names import named_leaves
 from teletensor._interop.optimizer_states import StoredState
 from teletensor._interop.paths import PathLike, check_immediate, path_text
 from teletensor._interop.readers import CheckpointReader, Destination
-from teletensor._wire.errors import AbortedError, InvalidArgumentError
+from teletensor._wire.dtypes import as_dtype
+from teletensor._wire.errors import AbortedError, InvalidArgumentError, InvalidTypeError
 
 # What tf.train.Checkpoint puts after a variable's path, and what it adds of its own.
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -24,29 +28,74 @@ _BOOKKEEPING = {"_CHECKPOINTABLE_OBJECT_GRAPH", f"save_counter{_VALUE}"}
 _ATTEMPTS = 20  # To read a file that saves keep replacing.
 
 
-def load(path: PathLike, device: Destination = None, remote: bool = False, into: Any = None) -> Any:
-    """Reads a file's tensors as a dict by name, or the one tensor of a `.npy`. It never unpickles.
+def load(
+    path: PathLike,
+    device: Destination = None,
+    remote: bool = False,
+    into: Any = None,
+    *,
+    names: str | Iterable[str] | None = None,
+    dtype: Any = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    skip_rows: int | None = None,
+    header: bool | None = None,
+) -> Any:
+    """Reads a file's tensors, or a table's columns, as a dict by name. It never unpickles.
 
-    A tensor of a dtype that TensorFlow lacks is left out with a warning, and raises if asked for.
+    A `.npy` file and a Zarr array give their one tensor. A tensor of a dtype that TensorFlow lacks
+    is left out with a warning, and raises if asked for. Dates are `int64` nanoseconds.
 
     Args:
-        path: A TensorFlow checkpoint, or a `.safetensors`, `.npy` or `.npz` file.
+        path: A TensorFlow checkpoint, a Hugging Face folder, or a file of safetensors, NumPy, Zarr,
+            HDF5, NetCDF-4, Parquet or CSV.
         device: Where the tensors go: a device, a mesh or a layout, or a function that takes a
             tensor's name and shape and gives one. With `remote`, each worker reads its own part.
         remote: Whether the path is the worker's. Then no tensor passes through this process.
         into: A nest of variables, named as `save` names them, to assign to and return. If any is
             missing or differs in shape or dtype, the error names each, and none is assigned.
+        names: The tensors or columns to read. The others take no time and no memory.
+        dtype: What to convert all numbers to while they are read, or a dict of dtypes by name.
+        delimiter: What separates a CSV file's fields. It is a comma, or in a `.tsv` a tab.
+        decimal: What starts a number's fraction in a CSV file. It is a point.
+        encoding: That of a CSV file. It is UTF-8.
+        skip_rows: How many lines come before a CSV file's table.
+        header: Whether a CSV file's first row has the names. If not, they are "0", "1" and so on.
     """
     text = path_text("load", path, remote)
     check_immediate("load")
+    if names is not None and into is not None:
+        raise InvalidArgumentError("load: give names= or into=, as each says what to read")
+    options = Options(
+        _names_in(names), *_dtypes_in(dtype), delimiter, decimal, encoding, skip_rows, header
+    )
     targets, states = named_leaves("load", into)
     variables = [each for each in targets.values() if isinstance(each, Variable)]
     if device is None and current_scope().device is None and variables:
         device = max(variables, key=lambda each: each._handle.known_bytes).device
+    opened = partial(CheckpointReader._with_options, text, remote, device, options)
     for _ in range(_ATTEMPTS - 1):
         with contextlib.suppress(AbortedError):  # A save replaced the file meanwhile.
-            return _load(CheckpointReader(text, remote, device=device), into, targets, states)
-    return _load(CheckpointReader(text, remote, device=device), into, targets, states)
+            return _load(opened(), into, targets, states)
+    return _load(opened(), into, targets, states)
+
+
+def _names_in(names: Any) -> list[str] | None:
+    """Checks `names=`, and returns each name once."""
+    if names is None:
+        return None
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(isinstance(name, str) for name in listed):
+        raise InvalidTypeError(f"load: names= is a list of strings, not {names!r:.60}")
+    return list(dict.fromkeys(listed))
+
+
+def _dtypes_in(dtype: Any) -> tuple[dict[str, str], str | None]:
+    """Checks `dtype=`, and returns the dtypes that are given by name, and the one for all."""
+    if isinstance(dtype, Mapping):
+        return {name: as_dtype(each).name for name, each in dtype.items()}, None
+    return {}, None if dtype is None else as_dtype(dtype).name
 
 
 class _Partial(dict[str, Tensor]):
@@ -60,31 +109,38 @@ class _Partial(dict[str, Tensor]):
 
 def _load_all(reader: CheckpointReader) -> Any:
     """Reads every tensor that can be read, for a `load` with no `into`."""
-    unreadable = reader._unreadable
+    names = reader._options.names
+    unreadable = reader._unreadable if names is None else {}
     if unreadable and not reader._entries:
         raise next(iter(unreadable.values())).error()
-    names = [name for name, each in reader._entries.items() if each.dtype._kind != "opaque"]
+    if names is None:
+        names = [name for name, each in reader._entries.items() if each.dtype._kind != "opaque"]
     tensors = dict(zip(names, reader._read(names), strict=True))
-    if reader._format == "npy":
+    if reader._is_single and names:
         return tensors[UNNAMED]
     if not unreadable:
         return tensors
     first, *others = unreadable.values()
     more = f", as are {len(others)} more; `teletensor inspect` lists them" if others else ""
     warn(f"{first.message}. It is left out{more}", UserWarning)
-    partial = _Partial(tensors)
-    partial.unreadable = unreadable
-    return partial
+    readable = _Partial(tensors)
+    readable.unreadable = unreadable
+    return readable
 
 
 def _load(
     reader: CheckpointReader, into: Any, targets: dict[str, Any], states: dict[str, State]
 ) -> Any:
     """Makes one attempt at a load. It reads all that it needs before it assigns anything."""
+    for name in reader._options.names or ():
+        reader._check_name(name)
+    for name in reader._options.dtypes if reader._options.names is None else ():
+        reader._check_name(name)
     if into is None:
         return _load_all(reader)
-    listed = reader._listed
-    if reader._format == "npy" and len(targets) == 1:
+    converted = {x: y._replace(dtype=reader._dtype_to_give(x)) for x, y in reader._entries.items()}
+    listed = reader._listed | converted
+    if reader._is_single and len(targets) == 1:
         targets = dict(zip(listed, targets.values(), strict=True))
     stored = [StoredState(reader, start, state) for start, state in states.items()]
     in_file = _names_in_file(reader, stored, targets)

@@ -1,12 +1,14 @@
 """`tt.save`: writes a nest of tensors to a file.
 
-The client writes its own .safetensors, .npy and .npz files. A worker writes the rest, and a
-checkpoint that is for the client is then downloaded.
+The client writes its own files, but for TensorFlow's checkpoints. A worker writes those, and they
+are then downloaded.
 """
 
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import Any
 
+from teletensor._core.callers import warn
 from teletensor._core.convert import to_array
 from teletensor._core.device import Device
 from teletensor._core.handle import Handle
@@ -16,7 +18,7 @@ from teletensor._core.tensor import Tensor, move, wrap
 from teletensor._formats.array_io import save_arrays
 from teletensor._formats.arrays import Entry
 from teletensor._formats.checkpoint_files import DATA, INDEX, replace_checkpoint
-from teletensor._formats.formats import format_to_write
+from teletensor._formats.formats import CSV_NAME, NEWER_SUFFIXES, format_to_write
 from teletensor._formats.locations import PIECE_BYTES
 from teletensor._interop.folders import WorkerFolder
 from teletensor._interop.names import named_leaves
@@ -35,12 +37,15 @@ from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import Error, InvalidArgumentError, InvalidTypeError
 
+_READ_ONLY_SUFFIXES = (".nc", ".nc4")
+
 
 def save(path: PathLike, nest: Any, remote: bool = False) -> None:
     """Writes a nest of tensors, and waits. If it fails, what was at `path` stays whole.
 
     Args:
-        path: It ends in `.safetensors`, `.npy` or `.npz`, or is a TensorFlow checkpoint's prefix.
+        path: It ends in `.safetensors`, `.npy`, `.npz`, `.zarr`, `.h5` or `.parquet`, or is a
+            TensorFlow checkpoint's prefix.
         nest: Each leaf is named by its keys and indices, joined with `/`.
         remote: Whether the path is the worker's: that of the `device` block, or else of the
             largest tensor. Then no tensor passes through this process. The workers of a sharded
@@ -54,6 +59,12 @@ def save(path: PathLike, nest: Any, remote: bool = False) -> None:
             raise InvalidArgumentError(f"save: there is no tensor to write to {text}")
         for context in {each.device._context for each in handles.values() if each.device}:
             context.settle()  # A failed update would leave a stale value to be saved.
+        if CSV_NAME.search(text) or _suffix(text) in _READ_ONLY_SUFFIXES:
+            warn(
+                f"{text} gets a TensorFlow checkpoint, as save does not write that format. Name it "
+                ".parquet for a table, or .zarr or .h5 for any tensors",
+                UserWarning,
+            )
         if remote:
             _save_on_workers(text, handles)
             return
@@ -82,7 +93,16 @@ def _save_on_workers(path: str, handles: dict[str, Handle]) -> None:
         if save_in_parts(path, home, whole, split):
             return
     home, inputs = _gather(list(handles.values()))
-    ask(home, "File.Save", inputs, path=path, names=list(handles))
+    format, _ = ask(home, "File.Save", inputs, path=path, names=list(handles), newer_formats=True)
+    if format is None and _suffix(path) in NEWER_SUFFIXES:
+        warn(
+            f"{path} gets a TensorFlow checkpoint, as the worker is too old for that format",
+            UserWarning,
+        )
+
+
+def _suffix(path: str) -> str:
+    return PurePath(path).suffix.lower()
 
 
 def _to_write(nest: Any) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from teletensor._core.device import Device
 from teletensor._core.handle import Handle
 from teletensor._core.scope import current_scope
 from teletensor._core.tensor import Tensor, as_array, move, wrap
-from teletensor._formats.arrays import ArrayFile, Entry
+from teletensor._formats.arrays import ArrayFile, Budget, Entry
+from teletensor._formats.selections import Selection
 from teletensor._interop.shared_folders import byte_ranges, needing_parts
 from teletensor._remote.cluster.requests import Question, ask, ask_each, pick
 from teletensor._sharding.regions import Region, shape_of, whole
@@ -18,7 +19,7 @@ from teletensor._wire.errors import InvalidArgumentError
 
 
 class Wanted(NamedTuple):
-    """One block of one of the file's tensors, and the device that is to have it."""
+    """One block of what is selected from a tensor, and the device that is to have it."""
 
     name: str
     region: Region
@@ -30,13 +31,13 @@ BlockReader = Callable[[list[Wanted]], list[Handle]]
 
 
 def load_blocks(
-    entries: Mapping[str, Entry], targets: Mapping[str, Device], read: BlockReader
+    selections: Mapping[str, Selection], targets: Mapping[str, Device], read: BlockReader
 ) -> list[Tensor]:
-    """Reads each named tensor onto its target. A block with replicas is read once, and copied."""
+    """Reads each selection onto its target. A block with replicas is read once, and copied."""
     tilings: dict[str, Tiling] = {}
     wanted = []
     for name, target in targets.items():
-        dtype, shape = entries[name]
+        dtype, shape = selections[name].dtype, selections[name].shape
         if target._divides_work:
             try:
                 tiling = tilings[name] = cast(Target, target._as_target())._tiling_for(shape, dtype)
@@ -50,7 +51,7 @@ def load_blocks(
             wanted.append(Wanted(name, whole(shape), target))
     blocks, tensors = iter(read(wanted)), []
     for name in targets:
-        dtype, shape = entries[name]
+        dtype, shape = selections[name].dtype, selections[name].shape
         if name not in tilings:
             tensors.append(wrap(next(blocks)))
             continue
@@ -62,11 +63,14 @@ def load_blocks(
     return list(map(as_array, tensors))
 
 
-def from_own_file(file: ArrayFile, wanted: list[Wanted]) -> list[Handle]:
+def from_own_file(
+    file: ArrayFile, selections: Mapping[str, Selection], wanted: list[Wanted]
+) -> list[Handle]:
     """Reads blocks in this process, and uploads each before it reads the next."""
-    with closing(file.read_parts((name, region) for name, region, _ in wanted)) as arrays:
+    blocks = [selections[name].within(region) for name, region, _ in wanted]
+    with closing(file.read(blocks, Budget())) as arrays:
         return [
-            device._put(current_scope().executor, next(arrays), file.entries[name].dtype)
+            device._put(current_scope().executor, next(arrays), selections[name].dtype)
             for name, _, device in wanted
         ]
 
@@ -74,6 +78,7 @@ def from_own_file(file: ArrayFile, wanted: list[Wanted]) -> list[Handle]:
 def from_workers(
     path: str,
     entries: Mapping[str, Entry],
+    selections: Mapping[str, Selection],
     opened_for: Callable[[Device], tuple[Device, Handle]],
     wanted: list[Wanted],
 ) -> list[Handle]:
@@ -82,7 +87,8 @@ def from_workers(
     Each reads its own blocks all at once, and those for others one at a time.
     """
     readers = {each.device: opened_for(each.device) for each in wanted}
-    ranges = _ranges(entries, wanted)
+    covering = [x for x in wanted if selections[x.name].is_whole(entries[x.name].shape)]
+    ranges = _ranges(entries, covering)
     own = [each for each in wanted if readers[each.device][0] is each.device]
     rounds = [own] * bool(own) + [[x] for x in wanted if readers[x.device][0] is not x.device]
     blocks: dict[Wanted, Handle] = {}
@@ -94,7 +100,8 @@ def from_workers(
         questions = []
         for device, its in shares.items():
             checked = [[x.name, *ranges[x.name][device]] for x in its if x.name in ranges]
-            fields = {"parts": [(x.name, x.region) for x in its], "ranges": checked}
+            parts = [selections[x.name].within(x.region).to_json() for x in its]
+            fields = {"parts": parts, "ranges": checked}
             questions.append(Question(readers[device][0], [readers[device][1]], fields))
         with needing_parts(path):
             answers = ask_each("File.ReadParts", questions)
@@ -106,7 +113,11 @@ def from_workers(
             }
             for number, each in enumerate(its):
                 block = pick(
-                    question.device, bundle, number, entries[each.name].dtype, shape_of(each.region)
+                    question.device,
+                    bundle,
+                    number,
+                    selections[each.name].dtype,
+                    shape_of(each.region),
                 )
                 blocks[each] = move(block, device)
         del answers, bundle, block

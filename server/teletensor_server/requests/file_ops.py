@@ -12,15 +12,17 @@ from teletensor._formats.checkpoint_files import (
     find_checkpoint,
     replace_checkpoint,
 )
-from teletensor._formats.formats import format_to_read, format_to_write
-from teletensor._formats.locations import PIECE_BYTES
+from teletensor._formats.formats import format_to_read, format_to_write, hides_file
+from teletensor._formats.locations import PIECE_BYTES, Location
+from teletensor._formats.options import Options
+from teletensor._formats.selections import Selection
 from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 from teletensor_server.engine import checkpoints, private
 from teletensor_server.engine.engine import describe
 from teletensor_server.requests.folders import Folder
-from teletensor_server.requests.readers import ArrayReader, CheckpointReader, Reader
+from teletensor_server.requests.readers import ArrayReader, CheckpointReader, Reader, RequestBudget
 from teletensor_server.requests.request import Request, charged_slot, payload_of
 from teletensor_server.state.context import Context
 from teletensor_server.state.memory.slots import Slot
@@ -76,36 +78,42 @@ def open_file(context: Context, request: Request) -> dict[str, Any]:
 
     If a folder is its input, it opens the checkpoint in that, and the path is only for messages.
     """
-    engine, path, format = context.engine, request.fields["path"], "checkpoint"
+    path, options = request.fields["path"], Options(**request.fields.get("options", {}))
     reader: Reader
     if request.inputs:
-        reader = CheckpointReader(engine, open_upload(request.inputs[0]), path)
-    elif (found := format_to_read(location := engine.places.find(path))) != "checkpoint":
-        reader, format = ArrayReader(engine, array_io.open_arrays(location, found)), found
+        reader = CheckpointReader(context.engine, open_upload(request.inputs[0]), path)
+        about: dict[str, Any] = {"format": "checkpoint"}
     else:
-        files = find_checkpoint(location)
-        (folder := Folder(context.disk)).add_files(files.listing)
-        reader = CheckpointReader(engine, folder, str(files.prefix), files)
+        reader, about = _open_at(context, request, context.engine.places.find(path), options)
     if reader.unreadable and not request.fields.get("list_unreadable"):
         raise next(iter(reader.unreadable.values())).error()  # This client would drop it silently.
     request.payload = reader
-    entries = [[name, dtype._code, shape] for name, (dtype, shape) in reader.entries.items()]
-    unreadable, stamp = reader.unreadable, reader.stamp
-    return {"format": format, "entries": entries, "unreadable": unreadable, "stamp": stamp}
+    return about | reader.describe()
+
+
+def _open_at(
+    context: Context, request: Request, location: Location, options: Options
+) -> tuple[Reader, dict[str, Any]]:
+    """Opens one of the worker's files, and also returns what was found at its path."""
+    format = format_to_read(location, is_csv=bool(options.for_csv))
+    if format != "checkpoint":
+        file = array_io.open_arrays(location, format, options, RequestBudget(context, request))
+        return ArrayReader(context.engine, file), {"format": format}
+    files = find_checkpoint(location)
+    (folder := Folder(context.disk)).add_files(files.listing)
+    reader = CheckpointReader(context.engine, folder, str(files.prefix), files)
+    return reader, {"format": format, "hides_file": hides_file(location)}
 
 
 def read_tensors(context: Context, request: Request) -> None:
     """Serves `File.Read`, which gives the named tensors of an open file."""
-    reader, names = payload_of(request.inputs[0], Reader), request.fields["names"]
-    memory = context.engine.gpus.memory_at(request.device)
-    reserved = context.meter.admit(sum(reader.entries[name].size for name in names), memory)
-    tensors = reader.read(request, names) if names else []
-    del reserved
-    request.bundle = [charged_slot(context, each, request.device) for each in tensors]
+    reader = payload_of(request.inputs[0], Reader)
+    entries = [(name, reader.entries[name]) for name in request.fields["names"]]
+    reader.give(context, request, [Selection.of_whole(x, y.shape, y.dtype) for x, y in entries])
 
 
-def save(context: Context, request: Request) -> None:
-    """Serves `File.Save`, which writes its inputs to a file.
+def save(context: Context, request: Request) -> str:
+    """Serves `File.Save`, which writes its inputs to a file, and answers with the format.
 
     With `into_folder`, it writes a checkpoint in its last input, for the client to read.
     """
@@ -116,7 +124,7 @@ def save(context: Context, request: Request) -> None:
     if request.fields.get("into_folder"):
         folder = open_upload(request.inputs[-1])
         checkpoints.write(engine, folder.path / PREFIX, path, names, list(tensors.values()))
-        return
+        return "checkpoint"
 
     def arrays(wanted: list[str]) -> Iterator[Array]:
         for name in wanted:
@@ -124,10 +132,12 @@ def save(context: Context, request: Request) -> None:
             yield engine.elements(tensors[name], entries[name].dtype)
 
     location = engine.places.find(path)
-    if (format := format_to_write(location)) != "checkpoint":
+    format = format_to_write(location, newer=request.fields.get("newer_formats", False))
+    if format != "checkpoint":
         array_io.save_arrays(location, format, entries, arrays)
-        return
+        return format
     with location.parent.staging() as staged:
         checkpoints.write(engine, staged / PREFIX, path, names, list(tensors.values()))
         request.check()
         replace_checkpoint(location, staged)
+    return format

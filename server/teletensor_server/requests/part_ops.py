@@ -3,7 +3,6 @@
 To save, one worker stages the file with gaps in it, each fills its own, and the first commits it.
 """
 
-import math
 import os
 import weakref
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from teletensor._formats.checkpoint_files import DATA, INDEX, PREFIX, masked, re
 from teletensor._formats.formats import Format, damaged, format_to_write
 from teletensor._formats.locations import LocalLocation, Location
 from teletensor._formats.parts import part_shape, write_part
+from teletensor._formats.selections import Selection
 from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import InvalidArgumentError
@@ -29,20 +29,15 @@ from teletensor_server.engine.checkpoint_index import (
 )
 from teletensor_server.engine.engine import Engine
 from teletensor_server.requests.readers import Reader
-from teletensor_server.requests.request import Request, charged_slot, payload_of
+from teletensor_server.requests.request import Request, payload_of
 from teletensor_server.state.context import Context
 from teletensor_server.state.memory.slots import Slot
 
 
 def read_parts(context: Context, request: Request) -> list[int | None]:
     """Serves `File.ReadParts`. It also takes checksums, as a part cannot check the whole."""
-    reader, parts = payload_of(request.inputs[0], Reader), request.fields["parts"]
-    entries = [(reader.entries[name], part) for name, part in parts]
-    sizes = (math.prod(part_shape(x.shape, part)) * x.dtype.itemsize for x, part in entries)
-    reserved = context.meter.admit(sum(sizes), context.engine.gpus.memory_at(request.device))
-    tensors = reader.read_parts(request, parts)
-    del reserved
-    request.bundle = [charged_slot(context, each, request.device) for each in tensors]
+    reader = payload_of(request.inputs[0], Reader)
+    reader.give(context, request, [Selection.from_json(x) for x in request.fields["parts"]])
     return [
         None if reader.stored_checksum(name) is None else reader.checksum(name, start, stop)
         for name, start, stop in request.fields["ranges"]
@@ -75,7 +70,9 @@ def stage(context: Context, request: Request) -> dict[str, Any] | None:
     engine, path = context.engine, request.fields["path"]
     location = engine.places.find(path)
     format = format_to_write(location)
-    if format == "npz" or not isinstance(location, LocalLocation):
+    if format not in ("npy", "safetensors", "checkpoint") or not isinstance(
+        location, LocalLocation
+    ):
         return None
     given = dict(zip(request.fields["names"], request.inputs, strict=True))
     gaps = {

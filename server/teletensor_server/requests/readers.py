@@ -1,24 +1,41 @@
 """Files of tensors that a worker has opened."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import IO, Any
 
-from teletensor._formats.arrays import ArrayFile, Entry, Unreadable, fill_part
+import numpy as np
+
+from teletensor._formats.arrays import ArrayFile, Budget, Entry, Unreadable, fill_part
 from teletensor._formats.checkpoint_files import INDEX, PREFIX, CheckpointFiles
+from teletensor._formats.conversions import check_convertible
 from teletensor._formats.locations import reporting
-from teletensor._formats.parts import Part, cut_part, part_shape
-from teletensor._wire import codec
+from teletensor._formats.parts import key_of
+from teletensor._formats.selections import Selection
+from teletensor._formats.tiles import Storage, TiledRead
+from teletensor._wire import codec, dtypes
 from teletensor_server.engine import checkpoints
 from teletensor_server.engine.checkpoint_index import Index, checksum
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.requests.folders import Folder
-from teletensor_server.requests.request import Request
+from teletensor_server.requests.request import Request, charged_slot
+from teletensor_server.state.context import Context
 
-Parts = Sequence[tuple[str, Part]]
+
+class RequestBudget(Budget):
+    """Charges a context for a read, and stops the read when its request is cancelled."""
+
+    def __init__(self, context: Context, request: Request) -> None:
+        self._meter, self._request = context.meter, request
+
+    def reserve(self, size: int) -> object:
+        return self._meter.admit(size)
+
+    def check(self) -> None:
+        self._request.check()
 
 
 class Reader:
@@ -28,12 +45,29 @@ class Reader:
     unreadable: Mapping[str, Unreadable] = {}
     stamp: object = None  # Workers that have the same file open have the same.
 
-    def read(self, request: Request, names: list[str]) -> list[EagerTensor]:
-        """Reads whole tensors."""
-        whole = [(name, [(0, size) for size in self.entries[name].shape]) for name in names]
-        return self.read_parts(request, whole)
+    def describe(self) -> dict[str, Any]:
+        """Returns what a client is told about the file."""
+        entries = [[name, dtype._code, shape] for name, (dtype, shape) in self.entries.items()]
+        return {"entries": entries, "unreadable": self.unreadable, "stamp": self.stamp}
 
-    def read_parts(self, request: Request, parts: Parts) -> list[EagerTensor]:
+    def give(self, context: Context, request: Request, selections: Sequence[Selection]) -> None:
+        """Reads tensors into a request's bundle. They are charged before they are read."""
+        for each in selections:
+            each.check(self.entries[each.name].shape)
+        self._prepare(selections)
+        memory = context.engine.gpus.memory_at(request.device)
+        reserved = context.meter.admit(sum(each.size for each in selections), memory)
+        budget = RequestBudget(context, request)
+        tensors = self._read(selections, request.device, budget) if selections else []
+        del reserved
+        request.bundle = [charged_slot(context, each, request.device) for each in tensors]
+
+    def _prepare(self, selections: Sequence[Selection]) -> None:
+        """Gives up the charges that the results of a read will replace."""
+
+    def _read(
+        self, selections: Sequence[Selection], device: str, budget: Budget
+    ) -> list[EagerTensor]:
         raise NotImplementedError
 
     def stored_checksum(self, name: str) -> int | None:
@@ -46,19 +80,29 @@ class Reader:
 
 
 class ArrayReader(Reader):
-    """A .npy, .npz or .safetensors file."""
+    """A file of any format that needs no TensorFlow."""
 
     def __init__(self, engine: Engine, file: ArrayFile) -> None:
         self._engine, self._file = engine, file
-        self.entries, self.unreadable = file.entries, file.unreadable
-        self.stamp = file.location.stamp(file.version)
+        self.entries, self.unreadable, self.stamp = file.entries, file.unreadable, file.stamp
 
-    def read_parts(self, request: Request, parts: Parts) -> list[EagerTensor]:
-        tensors = []
-        with closing(self._file.read_parts(parts)) as arrays:
-            for (name, _), array in zip(parts, arrays, strict=True):
-                request.check()
-                tensors.append(self._engine.adopt(array, self.entries[name].dtype, request.device))
+    def describe(self) -> dict[str, Any]:
+        file = self._file
+        more = {"times": list(file.times), "warnings": file.warnings, "is_single": file.is_single}
+        return super().describe() | more
+
+    def _prepare(self, selections: Sequence[Selection]) -> None:
+        self._file.prepare(selections)
+
+    def _read(
+        self, selections: Sequence[Selection], device: str, budget: Budget
+    ) -> list[EagerTensor]:
+        tensors, texts = [], []
+        with closing(self._file.read(selections, budget)) as arrays:
+            for each, array in zip(selections, arrays, strict=True):
+                if each.dtype is dtypes.string:  # The array may have one object in many places.
+                    texts.append(budget.reserve(sum(map(len, array.flat))))
+                tensors.append(self._engine.adopt(array, each.dtype, device))
         return tensors
 
 
@@ -84,29 +128,43 @@ class CheckpointReader(Reader):
                 self._data = {}
             yield
 
-    def read(self, request: Request, names: list[str]) -> list[EagerTensor]:
+    def _restore(self, names: Iterable[str]) -> list[EagerTensor]:
+        """Has TensorFlow read whole tensors, and check them."""
         wanted = {name: self.entries[name] for name in names}
         with self._with_data():
             return checkpoints.restore(
                 self._engine, self._folder.path / PREFIX, self._shown, wanted
             )
 
-    def read_parts(self, request: Request, parts: Parts) -> list[EagerTensor]:
-        tensors = []
-        for name, part in parts:
-            request.check()
-            dtype, whole = self.entries[name]
-            if (shape := part_shape(whole, part)) == whole:
-                tensors += self.read(request, [name])
-                continue
-            if self._place(name) is None:
-                array = cut_part(self._engine.elements(self.read(request, [name])[0], dtype), part)
-            else:
-                array = codec.aligned_array(shape, dtype.dtype)
-                with self._opened(name) as (file, start):
-                    fill_part(self._shown, file, start, whole, part, array)
-            tensors.append(self._engine.adopt(array, dtype, request.device))
-        return tensors
+    def _read(
+        self, selections: Sequence[Selection], device: str, budget: Budget
+    ) -> list[EagerTensor]:
+        names = list(
+            {each.name: None for each in selections if each.is_all_of(*self.entries[each.name])}
+        )
+        whole = dict(zip(names, self._restore(names) if names else [], strict=True))
+        return [
+            whole[each.name]
+            if each.is_all_of(*self.entries[each.name])
+            else self._engine.adopt(self._select(each, budget), each.dtype, device)
+            for each in selections
+        ]
+
+    def _select(self, selection: Selection, budget: Budget) -> codec.Array:
+        """Reads a part of a tensor, or converts it."""
+        budget.check()
+        name, shown = selection.name, f"{self._shown}: {selection.name!r}"
+        dtype, shape = self.entries[name]
+        check_convertible(shown, dtype, selection.dtype)
+        read = TiledRead(shown, selection, dtype, Storage.plain(shape, dtype.itemsize))
+        if self._place(name) is not None and not selection.is_whole(shape):
+            with self._opened(name) as (file, start):
+                return read.run(partial(fill_part, self._shown, file, start, shape))
+        reserved = budget.reserve(self.entries[name].size)
+        values = self._engine.elements(self._restore([name])[0], dtype)
+        result = read.run(lambda part, out: np.copyto(out, values[key_of(part)]))
+        del reserved
+        return result
 
     def stored_checksum(self, name: str) -> int | None:
         place = self._place(name)
