@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import pickle
-import uuid
 import warnings
 import zipfile
 
@@ -19,17 +18,6 @@ from teletensor._remote.cluster.requests import ask
 from tests.support.workers import run
 
 pytestmark = pytest.mark.usefixtures("ctx")
-
-
-@pytest.fixture(params=[False, True], ids=["own", "remote"])
-def remote(request):
-    return request.param
-
-
-@pytest.fixture
-def folder(data_root):
-    (made := data_root / uuid.uuid4().hex).mkdir()
-    return made
 
 
 def npy(array, version=None):

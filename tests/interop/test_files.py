@@ -13,6 +13,7 @@ import safetensors.numpy
 
 import teletensor as tt
 from teletensor._formats import checkpoint_files, locations
+from tests.support.files import assert_same
 from tests.support.workers import run
 
 ARRAYS = {
@@ -29,12 +30,6 @@ def nest():
     w, b, empty, step, z = map(tt.asarray, ARRAYS.values())
     first = namedtuple("Layer", "w b")(tt.Variable(w), b.to_device("/task:1"))
     return {"layers": [first, empty], "step": step, "é z": z, "none": None}
-
-
-def assert_same(found, expected):
-    assert found.keys() == expected.keys()
-    for name, array in expected.items():
-        np.testing.assert_array_equal(np.asarray(found[name]), array, strict=True)
 
 
 def read_checkpoint(tf, prefix):
