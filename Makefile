@@ -80,6 +80,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/stock_protocol.py
 	$(BIN)/python -m benchmarks.wire
 	$(BIN)/python benchmarks/loops.py
+	$(BIN)/python -m benchmarks.files
 
 # From the last `make bench`.
 chart:

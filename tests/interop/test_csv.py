@@ -37,6 +37,7 @@ LIKE_CLEAN = {
     "all at once": "\ufeff\r\n" + QUOTED.replace("\n", "\r\n\r\n"),
     "no last newline": CLEAN.rstrip(),
     "last comma": CLEAN.replace("\n", ",\n"),
+    "space for missing": CLEAN.replace("2,,", "2, ,"),
     "marked missing": CLEAN.replace("2,,", "2,NA,"),
 }
 

@@ -12,8 +12,6 @@ import teletensor as tt
 from teletensor.errors import (
     DataLossError,
     InvalidArgumentError,
-    InvalidTypeError,
-    MissingExtraError,
 )
 from tests.support.files import assert_same, nanoseconds, strings
 
@@ -57,14 +55,14 @@ def test_dtype_leaves_text_and_dates_alone(ctx, folder, remote):
     np.savez(path := folder / "x.npz", n=[1], s=["é"], t=np.array(["2024"], "datetime64[D]"))
     expected = {"n": np.ones(1, "f"), "s": strings("é"), "t": nanoseconds("2024")}
     assert_same(tt.load(path, remote=remote, dtype="float32"), expected)
-    with pytest.raises(InvalidTypeError, match="cannot convert"):
+    with pytest.raises(InvalidArgumentError, match="cannot convert"):
         tt.load(path, remote=remote, dtype={"s": "float32"})
 
 
 def test_a_missing_library_names_the_extra(ctx, folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     monkeypatch.delitem(sys.modules, "teletensor._formats.hdf5_files", raising=False)
-    with pytest.raises(MissingExtraError, match=r"needs h5py: .*teletensor\[files\]"):
+    with pytest.raises(ImportError, match=r"needs h5py: .*teletensor\[files\]"):
         tt.save(folder / "x.h5", 1)
 
 

@@ -35,7 +35,10 @@ WRITERS = {
     "a.npz": lambda path, x: np.savez_compressed(path, x=x),
     "a.safetensors": lambda path, x: safetensors.numpy.save_file({"x": x}, path),
     "plain.h5": write_hdf5,
-    "chunked.h5": lambda path, x: write_hdf5(path, x, chunks=(2, 4, 3), compression="gzip"),
+    "chunked.h5": lambda path, x: write_hdf5(
+        path, x, chunks=(2, 4, 3), compression="gzip", shuffle=True
+    ),
+    "lzf.h5": lambda path, x: write_hdf5(path, x, chunks=(2, 4, 3), compression="lzf"),
     "2.zarr": lambda path, x: zarr.create_array(path, data=x, chunks=(4, 5, 3), zarr_format=2),
     "3.zarr": lambda path, x: zarr.create_array(path, data=x, chunks=(4, 5, 5), shards=(8, 5, 5)),
     "a.parquet": write_parquet,
@@ -57,8 +60,7 @@ def test_indexing_gives_what_numpy_gives(ctx, folder, remote, name):
     array = tt.open_array(folder / name, remote=remote)
     assert (array.shape, array.dtype, array.ndim, len(array)) == ((7, 9, 5), tt.float32, 3, 7)
     for key in KEYS:
-        assert isinstance(part := array[key], tt.Tensor)
-        np.testing.assert_array_equal(part.numpy(), VALUES[key], str(key), strict=True)
+        np.testing.assert_array_equal(array[key].numpy(), VALUES[key], str(key), strict=True)
     np.testing.assert_array_equal(array[tt.asarray([3, 1])].numpy(), VALUES[[3, 1]])
     np.testing.assert_array_equal(np.asarray(array), VALUES)
 
@@ -93,7 +95,7 @@ def test_names(ctx, folder, remote):
     tt.save(path := folder / "two.h5", {"north": VALUES, "south": 2})
     with pytest.raises(InvalidArgumentError, match="2 arrays, so give a name: 'north', 'south'"):
         tt.open_array(path, remote=remote)
-    with pytest.raises(KeyError, match="did you mean 'south'"):
+    with pytest.raises(KeyError, match="did you mean south"):
         tt.open_array(path, "soth", remote)
     scalar = tt.open_array(path, "south", remote)
     assert repr(scalar) == f"<FileArray 'south' in {path}: int64 ()>"

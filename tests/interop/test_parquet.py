@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import teletensor as tt
-from teletensor.errors import DataLossError, InvalidTypeError
+from teletensor.errors import DataLossError, InvalidArgumentError
 from tests.support.files import assert_same, nanoseconds, strings
 
 NAN = np.nan
@@ -88,7 +88,7 @@ def test_pyarrow_reads_ours(ctx, folder, remote, rows):
     ],
 )
 def test_what_is_no_table_is_refused(ctx, folder, remote, nest, why):
-    with pytest.raises(InvalidTypeError, match=why):
+    with pytest.raises(InvalidArgumentError, match=why):
         tt.save(folder / "t.parquet", {k: np.array(x) for k, x in nest.items()}, remote=remote)
 
 

@@ -18,7 +18,6 @@ from teletensor._formats import formats
 from teletensor.errors import (
     DataLossError,
     InvalidArgumentError,
-    InvalidTypeError,
     PermissionDeniedError,
     ResourceExhaustedError,
 )
@@ -27,10 +26,10 @@ from tests.support.usage import Usage
 from tests.support.workers import Daemon
 
 NUMBERS = {
-    **{f"by/{x}": np.arange(6).reshape(2, 3).astype(x) for x in "?bBhHiIlLefdFD"},
+    **{f"by/{np.dtype(x)}": np.arange(6).reshape(2, 3).astype(x) for x in "?bBhHiIlLefdFD"},
     "empty": np.zeros((0, 4)),
     "scalar": np.array(-0.0),
-    "é z": np.array([np.nan, np.inf], np.float32),
+    "é z:0 %?": np.array([np.nan, np.inf], np.float32),
 }
 either = pytest.mark.parametrize("name", ["x.zarr", "x.h5"])
 
@@ -53,7 +52,8 @@ def test_we_read_theirs_and_they_read_ours(ctx, folder, remote, name):
     for nest in {"old": 1}, NUMBERS:
         tt.save(ours, {key: tt.asarray(x) for key, x in nest.items()}, remote=remote)
     assert os.listdir(ours.parent) == [name]
-    assert "old" not in (root := library(ours))
+    root = library(ours)
+    assert "old" not in root
     assert_same({key: root[key][...] for key in NUMBERS}, NUMBERS)
 
 
@@ -182,6 +182,17 @@ def test_zarr_compressors(ctx, folder, version, codec):
     assert_same(tt.load(folder / "x.zarr"), expected)
 
 
+@pytest.mark.parametrize("element", ["?", ">i2", "f2", ">f8", "c8", "S3"])
+@pytest.mark.parametrize("more", [{}, {"shuffle": True}, {"fletcher32": True}])
+def test_hdf5_chunks_that_are_partial_or_were_never_written(ctx, folder, element, more):
+    values = np.random.default_rng(0).integers(0, 200, (7, 9)).astype(element)
+    with h5py.File(path := folder / "x.h5", "w") as file:
+        dataset = file.create_dataset("x", (20, 9), element, chunks=(4, 5), compression=4, **more)
+        dataset[:7] = values
+        expected = dataset[...].astype(object if element == "S3" else element.lstrip(">"))
+    assert_same(tt.load(path), {"x": expected})
+
+
 class Touching:
     def __init__(self, path):
         self.path = path
@@ -225,7 +236,7 @@ def test_hdf5_reads_no_other_file(ctx, folder, tmp_path, remote):
         assert tt.load(path, remote=remote).keys() == {"own", "alias"}
     reasons = {"link": "external link", "soft": "external link", "through": "is a link"}
     for name, why in (reasons | {"raw": "external storage", "virtual": "virtual dataset"}).items():
-        with pytest.raises(InvalidTypeError, match=why):
+        with pytest.raises(InvalidArgumentError, match=why):
             tt.open_array(path, name, remote)
     with pytest.raises(KeyError):
         tt.open_array(path, "group/x", remote)
@@ -247,7 +258,7 @@ def test_what_a_part_expands_to_is_charged_first(tmp_path):
     with h5py.File(tmp_path / "chunk.h5", "w") as file:
         file.create_dataset("x", data=zeros, chunks=(size,), compression=1)
     with h5py.File(tmp_path / "lie.h5", "w") as file:
-        dataset = file.create_dataset("x", (8,), np.uint8, chunks=(8,), compression=1)
+        dataset = file.create_dataset("x", (1 << 17,), np.uint8, chunks=(1 << 16,), compression=1)
         dataset.id.write_direct_chunk((0,), numcodecs.Zlib().encode(zeros))
     zarr.create_array(tmp_path / "chunk.zarr", shape=(size,), chunks=(size,), dtype="u1")[0] = 1
     for codec in numcodecs.Blosc(), numcodecs.GZip(), numcodecs.LZ4(), numcodecs.Zstd():

@@ -33,6 +33,7 @@ _INFERRING_COST = 3  # To infer types from a whole file, pyarrow keeps this many
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _MISSING = [*csv.ConvertOptions().null_values, "None", "<NA>"]
 _MISSING += [f" {each}" for each in _MISSING]  # After a comma and a space.
+_SPACES = [" " * count for count in range(1, 33)]
 
 
 class _Metered(io.RawIOBase):
@@ -41,6 +42,9 @@ class _Metered(io.RawIOBase):
     def __init__(self, text: Any, budget: Budget, cost: float) -> None:
         self._text, self._budget, self._cost = text, budget, cost
         self.charges: list[object] = []
+
+    def readable(self) -> bool:
+        return True
 
     def read(self, size: int = -1) -> Any:
         self._budget.check()
@@ -110,6 +114,8 @@ class CsvFile(ArrayFile):
         except UnicodeError:
             raise csv_advice.encoding_error(self.location, self._options, start) from None
         csv_advice.check_delimiter(self.location, self._options, self._delimiter, filled)
+        # With one column, spaces are a blank line.
+        self._missing = _MISSING + (_SPACES if self._delimiter in filled[0] else [])
         self._read_schema(sample)
 
     def _read_schema(self, sample: bytes) -> None:
@@ -136,12 +142,12 @@ class CsvFile(ArrayFile):
 
     def _parsing(self, on_uneven_row: Any) -> Any:
         return csv.ParseOptions(
-            self._delimiter, newlines_in_values=True, invalid_row_handler=on_uneven_row
+            delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=on_uneven_row
         )
 
     def _converting(self, **more: Any) -> Any:
         point = self._options.decimal or "."
-        return csv.ConvertOptions(null_values=_MISSING, decimal_point=point, **more)
+        return csv.ConvertOptions(null_values=self._missing, decimal_point=point, **more)
 
     def _on_uneven_row(self, row: Any) -> str:
         if not row.text.strip():
@@ -159,7 +165,17 @@ class CsvFile(ArrayFile):
         except pa.ArrowInvalid:
             with decoding(self.location):
                 table = self._parse_as(names, asked, budget, cost + _INFERRING_COST)
+        if len(self._names) == 1 and names and table[0].type == pa.string():
+            table = self._without_blank_lines(table, asked)
         return dict(zip(names, table.columns, strict=True))
+
+    def _without_blank_lines(self, table: Any, types: dict[str, Any]) -> Any:
+        """Parses a lone column again if it has lines of spaces, which have made it text."""
+        if not pc.any(is_blank := pc.utf8_is_space(table[0])).as_py():
+            return table
+        csv.write_csv(table.filter(pc.invert(is_blank)), text := pa.BufferOutputStream())
+        parsing = csv.ParseOptions(newlines_in_values=True)
+        return csv.read_csv(text.getvalue(), None, parsing, self._converting(column_types=types))
 
     def _likely_type(self, name: str) -> Any:
         kind = self._types[name]

@@ -8,7 +8,7 @@ import math
 import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ import numpy as np
 from teletensor._formats.arrays import ArrayFile, Budget, Entry, FillNamed, decoding
 from teletensor._formats.conventions import ATTRIBUTES, Meaning, meaning_of, note_in
 from teletensor._formats.conversions import as_texts, portable
-from teletensor._formats.hierarchies import placed
+from teletensor._formats.hdf5_chunks import DeflatedChunks
+from teletensor._formats.hierarchies import UNFIT_FOR_HDF5, placed
 from teletensor._formats.locations import Location
 from teletensor._formats.parts import Part, key_of
 from teletensor._formats.tiles import Storage
@@ -40,6 +41,8 @@ class _Dataset(NamedTuple):
 
 class Hdf5File(ArrayFile):
     """An HDF5 or NetCDF-4 file. Each dataset is named by its path."""
+
+    decodes_in_threads = True
 
     def __init__(self, location: Location) -> None:
         super().__init__(location)
@@ -99,9 +102,11 @@ class Hdf5File(ArrayFile):
         storage = Storage.plain(shape, dataset.dtype.itemsize)
         if dataset.chunks:
             chunk_bytes = math.prod(dataset.chunks) * dataset.dtype.itemsize
-            storage = Storage(dataset.chunks, scratch=2 * chunk_bytes)
+            storage = Storage(dataset.chunks, scratch=3 * chunk_bytes)
         is_direct = meaning.decode is None and dataset.dtype == meaning.dtype.dtype
-        self._datasets[name] = _Dataset(path, meaning, storage._replace(is_direct=is_direct))
+        # Chunks are read in small tiles, so that threads can share them.
+        storage = storage._replace(is_direct=is_direct and not DeflatedChunks.of(dataset))
+        self._datasets[name] = _Dataset(path, meaning, storage)
         self._list(name, shape, meaning)
 
     def _storage(self, name: str) -> Storage:
@@ -110,11 +115,24 @@ class Hdf5File(ArrayFile):
     @contextmanager
     def _reading(self, budget: Budget) -> Iterator[FillNamed]:
         with self._root() as root:
-            yield partial(self._fill, root)
 
-    def _fill(self, root: Any, name: str, part: Part, out: Array) -> None:
-        path, meaning, storage = self._datasets[name]
-        dataset = root[path]
+            @lru_cache(maxsize=4)
+            def opened(name: str) -> tuple[Any, DeflatedChunks | None]:
+                dataset = root[self._datasets[name].path]
+                return dataset, DeflatedChunks.of(dataset)
+
+            yield lambda name, part, out: self._fill(*opened(name), name, part, out)
+
+    def _fill(
+        self, dataset: Any, chunks: DeflatedChunks | None, name: str, part: Part, out: Array
+    ) -> None:
+        _, meaning, storage = self._datasets[name]
+        if chunks:
+            stored = np.empty(out.shape, dataset.dtype) if meaning.decode else out
+            chunks.fill(part, stored)
+            if meaning.decode:
+                out[...] = meaning.decode(stored)
+            return
         if storage.is_direct and out.flags.c_contiguous:
             dataset.read_direct(out, key_of(part))
             return
@@ -172,7 +190,9 @@ def write(path: Path, entries: Mapping[str, Entry], arrays: Iterator[Array]) -> 
     """Writes a file with no compression, taking one array at a time."""
     # Through a Python file, a full disk is an OSError, and the library can still close the file.
     with path.open("w+b") as file, h5py.File(file, "w") as root:
-        for entry, (place, attributes) in zip(entries.values(), placed(entries), strict=True):
+        for entry, (place, attributes) in zip(
+            entries.values(), placed(entries, UNFIT_FOR_HDF5), strict=True
+        ):
             if entry.dtype is dtypes.string:
                 dataset = _write_strings(root, place, next(arrays))
             else:

@@ -18,7 +18,7 @@ from teletensor._formats.arrays import UNNAMED, ArrayFile, Budget, Entry, FillNa
 from teletensor._formats.conventions import Meaning, meaning_of, note_in
 from teletensor._formats.conversions import as_texts, portable
 from teletensor._formats.formats import damaged, zarr_marker
-from teletensor._formats.hierarchies import MAX_DEPTH, is_fit, placed
+from teletensor._formats.hierarchies import MAX_DEPTH, UNFIT_FOR_ZARR, is_fit, placed
 from teletensor._formats.locations import Location
 from teletensor._formats.parts import Part, key_of
 from teletensor._formats.tiles import Storage
@@ -48,8 +48,9 @@ class ZarrFile(ArrayFile):
                 self.is_single = True
                 self._add_array(UNNAMED, root)
                 return
-            for name in filter(is_fit, names or ()):
-                self._add(root, name)
+            for name in names or ():
+                if is_fit(name, UNFIT_FOR_ZARR):
+                    self._add(root, name)
             if not names or not self.entries.keys() >= set(names):
                 self._add_members(root)
 
@@ -151,7 +152,9 @@ def _attributes(array: Any) -> dict[str, Any]:
 def write(path: Path, entries: Mapping[str, Entry], arrays: Iterator[Array]) -> None:
     """Writes a group with the library's own chunks and compression, one array at a time."""
     root = zarr.open_group(path, mode="w-", zarr_format=3)
-    for entry, (place, attributes) in zip(entries.values(), placed(entries), strict=True):
+    for entry, (place, attributes) in zip(
+        entries.values(), placed(entries, UNFIT_FOR_ZARR), strict=True
+    ):
         values, element = next(arrays), portable(entry.dtype)
         stored: Any = element
         if entry.dtype is dtypes.string:

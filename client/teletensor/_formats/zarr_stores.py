@@ -13,11 +13,12 @@ from typing import NoReturn
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
-from teletensor._formats.locations import Location
+from teletensor._formats.locations import LocalLocation, Location
 from teletensor._wire.errors import PermissionDeniedError
 
-# A store's own metadata names its keys. On some file system, each of these steps out of a folder.
-_LEADS_OUT = re.compile(r"(^|/)\.\.(/|$)|\0|\\|\?|%2[eEfF]")
+# A store's own metadata names its keys. These step out of a folder, the second in a URL.
+_LEADS_OUT = re.compile(r"(^|/)\.\.(/|$)|\0|\\")
+_LEADS_OUT_OF_URL = re.compile(r"\?|%2[eEfF]")
 
 
 class LocationStore(Store):
@@ -36,7 +37,8 @@ class LocationStore(Store):
         return str(self._folder)
 
     def at(self, key: str) -> Location:
-        if _LEADS_OUT.search(key):
+        is_local = isinstance(self._folder, LocalLocation)
+        if _LEADS_OUT.search(key) or (not is_local and _LEADS_OUT_OF_URL.search(key)):
             raise PermissionDeniedError(f"{self._folder} names {key!r}, which could be outside it")
         return self._folder / key if key else self._folder
 
