@@ -68,8 +68,6 @@ NO_TENSORS = [
     (np.zeros(2, "i4,O"), "pickled"),
     (np.array([1, "a"], object), "pickled"),
     (np.array(["a", "b"], "T"), "pickled"),
-    (np.zeros(2, "M8[ns]"), "datetime64[ns]"),
-    (np.zeros(2, ">m8[s]"), "m8[s]"),
     (np.zeros(2, ml_dtypes.bfloat16), "bfloat16"),
     (np.zeros(2, ml_dtypes.float8_e5m2), "safetensors"),
     *[(np.zeros(2, code), "long double") for code in "gG" if np.dtype("g").itemsize > 8],
@@ -88,22 +86,19 @@ def test_an_array_that_can_be_no_tensor_says_why_and_fails_alone(folder, remote)
         assert cause in refusal(reader.get_tensor, "bad")
         assert "not a NumPy array" in refusal(reader.get_tensor, "notes.txt")
     np.save(folder / "a.npy", np.array(["\ud800"]))
-    assert "not valid Unicode" in refusal(tt.load, folder / "a.npy", remote=remote)
+    assert "not Unicode" in refusal(tt.load, folder / "a.npy", remote=remote)
 
 
 OTHER_KINDS = [
     ("m.onnx", b"\x08\x0e\x12\x07pytorch:3\n\x0c\n\x01x\x12\x01y", "ONNX"),
-    ("m.h5", hdf5(), "an HDF5 file"),
-    ("m.hdf5", hdf5(userblock_size=1024), "an HDF5 file"),
+    ("m.nc", b"CDF\x01" + bytes(28), "NetCDF's classic format"),
     ("m.bin", zipped({"m/data.pkl": b"", "m/version": b"3"}), "PyTorch"),
     ("m.bin", pickle.dumps(0x1950A86A20F9469CFC6C, 2), "PyTorch"),
     *[("m.dat", pickle.dumps({"a": [1]}, protocol), "pickle") for protocol in (2, 3, 4, 5)],
     ("m.gguf", b"GGUF\x03\0\0\0" + bytes(16), "GGUF"),
-    ("m.parquet", b"PAR1\x15\x04\x15\x10PAR1", "Parquet"),
     ("m.tflite", b"\x1c\0\0\0TFL3\x14\0", "TensorFlow Lite"),
     ("m.gz", gzip.compress(npy(np.ones(1))), "gzip"),
     ("m.zip", zipped({"a.csv": "1"}), "zip file with no .npy"),
-    ("m.json", b'{"metadata": {}, "weight_map": {}}', "shards"),
     ("m.html", b"<!DOCTYPE html><title>Sign in</title>", "web page"),
     ("m.pt", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
 ]
@@ -111,11 +106,18 @@ OTHER_KINDS = [
 
 def test_other_kinds_are_named_whatever_the_file_is_called(folder, remote):
     for own_name, content, kind in OTHER_KINDS:
-        for name in (own_name, "m.safetensors", "m.npy", "m.npz", "m"):
+        for name in (own_name, "m.safetensors", "m.npy", "m.npz", "m.h5", "m.parquet", "m"):
             (folder / name).write_bytes(content)
             message = refusal(tt.load, folder / name, remote=remote)
             assert kind in message and "Keras" not in message
         assert kind in refusal(tt.load_model, folder / own_name, remote=remote)
+
+
+def test_hdf5_is_read_whatever_the_file_is_called(folder, remote):
+    for name in ("m.npy", "m.csv", "m"):
+        (folder / name).write_bytes(hdf5(userblock_size=1024))
+        assert tt.load(folder / name, remote=remote)["x"].tolist() == [1, 1, 1]
+    assert "HDF5 file, which tt.load reads" in refusal(tt.load_model, folder / "m", remote=remote)
 
 
 def test_an_unknown_kind_is_not_called_damaged(folder, remote):
@@ -130,9 +132,10 @@ def test_keras_files_are_known_by_their_content(tf, folder):
     model = tf.keras.Sequential([tf.keras.Input((2,)), tf.keras.layers.Dense(1)])
     for name in ("m.keras", "m.h5", "m.weights.h5"):
         (model.save_weights if "weights" in name else model.save)(folder / name)
-        message = refusal(tt.load, (folder / name).rename(folder / "m"))
+        message = refusal(tt.load_model, (folder / name).rename(folder / "m"))
         assert "Keras's own format" in message
         assert ("load_weights" in message) == ("weights" in name)
+    assert tt.load(folder / "m")["layers/dense/vars/0"].shape == (2, 1)
 
 
 def test_a_checkpoint_may_hold_the_bytes_of_any_file(folder, remote):

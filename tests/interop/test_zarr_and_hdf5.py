@@ -324,9 +324,9 @@ def test_a_folder_that_is_no_store_is_not_replaced(ctx, folder, remote):
 def test_a_checkpoint_under_such_a_name_loads_until_it_is_replaced(ctx, folder, remote, name):
     with pytest.MonkeyPatch.context() as patch:
         patch.delitem(formats.NEWER_SUFFIXES, Path(name).suffix)
-        tt.save(folder / name, {"x": [1]})
+        tt.save(folder / name, {"x": np.array([1])})
     assert (folder / f"{name}.index").exists()
     assert tt.load(folder / name, remote=remote)["x"].tolist() == [1]
-    tt.save(folder / name, {"x": [2]}, remote=remote)
+    tt.save(folder / name, {"x": np.array([2])}, remote=remote)
     assert os.listdir(folder) == [name]
     assert tt.load(folder / name, remote=remote)["x"].tolist() == [2]

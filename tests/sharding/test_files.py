@@ -74,7 +74,7 @@ def test_npy_files_as_numpy_writes_them(square, folder, stored, names):
 
 def test_reading_any_part_of_any_array(monkeypatch):
     monkeypatch.setattr(parts, "PIECE_BYTES", 64)
-    monkeypatch.setattr(parts, "_SHORT_RUN_BYTES", 32)
+    monkeypatch.setattr(parts, "SHORT_RUN_BYTES", 32)
     rng = np.random.default_rng(0)
     for _ in range(500):
         shape = tuple(rng.integers(1, 7, rng.integers(5)).tolist())
