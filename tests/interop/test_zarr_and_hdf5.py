@@ -193,6 +193,13 @@ def test_hdf5_chunks_that_are_partial_or_were_never_written(ctx, folder, element
     assert_same(tt.load(path), {"x": expected})
 
 
+def test_threads_share_the_chunks_of_a_large_dataset(ctx, folder):
+    values = np.arange(3_000_000).reshape(-1, 1000)
+    with h5py.File(path := folder / "x.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=(10, 50), compression=1, shuffle=True)
+    assert_same(tt.load(path), {"x": values})
+
+
 class Touching:
     def __init__(self, path):
         self.path = path

@@ -2,6 +2,8 @@
 
 The library inflates in one thread, and to any size. Here threads share the work, and a chunk that
 has more than its shape needs is refused.
+
+HDF5 is not safe in threads. h5py takes its lock, `phil`, for most calls, but not for two made here.
 """
 
 import itertools
@@ -11,6 +13,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from h5py._objects import phil
 
 from teletensor._formats.parts import Part
 from teletensor._wire.codec import Array
@@ -33,7 +36,8 @@ class DeflatedChunks:
         filters = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
         if filters not in ([_DEFLATE], [_SHUFFLE, _DEFLATE]) or dataset.dtype.hasobject:
             return None
-        is_plain = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
+        with phil:
+            is_plain = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
         return cls(dataset, _SHUFFLE in filters) if is_plain else None
 
     def fill(self, part: Part, out: Array) -> None:
@@ -47,7 +51,8 @@ class DeflatedChunks:
     def _inflate(self, corner: tuple[int, ...]) -> Array | None:
         """Returns a chunk, or None if it was never written, or may have been stored as it is."""
         try:
-            skipped_filters, packed = self._dataset.id.read_direct_chunk(corner)
+            with phil:
+                skipped_filters, packed = self._dataset.id.read_direct_chunk(corner)
         except (RuntimeError, OSError):
             return None
         if skipped_filters or len(packed) == self._size:
