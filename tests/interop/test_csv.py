@@ -133,6 +133,12 @@ def test_the_last_of_a_million_rows_decides_the_dtype(ctx, folder, remote):
     assert_same(table, {name: expected[name].to_numpy() for name in expected})
 
 
+def test_newlines_in_quotes_that_start_far_down(ctx, folder):
+    plain, quoted = "1,plain\n" * 300_000, '2,"a\n3,b"\n' * 300_000
+    table = load(folder, f"n,text\n{plain}{quoted}")
+    assert table["text"].tolist() == [b"plain"] * 300_000 + [b"a\n3,b"] * 300_000
+
+
 def test_a_stray_word_among_numbers_warns(ctx, folder, remote):
     with pytest.warns(UserWarning, match="'a' has numbers, but is read as text because of 'oops'"):
         load(folder, "a\n1\n2\noops\n3\n", remote=remote)

@@ -39,7 +39,10 @@ WRITERS = {
         path, x, chunks=(2, 4, 3), compression="gzip", shuffle=True
     ),
     "lzf.h5": lambda path, x: write_hdf5(path, x, chunks=(2, 4, 3), compression="lzf"),
-    "2.zarr": lambda path, x: zarr.create_array(path, data=x, chunks=(4, 5, 3), zarr_format=2),
+    "2.zarr": lambda path, x: zarr.create_array(
+        path, data=x, chunks=(4, 5, 3), zarr_format=2, order="F"
+    ),
+    "plain.zarr": lambda path, x: zarr.create_array(path, data=x, chunks=(4, 5, 3)),
     "3.zarr": lambda path, x: zarr.create_array(path, data=x, chunks=(4, 5, 5), shards=(8, 5, 5)),
     "a.parquet": write_parquet,
     "ckpt": lambda path, x: tt.save(path, {"x": x}),

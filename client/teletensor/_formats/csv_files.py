@@ -4,13 +4,18 @@ A CSV file does not say how many rows it has, or of what types, so it is parsed 
 The columns are then held in pieces, and each piece is freed once it has been copied to a tensor.
 """
 
+import ctypes
 import io
+import itertools
+import platform
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
@@ -28,6 +33,10 @@ from teletensor._wire.codec import Array
 from teletensor._wire.errors import InvalidArgumentError
 
 _SAMPLE_BYTES = 1 << 20
+_POOL = pa.system_memory_pool()  # The default one does not give back what other threads took.
+_TRIMS = 40  # How often a read gives memory back, which takes a pass over the heap.
+_BLOCKS_PER_THREAD = 3
+_WAIT_SECONDS = 0.05
 _PIECE_ROWS = TILE_BYTES // 8
 _INFERRING_COST = 3  # To infer types from a whole file, pyarrow keeps this many times its text.
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
@@ -36,19 +45,40 @@ _MISSING += [f" {each}" for each in _MISSING]  # After a comma and a space.
 _SPACES = [" " * count for count in range(1, 33)]
 
 
-class _Metered(io.RawIOBase):
-    """Text that charges, as it is read, for what it will be parsed into."""
+def _give_back_memory() -> None:
+    """Returns freed pages to the system. A pool's `release_unused` acts only on the default one."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
-    def __init__(self, text: Any, budget: Budget, cost: float) -> None:
+
+class _QuotesFound(Exception):
+    """Stops a parse that took every newline for the end of a row."""
+
+
+class _Metered(io.RawIOBase):
+    """Text that charges, as it is read, for what it will be parsed into.
+
+    pyarrow would read the whole file ahead of its parsing, so this waits for it to drop blocks.
+    """
+
+    def __init__(self, text: Any, budget: Budget, cost: float, allows_quotes: bool) -> None:
         self._text, self._budget, self._cost = text, budget, cost
+        self._allows_quotes = allows_quotes
         self.charges: list[object] = []
+        self._room = threading.Semaphore(_BLOCKS_PER_THREAD * pa.cpu_count())
 
     def readable(self) -> bool:
         return True
 
     def read(self, size: int = -1) -> Any:
         self._budget.check()
-        block = self._text.read_buffer(size)
+        has_room = self._room.acquire(timeout=_WAIT_SECONDS)  # It may have reason to keep them.
+        text = self._text.read(size)
+        if not self._allows_quotes and self.charges and b'"' in text:  # The first is the sample.
+            raise _QuotesFound
+        block = np.frombuffer(text, np.uint8)
+        if has_room:
+            weakref.finalize(block, self._room.release)
         self.charges.append(self._budget.reserve(int(len(block) * self._cost)))
         return block
 
@@ -114,6 +144,7 @@ class CsvFile(ArrayFile):
         except UnicodeError:
             raise csv_advice.encoding_error(self.location, self._options, start) from None
         csv_advice.check_delimiter(self.location, self._options, self._delimiter, filled)
+        self._has_quotes = b'"' in start.partition(lines[self._skipped])[2]
         # With one column, spaces are a blank line.
         self._missing = _MISSING + (_SPACES if self._delimiter in filled[0] else [])
         self._read_schema(sample)
@@ -141,8 +172,11 @@ class CsvFile(ArrayFile):
         }
 
     def _parsing(self, on_uneven_row: Any) -> Any:
+        """Looking out for newlines inside quotes takes a fifth of the time, so it is avoided."""
         return csv.ParseOptions(
-            delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=on_uneven_row
+            delimiter=self._delimiter,
+            newlines_in_values=self._has_quotes,
+            invalid_row_handler=on_uneven_row,
         )
 
     def _converting(self, **more: Any) -> Any:
@@ -196,15 +230,17 @@ class CsvFile(ArrayFile):
         )
         converting = self._converting(column_types=types, include_columns=names)
         with self._text() as text:
-            metered = _Metered(text, budget, cost)
+            metered = _Metered(text, budget, cost, self._has_quotes)
+            parsing = self._parsing(self._on_uneven_row)
             try:
-                return csv.read_csv(
-                    metered, reading, self._parsing(self._on_uneven_row), converting
-                )
-            except pa.ArrowInvalid as error:
+                return csv.read_csv(metered, reading, parsing, converting, _POOL)
+            except (pa.ArrowInvalid, _QuotesFound) as error:
                 failure = error.with_traceback(None)
             finally:
                 metered.charges.clear()
+        if isinstance(failure, _QuotesFound):
+            self._has_quotes = True
+            return self._parse_as(names, types, budget, cost)
         if self._uneven_rows:
             raise csv_advice.uneven_row(self.location, self._options, self._uneven_rows[0])
         raise failure
@@ -259,6 +295,8 @@ class CsvFile(ArrayFile):
                 for name, column in self._parse(gone, budget).items():
                     self._hold(name, column, budget)
             self._going = self._leaving(selections)
+            between = sum(len(self._pieces[name]) for name in self._going) // _TRIMS
+            self._trims = itertools.cycle([False] * between + [True])
             try:
                 yield from super().read(selections, budget)
             finally:
@@ -278,4 +316,5 @@ class CsvFile(ArrayFile):
             place += len(chunk)
         if name in self._going:
             pieces[number] = chunk = None
-            pa.default_memory_pool().release_unused()
+            if next(self._trims):
+                _give_back_memory()

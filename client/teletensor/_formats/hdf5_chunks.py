@@ -6,7 +6,6 @@ has more than its shape needs is refused.
 HDF5 is not safe in threads. h5py takes its lock, `phil`, for most calls, but not for two made here.
 """
 
-import itertools
 import math
 import zlib
 from typing import Any
@@ -15,10 +14,18 @@ import h5py
 import numpy as np
 from h5py._objects import phil
 
-from teletensor._formats.parts import Part
+from teletensor._formats.parts import Part, chunk_pieces
 from teletensor._wire.codec import Array
 
 _DEFLATE, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
+
+
+def has_plain_elements(dataset: Any) -> bool:
+    """Whether each of a dataset's elements is stored as the very bytes that NumPy has for it."""
+    if dataset.dtype.hasobject:
+        return False
+    with phil:
+        return bool(dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True))
 
 
 class DeflatedChunks:
@@ -34,19 +41,15 @@ class DeflatedChunks:
         """Returns them, unless there are other filters or the elements are not as NumPy's are."""
         settings = dataset.id.get_create_plist()
         filters = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
-        if filters not in ([_DEFLATE], [_SHUFFLE, _DEFLATE]) or dataset.dtype.hasobject:
+        if filters not in ([_DEFLATE], [_SHUFFLE, _DEFLATE]) or not has_plain_elements(dataset):
             return None
-        with phil:
-            is_plain = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
-        return cls(dataset, _SHUFFLE in filters) if is_plain else None
+        return cls(dataset, _SHUFFLE in filters)
 
     def fill(self, part: Part, out: Array) -> None:
         """Fills `out` with a part of the dataset."""
-        axes = [_pieces(x[0], x[1], size) for x, size in zip(part, self._shape, strict=True)]
-        for pieces in itertools.product(*axes):
-            corner, in_chunk, in_out, in_dataset = zip(*pieces, strict=True)
+        for corner, in_chunk, in_part, in_whole in chunk_pieces(part, self._shape):
             chunk = self._inflate(corner)
-            out[in_out] = self._dataset[in_dataset] if chunk is None else chunk[in_chunk]
+            out[in_part] = self._dataset[in_whole] if chunk is None else chunk[in_chunk]
 
     def _inflate(self, corner: tuple[int, ...]) -> Array | None:
         """Returns a chunk, or None if it was never written, or may have been stored as it is."""
@@ -65,16 +68,3 @@ class DeflatedChunks:
             data = np.stack(list(data.reshape(self._element.itemsize, -1)), axis=1)
         chunk: Array = data.view(self._element).reshape(self._shape)
         return chunk
-
-
-def _pieces(start: int, stop: int, size: int) -> list[tuple[int, slice, slice, slice]]:
-    """Cuts an axis at its chunks' edges.
-
-    Each piece has its chunk's start, and its place in the chunk, the part and the dataset.
-    """
-    pieces = []
-    for corner in range(start - start % size, stop, size):
-        first, end = max(start, corner), min(stop, corner + size)
-        in_chunk, in_part = slice(first - corner, end - corner), slice(first - start, end - start)
-        pieces.append((corner, in_chunk, in_part, slice(first, end)))
-    return pieces

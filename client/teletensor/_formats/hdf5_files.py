@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from teletensor._formats.arrays import ArrayFile, Budget, Entry, FillNamed, decoding
+from teletensor._formats.arrays import ArrayFile, Budget, Entry, FillNamed, decoding, fill_part
 from teletensor._formats.conventions import ATTRIBUTES, Meaning, meaning_of, note_in
 from teletensor._formats.conversions import as_texts, portable
-from teletensor._formats.hdf5_chunks import DeflatedChunks
+from teletensor._formats.hdf5_chunks import DeflatedChunks, has_plain_elements
 from teletensor._formats.hierarchies import UNFIT_FOR_HDF5, placed
 from teletensor._formats.locations import Location
 from teletensor._formats.parts import Part, key_of
@@ -37,17 +37,17 @@ class _Dataset(NamedTuple):
     path: bytes
     meaning: Meaning
     storage: Storage
+    start: int | None  # In the file, if it can be read from there with no help from the library.
 
 
 class Hdf5File(ArrayFile):
     """An HDF5 or NetCDF-4 file. Each dataset is named by its path."""
 
-    decodes_in_threads = True
-
     def __init__(self, location: Location) -> None:
         super().__init__(location)
         self._watch(location)
         self._datasets: dict[str, _Dataset] = {}
+        self.decodes_in_threads = location.local_path() is not None  # A URI has one connection.
         with self._root() as root:
             links: dict[bytes, int] = {}
             root.id.links.visit(lambda path, about: links.update({path: about.type}), info=True)
@@ -104,9 +104,16 @@ class Hdf5File(ArrayFile):
             chunk_bytes = math.prod(dataset.chunks) * dataset.dtype.itemsize
             storage = Storage(dataset.chunks, scratch=3 * chunk_bytes)
         is_direct = meaning.decode is None and dataset.dtype == meaning.dtype.dtype
+        is_in_a_row = (
+            is_direct
+            and self.decodes_in_threads
+            and dataset.id.get_storage_size()
+            and has_plain_elements(dataset)
+        )
+        start = dataset.id.get_offset() if is_in_a_row else None
         # Chunks are read in small tiles, so that threads can share them.
         storage = storage._replace(is_direct=is_direct and not DeflatedChunks.of(dataset))
-        self._datasets[name] = _Dataset(path, meaning, storage)
+        self._datasets[name] = _Dataset(path, meaning, storage, start)
         self._list(name, shape, meaning)
 
     def _storage(self, name: str) -> Storage:
@@ -126,7 +133,11 @@ class Hdf5File(ArrayFile):
     def _fill(
         self, dataset: Any, chunks: DeflatedChunks | None, name: str, part: Part, out: Array
     ) -> None:
-        _, meaning, storage = self._datasets[name]
+        _, meaning, storage, start = self._datasets[name]
+        if start is not None:  # The library would let only one thread read.
+            with self._opened() as file:
+                fill_part(self.location, file, start, self.entries[name].shape, part, out)
+            return
         if chunks:
             stored = np.empty(out.shape, dataset.dtype) if meaning.decode else out
             chunks.fill(part, stored)

@@ -139,8 +139,8 @@ class ParquetFile(ArrayFile):
     def _reading(self, budget: Budget) -> Iterator[FillNamed]:
         try:
             yield partial(self._fill, budget)
-        finally:  # Each group opens its file anew.
-            self._check_unchanged()
+        finally:
+            self._check_unchanged()  # Only now, as each group opens its file anew.
 
     def _fill(self, budget: Budget, name: str, part: Part, out: Array) -> None:
         (start, stop), *inner = part

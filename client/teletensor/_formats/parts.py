@@ -32,6 +32,21 @@ def key_of(part: Part) -> Any:
     return (*(slice(*each) for each in part), ...)
 
 
+def chunk_pieces(part: Part, chunk: Sequence[int]) -> Iterator[tuple[Any, ...]]:
+    """Cuts a part at the edges of a grid of chunks, which has at least one dimension.
+
+    Each piece is its chunk's corner, and its key in the chunk, in the part and in the whole array.
+    """
+    axes = []
+    for (start, stop), size in zip(part, chunk, strict=True):
+        pieces = []
+        for corner in range(start - start % size, stop, size):
+            first, end = max(start, corner), min(stop, corner + size)
+            pieces.append((corner, *(slice(first - x, end - x) for x in (corner, start, 0))))
+        axes.append(pieces)
+    return (tuple(zip(*each, strict=True)) for each in itertools.product(*axes))
+
+
 def _run_dim(shape: Sequence[int], part: Part) -> int:
     """Returns the last dimension that is cut. From there on, a part's elements are consecutive."""
     cut = [dim for dim, (start, stop) in enumerate(part) if stop - start < shape[dim]]

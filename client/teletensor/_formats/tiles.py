@@ -22,7 +22,7 @@ from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
 
 TILE_BYTES = 4 << 20
-_DIRECT_TILE_BYTES = 256 << 20  # These take no memory, and are cut only so that a read can stop.
+_DIRECT_TILE_BYTES = 16 << 20  # These take no memory, and are cut so that threads can share them.
 
 # Fills an array, which may be strided, with a part of the stored tensor.
 Fill = Callable[[Part, Array], None]

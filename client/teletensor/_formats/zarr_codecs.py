@@ -6,14 +6,14 @@ import lzma
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numcodecs
 import numpy as np
 import pyarrow as pa
 import zarr
 from zarr.abc.codec import BytesBytesCodec
-from zarr.codecs import ShardingCodec
+from zarr.codecs import BytesCodec, ShardingCodec
 
 from teletensor._formats.arrays import Budget
 
@@ -47,6 +47,36 @@ def _codecs_in(metadata: Mapping[str, Any]) -> Iterator[str]:
             yield from _codecs_in(settings) if each.get("name") == "sharding_indexed" else ()
 
 
+class PlainChunks(NamedTuple):
+    """How an array is stored, if each chunk is a file of its elements that may be compressed."""
+
+    element: np.dtype[Any]
+    order: Literal["C", "F"]
+    compressor: Mapping[str, Any] | None
+
+    @classmethod
+    def of(cls, array: Any) -> "PlainChunks | None":
+        about, element, order = array.metadata, array.dtype, array.order
+        if element.kind not in "biufc" or not array.shape or array.fill_value is None:
+            return None
+        if about.zarr_format == 2:
+            codecs = [x.get_config() for x in (*(about.filters or ()), about.compressor) if x]
+        elif isinstance(first := about.codecs[0], BytesCodec):
+            codecs, order = list(map(_settings_of, about.codecs[1:])), "C"
+            element = element.newbyteorder(_settings_of(first).get("endian", "="))
+        else:
+            return None
+        if len(codecs) > 1 or any(each["id"] not in _COMPRESSORS for each in codecs):
+            return None
+        return cls(element, order, codecs[0] if codecs else None)
+
+
+def _settings_of(codec: Any) -> dict[str, Any]:
+    """Returns a codec of version 3 as version 2 would describe it."""
+    about = codec.to_dict()
+    return {**about.get("configuration", {}), "id": about["name"].removeprefix("numcodecs.")}
+
+
 class Expander:
     """Decompresses an array's chunks, and charges for whatever a chunk has beyond its shape's size.
 
@@ -75,11 +105,7 @@ class Expander:
     def _in_version_3(self, codec: Any) -> Any:
         if isinstance(codec, ShardingCodec):
             return replace(codec, codecs=tuple(map(self._in_version_3, codec.codecs)))
-        about = codec.to_dict()
-        settings = {
-            **about.get("configuration", {}),
-            "id": about["name"].removeprefix("numcodecs."),
-        }
+        settings = _settings_of(codec)
         return _Version3Codec(self, settings) if settings["id"] in _COMPRESSORS else codec
 
     def expand(self, settings: Mapping[str, Any], data: Any) -> Any:

@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from operator import floordiv
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
-from zarr.core.buffer import default_buffer_prototype
 from zarr.dtype import VariableLengthBytes
 
 from teletensor._formats.arrays import UNNAMED, ArrayFile, Budget, Entry, FillNamed, decoding
@@ -20,9 +20,9 @@ from teletensor._formats.conversions import as_texts, portable
 from teletensor._formats.formats import damaged, zarr_marker
 from teletensor._formats.hierarchies import MAX_DEPTH, UNFIT_FOR_ZARR, is_fit, placed
 from teletensor._formats.locations import Location
-from teletensor._formats.parts import Part, key_of
+from teletensor._formats.parts import Part, chunk_pieces, key_of
 from teletensor._formats.tiles import Storage
-from teletensor._formats.zarr_codecs import Expander, unsafe_codec
+from teletensor._formats.zarr_codecs import Expander, PlainChunks, unsafe_codec
 from teletensor._formats.zarr_stores import LocationStore
 from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
@@ -119,23 +119,41 @@ class ZarrFile(ArrayFile):
 
     @contextmanager
     def _reading(self, budget: Budget) -> Iterator[FillNamed]:
-        @cache
-        def charging(name: str) -> Any:
-            array, _ = self._arrays[name]
-            return Expander(array, budget).charging(array)
-
+        readers = cache(lambda name: _ArrayReader(self._store, *self._arrays[name], budget))
         with self._watching():
-            yield lambda name, part, out: self._fill(charging(name), name, part, out)
+            yield lambda name, part, out: readers(name).fill(part, out)
 
-    def _fill(self, array: Any, name: str, part: Part, out: Array) -> None:
-        _, meaning = self._arrays[name]
-        if part and meaning.decode is None:
-            buffer = default_buffer_prototype().nd_buffer.from_numpy_array(out)
-            array.get_basic_selection(key_of(part), out=buffer)
-            return
-        values = array[key_of(part)]
-        values = np.asarray(values, object if isinstance(values, str | bytes) else None)
-        out[...] = meaning.decode(values) if meaning.decode else values
+
+class _ArrayReader:
+    """Reads parts of one array, for one budget."""
+
+    def __init__(self, store: LocationStore, array: Any, meaning: Meaning, budget: Budget) -> None:
+        self._store, self._decode = store, meaning.decode
+        self._expander, self._plain = Expander(array, budget), PlainChunks.of(array)
+        self._array = array if self._plain else self._expander.charging(array)
+
+    def fill(self, part: Part, out: Array) -> None:
+        if self._plain:
+            values = np.empty(out.shape, self._array.dtype) if self._decode else out
+            for corner, in_chunk, in_part, _ in chunk_pieces(part, self._array.chunks):
+                chunk = self._plain_chunk(self._plain, corner)
+                values[in_part] = self._array.fill_value if chunk is None else chunk[in_chunk]
+        else:
+            values = self._array[key_of(part)]
+            values = np.asarray(values, object if isinstance(values, str | bytes) else None)
+        if values is not out:
+            out[...] = self._decode(values) if self._decode else values
+
+    def _plain_chunk(self, plain: PlainChunks, corner: tuple[int, ...]) -> Array | None:
+        """Reads a chunk in this thread. The library would pass every chunk through its one loop."""
+        array = self._array
+        key = array.metadata.encode_chunk_key(tuple(map(floordiv, corner, array.chunks)))
+        data: Any = self._store.read(f"{array.path}/{key}".lstrip("/"))
+        if data is None:
+            return None
+        if plain.compressor:
+            data = self._expander.expand(plain.compressor, np.frombuffer(data, np.uint8))
+        return np.frombuffer(data, plain.element).reshape(array.chunks, order=plain.order)
 
 
 def _attributes(array: Any) -> dict[str, Any]:

@@ -42,7 +42,8 @@ class LocationStore(Store):
             raise PermissionDeniedError(f"{self._folder} names {key!r}, which could be outside it")
         return self._folder / key if key else self._folder
 
-    def _read(self, key: str, wanted: ByteRequest | None) -> bytes | None:
+    def read(self, key: str, wanted: ByteRequest | None = None) -> bytes | None:
+        """Returns a file or a part of it, or None if there is no such file."""
         file = self.at(key)
         try:
             if wanted is None:
@@ -62,7 +63,7 @@ class LocationStore(Store):
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
-        data = await asyncio.to_thread(self._read, key, byte_range)
+        data = await asyncio.to_thread(self.read, key, byte_range)
         return None if data is None else prototype.buffer.from_bytes(data)
 
     async def get_partial_values(
