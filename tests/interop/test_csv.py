@@ -142,6 +142,8 @@ def test_newlines_in_quotes_that_start_far_down(ctx, folder):
 def test_a_stray_word_among_numbers_warns(ctx, folder, remote):
     with pytest.warns(UserWarning, match="'a' has numbers, but is read as text because of 'oops'"):
         load(folder, "a\n1\n2\noops\n3\n", remote=remote)
+    with pytest.warns(UserWarning, match="'01/02/2024' is no date in the form"):
+        load(folder, "day\n01/02/2024\n", remote=remote)
 
 
 def test_a_reader_gives_a_column_twice(ctx, folder, remote):

@@ -18,6 +18,7 @@ from teletensor._wire.errors import InvalidArgumentError
 _DELIMITERS = ",;\t|"
 _NUMBER = r"^\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*$"
 _GROUPED_NUMBER = r"^\s*[-+]?\d{1,3}([., ']\d{3})+([.,]\d+)?\s*$"
+_DATE = r"^\s*(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./]\d\d?[./]\d\d?|\d\d?/\d\d?/\d\d)\b"
 _PREAMBLE_ROWS = 20  # Text below this many rows is no title, nor a row of units.
 
 
@@ -105,6 +106,8 @@ def check_header(shown: object, options: Options, names: Sequence[str]) -> None:
 def check_text_column(shown: str, options: Options, column: Any) -> str | None:
     """Raises if a column that was read as text has numbers. It returns a warning if many are."""
     values = column.drop_null()
+    if len(values) and pc.all(pc.match_substring_regex(values[:1000], _DATE)).as_py():
+        return f"{shown} is read as text: {values[0].as_py()!r} is no date in the form 2024-02-29"
     if not len(values) or _share_of_numbers(values[:1000]) < 0.5:
         return None
     keep = "or keep it as text with dtype={name: 'string'}"
