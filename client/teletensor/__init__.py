@@ -11,6 +11,7 @@ from teletensor import (
     collective as collective,
     errors as errors,
     fft as fft,
+    lib as lib,
     linalg as linalg,
     nn as nn,
     optim as optim,
@@ -25,11 +26,8 @@ from teletensor._array.data_types import *
 from teletensor._array.dynamic_slices import *
 from teletensor._array.elementwise import *
 from teletensor._array.grids import *
-from teletensor._array.histograms import *
-from teletensor._array.indexing import *
 from teletensor._array.joining import *
 from teletensor._array.linalg.contractions import *
-from teletensor._array.linalg.matmul import matmul as matmul
 from teletensor._array.moving import to_device as to_device
 from teletensor._array.prefetch import prefetch as prefetch
 from teletensor._array.rearranging import *
@@ -37,6 +35,7 @@ from teletensor._array.reductions import *
 from teletensor._array.rules.conversion import asarray as asarray
 from teletensor._array.sorting import *
 from teletensor._array.tensor import methods as _methods, operators as _operators
+from teletensor._array.tensor.pickling import _unpickle as _unpickle
 from teletensor._array.variable import Variable as Variable
 from teletensor._autodiff.checker import check_gradients as check_gradients
 from teletensor._autodiff.functional import grad as grad, value_and_grad as value_and_grad
@@ -63,6 +62,25 @@ from teletensor._interop.readers import CheckpointReader as CheckpointReader
 from teletensor._interop.saving import save as save
 from teletensor._launch.connect import connect as connect
 from teletensor._launch.local import local as local
+from teletensor._numpy import methods as _numpy_methods
+from teletensor._numpy.applying import *
+from teletensor._numpy.assembling import *
+from teletensor._numpy.binning import *
+from teletensor._numpy.calculus import *
+from teletensor._numpy.diagonals import *
+from teletensor._numpy.making import *
+from teletensor._numpy.nans import *
+from teletensor._numpy.numbers import *
+from teletensor._numpy.polynomials import *
+from teletensor._numpy.products import *
+from teletensor._numpy.quantiles import *
+from teletensor._numpy.questions import *
+from teletensor._numpy.reducing import *
+from teletensor._numpy.selecting import *
+from teletensor._numpy.sets import *
+from teletensor._numpy.shaping import *
+from teletensor._numpy.types import *
+from teletensor._numpy.ufuncs import *
 from teletensor._remote.cluster.context import Context as Context
 from teletensor._remote.profiling.profile import Profile as Profile, profile as profile
 from teletensor._remote.tensors.executor import Executor as Executor
@@ -103,4 +121,5 @@ newaxis = None
 
 _operators.install()
 _methods.install()
+_numpy_methods.install()
 _mesh.install()

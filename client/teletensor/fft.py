@@ -1,3 +1,4 @@
-"""Discrete Fourier transforms, as the Array API standard defines them."""
+"""Discrete Fourier transforms, as the Array API standard and NumPy define them."""
 
 from teletensor._array.fourier import *
+from teletensor._numpy.fourier import *

@@ -78,9 +78,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
         raise InvalidArgumentError("result_type: needs at least one tensor or dtype")
     dtype = promote("result_type", *typed or [dtypes.bool])
     for value in scalars:
-        dtype = with_scalar(
-            "result_type", dtype, value, context_of(*arrays_and_dtypes).default_float
-        )
+        dtype = with_scalar("result_type", dtype, value, context_of(*arrays_and_dtypes))
     return dtype
 
 

@@ -231,19 +231,4 @@ def ifftshift(x: Tensor, /, axes: Axes | None = None) -> Tensor:
     return _shifted("ifftshift", x, axes, -1)
 
 
-__all__ = [
-    "fft",
-    "fftfreq",
-    "fftn",
-    "fftshift",
-    "hfft",
-    "ifft",
-    "ifftn",
-    "ifftshift",
-    "ihfft",
-    "irfft",
-    "irfftn",
-    "rfft",
-    "rfftfreq",
-    "rfftn",
-]
+__all__ = ["fftfreq", "fftshift", "ifftshift", "rfftfreq"]

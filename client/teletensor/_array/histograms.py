@@ -191,6 +191,3 @@ def histogram(
         widths = cast(reductions.diff(edges), dtypes.float64)
         totals = totals / widths / reductions.sum(totals)
     return totals, edges
-
-
-__all__ = ["histogram"]

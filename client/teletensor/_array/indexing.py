@@ -583,6 +583,3 @@ def take_along_axis(x: Tensor, indices: Any, /, axis: int = -1) -> Tensor:
         for each, size in enumerate(sizes(x))
     ]
     return _read_part(x, tuple(key))
-
-
-__all__ = ["take", "take_along_axis"]

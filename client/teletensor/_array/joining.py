@@ -91,9 +91,6 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
     return op("ConcatV2", tensors, along, shape=shape) if len(tensors) > 1 else tensors[0]
 
 
-concatenate = concat
-
-
 @composite
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
     """Joins tensors of one shape along a new axis."""
@@ -292,18 +289,4 @@ def _margin(x: Tensor, axis: int, mode: str, width: int, fill: Any, *, after: bo
     return gathered(x, sources, axis)
 
 
-__all__ = [
-    "broadcast_arrays",
-    "broadcast_shapes",
-    "broadcast_to",
-    "column_stack",
-    "concat",
-    "concatenate",
-    "hstack",
-    "pad",
-    "repeat",
-    "roll",
-    "stack",
-    "tile",
-    "vstack",
-]
+__all__ = ["broadcast_shapes", "column_stack", "repeat", "roll", "tile"]

@@ -198,8 +198,6 @@ __all__ = [
     "matrix_transpose",
     "moveaxis",
     "permute_dims",
-    "ravel",
-    "reshape",
     "squeeze",
     "swapaxes",
     "transpose",

@@ -243,11 +243,8 @@ def unique_all(x: Tensor, /) -> UniqueAllResult:
 
 
 __all__ = [
-    "argsort",
-    "isin",
     "nonzero",
     "searchsorted",
-    "sort",
     "unique_all",
     "unique_counts",
     "unique_inverse",

@@ -19,7 +19,9 @@ class Backend(Protocol):
 
     default_float: DType
     catalog: Catalog  # The definitions of its workers' ops.
-    warned_of_fetch: bool  # NumPy has been seen to fetch a large tensor.
+    numpy_mode: str  # `connect`'s `numpy`.
+    has_numpy_dtypes: bool  # Whether that mode has NumPy's rules for dtypes in place of ours.
+    warned_lines: set[tuple[str, int]]  # The program's, at which NumPy was seen to fetch.
 
     @property
     def closed(self) -> bool: ...

@@ -98,6 +98,9 @@ class _Contexts:
         # Opens the context that the environment names, if it names one.
         self.connect_by_default: Callable[[], Backend | None] = lambda: None
         self.connecting = threading.Lock()
+        # Lets this process's children open a context like this one, and has a child do so.
+        self.offer_to_children: Callable[[Backend], None]
+        self.connect_as_child: Callable[[], object]
         # Moves tensors to a device of another context.
         self.hand_over: Callable[[Sequence[Handle], Device], list[Handle]]
 

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Generator
 from functools import cache
-from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
-from teletensor._core.callers import warn
 from teletensor._core.device import Device
 from teletensor._core.dispatch import current_handler, dispatch
 from teletensor._core.handle import Handle, Symbol
+from teletensor._core.implicit_fetches import refuse_if_strict, warn_of_fetch
 from teletensor._core.notebook import html_table
 from teletensor._core.placement import destination
 from teletensor._core.scope import contexts
@@ -54,6 +54,10 @@ class Tensor(_Operators):
     _statement: Any  # Set on what may become `x[key] += y`; see `_array/augmented.py`.
     _permuted = False  # Whether NumPy might not hold it in row-major order.
     _kind = "Tensor"
+    _can_be_scalar = True  # It is no view and no variable.
+
+    def __init_subclass__(cls, *, can_be_scalar: bool = False) -> None:
+        cls._can_be_scalar = can_be_scalar
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise InvalidTypeError("Tensor cannot be called: make a tensor with tt.asarray(data)")
@@ -95,6 +99,11 @@ class Tensor(_Operators):
     def nbytes(self) -> int:
         """The size of the elements. A string counts as 8 bytes, like an object in NumPy."""
         return self.size * self.dtype.itemsize
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one element."""
+        return self.dtype.itemsize
 
     @property
     def name(self) -> str:
@@ -156,14 +165,12 @@ class Tensor(_Operators):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgumentError("a tensor cannot become a NumPy array without a copy")
-        value, context = self.numpy(), self.device._context
-        if value.nbytes > CHUNK_BYTES and self.device._runs_ops and not context.warned_of_fetch:
-            context.warned_of_fetch = True
-            warn(
-                f"np.asarray fetched {format_bytes(value.nbytes)} from {self.device}. If a library "
-                "did that, it computes here and not on the worker; if you did, call x.numpy()",
-                UserWarning,
-            )
+        context, is_remote = self.device._context, self.device._runs_ops
+        if is_remote:
+            refuse_if_strict(context)
+        value = self.numpy()
+        if is_remote and value.nbytes > CHUNK_BYTES:
+            warn_of_fetch(context, value.nbytes)
         return np.asarray(value, dtype)
 
     def _scalar(self, target: str) -> Any:
@@ -210,12 +217,6 @@ class Tensor(_Operators):
     def __deepcopy__(self, memo: object) -> "Tensor":
         return self.__copy__()
 
-    def __reduce__(self) -> NoReturn:
-        raise InvalidTypeError(
-            "a Tensor cannot be pickled, as its value lives on a worker: pickle x.numpy() or "
-            "tt.fetch(nest), and call tt.asarray after loading"
-        )
-
     def __repr__(self) -> str:
         handle = self._handle
         values = self.device._context.summarize(handle.current())
@@ -255,7 +256,7 @@ def as_array(tensor: Tensor) -> Tensor:
 
 def is_numpy_scalar(x: Tensor) -> bool:
     """Whether NumPy would have a scalar in its place, such as a sum, and not a 0-d array."""
-    return type(x) is Tensor and x._handle.shape == () and not hasattr(x, "_is_array")
+    return x._can_be_scalar and x._handle.shape == () and not hasattr(x, "_is_array")
 
 
 @cache

@@ -7,17 +7,17 @@ from typing import Any
 
 from teletensor._core.device import Backend, Device
 from teletensor._core.scope import contexts
+from teletensor._launch import children
 from teletensor._launch.reuse import context_for
 from teletensor._launch.tunnels import Launch, open_tunnels
 from teletensor._remote.cluster.backend import RemoteBackend
 from teletensor._remote.cluster.context import Context
 from teletensor._remote.cluster.members import check_names, open_workers
-from teletensor._remote.cluster.options import Options
+from teletensor._remote.cluster.options import Options, numpy_settings
 from teletensor._remote.cluster.targets import CLUSTER_VARIABLE, Target, read_target
 from teletensor._remote.tensors.device_context import Placement
 from teletensor._sharing.handing_over import hand_over
 from teletensor._sharing.names import Sharing
-from teletensor._wire import dtypes
 from teletensor._wire.addresses import Address
 from teletensor._wire.credentials import TLS, Credentials
 from teletensor._wire.errors import WorkerUnreachableError
@@ -30,7 +30,7 @@ def connect(
     timeout: float = 10,
     lease: float | None = None,
     device: Device | str | None = None,
-    default_float: Any = dtypes.float32,
+    default_float: Any = None,
     placement: Placement = "silent",
     job: str = "localhost",
     task: int = 0,
@@ -40,6 +40,7 @@ def connect(
     shared_memory: bool = True,
     compile: bool = False,
     reuse: bool | None = None,
+    numpy: str | None = None,
 ) -> Context:
     """Opens a context on workers, and makes it the default.
 
@@ -52,7 +53,8 @@ def connect(
         lease: Seconds for which workers keep the tensors once this client falls silent.
             `None` takes each worker's `--max-lease`.
         device: The default device. `None` is the first worker's first GPU, or else its CPU.
-        default_float: The dtype that Python floats get.
+        default_float: The dtype that Python floats get. `None` is `float32`, or `float64` if
+            `numpy` is `"remote"` or `"strict"`.
         placement: What an implicit copy between workers does: `"silent"` copies, `"warn"` copies
             and warns, and `"explicit"` raises.
         job: With `task`, names the client's own address space.
@@ -66,8 +68,12 @@ def connect(
             faster, and can change the rounding from one run of the program to the next.
         reuse: Whether to return the open context that has the same target and arguments, if there
             is one, as a notebook's cell needs. `None` does so for `ssh://` only.
+        numpy: What a NumPy function does with a tensor. With `"fetch"`, most download it. With
+            `"remote"` they run on the worker, and dtypes are NumPy's throughout. `"strict"` also
+            raises in place of any download by NumPy. `None` reads `TELETENSOR_NUMPY`, or else is
+            `"fetch"`.
     """
-    default_float = dtypes.as_dtype(default_float)
+    numpy, default_float = numpy_settings(numpy, default_float)
     credentials = Credentials.find(token, tls)
     options = Options(
         timeout,
@@ -81,6 +87,7 @@ def connect(
         credentials,
         shared_memory,
         compile,
+        numpy,
     )
     cluster = read_target(target, timeout)
     if reuse is None:
@@ -142,3 +149,5 @@ def _connect_from_environment() -> Backend | None:
 
 contexts.connect_by_default = _connect_from_environment
 contexts.hand_over = hand_over
+contexts.offer_to_children = children.offer
+contexts.connect_as_child = children.connect_to_parents

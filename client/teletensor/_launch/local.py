@@ -13,9 +13,8 @@ from teletensor._launch.connect import as_context, open_backend
 from teletensor._launch.process import WorkerProcess
 from teletensor._launch.systems import is_intel_mac, refuse_windows
 from teletensor._remote.cluster.context import Context
-from teletensor._remote.cluster.options import Options
+from teletensor._remote.cluster.options import Options, numpy_settings
 from teletensor._remote.tensors.device_context import Placement
-from teletensor._wire import dtypes
 from teletensor._wire.credentials import Credentials
 from teletensor._wire.errors import MissingExtraError
 from teletensor._wire.grpc_forks import check_not_forked
@@ -26,7 +25,7 @@ def local(
     cpu_devices: int = 1,
     *,
     device: Device | str | None = None,
-    default_float: Any = dtypes.float32,
+    default_float: Any = None,
     placement: Placement = "silent",
     job: str = "localhost",
     task: int = 0,
@@ -34,6 +33,7 @@ def local(
     shared_memory: bool = True,
     compile: bool = False,
     threads: int | None = None,
+    numpy: str | None = None,
 ) -> Context:
     """Starts worker processes on this machine, and opens a context on them.
 
@@ -43,7 +43,7 @@ def local(
     Args:
         workers: How many processes. They are the tasks of job `worker`.
         cpu_devices: How many logical CPU devices each has.
-        device, default_float, placement, job, task, shared_memory, compile: As for `connect`.
+        device, default_float, placement, job, task, shared_memory, compile, numpy: As for `connect`.
         data_root: The folder that their file ops, and paths with `remote=True`, may use.
         threads: How many each uses for an op. By default that is one for each core, which is too
             many for workers that all compute at once, as those of a mesh do.
@@ -52,7 +52,8 @@ def local(
     check_count("cpu_devices", cpu_devices, least=1)
     if threads is not None:
         check_count("threads", threads, least=1)
-    token, default_float = secrets.token_hex(32), dtypes.as_dtype(default_float)
+    token = secrets.token_hex(32)
+    numpy, default_float = numpy_settings(numpy, default_float)
     options = Options(
         30,
         None,
@@ -65,6 +66,7 @@ def local(
         Credentials(token),
         shared_memory,
         compile,
+        numpy,
     )
     check_not_forked()
     require_server("tt.local()")

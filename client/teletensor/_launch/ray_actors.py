@@ -14,9 +14,8 @@ from teletensor._launch.connect import as_context, open_backend
 from teletensor._launch.local import require_server
 from teletensor._launch.process import WorkerProcess
 from teletensor._remote.cluster.context import Context
-from teletensor._remote.cluster.options import Options
+from teletensor._remote.cluster.options import Options, numpy_settings
 from teletensor._remote.tensors.device_context import Placement
-from teletensor._wire import dtypes
 from teletensor._wire.addresses import Address, parse_address
 from teletensor._wire.credentials import Credentials
 from teletensor._wire.errors import (
@@ -33,8 +32,9 @@ def ray(
     timeout: float = 120,
     reconnect_timeout: float = 120,
     device: Device | str | None = None,
-    default_float: Any = dtypes.float32,
+    default_float: Any = None,
     placement: Placement = "silent",
+    numpy: str | None = None,
     **resources: Any,
 ) -> Context:
     """Has a running Ray cluster start workers, and opens a context on them.
@@ -45,12 +45,13 @@ def ray(
     Args:
         workers: How many. Ray spreads them over its nodes.
         timeout: Seconds for Ray to place and start them.
-        reconnect_timeout, device, default_float, placement: As for `connect`.
+        reconnect_timeout, device, default_float, placement, numpy: As for `connect`.
         resources: What each needs, as Ray's actor options: `num_cpus`, `num_gpus`, `memory`,
             `resources={...}` and so on.
     """
     check_count("workers", workers, least=1)
-    token, default_float = secrets.token_hex(32), dtypes.as_dtype(default_float)
+    token = secrets.token_hex(32)
+    numpy, default_float = numpy_settings(numpy, default_float)
     options = Options(
         timeout,
         None,
@@ -61,6 +62,7 @@ def ray(
         0,
         reconnect_timeout,
         Credentials(token),
+        numpy=numpy,
     )
     library = _join_cluster()
     settings = {"max_restarts": -1, "max_task_retries": -1, "scheduling_strategy": "SPREAD"}

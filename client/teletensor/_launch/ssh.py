@@ -9,9 +9,8 @@ from teletensor._core.device import Device
 from teletensor._launch.connect import open_context
 from teletensor._launch.tunnels import Launch
 from teletensor._remote.cluster.context import Context
-from teletensor._remote.cluster.options import Options
+from teletensor._remote.cluster.options import Options, numpy_settings
 from teletensor._remote.tensors.device_context import Placement
-from teletensor._wire import dtypes
 from teletensor._wire.addresses import Address, parse_ssh_host
 from teletensor._wire.credentials import TLS, Credentials
 from teletensor._wire.device_names import address_space
@@ -33,7 +32,7 @@ def ssh(
     timeout: float = 10,
     lease: float | None = None,
     device: Device | str | None = None,
-    default_float: Any = dtypes.float32,
+    default_float: Any = None,
     placement: Placement = "silent",
     job: str = "localhost",
     task: int = 0,
@@ -43,6 +42,7 @@ def ssh(
     shared_memory: bool = True,
     compile: bool = False,
     reuse: bool | None = None,
+    numpy: str | None = None,
 ) -> Context:
     """Logs in to each host, starts a worker on its loopback, and opens a context through tunnels.
 
@@ -61,7 +61,7 @@ def ssh(
         token, tls: They do not apply: each worker gets a new token, and ssh encrypts.
         reuse: As for `connect`. `None` means True.
         lease, device, default_float, placement, job, task, reconnect_timeout, shared_memory,
-            compile: As for `connect`.
+            compile, numpy: As for `connect`.
     """
     named = hosts.split(",") if isinstance(hosts, str) else hosts
     if not isinstance(named, Sequence) or isinstance(named, bytes) or not named:
@@ -75,11 +75,12 @@ def ssh(
         _words("command", program), _words("args", args), _words("ssh_options", ssh_options), keep
     )
     _check(launch)
+    numpy, default_float = numpy_settings(numpy, default_float)
     options = Options(
         timeout,
         lease,
         device,
-        dtypes.as_dtype(default_float),
+        default_float,
         placement,
         job,
         task,
@@ -87,6 +88,7 @@ def ssh(
         Credentials.find(token, tls),
         shared_memory,
         compile,
+        numpy,
     )
     return open_context(cluster, options, launch, reuse=True if reuse is None else reuse)
 

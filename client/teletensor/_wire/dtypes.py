@@ -11,6 +11,12 @@ from teletensor._wire.errors import InvalidTypeError
 Kind = Literal["bool", "int", "uint", "float", "complex", "quantized", "string", "opaque"]
 NUMERIC_KINDS = ("bool", "int", "uint", "float", "complex")
 
+_LETTERS = {"bool": "b", "int": "i", "uint": "u", "float": "f", "complex": "c", "string": "O"}
+_AS_IN_NUMPY = {
+    *("type", "char", "str", "byteorder", "isnative", "hasobject", "metadata", "newbyteorder"),
+    *("names", "fields", "subdtype"),
+}
+
 _BY_CODE: dict[int, "DType"] = {}
 _BY_NAME: dict[str, "DType"] = {}
 
@@ -43,6 +49,23 @@ class DType:
 
         element: type[np.generic] = getattr(ml_dtypes, self.name)
         return np.dtype(element)
+
+    @property
+    def kind(self) -> str:
+        """NumPy's letter for the kind. It is "f" for `bfloat16` too."""
+        return _LETTERS.get(self._kind, "V")
+
+    def __getattr__(self, name: str) -> Any:
+        """Gives `.type`, and the other attributes that libraries read from NumPy's dtypes."""
+        if name not in _AS_IN_NUMPY or self._kind == "opaque":
+            raise AttributeError(f"a dtype has no attribute {name!r}")
+        return getattr(self.dtype, name)
+
+    def __call__(self, value: Any = 0) -> Any:
+        """Converts a number or an array, as `np.float32(value)` does. A tensor stays a tensor."""
+        if hasattr(value, "astype"):
+            return value.astype(self)
+        return np.array(value, self.dtype)[()]
 
     def __eq__(self, other: object) -> builtins.bool:
         if isinstance(other, DType):

@@ -165,6 +165,14 @@ class TracedValueError(InvalidTypeError):
     """A value was asked of a tensor that only stands for one."""
 
 
+class StrictFetchError(InvalidTypeError):
+    """NumPy would have downloaded a tensor, in a context with `numpy="strict"`."""
+
+
+class NoRemoteFormError(InvalidTypeError):
+    """An argument asks for something of NumPy's that cannot be done on a worker."""
+
+
 class GradientMismatchError(InvalidArgumentError, AssertionError):
     """A gradient that differs from its numerical estimate."""
 

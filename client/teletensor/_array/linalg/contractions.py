@@ -235,4 +235,4 @@ def _contraction_order(terms: list[str], output: str, extents: Extents) -> list[
     return path if all(len(step) <= 2 for step in path) else [(0, 1)] * (len(terms) - 1)
 
 
-__all__ = ["dot", "einsum", "outer", "tensordot", "vecdot"]
+__all__ = ["outer", "tensordot"]

@@ -273,20 +273,4 @@ def matrix_power(x: Tensor, n: int, /) -> Tensor:
     return result
 
 
-__all__ = [
-    "cholesky",
-    "det",
-    "eig",
-    "eigh",
-    "eigvals",
-    "eigvalsh",
-    "inv",
-    "matrix_power",
-    "matrix_rank",
-    "pinv",
-    "qr",
-    "slogdet",
-    "solve",
-    "svd",
-    "svdvals",
-]
+__all__ = ["cholesky", "det", "eig", "matrix_power", "slogdet", "solve", "svdvals"]

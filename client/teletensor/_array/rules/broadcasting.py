@@ -21,7 +21,14 @@ from teletensor._array.rules.ops import (
     op,
     signature_of,
 )
-from teletensor._array.rules.promotion import OPERAND_TYPES, cached_scalar, operands, scalar_operand
+from teletensor._array.rules.promotion import (
+    OPERAND_TYPES,
+    cached_scalar,
+    numpy_loop,
+    operands,
+    promote,
+    scalar_operand,
+)
 from teletensor._array.rules.shapes import broadcast
 from teletensor._array.rules.sizes import MAX_BROADCAST_RANK, broadcast_op, needs_tiling
 from teletensor._core.convert import PYTHON_KINDS
@@ -29,7 +36,7 @@ from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Handle, Shape
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor
-from teletensor._wire.dtypes import DType
+from teletensor._wire.dtypes import DType, float64
 from teletensor._wire.errors import InvalidTypeError
 
 # An op's name, or a function of tensors that all have the dtype.
@@ -66,10 +73,23 @@ class _Elementwise:
         kernel = self._kernel_for(dtype)
         return kernel if isinstance(kernel, str) else None
 
+    def _dtype_for_exact(self, inputs: list[Tensor], dtype: DType) -> DType:
+        """Returns the dtype to compute in, for inputs whose common one is an integer or boolean."""
+        context = context_of(*inputs)
+        if context.has_numpy_dtypes:
+            if self._floating and self.name != "divide":  # NumPy picks a float for each input.
+                dtype = promote(self.name, *(numpy_loop(self.name, each.dtype) for each in inputs))
+            dtype = numpy_loop(self.name, dtype) if dtype._kind != "float" else dtype
+            if self.name == "reciprocal":
+                return dtype
+        if self._floating and dtype._kind != "float":
+            return context.default_float
+        return context.default_float if dtype is float64 else dtype
+
     def _run(self, inputs: list[Tensor], dtype: DType) -> Tensor:
         """Casts `inputs` to `dtype` and queues its kernel. A single op is cached for next time."""
-        if self._floating and dtype._kind in ("bool", "int", "uint"):
-            dtype = context_of(*inputs).default_float
+        if dtype._kind in ("bool", "int", "uint"):
+            dtype = self._dtype_for_exact(inputs, dtype)
         kernel = self._kernel_for(dtype)
         if kernel is None:
             kinds = [key.rstrip("0123456789").replace("bfloat", "float") for key in self._kernels]
@@ -141,7 +161,8 @@ class Binary(_Elementwise):
             elif type(other) in PYTHON_KINDS:
                 second = cached_scalar(other, first.dtype)
             elif isinstance(other, np.number):
-                second = scalar_operand(other, first.dtype)
+                if first.dtype == other.dtype or not context_of(self).has_numpy_dtypes:
+                    second = scalar_operand(other, first.dtype)
             elif not isinstance(other, OPERAND_TYPES):
                 return NotImplemented
             if second is not None and second.dtype is first.dtype:
@@ -161,6 +182,33 @@ class Binary(_Elementwise):
             return general(other, self) if swap else general(self, other)
 
         return operator
+
+
+class Division(Binary):
+    """`//` or `%`. With NumPy's dtypes, an integer that is divided by zero gives 0, as in NumPy."""
+
+    def _make_operator(self, *, swap: bool) -> Callable[[Tensor, Any], Any]:
+        plain, general = super()._make_operator(swap=swap), self._general
+
+        def operator(self: Tensor, other: Any) -> Any:
+            is_safe = self.dtype._kind == "float" or (type(other) is int and other and not swap)
+            if is_safe or not (
+                isinstance(other, OPERAND_TYPES) and context_of(self).has_numpy_dtypes
+            ):
+                return plain(self, other)
+            return general(other, self) if swap else general(self, other)
+
+        return operator
+
+    def _run(self, inputs: list[Tensor], dtype: DType) -> Tensor:
+        if dtype._kind not in ("bool", "int", "uint") or not context_of(*inputs).has_numpy_dtypes:
+            return super()._run(inputs, dtype)
+        x, divisor = inputs
+        if divisor._handle.value is not None and divisor._handle.value.all():
+            return super()._run(inputs, dtype)
+        with colocated(self.name, *inputs):
+            is_zero = divisor == 0
+            return select(is_zero, 0, super()._run([x, select(is_zero, 1, divisor)], dtype))
 
 
 def through(dtype: DType, name: str, *, back: bool = True) -> Kernel:

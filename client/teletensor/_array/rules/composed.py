@@ -116,6 +116,11 @@ def float_floor_divide(x: Tensor, y: Tensor) -> Tensor:
     return select(broadcast_op("IsFinite", exact) & (exact != rough), exact, rough)
 
 
+def whole_reciprocal(x: Tensor) -> Tensor:
+    """Computes `1 / x` for integers, rounded towards zero as NumPy does."""
+    return select(abs(x) == 1, x, 0)
+
+
 def sign_bit(x: Tensor) -> Tensor:
     """Returns whether a float's sign bit is set."""
     return bits(x) < 0

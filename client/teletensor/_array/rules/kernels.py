@@ -8,7 +8,15 @@ public functions that call these entries are in `elementwise.py`.
 import operator
 
 from teletensor._array.rules import composed
-from teletensor._array.rules.broadcasting import Binary, Kernel, Kernels, Unary, through, unchanged
+from teletensor._array.rules.broadcasting import (
+    Binary,
+    Division,
+    Kernel,
+    Kernels,
+    Unary,
+    through,
+    unchanged,
+)
 from teletensor._array.rules.comparing import Comparison
 from teletensor._array.rules.ops import cast
 from teletensor._wire import dtypes
@@ -40,8 +48,8 @@ ADD = Binary("add", {NUMBER: "AddV2", "bool": "LogicalOr", "string": "Add"})
 SUBTRACT = Binary("subtract", {NUMBER: "Sub"})
 MULTIPLY = Binary("multiply", {NUMBER: "Mul", "bool": "LogicalAnd"})
 DIVIDE = Binary("divide", {"float complex": "RealDiv"}, floating=True)
-FLOOR_DIVIDE = Binary("floor_divide", {INTEGER: "FloorDiv", "float": composed.float_floor_divide})
-REMAINDER = Binary("remainder", {INTEGER: "FloorMod", "float": composed.float_remainder})
+FLOOR_DIVIDE = Division("floor_divide", {INTEGER: "FloorDiv", "float": composed.float_floor_divide})
+REMAINDER = Division("remainder", {INTEGER: "FloorMod", "float": composed.float_remainder})
 POW = Binary("pow", {"int float complex": "Pow", "uint": through(dtypes.int64, "Pow")})
 
 NEGATIVE = Unary("negative", {"int float complex": "Neg", "uint": lambda x: 0 - x})
@@ -76,7 +84,9 @@ EXP = _floating("exp", "Exp")
 EXPM1 = Unary("expm1", {"float": "Expm1", "complex": composed.complex_expm1}, floating=True)
 LOG = Unary("log", {"float": "Log", "complex": composed.complex_log}, floating=True)
 LOG1P = Unary("log1p", {"float": "Log1p", "complex": composed.complex_log1p}, floating=True)
-RECIPROCAL = _floating("reciprocal", "Reciprocal")
+RECIPROCAL = Unary(
+    "reciprocal", {INEXACT: "Reciprocal", INTEGER: composed.whole_reciprocal}, floating=True
+)
 SIN = _floating("sin", "Sin")
 SINH = _floating("sinh", "Sinh")
 SQRT = _floating("sqrt", "Sqrt")

@@ -176,7 +176,7 @@ def composite(function: Function) -> Function:
             if kwargs and result is kwargs.get("out"):
                 return result
             if not isinstance(result, Tensor):
-                return map_leaves(_detached, result)
+                return map_leaves(lambda x: _detached(x) if isinstance(x, Tensor) else x, result)
             result = _detached(result)
         if rule is not None and any(each._permuted for each in tensors):
             return layouts.ordered_by(result, rule, *args, **kwargs)

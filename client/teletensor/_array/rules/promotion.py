@@ -8,6 +8,7 @@ import numpy as np
 
 from teletensor._array.rules.ops import cast, context_of
 from teletensor._core.convert import PYTHON_KINDS, default_dtype, fits, to_array
+from teletensor._core.device import Backend
 from teletensor._core.handle import Handle, literal
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._wire import dtypes
@@ -68,6 +69,21 @@ def real_of(dtype: DType) -> DType:
     return {"complex64": dtypes.float32, "complex128": dtypes.float64}.get(dtype.name, dtype)
 
 
+@cache
+def numpy_loop(name: str, dtype: DType) -> DType:
+    """Returns the dtype in which NumPy's ufunc `name` works on integers or booleans of `dtype`.
+
+    That is `float16` for the root of an `int8`, say. If NumPy has no such loop, it is `dtype`.
+    """
+    ufunc = getattr(np, name, None)
+    if not (isinstance(ufunc, np.ufunc) and dtype._in_numpy):
+        return dtype
+    try:
+        return as_dtype(ufunc.resolve_dtypes((*[dtype.dtype] * ufunc.nin, *[None] * ufunc.nout))[0])
+    except TypeError:
+        return dtype
+
+
 def check_numeric(name: str, dtype: DType, *, real: bool = False) -> None:
     """Raises an error unless `dtype` is boolean or a number. With `real`, complex is refused."""
     if dtype._kind not in (_REAL_KINDS if real else dtypes.NUMERIC_KINDS):
@@ -107,16 +123,19 @@ def promoted(name: str, *values: Any) -> list[Tensor]:
     return [cast(tensor, dtype) for tensor in tensors]
 
 
-def with_scalar(name: str, dtype: DType, value: Any, default_float: DType) -> DType:
+def with_scalar(name: str, dtype: DType, value: Any, context: Backend) -> DType:
     """Returns the common dtype of a tensor of `dtype` and a Python or NumPy scalar."""
     if isinstance(value, np.generic):
         own = as_dtype(value.dtype)
-        return dtype if fits(own._kind, dtype) else promote(name, dtype, own)
+        is_weak = fits(own._kind, dtype) and not context.has_numpy_dtypes
+        return dtype if is_weak else promote(name, dtype, own)
     kind = next(kind for cls, kind in PYTHON_KINDS.items() if isinstance(value, cls))
     if fits(kind, dtype):
         return dtype
     check_numeric(name, dtype)
-    return complex_of(dtype) if dtype._kind == "float" else default_dtype(kind, default_float)
+    if dtype._kind == "float":
+        return complex_of(dtype)
+    return default_dtype(kind, context.default_float)
 
 
 def is_scalar(value: Any) -> bool:
@@ -154,7 +173,7 @@ def operands(name: str, *values: Any) -> tuple[list[Tensor], DType]:
     """Converts `values` to tensors, and returns them with their common dtype, without casting."""
     if all(isinstance(value, Tensor) for value in values):
         return list(values), promote(name, *(value.dtype for value in values))
-    default_float = context_of(*values).default_float
+    context = context_of(*values)
 
     def convert(value: Any, dtype: DType | None) -> Tensor:
         if isinstance(value, Tensor):
@@ -162,7 +181,7 @@ def operands(name: str, *values: Any) -> tuple[list[Tensor], DType]:
         if dtype is not None and isinstance(value, np.generic):
             value = value.item()  # So that a number out of range is an error, and does not wrap.
         try:
-            return wrap(literal(*to_array(value, dtype, default_float)))
+            return wrap(literal(*to_array(value, dtype, context.default_float)))
         except Error as error:
             error.args = (f"{name}: {error}",)
             raise
@@ -177,6 +196,6 @@ def operands(name: str, *values: Any) -> tuple[list[Tensor], DType]:
             tensors[i] = convert(values[i], dtype)
     scalars = {i: value for i, value in enumerate(values) if i not in tensors}
     for value in scalars.values():
-        dtype = with_scalar(name, dtype, value, default_float)
+        dtype = with_scalar(name, dtype, value, context)
     tensors |= {i: convert(value, dtype) for i, value in scalars.items()}
     return [tensors[i] for i in range(len(values))], dtype

@@ -60,7 +60,8 @@ class RemoteBackend:
         self.catalog = Catalog.latest = catalogs.find_or_add(first.catalog_hash, first.catalog)
         self.options = options
         self.default_float, self.placement = options.default_float, options.placement
-        self.warned_of_fetch = False
+        self.numpy_mode, self.has_numpy_dtypes = options.numpy, options.numpy != "fetch"
+        self.warned_lines: set[tuple[str, int]] = set()
         self.waits = Waits(options.reconnect_timeout)
         self.copies = Copies()
         self.default_executor = Executor()

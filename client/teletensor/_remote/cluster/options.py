@@ -1,6 +1,8 @@
 """The arguments of `connect`, checked."""
 
+import os
 from dataclasses import dataclass
+from typing import Any
 
 from teletensor._core.arguments import check_count, check_duration
 from teletensor._core.device import Device
@@ -28,6 +30,7 @@ class Options:
     credentials: Credentials
     shared_memory: bool = True
     compile: bool = False
+    numpy: str = "fetch"
 
     def __post_init__(self) -> None:
         check_duration("timeout", self.timeout)
@@ -51,6 +54,19 @@ class Options:
     @property
     def host_address_space(self) -> str:
         return address_space(self.job, self.task)
+
+
+def numpy_settings(numpy: object, default_float: Any) -> tuple[str, DType]:
+    """Checks `connect`'s `numpy` and `default_float`, and fills in the one that is None."""
+    source = "numpy"
+    if numpy is None:
+        source = "TELETENSOR_NUMPY"
+        numpy = os.environ.get(source, "").strip().lower() or "fetch"
+    if not isinstance(numpy, str) or numpy not in ("fetch", "remote", "strict"):
+        raise InvalidArgumentError(f'{source} must be "fetch", "remote" or "strict", not {numpy!r}')
+    if default_float is None:
+        return numpy, dtypes.float32 if numpy == "fetch" else dtypes.float64
+    return numpy, dtypes.as_dtype(default_float)
 
 
 def check_job(job: object) -> None:
