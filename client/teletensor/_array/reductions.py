@@ -412,7 +412,8 @@ def diff(
     axis = read_axis("diff", axis, x.ndim)
 
     def margin(value: Any) -> Tensor:
-        tensor = value if isinstance(value, Tensor) else promoted("diff", x, value)[1]
+        is_typed = isinstance(value, Tensor) or context_of(x).has_numpy_dtypes
+        tensor = as_tensor(value) if is_typed else promoted("diff", x, value)[1]
         if tensor.ndim:
             return tensor
         dims = sizes(x)

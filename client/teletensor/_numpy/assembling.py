@@ -46,7 +46,6 @@ from teletensor._numpy.keywords import (
     doubles,
     extended,
     has_tensor,
-    is_inexact,
     on_host,
     precise,
     unsupported,
@@ -226,7 +225,7 @@ def _statistic(x: Tensor, axis: int, mode: str, length: Any, is_after: bool) -> 
         "median": median,
     }
     value: Tensor = functions[mode](x, axis, keepdims=True)
-    return cast(value if is_inexact(x) or not is_inexact(value) else ew.round(value), x.dtype)
+    return cast(ew.round(value) if x.dtype._kind in ("int", "uint") else value, x.dtype)
 
 
 def _margin(x: Tensor, axis: int, mode: str, width: int, setting: Any, is_after: bool) -> Tensor:
@@ -239,7 +238,7 @@ def _margin(x: Tensor, axis: int, mode: str, width: int, setting: Any, is_after:
     edge = doubles(along(x, axis, -1) if is_after else along(x, axis, 0, 1))
     steps = along_axis(width - 1 - iota(width) if is_after else iota(width), axis, x.ndim)
     ramp = steps * ((edge - setting) / width) + setting
-    return cast(ramp if is_inexact(x) else ew.floor(ramp), x.dtype)
+    return cast(ew.floor(ramp) if x.dtype._kind in ("int", "uint") else ramp, x.dtype)
 
 
 _COMPUTED_MODES = ("linear_ramp", "maximum", "minimum", "mean", "median")

@@ -98,7 +98,7 @@ def _number_of_bins(x: Tensor, rule: str, limits: Any, weights: Any) -> int:
     values = values if limits is None else values[(values >= low) & (values <= high)]
     if not (width := _WIDTHS[rule](values) if values.size else 0):
         return 1
-    return math.ceil((high - low) / (width if is_inexact(x) else max(width, 1)))
+    return math.ceil(float(high - low) / (width if is_inexact(x) else max(width, 1)))
 
 
 def histogram(
@@ -155,6 +155,10 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
     return select(is_rising, places, sizes(edges)[0] - places)
 
 
+def _is_list(bins: Any) -> bool:
+    return isinstance(bins, Sequence) or getattr(bins, "ndim", 0) > 0
+
+
 def histogramdd(
     sample: Any, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None
 ) -> tuple[Tensor, list[Tensor]]:
@@ -164,9 +168,7 @@ def histogramdd(
     else:
         stacked = precise(sample)
         columns = list(rearranging.unstack(stacked)) if stacked.ndim == 2 else [stacked]
-    each_bins = (
-        list(bins) if np.iterable(bins) and getattr(bins, "ndim", 1) else [bins] * len(columns)
-    )
+    each_bins = list(bins) if _is_list(bins) else [bins] * len(columns)
     limits = [None] * len(columns) if range is None else list(range)
     if not len(each_bins) == len(limits) == len(columns):
         raise InvalidArgumentError(
@@ -174,7 +176,8 @@ def histogramdd(
         )
     with colocated("histogramdd", *columns):
         edges = [
-            histogram_bin_edges(*each) for each in zip(columns, each_bins, limits, strict=True)
+            histogram_bin_edges(x if ends is None else doubles(x), its, ends)
+            for x, its, ends in zip(columns, each_bins, limits, strict=True)
         ]
         dims, places, is_inside = [len(each) - 1 for each in edges], scalar(0), as_tensor(True)
         for column, its, size in zip(columns, edges, dims, strict=True):
@@ -199,7 +202,7 @@ def histogram2d(
     weights: Any = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Counts the points `(x, y)` in a grid of bins, and returns the counts and both axes' edges."""
-    if np.iterable(bins) and getattr(bins, "ndim", 1) and len(bins) not in (1, 2):
+    if _is_list(bins) and len(bins) not in (1, 2):
         bins = [bins, bins]
     totals, (down, across) = histogramdd([x, y], bins, range, density, weights)
     return totals, down, across

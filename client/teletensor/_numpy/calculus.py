@@ -1,9 +1,11 @@
 """Differences, integrals, interpolation and convolution of sampled functions."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from teletensor._array import (
+    creation,
     data_types,
     elementwise as ew,
     joining,
@@ -32,7 +34,6 @@ from teletensor._array.rules.shapes import (
 )
 from teletensor._array.rules.sizes import (
     flattened,
-    iota,
     moved,
 )
 from teletensor._array.slicing import along
@@ -42,6 +43,7 @@ from teletensor._numpy.keywords import (
     as_default,
     check_casting,
     check_choice,
+    conjugated,
     doubles,
     is_inexact,
     operand,
@@ -195,17 +197,32 @@ _MOST_SHIFTS = 64  # With a longer kernel, windows are multiplied by it.
 _WINDOW_ELEMENTS = 1 << 22
 
 
-def _sliding_products(signal: Tensor, kernel: Tensor) -> Tensor:
-    """Returns the product of `kernel` with each stretch of `signal` that is as long as it."""
-    width, number = len(kernel), len(signal) - len(kernel) + 1
-    if width <= _MOST_SHIFTS:
-        total = signal[:number] * kernel[0]
-        for shift in range(1, width):
-            total = total + signal[shift : shift + number] * kernel[shift]
-        return total
+def _windows(signal: Tensor, width: int) -> Iterator[Tensor]:
+    """Yields every stretch of `signal` that has this width, as the rows of small matrices."""
     rows = max(_WINDOW_ELEMENTS // width, 1)
-    stretches = (signal[start : start + rows + width - 1] for start in range(0, number, rows))
-    return joining.concat([matmul(sliding_window_view(each, width), kernel) for each in stretches])
+    for start in range(0, len(signal) - width + 1, rows):
+        yield sliding_window_view(signal[start : start + rows + width - 1], width)
+
+
+def _inner_products(signal: Tensor, kernel: Tensor) -> list[Tensor]:
+    """Returns the product of `kernel` with each stretch of `signal`, in pieces."""
+    width, number = len(kernel), len(signal) - len(kernel) + 1
+    if width > _MOST_SHIFTS:
+        return [matmul(each, kernel) for each in _windows(signal, width)]
+    total = signal[:number] * kernel[0]
+    for shift in range(1, width):
+        total = total + signal[shift : shift + number] * kernel[shift]
+    return [total]
+
+
+def _edge_products(end: Tensor, kernel: Tensor, margins: tuple[int, int]) -> list[Tensor]:
+    """Does the same where the kernel sticks out. A margin of zeros would make NaN of infinities."""
+    padded, is_inside = (
+        joining.pad(end, margins),
+        joining.pad(creation.ones_like(end, bool), margins),
+    )
+    pairs = zip(_windows(padded, len(kernel)), _windows(is_inside, len(kernel)), strict=True)
+    return [reductions.sum(x * select(mask, kernel, 0), 1, x.dtype) for x, mask in pairs]
 
 
 def _convolved(name: str, a: Tensor, v: Tensor, mode: str, leans_right: bool = False) -> Tensor:
@@ -214,35 +231,15 @@ def _convolved(name: str, a: Tensor, v: Tensor, mode: str, leans_right: bool = F
     if (a.ndim, v.ndim) != (1, 1) or not (len(a) and len(v)):
         raise InvalidArgumentError(f"{name}: needs vectors with elements: {a.shape} and {v.shape}")
     signal, kernel = (widened(each) for each in ((v, a) if len(v) > len(a) else (a, v)))
-    edge = len(kernel) - 1
-    skipped = {"full": 0, "same": (edge + leans_right) // 2, "valid": edge}[mode]
-    margins = edge - skipped, skipped if mode == "same" else edge - skipped
-    result = _sliding_products(joining.pad(signal, margins), kernel[::-1])
-    if is_inexact(kernel) and mode != "valid":
-        result = _without_margins(result, signal, kernel, margins)
-    return cast(result, a.dtype)
-
-
-def _without_margins(
-    result: Tensor, signal: Tensor, kernel: Tensor, margins: tuple[int, int]
-) -> Tensor:
-    """Mends the ends of a convolution, where a margin's zero may have met a NaN in the kernel."""
-    is_finite, width = ew.isfinite(kernel), len(kernel)
-    places = iota(width)
-    first = reductions.min(select(is_finite, width, places))
-    last = reductions.max(select(is_finite, -1, places))
-    tame = select(is_finite, kernel, 0)[::-1]
-    before, after = margins
-    pieces = [result[before : len(result) - after]]
-    if before:
-        start = _sliding_products(joining.pad(signal[: width - 1], (before, 0)), tame)
-        pieces.insert(
-            0, select(iota(before) + (width - 1 - before) < first, start, result[:before])
-        )
-    if after:
-        end = _sliding_products(joining.pad(signal[1 - width :], (0, after)), tame)
-        pieces.append(select(iota(after) + 1 > last, end, result[-after:]))
-    return joining.concat(pieces)
+    kernel, edge = kernel[::-1], len(kernel) - 1
+    after = {"full": edge, "same": (edge + leans_right) // 2, "valid": 0}[mode]
+    before = edge - after if mode == "same" else after
+    pieces = [
+        *_edge_products(signal[:edge], kernel, (before, 0)),
+        *_inner_products(signal, kernel),
+        *_edge_products(signal[len(signal) - edge :], kernel, (0, after)),
+    ]
+    return cast(joining.concat(pieces), a.dtype)
 
 
 @composite
@@ -255,7 +252,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
 def correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
     """Returns the products of `a` with the conjugate of `v`, at each shift of one along the other."""
     a, v = as_tensor(a), as_tensor(v)
-    return _convolved("correlate", a, rearranging.flip(ew.conj(v)), mode, v.size > a.size)
+    return _convolved("correlate", a, rearranging.flip(conjugated(v)), mode, v.size > a.size)
 
 
 __all__ = ["convolve", "correlate", "ediff1d", "gradient", "interp", "trapezoid", "unwrap"]

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from teletensor._array import corners, elementwise as ew
-from teletensor._array.rules.broadcasting import Binary, Division, Kernel, Unary, select
-from teletensor._array.rules.composed import bits
+from teletensor._array.rules.broadcasting import Binary, Guarded, Kernel, Unary, select
+from teletensor._array.rules.composed import bits, zero_for_zero
 from teletensor._array.rules.kernels import EXACT, INEXACT, INTEGER, REAL
 from teletensor._array.rules.ops import cast, known_shape, op
 from teletensor._array.rules.promotion import inexact, numpy_loop, promoted, widened
@@ -152,7 +152,7 @@ RINT = Unary("rint", {INEXACT: ew.round}, floating=True)
 SPACING = Unary("spacing", {"float": _spacing}, floating=True)
 FMAX = Binary("fmax", {"float": _skipping_nan(ew.maximum), EXACT: ew.maximum})
 FMIN = Binary("fmin", {"float": _skipping_nan(ew.minimum), EXACT: ew.minimum})
-FMOD = Division("fmod", {REAL: _truncated_remainder})
+FMOD = Guarded("fmod", {REAL: _truncated_remainder}, zero_for_zero)
 GCD = Binary("gcd", {INTEGER: _greatest_divisor})
 LCM = Binary("lcm", {INTEGER: _least_multiple})
 HEAVISIDE = Binary("heaviside", {"float": _step}, floating=True)

@@ -2,12 +2,13 @@
 
 import inspect
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
 import numpy as np
 
+from teletensor._array import elementwise
 from teletensor._array.destinations import into
 from teletensor._array.rules.conversion import as_tensor
 from teletensor._array.rules.ops import Function, cast, context_of
@@ -42,7 +43,7 @@ def check_casting(name: str, source: DType, target: DType, casting: Any) -> None
         raise InvalidTypeError(f"{name}: casting={casting!r} cannot make {source} into {target}")
 
 
-def extended(function: Function, *, out: bool = False, **harmless: Container[Any]) -> Function:
+def extended(function: Function, *, out: bool = False, **harmless: Sequence[Any]) -> Function:
     """Gives a function the keyword `out`, and keywords that change nothing at the listed values.
 
     The first of a keyword's values is its default. Any that is not listed is an error.
@@ -62,7 +63,9 @@ def extended(function: Function, *, out: bool = False, **harmless: Container[Any
     defaults: dict[str, Any] = {"out": [None]} if out else {}
     signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
     added = [inspect.Parameter(x, keyword, default=y[0]) for x, y in (defaults | harmless).items()]
-    call.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *added])
+    vars(call)["__signature__"] = signature.replace(
+        parameters=[*signature.parameters.values(), *added]
+    )
     return call  # type: ignore[return-value]
 
 
@@ -72,6 +75,11 @@ def is_inexact(x: Tensor) -> bool:
 
 def is_complex(x: Tensor) -> bool:
     return x.dtype._kind == "complex"
+
+
+def conjugated(value: Any) -> Tensor:
+    """Returns the complex conjugate. Unlike the ufunc, it leaves booleans as they are."""
+    return elementwise.conj(x) if is_complex(x := as_tensor(value)) else x
 
 
 def operand(value: Any) -> Any:

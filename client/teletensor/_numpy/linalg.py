@@ -38,6 +38,7 @@ from teletensor._array.slicing import head
 from teletensor._core.tensor import Tensor
 from teletensor._numpy.keywords import (
     check_choice,
+    conjugated,
     is_complex,
     precise,
     unsupported,
@@ -59,7 +60,7 @@ def _lower_half(name: str, x: Any, half: str) -> Tensor:
     """Returns a Hermitian matrix whose lower half is the `half` of `x` that is to be used."""
     check_choice(name, "UPLO", half.upper(), ("L", "U"))
     x = as_tensor(x)
-    return ew.conj(x).mT if half.upper() == "U" and x.ndim > 1 else x
+    return conjugated(x).mT if half.upper() == "U" and x.ndim > 1 else x
 
 
 def eigh(x: Any, /, UPLO: str = "L") -> EighResult:
@@ -88,7 +89,7 @@ def qr(x: Any, /, mode: str = "reduced") -> Any:
 def _whole(x: Any, hermitian: bool) -> Tensor:
     """Returns `x`, or if it is said to be Hermitian, the matrix that its lower half stands for."""
     x = as_tensor(x)
-    return creation.tril(x) + ew.conj(creation.tril(x, -1)).mT if hermitian else x
+    return creation.tril(x) + conjugated(creation.tril(x, -1)).mT if hermitian else x
 
 
 def svd(
@@ -138,7 +139,9 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, T
     share = eps * max(rows, columns) if rcond is None else eps if rcond < 0 else rcond
     is_kept = values > values[:1] * share
     inverted = select(is_kept, 1 / select(is_kept, values, 1), 0)
-    solution = matmul(ew.conj(right).T, with_axis(inverted, 1) * matmul(ew.conj(left).T, targets))
+    solution = matmul(
+        conjugated(right).T, with_axis(inverted, 1) * matmul(conjugated(left).T, targets)
+    )
     rank = reductions.count_nonzero(is_kept)
     residuals = reductions.sum(abs(targets - matmul(matrix, solution)) ** 2, 0)
     residuals = head(residuals, (rank == columns) * len(residuals) if rows > columns else 0)

@@ -13,7 +13,6 @@ from teletensor._numpy import (
     selecting,
     sets,
     shaping,
-    ufuncs,
 )
 from teletensor._numpy.keywords import ANY_ORDER, check_casting, check_choice
 from teletensor._wire.dtypes import as_dtype
@@ -30,7 +29,6 @@ _FORWARDED = {
     selecting: "choose put take",
     sets: "argpartition argsort",
     sorting: "nonzero searchsorted",
-    ufuncs: "conj conjugate",
 }
 
 
@@ -83,6 +81,11 @@ def _compress(self: Tensor, condition: Any, axis: int | None = None, out: Any = 
     return selecting.compress(condition, self, axis, out)
 
 
+def _conjugate(self: Tensor) -> Tensor:
+    """Returns the complex conjugate."""
+    return self.copy() if self.dtype._kind == "bool" else elementwise.conj(self)
+
+
 def _fill(self: Tensor, value: Any) -> None:
     """Writes a number to every element."""
     self[...] = value
@@ -100,9 +103,21 @@ def _partition(self: Tensor, kth: Any, axis: int = -1, **keywords: Any) -> None:
 
 def install() -> None:
     """Sets the methods on the class Tensor."""
-    own = _reshape, _transpose, _ravel, _flatten, _astype, _compress, _fill, _sort, _partition
+    own = (
+        _reshape,
+        _transpose,
+        _ravel,
+        _flatten,
+        _astype,
+        _compress,
+        _conjugate,
+        _fill,
+        _sort,
+        _partition,
+    )
     members: dict[str, Any] = {each.__name__.lstrip("_"): each for each in own}
     members |= {
+        "conj": _conjugate,
         "__array_function__": protocols.array_function,
         "__array_ufunc__": protocols.array_ufunc,
     }

@@ -37,6 +37,7 @@ from teletensor._numpy.diagonals import diag
 from teletensor._numpy.keywords import (
     along_axis,
     as_default,
+    conjugated,
     doubles,
     is_complex,
     on_host,
@@ -148,13 +149,16 @@ def poly(seq_of_zeros: Any) -> Tensor:
     """Returns the polynomial that has these roots, or a square matrix's characteristic one."""
     zeros = _coefficients(seq_of_zeros)
     zeros = inexact("poly", linalg.eigvals(zeros) if zeros.ndim == 2 else zeros)
+    zeros = as_default(doubles(zeros)) if zeros.dtype.itemsize < 4 else zeros
     if zeros.ndim != 1:
         raise InvalidArgumentError("poly: needs a vector or a square matrix")
     result = creation.ones(1 if len(zeros) else (), zeros.dtype)
     for index in range(len(zeros)):
-        result = joining.pad(result, (0, 1)) - zeros[index] * joining.pad(result, (1, 0))
+        result = joining.concat(
+            [result[:1], joining.pad(result[1:], (0, 1)) - zeros[index] * result]
+        )
     if is_complex(zeros):
-        gap = abs(sorting.sort(zeros) - sorting.sort(ew.conj(zeros)))
+        gap = abs(sorting.sort(zeros) - sorting.sort(conjugated(zeros)))
         # The eigenvalues of a real matrix come in pairs, though not to the last bit.
         is_real_matrix = getattr(seq_of_zeros, "ndim", 1) == 2 and not is_complex(
             as_tensor(seq_of_zeros)

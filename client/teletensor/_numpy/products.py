@@ -6,7 +6,6 @@ from typing import Any
 
 from teletensor._array import (
     data_types,
-    elementwise as ew,
     joining,
     rearranging,
 )
@@ -32,8 +31,8 @@ from teletensor._numpy.keywords import (
     ANY_ORDER,
     check_casting,
     check_choice,
+    conjugated,
     extended,
-    is_complex,
 )
 from teletensor._wire.dtypes import as_dtype
 from teletensor._wire.errors import (
@@ -84,7 +83,7 @@ def vecmat(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> Tensor
     """Multiplies the conjugates of vectors by matrices. The other axes of the two broadcast."""
     return _as_ufunc(
         "vecmat",
-        lambda a, b: plain_matmul(ew.conj(a)[..., None, :], b)[..., 0, :],
+        lambda a, b: plain_matmul(conjugated(a)[..., None, :], b)[..., 0, :],
         x1,
         x2,
         out,
@@ -96,7 +95,7 @@ def vecmat(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> Tensor
 def vdot(a: Any, b: Any, /) -> Tensor:
     """Returns the dot product of two flattened tensors, with the first conjugated."""
     x, y = map(flattened, promoted("vdot", a, b))
-    return plain_matmul(ew.conj(x) if is_complex(x) else x, y)
+    return plain_matmul(conjugated(x), y)
 
 
 @composite

@@ -73,7 +73,7 @@ def array_function(
     return call_here(numpy_function, args, kwargs, why)
 
 
-def _numpy_may_do_better(error: InvalidTypeError) -> bool:
+def _numpy_may_do_better(error: TypeError) -> bool:
     """Whether an error is about what a worker lacks, such as dates or an order of complex numbers."""
     return not isinstance(error, StrictFetchError | TracedValueError)
 
@@ -139,8 +139,7 @@ def array_ufunc(
             given = {k: v for k, v in options.items() if v is not vars(np)["_NoValue"]}
             return ours(*inputs, **given)
         except TypeError as error:
-            is_ours = isinstance(error, InvalidTypeError)
-            if mode == "fetch" or is_written or (is_ours and not _numpy_may_do_better(error)):
+            if mode == "fetch" or is_written or not _numpy_may_do_better(error):
                 raise
             why = f" ({error})"
     elif mode == "fetch" and method != "at":

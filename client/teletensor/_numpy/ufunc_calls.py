@@ -290,11 +290,14 @@ class _Calls:
     def _apply_at(self, flat: Tensor, places: Tensor, values: Tensor | None) -> None:
         order = argsort(places)
         places, values = places[order], None if values is None else values[order]
-        if values is not None and self.name in _ASSOCIATIVE and flat.dtype is values.dtype:
+        can_scan = values is not None and self.name in _ASSOCIATIVE and values.dtype is flat.dtype
+        if (
+            values is not None
+            and can_scan
+            and self.function(flat[:0], flat[:0]).dtype is flat.dtype
+        ):
             # Of the writes to one place, the last stays, and that has its whole group's result.
-            flat[places] = self.function(
-                flat[places], self._scan(self._to_combine(values, flat.dtype), places)
-            )
+            flat[places] = self.function(flat[places], self._scan(values, places))
             return
         turns = iota(len(places)) - searchsorted(places, places)
         for turn in range(int(reductions.max(turns)) + 1 if len(places) else 0):

@@ -12,7 +12,8 @@ import numpy as np
 from teletensor._array import elementwise, reductions
 from teletensor._array.destinations import into
 from teletensor._array.linalg.matmul import matmul
-from teletensor._array.rules.ops import cast, colocated, composite, known_shape, op
+from teletensor._array.rules.conversion import as_tensor
+from teletensor._array.rules.ops import cast, colocated, composite, context_of, known_shape, op
 from teletensor._array.rules.promotion import check_numeric, promoted, widened
 from teletensor._array.rules.shapes import (
     count,
@@ -114,6 +115,8 @@ def dot(x1: Any, x2: Any, /) -> Tensor:
 
 
 def _dot(x1: Any, x2: Any) -> Tensor:
+    if context_of(x1, x2).has_numpy_dtypes:  # To NumPy's `dot`, a Python number has a dtype.
+        x1, x2 = as_tensor(x1), as_tensor(x2)
     a, b = promoted("dot", x1, x2)
     if 0 in (a.ndim, b.ndim):
         return a * b

@@ -184,16 +184,25 @@ class Binary(_Elementwise):
         return operator
 
 
-class Division(Binary):
-    """`//` or `%`. With NumPy's dtypes, an integer that is divided by zero gives 0, as in NumPy."""
+class Guarded(Binary):
+    """A function whose kernel does not give NumPy's result for some integers on its right.
+
+    With NumPy's dtypes, `mend` takes the two operands and the plain function, and gives that result.
+    """
+
+    def __init__(self, name: str, kernels: Kernels, mend: Callable[..., Tensor]) -> None:
+        super().__init__(name, kernels)
+        self._mend = mend
 
     def _make_operator(self, *, swap: bool) -> Callable[[Tensor, Any], Any]:
         plain, general = super()._make_operator(swap=swap), self._general
 
         def operator(self: Tensor, other: Any) -> Any:
-            is_safe = self.dtype._kind == "float" or (type(other) is int and other and not swap)
-            if is_safe or not (
-                isinstance(other, OPERAND_TYPES) and context_of(self).has_numpy_dtypes
+            is_safe = self.dtype._kind == "float" or (type(other) is int and other > 0 and not swap)
+            if (
+                is_safe
+                or not isinstance(other, OPERAND_TYPES)
+                or not context_of(self).has_numpy_dtypes
             ):
                 return plain(self, other)
             return general(other, self) if swap else general(self, other)
@@ -201,14 +210,14 @@ class Division(Binary):
         return operator
 
     def _run(self, inputs: list[Tensor], dtype: DType) -> Tensor:
-        if dtype._kind not in ("bool", "int", "uint") or not context_of(*inputs).has_numpy_dtypes:
-            return super()._run(inputs, dtype)
-        x, divisor = inputs
-        if divisor._handle.value is not None and divisor._handle.value.all():
-            return super()._run(inputs, dtype)
+        plain, known = super()._run, inputs[1]._handle.value
+        needs_guard = (
+            dtype._kind in ("bool", "int", "uint") and context_of(*inputs).has_numpy_dtypes
+        )
+        if not needs_guard or (known is not None and (known > 0).all()):
+            return plain(inputs, dtype)
         with colocated(self.name, *inputs):
-            is_zero = divisor == 0
-            return select(is_zero, 0, super()._run([x, select(is_zero, 1, divisor)], dtype))
+            return self._mend(*inputs, lambda *operands: plain(list(operands), dtype))
 
 
 def through(dtype: DType, name: str, *, back: bool = True) -> Kernel:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from teletensor._array.rules.broadcasting import Kernel, select
-from teletensor._array.rules.ops import cast, constant, known_shape, op
+from teletensor._array.rules.ops import cast, constant, context_of, known_shape, op
 from teletensor._array.rules.promotion import complex_of, real_of, widened
 from teletensor._array.rules.sizes import broadcast_op, common_sizes, expanded, shape_vector
 from teletensor._core.tensor import Tensor
@@ -113,7 +113,22 @@ def float_floor_divide(x: Tensor, y: Tensor) -> Tensor:
     """
     rough = broadcast_op("FloorDiv", x, y)
     exact = broadcast_op("Round", (x - broadcast_op("FloorMod", x, y)) / y)
-    return select(broadcast_op("IsFinite", exact) & (exact != rough), exact, rough)
+    result = select(broadcast_op("IsFinite", exact) & (exact != rough), exact, rough)
+    if not context_of(x, y).has_numpy_dtypes:
+        return result
+    # With an infinity, NumPy follows Python, and the standard prefers `floor(x / y)`.
+    result = select(broadcast_op("IsInf", y) & (x * y < 0), -1, result)
+    return select(broadcast_op("IsInf", x) & (y != 0), math.nan, result)
+
+
+def zero_for_zero(x: Tensor, y: Tensor, divide: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Divides integers, and gives 0 as NumPy does where the kernel would fail."""
+    return select(y == 0, 0, divide(x, select(y == 0, 1, y)))
+
+
+def far_for_negative(x: Tensor, y: Tensor, move: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Shifts integers. To NumPy a negative count is a huge one, and to the kernel it is 0."""
+    return move(x, select(y < 0, 64, y))
 
 
 def whole_reciprocal(x: Tensor) -> Tensor:

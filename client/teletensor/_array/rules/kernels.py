@@ -10,7 +10,7 @@ import operator
 from teletensor._array.rules import composed
 from teletensor._array.rules.broadcasting import (
     Binary,
-    Division,
+    Guarded,
     Kernel,
     Kernels,
     Unary,
@@ -48,8 +48,14 @@ ADD = Binary("add", {NUMBER: "AddV2", "bool": "LogicalOr", "string": "Add"})
 SUBTRACT = Binary("subtract", {NUMBER: "Sub"})
 MULTIPLY = Binary("multiply", {NUMBER: "Mul", "bool": "LogicalAnd"})
 DIVIDE = Binary("divide", {"float complex": "RealDiv"}, floating=True)
-FLOOR_DIVIDE = Division("floor_divide", {INTEGER: "FloorDiv", "float": composed.float_floor_divide})
-REMAINDER = Division("remainder", {INTEGER: "FloorMod", "float": composed.float_remainder})
+FLOOR_DIVIDE = Guarded(
+    "floor_divide",
+    {INTEGER: "FloorDiv", "float": composed.float_floor_divide},
+    composed.zero_for_zero,
+)
+REMAINDER = Guarded(
+    "remainder", {INTEGER: "FloorMod", "float": composed.float_remainder}, composed.zero_for_zero
+)
 POW = Binary("pow", {"int float complex": "Pow", "uint": through(dtypes.int64, "Pow")})
 
 NEGATIVE = Unary("negative", {"int float complex": "Neg", "uint": lambda x: 0 - x})
@@ -67,9 +73,13 @@ BITWISE_AND = Binary("bitwise_and", {INTEGER: "BitwiseAnd", "bool": "LogicalAnd"
 BITWISE_OR = Binary("bitwise_or", {INTEGER: "BitwiseOr", "bool": "LogicalOr"})
 BITWISE_XOR = Binary("bitwise_xor", {INTEGER: "BitwiseXor", "bool": "NotEqual"})
 BITWISE_INVERT = Unary("bitwise_invert", {INTEGER: "Invert", "bool": "LogicalNot"})
-LEFT_SHIFT = Binary("bitwise_left_shift", {INTEGER: composed.shift("LeftShift")})
-RIGHT_SHIFT = Binary(
-    "bitwise_right_shift", {"int": "RightShift", "uint": composed.shift("RightShift")}
+LEFT_SHIFT = Guarded(
+    "bitwise_left_shift", {INTEGER: composed.shift("LeftShift")}, composed.far_for_negative
+)
+RIGHT_SHIFT = Guarded(
+    "bitwise_right_shift",
+    {"int": "RightShift", "uint": composed.shift("RightShift")},
+    composed.far_for_negative,
 )
 
 ACOS = _floating("acos", "Acos")
