@@ -78,7 +78,7 @@ def test_slices_of_unknown_size_are_cut_short_as_in_numpy(ctx, wrap):
 
 def test_an_eager_slice_is_a_view_that_does_not_wait(ctx):
     x, bounds = tt.arange(10), tt.asarray([2, 6, 99], tt.uint64)
-    start, stop = tt.asarray([2, 6])
+    start, stop = tt.unstack(tt.asarray([2, 6]))
     before = ctx.stats()
     part = x[start:stop]
     ctx.sync()

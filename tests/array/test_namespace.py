@@ -117,7 +117,7 @@ def test_every_step_runs_beside_its_inputs(cluster):
         ("xp.cov(x, fweights=k)", ValueError, "cov: fweights needs one number for each of 3"),
         ("xp.histogram(x, 0)", ValueError, "histogram: needs at least one bin"),
         ("xp.histogram(x, 2.5)", TypeError, "histogram: bins must be an integer"),
-        ("xp.histogram(x, 'auto')", ValueError, "rules such as 'auto'"),
+        ("xp.histogram(x, 'best')", ValueError, "bins must be one of"),
         ("xp.histogram(x, x)", ValueError, "histogram: bins must be a count or a vector"),
         ("xp.histogram(x, 3, (1, 0))", ValueError, "histogram: the range must be finite"),
         ("xp.histogram(x, 3, 1)", TypeError, "histogram: range must be two"),
@@ -128,7 +128,7 @@ def test_every_step_runs_beside_its_inputs(cluster):
         ("xp.ogrid[0:3:0]", ValueError, "ogrid: a step cannot be 0"),
         ("xp.mgrid[1:]", TypeError, "mgrid: each index must be a slice"),
         ("xp.ndarray(2, order='K')", ValueError, "ndarray: order"),
-        ("np.gcd(i, i)", TypeError, "gcd has no remote form"),
+        ("np.isnat(i)", TypeError, "isnat has no remote form"),
     ],
 )
 def test_mistakes_are_raised_at_the_call(ctx, case, builtin, message):

@@ -40,11 +40,88 @@ FIXED = {
 
 UFUNCS = sorted(n for n, f in vars(np).items() if isinstance(f, np.ufunc) and not f.signature)
 UFUNCS.remove("isnat")  # Tensors have no dates.
-_METHODS = ["linear", "lower", "higher", "nearest", "midpoint", "inverted_cdf", "averaged_inverted_cdf", "hazen", "weibull", "closest_observation", "interpolated_inverted_cdf", "median_unbiased", "normal_unbiased"]
-_COMBINING = ["add", "multiply", "maximum", "minimum", "fmax", "fmin", "subtract", "divide", "logical_and", "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor", "gcd", "hypot", "logaddexp"]
-_REDUCTIONS = ["sum", "prod", "mean", "std", "var", "max", "min", "amax", "amin", "all", "any", "ptp", "median", "average", "count_nonzero", "nansum", "nanprod", "nanmean", "nanstd", "nanvar", "nanmax", "nanmin", "nanmedian"]
-_ONE_AXIS = ["argmax", "argmin", "nanargmax", "nanargmin", "cumsum", "cumprod", "nancumsum", "nancumprod", "sort"]
-_PADDINGS = ["constant", "edge", "reflect", "symmetric", "wrap", "linear_ramp", "maximum", "minimum", "mean", "median"]
+_METHODS = [
+    "linear",
+    "lower",
+    "higher",
+    "nearest",
+    "midpoint",
+    "inverted_cdf",
+    "averaged_inverted_cdf",
+    "hazen",
+    "weibull",
+    "closest_observation",
+    "interpolated_inverted_cdf",
+    "median_unbiased",
+    "normal_unbiased",
+]
+_COMBINING = [
+    "add",
+    "multiply",
+    "maximum",
+    "minimum",
+    "fmax",
+    "fmin",
+    "subtract",
+    "divide",
+    "logical_and",
+    "logical_or",
+    "logical_xor",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+    "gcd",
+    "hypot",
+    "logaddexp",
+]
+_REDUCTIONS = [
+    "sum",
+    "prod",
+    "mean",
+    "std",
+    "var",
+    "max",
+    "min",
+    "amax",
+    "amin",
+    "all",
+    "any",
+    "ptp",
+    "median",
+    "average",
+    "count_nonzero",
+    "nansum",
+    "nanprod",
+    "nanmean",
+    "nanstd",
+    "nanvar",
+    "nanmax",
+    "nanmin",
+    "nanmedian",
+]
+_ONE_AXIS = [
+    "argmax",
+    "argmin",
+    "nanargmax",
+    "nanargmin",
+    "cumsum",
+    "cumprod",
+    "nancumsum",
+    "nancumprod",
+    "sort",
+]
+_PADDINGS = [
+    "constant",
+    "edge",
+    "reflect",
+    "symmetric",
+    "wrap",
+    "linear_ramp",
+    "maximum",
+    "minimum",
+    "mean",
+    "median",
+]
 _TRANSFORMS = "fft ifft rfft irfft hfft ihfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn"
 
 
@@ -70,10 +147,19 @@ CASES = [
         f"np.{f}(m, 1, where=b)"
         for f in ["sum", "prod", "mean", "std", "var", "all", "any", "nansum", "nanmean", "nanvar"]
     ),
-    *(f"np.{f}(m, 0, initial=2)" for f in ["sum", "prod", "max", "min", "nansum", "nanmax", "nanmin"]),
+    *(
+        f"np.{f}(m, 0, initial=2)"
+        for f in ["sum", "prod", "max", "min", "nansum", "nanmax", "nanmin"]
+    ),
     *(f"np.{f}(m, 1, initial=1, where=b[0])" for f in ["max", "min", "nanmax"]),
-    *(f"np.{f}(m, 1, out=out[:4]) then out" for f in ["sum", "mean", "max", "std", "nansum", "median"]),
-    *(f"np.{f}(m, 0, np.float32)" for f in ["sum", "prod", "mean", "std", "var", "cumsum", "cumprod", "nanmean"]),
+    *(
+        f"np.{f}(m, 1, out=out[:4]) then out"
+        for f in ["sum", "mean", "max", "std", "nansum", "median"]
+    ),
+    *(
+        f"np.{f}(m, 0, np.float32)"
+        for f in ["sum", "prod", "mean", "std", "var", "cumsum", "cumprod", "nanmean"]
+    ),
     *(f"np.{f}(m, axis=0, ddof=3)" for f in ["std", "var", "nanstd", "nanvar"]),
     *(f"np.quantile(m, [0, .1, .5, .75, 1], 1, method={x!r})" for x in _METHODS),
     *(f"np.nanpercentile(c, 30, (0, 2), method={x!r}, keepdims=True)" for x in _METHODS),

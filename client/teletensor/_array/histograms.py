@@ -176,11 +176,6 @@ def histogram(
             )
         weights = flattened(weights)
     values = flattened(a)
-    if isinstance(bins, str):
-        raise InvalidArgumentError(
-            f"histogram: bins must be a count or a vector of edges; rules such as {bins!r} are not "
-            "supported"
-        )
     if isinstance(bins, Sequence) or getattr(bins, "ndim", 0) > 0:
         edges = _given_edges(bins)
         totals = _count_in_any_bins(values, edges, weights)

@@ -1,28 +1,35 @@
 """Random numbers, made on the worker."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from teletensor._array import compiled_random, elementwise
+from teletensor._array import compiled_random, elementwise, reductions
 from teletensor._array.creation import DeviceLike, Dimensions, create
-from teletensor._array.indexing import take
+from teletensor._array.distributions import Distributions, dimensions, parameter
+from teletensor._array.indexing import take, take_along_axis
 from teletensor._array.rules.conversion import as_tensor, compute_device, target_device
-from teletensor._array.rules.ops import cast, constant, goes_to_xla, known_shape, op, require
+from teletensor._array.rules.ops import cast, constant, goes_to_xla, op, require
 from teletensor._array.rules.promotion import is_scalar
 from teletensor._array.rules.shapes import (
-    broadcast,
-    check_broadcasts_to,
     count,
     integer,
     read_axis,
-    read_shape,
 )
-from teletensor._array.rules.sizes import Size, common_sizes, iota, sizes, static, vector
+from teletensor._array.rules.sizes import (
+    Size,
+    flattened,
+    iota,
+    reshaped,
+    sizes,
+    static,
+    vector,
+)
 from teletensor._array.slicing import Span, sliced
-from teletensor._array.sorting import argsort
+from teletensor._array.sorting import argsort, searchsorted
 from teletensor._array.variable import Variable
 from teletensor._core.placement import resolve
 from teletensor._core.scope import current_scope
@@ -32,7 +39,7 @@ from teletensor._wire.dtypes import DType, as_dtype
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 
-class Generator:
+class Generator(Distributions):
     """A stream of random tensors. `default_rng` makes one.
 
     Its state is a variable on the worker, which no other generator or client shares. A seed gives
@@ -69,11 +76,13 @@ class Generator:
         twin._state = copy.deepcopy(self._state)
         return twin
 
-    def _draw(self, kernel: str, dims: list[Size], dtype: DType) -> Tensor:
-        """Advances the state, and runs the stateless random op `kernel` with a seed from it."""
+    def _seed(self) -> Tensor:
         step = constant(compiled_random.PHILOX, dtypes.int32), constant(1, dtypes.uint64)
         state = op("RngReadAndSkip", self._state._resource, *step, shape=(3,))
-        seed = sliced(state, (Span(step=2),))
+        return sliced(state, (Span(step=2),))
+
+    def _draw(self, kernel: str, dims: list[Size], dtype: DType) -> Tensor:
+        seed = self._seed()
         if goes_to_xla():
             return compiled_random.KERNELS[kernel](dims, seed, dtype)
         return op(kernel, vector(dims), seed, shape=static(dims), dtype=dtype)
@@ -109,7 +118,7 @@ class Generator:
                 each if is_scalar(each) else cast(as_tensor(each), wanted)
                 for each in (offset, other)
             )
-            dims = _dimensions(name, size, first, second)
+            dims = dimensions(name, size, first, second)
             scale = second if name == "normal" else second - first
             values = self._draw(f"StatelessRandom{name.title()}", dims, dtype=wanted)
             values = values if is_scalar(scale) and scale == 1 else values * scale
@@ -183,7 +192,7 @@ class Generator:
                 width = last - first + int(endpoint)
                 width = require(width, width > 0, "integers: high must be above low")
                 first, width, span = cast(first, dtypes.uint64), cast(width, dtypes.uint64), 0
-            values = self._bits(_dimensions("integers", size, first, width))
+            values = self._bits(dimensions("integers", size, first, width))
             if span == 2**64:
                 return cast(values + first, wanted)
             if span > 2**48:  # Here the remainder would visibly favour the low values.
@@ -205,8 +214,79 @@ class Generator:
             along = read_axis("permutation", axis, source.ndim)
             return take(source, argsort(self._bits([sizes(source)[along]])), along)
 
-        home = x.device if isinstance(x, Tensor) and x.device._runs_ops else None
-        return self._create(device or current_scope().device or home, make)
+        return self._create(device or current_scope().device or _home_of(x), make)
+
+    def shuffle(self, x: Any, axis: int = 0) -> None:
+        """Shuffles a tensor along `axis`, or a list, in place."""
+        if isinstance(x, Tensor):
+            x[...] = self.permutation(x, axis)
+        elif isinstance(x, np.ndarray):
+            x[...] = x.take(self.permutation(x.shape[axis]).numpy(), axis)
+        else:
+            x[:] = [x[index] for index in self.permutation(len(x)).tolist()]
+
+    def permuted(self, x: Any, *, axis: int | None = None) -> Tensor:
+        """Returns a copy in which each vector along `axis`, or the whole, is shuffled on its own."""
+        x = as_tensor(x)
+        if axis is None:
+            return reshaped(self.permutation(flattened(x)), sizes(x))
+        return self._create(
+            current_scope().device or _home_of(x),
+            lambda _: take_along_axis(x, argsort(self._bits(sizes(x)), axis), axis),
+        )
+
+    def choice(
+        self,
+        a: Any,
+        size: Dimensions | None = None,
+        replace: bool = True,
+        p: Any = None,
+        axis: int = 0,
+        shuffle: bool = True,
+    ) -> Tensor:
+        """Draws from the slices of `a` along `axis`, or from `arange(a)` for an integer.
+
+        `p` has the probability of each. Without `replace`, none is drawn twice.
+        """
+        source = None if is_scalar(a) or getattr(a, "ndim", 1) == 0 else as_tensor(a)
+        options = (
+            count("choice", "a", a)
+            if source is None
+            else source.shape[read_axis("choice", axis, source.ndim)]
+        )
+        dims = dimensions("choice", size)
+        if (number := math.prod(dims)) > (options if not replace or not options else number):
+            raise InvalidArgumentError(f"choice: cannot draw {number} of {options}")
+
+        def make(_: DType) -> Tensor:
+            picks = reshaped(self._picks(options, number, replace, p), dims)
+            return picks if source is None else take(source, picks, axis)
+
+        return self._create(current_scope().device or _home_of(a), make)
+
+    def _picks(self, options: int, number: int, replace: bool, p: Any) -> Tensor:
+        """Draws a vector of `number` integers below `options`, for `choice`."""
+        if p is None:
+            return (
+                self.integers(max(options, 1), size=number)
+                if replace
+                else self.permutation(options)[:number]
+            )
+        chances = parameter("choice", "p", p, "at least 0")
+        if chances.shape != (options,):
+            raise InvalidArgumentError(f"choice: p has shape {chances.shape}, and not ({options},)")
+        running = reductions.cumsum(chances)
+        total = require(running[-1], abs(running[-1] - 1) < 1e-3, "choice: p does not add up to 1")
+        if replace:
+            return searchsorted(running / total, self.random(number, dtypes.float64), "right")
+        # The first in a race, in which each runs for an exponential time over its probability.
+        times = -elementwise.log1p(-self.random(options, dtypes.float64)) / (chances / total)
+        is_enough = reductions.count_nonzero(chances) >= number
+        return require(argsort(times)[:number], is_enough, "choice: too few have a probability")
+
+
+def _home_of(x: Any) -> DeviceLike:
+    return x.device if isinstance(x, Tensor) and x.device._runs_ops else None
 
 
 def _checked_range(low: Any, high: Any, endpoint: bool, dtype: DType) -> tuple[int, int]:
@@ -221,16 +301,6 @@ def _checked_range(low: Any, high: Any, endpoint: bool, dtype: DType) -> tuple[i
     if least < (info.min if info else 0) or most > (info.max if info else 1):
         raise InvalidArgumentError(f"integers: {low} to {high} does not fit in {dtype}")
     return least, most - least + 1
-
-
-def _dimensions(name: str, size: Dimensions | None, *parameters: Any) -> list[Size]:
-    """Returns the sizes of a draw: `size`, or else those that its parameters broadcast to."""
-    tensors = [each for each in parameters if isinstance(each, Tensor)]
-    if size is None:
-        return common_sizes(name, tensors) if tensors else []
-    dims = read_shape(name, size)
-    check_broadcasts_to(name, broadcast(name, *map(known_shape, tensors)), dims)
-    return list(dims)
 
 
 def default_rng(seed: Any = None, *, device: DeviceLike = None) -> Generator:

@@ -1,7 +1,7 @@
 """Counts in bins: `bincount`, and histograms with NumPy's rules and in several dimensions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np

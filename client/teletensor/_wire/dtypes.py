@@ -12,10 +12,6 @@ Kind = Literal["bool", "int", "uint", "float", "complex", "quantized", "string",
 NUMERIC_KINDS = ("bool", "int", "uint", "float", "complex")
 
 _LETTERS = {"bool": "b", "int": "i", "uint": "u", "float": "f", "complex": "c", "string": "O"}
-_AS_IN_NUMPY = {
-    *("type", "char", "str", "byteorder", "isnative", "hasobject", "metadata", "newbyteorder"),
-    *("names", "fields", "subdtype"),
-}
 
 _BY_CODE: dict[int, "DType"] = {}
 _BY_NAME: dict[str, "DType"] = {}
@@ -57,9 +53,14 @@ class DType:
 
     def __getattr__(self, name: str) -> Any:
         """Gives `.type`, and the other attributes that libraries read from NumPy's dtypes."""
-        if name not in _AS_IN_NUMPY or self._kind == "opaque":
+        if name.startswith("_") or self._kind == "opaque" or not hasattr(np.dtype, name):
             raise AttributeError(f"a dtype has no attribute {name!r}")
         return getattr(self.dtype, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Makes it pass for NumPy's dtype, which xarray demands, and which has no subclasses."""
+        return type(self.dtype) if self._in_numpy else DType
 
     def __call__(self, value: Any = 0) -> Any:
         """Converts a number or an array, as `np.float32(value)` does. A tensor stays a tensor."""
