@@ -92,8 +92,9 @@ soak: .venv/.dev
 sweep: .venv/.dev
 	$(BIN)/python -m benchmarks.sweep
 
-generate: .venv/generated
+generate: .venv/generated .venv/.dev
 	for each in $(GENERATED); do cp .venv/generated/teletensor/$${each%:*}.py* $${each#*:}/; done
+	$(BIN)/python tests/numpy/function_table.py > docs/numpy-functions.md
 
 check-generated: .venv/generated
 	@for each in $(GENERATED); do for file in .venv/generated/teletensor/$${each%:*}.py*; do \

@@ -1,4 +1,4 @@
-"""Linear algebra, as the Array API standard and NumPy define it. Leading axes are a stack of matrices."""
+"""Linear algebra, as in the Array API standard and NumPy. Leading axes are a stack of matrices."""
 
 from teletensor._array.linalg.contractions import tensordot as tensordot
 from teletensor._array.linalg.factorisations import *

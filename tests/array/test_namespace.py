@@ -7,6 +7,7 @@ import pytest
 import teletensor as tt
 from teletensor._core.nest import leaves
 from tests.array.namespace_cases import CASES, DATA_DEPENDENT_CASES, INPUTS, SIZED_CASES
+from tests.numpy import cases as numpy_cases
 from tests.support.ops import this_line
 
 pytestmark = pytest.mark.usefixtures("ctx")
@@ -57,8 +58,8 @@ def test_the_table_covers_the_namespace():
     iinfo isdtype check_gradients cond custom_gradient function grad register_gradient
     stop_gradient value_and_grad while_loop local prefetch result_type pack profile
     from_tf load load_model save dynamic_slice fori_loop scan register_nest to_device
-    is_sharded open_array"""
-    text = "\n".join(ALL_CASES)
+    is_sharded open_array sliding_window_view issubdtype isscalar"""
+    text = "\n".join([*ALL_CASES, *numpy_cases.CASES, *numpy_cases.OWN_CASES]).replace("np.", "xp.")
     for module, prefix in ((tt, "xp."), (tt.linalg, "xp.linalg."), (tt.fft, "xp.fft.")):
         names = [name for name, each in vars(module).items() if inspect.isfunction(each)]
         missing = {name for name in names if f"{prefix}{name}(" not in text and name[0] != "_"}

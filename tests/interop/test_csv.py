@@ -91,6 +91,8 @@ def test_the_error_names_the_argument_that_is_needed(ctx, folder, remote, case):
         ("x\n1,5\n2,5\n", {}, "decimal=','"),
         ("a;b\n1.5;2\n", {"delimiter": ";", "decimal": ","}, "decimal='.'"),
         ("a,b\nm,kg\n1,2\n3,4\n5,6\n", {}, "row of units"),
+        ("name;Temp, C\nx;2,5\ny;4,5\n", {}, "delimiter=';'"),
+        ('a,b\n1,x\n2,"open\n' + "3,y\n" * 99, {}, "a quote on line 3 never closes"),
         ("a,b\n1,2\n3\n", {}, "the row '3' has 1"),
         ("a,a\n1,2\n", {}, "two columns named 'a'"),
         ("", {}, "no rows"),
@@ -115,7 +117,10 @@ def test_errors(ctx, folder, remote, content, options, message):
         ("a,b\n1,x;y\n2,z;w\n", {}, {"a": np.array([1, 2]), "b": strings("x;y", "z;w")}),
         ("full name\nAda L\nAlan T\n", {}, {"full name": strings("Ada L", "Alan T")}),
         ("zip\n01234\n", {"dtype": {"zip": tt.string}}, {"zip": strings("01234")}),
-        ("a,b\n", {}, {"a": np.zeros(0), "b": np.zeros(0)}),
+        ('a\n5" disk\n', {}, {"a": strings('5" disk')}),
+        ("ip\n192.168.100.200\n", {}, {"ip": strings("192.168.100.200")}),
+        (f"a\n{2**64 - 3}\n1\n", {"dtype": "uint64"}, {"a": np.array([2**64 - 3, 1], "u8")}),
+        ("a,b", {}, {"a": np.zeros(0), "b": np.zeros(0)}),
         ("a\nTrue\nfalse\n", {}, {"a": np.array([True, False])}),
         ("a\n1\n  \n2\n", {}, {"a": np.array([1, 2])}),
         ("t\n2024-01-01T01:00:00+01:00\n", {}, {"t": nanoseconds("2024-01-01")}),
@@ -142,6 +147,10 @@ def test_newlines_in_quotes_that_start_far_down(ctx, folder):
 def test_a_stray_word_among_numbers_warns(ctx, folder, remote):
     with pytest.warns(UserWarning, match="'a' has numbers, but is read as text because of 'oops'"):
         load(folder, "a\n1\n2\noops\n3\n", remote=remote)
+    with pytest.warns(UserWarning, match="because of 'X'"):
+        load(folder, "chr,n\nX,1\n1,2\n2,3\n3,4\n", remote=remote)
+    with pytest.warns(UserWarning, match="beyond int64"):
+        load(folder, f"id\n{2**63 + 1}\n", remote=remote)
     with pytest.warns(UserWarning, match="'01/02/2024' is no date in the form"):
         load(folder, "day\n01/02/2024\n", remote=remote)
 

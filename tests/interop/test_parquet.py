@@ -92,6 +92,18 @@ def test_what_is_no_table_is_refused(ctx, folder, remote, nest, why):
         tt.save(folder / "t.parquet", {k: np.array(x) for k, x in nest.items()}, remote=remote)
 
 
+def test_what_spark_writes(ctx, folder):
+    table = pa.table({"t": pa.array([datetime.datetime(9999, 12, 31)]), "k": ["a"]})
+    pq.write_table(
+        table, folder / "t.parquet", use_deprecated_int96_timestamps=True, store_schema=False
+    )
+    with pytest.raises(InvalidArgumentError, match="cannot hold"):
+        tt.load(folder / "t.parquet")
+    pq.write_to_dataset(table, folder / "hive", ["k"])
+    with pytest.raises(InvalidArgumentError, match="partitioned table"):
+        tt.load(folder / "hive")
+
+
 def test_a_truncated_file_says_so(ctx, folder, remote):
     pq.write_table(pa.table({"x": range(1000)}), path := folder / "t.parquet")
     path.write_bytes(path.read_bytes()[:-100])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import h5py
 import ml_dtypes
+import netCDF4
 import numcodecs
 import numpy as np
 import pytest
@@ -109,6 +110,7 @@ def test_conventions_are_applied_as_xarray_does(ctx, folder, remote, name):
             **dict.fromkeys(("packed", "single", "marked", "plain", "counts"), (grid, values)),
             "flags": (grid, values > 275),
             "when": ("row", times),
+            "lead": ("column", np.array([5, 6], "m8[h]").astype("m8[ns]")),
             "label": ("column", ["north", "süd"]),
         }
     )
@@ -128,6 +130,7 @@ def test_conventions_are_applied_as_xarray_does(ctx, folder, remote, name):
     theirs = xr.load_dataset(path, engine="zarr" if path.suffix == ".zarr" else path.stem)
     expected = {key: x.values for key, x in theirs.items()}
     expected |= {"when": times.view(np.int64), "label": strings("north", "süd")}
+    expected["lead"] = expected["lead"].view(np.int64)
     assert_same(tt.load(path, remote=remote), expected)
     part = tt.open_array(path, "packed", remote)[1:, 0]
     np.testing.assert_array_equal(part.numpy(), expected["packed"][1:, 0], strict=True)
@@ -145,6 +148,39 @@ def test_times(ctx, folder, units, count, time):
     with h5py.File(folder / "x.nc", "w") as file:
         file.create_dataset("t", data=[count]).attrs["units"] = units
     assert_same(tt.load(folder / "x.nc"), {"t": nanoseconds(time)})
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_what_netcdf_leaves_unwritten_is_missing(ctx, folder, compressed):
+    with netCDF4.Dataset(path := folder / "x.nc", "w") as file:
+        file.createDimension("t", None)
+        file.createDimension("two", 2)
+        time = file.createVariable("t", "f8", "t")
+        time.setncatts({"units": "days since 1970-01-01", "bounds": "edges"})
+        time[:] = range(3)
+        file.createVariable("edges", "i4", ("t", "two"))[:] = [[0, 1], [1, 2], [2, 3]]
+        file.createVariable("short", "i2", "t", fill_value=-9, zlib=compressed)[:1] = 1
+        file.createVariable("never", "f4", "two", zlib=compressed).setncattr("long_name", "é")
+    day, nan = 86_400 * 10**9, np.nan
+    expected = {"t": np.arange(3) * day, "edges": np.array([[0, 1], [1, 2], [2, 3]]) * day}
+    expected |= {"short": np.array([1, nan, nan], "f"), "never": np.array([nan, nan], "f")}
+    with h5py.File(path):  # As in a notebook.
+        assert_same(tt.load(path), expected)
+
+
+def test_odd_attributes_spoil_nothing(ctx, folder):
+    with h5py.File(folder / "x.h5", "w") as file:
+        attributes = {"NAME": "Température", "units": "days since start", "bounds": 3}
+        file.create_dataset("x", data=[1]).attrs.update(attributes)
+    assert tt.load(folder / "x.h5")["x"].tolist() == [1]
+
+
+def test_an_array_that_is_rewritten_in_its_group_is_not_misread(ctx, folder, remote):
+    write(path := folder / "x.zarr", {"a": np.ones(4)})
+    array = tt.open_array(path, "a", remote)
+    zarr.create_array(path / "a", data=np.arange(4), overwrite=True)
+    with pytest.raises(tt.errors.AbortedError):
+        array[:2]
 
 
 def test_times_that_are_not_dates_or_do_not_fit(ctx, folder, remote):

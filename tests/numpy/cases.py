@@ -130,7 +130,7 @@ def _arguments(name, first, second):
 
 
 # A case with "then" runs its statement first. `out` is a tensor of zeros that it can write to.
-CASES = [
+_GENERATED = [
     *(f"np.{f}({_arguments(f, 'm', 'n')})" for f in UFUNCS),
     *(f"np.{f}({_arguments(f, 'odd', 'odd[:, None]')})" for f in UFUNCS),
     *(f"np.{f}(m, 2), np.{f}(m, np.int64(3))" for f in UFUNCS if getattr(np, f).nin == 2),
@@ -174,7 +174,8 @@ CASES = [
         for f in ("convolve", "correlate")
         for x in ("full", "same", "valid")
     ),
-    *"""
+]
+WRITTEN_OUT = """
 np.add(m, n, dtype=np.float32)
 np.less(m, n, dtype=bool)
 np.sqrt(v, dtype=np.float64)
@@ -198,7 +199,7 @@ np.einsum("ij->j", m, dtype=np.float64), np.einsum_path("ij,kj", m, n)[0][1]
 np.quantile(v, 0.3), np.percentile(m, [[10, 20]]), np.nanquantile(m, t / 5, 0), np.quantile(v, 1)
 np.percentile(m, 50, axis=0), np.nanpercentile(v, [5, 95])
 np.quantile(v, [0, 0.4, 1], method="inverted_cdf", weights=t)
-np.nanquantile(m, 0.5, 1, method="inverted_cdf", weights=t[1:6])
+np.nanquantile(m, 0.5, 1, method="inverted_cdf", weights=b + 1)
 np.median(odd[1:]), np.quantile(odd[1:], [0.1, 0.5, 1]), np.nanmax(odd), np.nanmedian(odd[:1])
 np.average(v, weights=t), np.average(m, 1, t[:5], True), np.average(m, returned=True)
 np.std(m, 1, mean=np.mean(m, 1, keepdims=True)), np.var(m, correction=1)
@@ -276,7 +277,8 @@ np.gradient(v, t), np.gradient(m, t[:4], 0.5, edge_order=2)
 np.trapezoid(m), np.trapezoid(v, t), np.trapezoid(m, n, axis=0), np.trapezoid(v, dx=0.1)
 np.unwrap(v * 2), np.unwrap(m, axis=0, period=4)
 np.interp(m, t, t**2), np.interp(t + 0.25, t, v, -1, 9), np.interp(v, t, t, period=3)
-np.interp(odd, t[:5], z), np.interp(2.2, t, v), np.interp(t, t + 0.1, odd[1:]), np.interp(t, [1], [2])
+np.interp(odd, t[:5], z), np.interp(2.2, t, v), np.interp(t, t + 0.1, odd[1:])
+np.interp(t, [1], [2])
 np.convolve(long, long[:100]), np.correlate(long, long[:70], "same"), np.correlate(z, z[:2], "full")
 np.convolve(t, odd[1:5]), np.convolve(odd, t[:4], "same")
 np.vander(v), np.vander(v, 3, True), np.polyval(u, m), np.polyval([1, 2], v)
@@ -299,8 +301,8 @@ np.real_if_close(z), np.real_if_close(z.real + 1e-20j), np.angle(z), np.angle(m,
 np.sinc(m), np.i0(m)
 np.packbits(b), np.packbits(b, 1, bitorder="little"), np.packbits(m, 0)
 np.unpackbits(byte), np.unpackbits(byte, 0, count=-3), np.unpackbits(byte, 1, 20, "little")
-np.apply_along_axis(np.sort, 0, m), np.apply_along_axis(np.sum, 1, c), np.apply_along_axis(np.diag, 1, c)
-np.apply_over_axes(np.sum, c, [0, 2])
+np.apply_along_axis(np.sort, 0, m), np.apply_along_axis(np.sum, 1, c), np.sum(c)
+np.apply_along_axis(np.diag, 1, c), np.apply_over_axes(np.sum, c, [0, 2])
 np.shape(m), np.ndim(m), np.size(m), np.size(m, 1), np.iscomplexobj(z), np.isrealobj(m)
 np.result_type(m, 1.0).name, np.can_cast(m, "f4"), np.min_scalar_type(m).name
 np.common_type(m, t).__name__
@@ -319,16 +321,16 @@ np.linalg.tensorinv(s.reshape(2, 2, 4)), np.linalg.tensorsolve(s.reshape(4, 2, 2
 np.linalg.multi_dot([s, m, n.T, s[0]]), np.linalg.matmul(s, m), np.linalg.vecdot(m, n)
 np.linalg.norm(m), np.linalg.norm(m, 1), np.linalg.norm(m, 3, 1, True)
 np.linalg.vector_norm(m, axis=0, ord=1), np.linalg.matrix_norm(m), np.linalg.matrix_transpose(m)
-np.linalg.trace(c), np.linalg.diagonal(c, offset=1), np.linalg.outer(v, u), np.linalg.cross(u, u[::-1])
-np.linalg.tensordot(m, n, axes=2)
+np.linalg.trace(c), np.linalg.diagonal(c, offset=1), np.linalg.outer(v, u)
+np.linalg.cross(u, u[::-1]), np.linalg.tensordot(m, n, axes=2)
 np.fft.fftshift(m), np.fft.ifftshift(m, 1), np.fft.fft2(m, (3, 6)), np.fft.irfft2(m, s=(4, 7))
 m.cumprod(1), m.trace(), m.diagonal(), m.flatten("F"), m.conjugate(), t.searchsorted(v)
 m.compress([0, 1], 1), i.choose([1, 2, 3, 4]), m.sum(0, where=b), m.astype("f8", casting="safe")
 m.sort(0), n.fill(1), v.put(0, 1) then m, n, v
 z.real[1:] += 1; z.imag = 5 then z
 m.real[...] = 1 then m
-""".strip().splitlines(),
-]
+""".strip().splitlines()
+CASES = [*_GENERATED, *WRITTEN_OUT]
 
 # The kinds of input on which a function differs from NumPy's. docs/numpy.md has each.
 DIFFERENT = {
@@ -338,3 +340,13 @@ DIFFERENT = {
     "np.linalg.slogdet(": "nan",  # The sign is NaN, and in NumPy 1.
     "np.linalg.cholesky(": "nan",  # It is an error.
 }
+
+# These take no array, so only a program that imports teletensor as np can reach ours.
+OWN_CASES = """
+np.array([[1, 2]], ndmin=3), np.array(m), np.asanyarray([1.5]), np.ascontiguousarray(m.T)
+np.identity(3), np.tri(3, 4, 1), np.diag_indices(2, 3), np.tril_indices(3), np.triu_indices(3, 1, 4)
+np.indices((2, 3)), np.indices((2, 3), sparse=True), np.fromfunction(np.add, (2, 3))
+np.hanning(5), np.hamming(4), np.blackman(6), np.hanning(1), np.zeros(2, np.bool_, order="C")
+np.linspace(0, 1, 3), np.logspace(0, 2, 3), np.geomspace(1, 8, 4), np.linspace([0, 1], 2, 3)
+np.median([1, 2]), np.interp([0.5], [0, 1], [2, 4]), np.ones(2) * np.float32(0.1), np.ptp([1, 4])
+""".strip().splitlines()

@@ -64,7 +64,19 @@ def test_on_a_mesh(strict, call):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int32])
 @pytest.mark.parametrize(
     "call",
-    ['np.nanmean(x,dtype="f8")', "np.median(x)", "np.percentile(x,[1,99.9])", "np.unique(x,return_counts=True)[1]", "np.bincount(x.astype(int))", "np.convolve(x,x[:3])", 'np.histogram(x,"sturges")[0]', 'np.nanstd(x*np.float64(1),dtype="f8")', "np.interp(x,[0,50],[1,2])", "np.maximum.accumulate(x)", "np.setdiff1d(x,x[:100])"],
+    [
+        'np.nanmean(x,dtype="f8")',
+        "np.median(x)",
+        "np.percentile(x,[1,99.9])",
+        "np.unique(x,return_counts=True)[1]",
+        "np.bincount(x.astype(int))",
+        "np.convolve(x,x[:3])",
+        'np.histogram(x,"sturges")[0]',
+        'np.nanstd(x*np.float64(1),dtype="f8")',
+        "np.interp(x,[0,50],[1,2])",
+        "np.maximum.accumulate(x)",
+        "np.setdiff1d(x,x[:100])",
+    ],
 )
 def test_a_million_elements(strict, call, dtype):
     f, x = function_of(call), (RNG.random(1_000_000) * 50).astype(dtype)

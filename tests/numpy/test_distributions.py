@@ -8,7 +8,37 @@ import teletensor as tt
 
 pytestmark = pytest.mark.usefixtures("strict")
 COUNT = 20_000
-CALLS = ["exponential(2.5)", "standard_exponential()", "gamma(0.3,2)", "standard_gamma(7)", "beta(0.5,3)", "chisquare(3)", "f(4,9)", "standard_t(3)", "standard_cauchy()", "lognormal(1,0.5)", "laplace(1,2)", "logistic(1,2)", "gumbel(1,2)", "rayleigh(2)", "weibull(1.5)", "pareto(3)", "power(2)", "triangular(0,1,4)", "poisson(3)", "poisson(900)", "binomial(10,0.3)", "binomial(5000,0.9)", "negative_binomial(3,0.4)", "geometric(0.2)", "dirichlet([0.2,1,5])", "multinomial(9,[0.2,0.5,0.3])", "multivariate_normal([1,2],[[2,-1],[-1,1]])", "choice(5)", "choice([3.0,7,9],p=[0.7,0,0.3])"]
+CALLS = [
+    "exponential(2.5)",
+    "standard_exponential()",
+    "gamma(0.3,2)",
+    "standard_gamma(7)",
+    "beta(0.5,3)",
+    "chisquare(3)",
+    "f(4,9)",
+    "standard_t(3)",
+    "standard_cauchy()",
+    "lognormal(1,0.5)",
+    "laplace(1,2)",
+    "logistic(1,2)",
+    "gumbel(1,2)",
+    "rayleigh(2)",
+    "weibull(1.5)",
+    "pareto(3)",
+    "power(2)",
+    "triangular(0,1,4)",
+    "poisson(3)",
+    "poisson(900)",
+    "binomial(10,0.3)",
+    "binomial(5000,0.9)",
+    "negative_binomial(3,0.4)",
+    "geometric(0.2)",
+    "dirichlet([0.2,1,5])",
+    "multinomial(9,[0.2,0.5,0.3])",
+    "multivariate_normal([1,2],[[2,-1],[-1,1]])",
+    "choice(5)",
+    "choice([3.0,7,9],p=[0.7,0,0.3])",
+]
 
 
 def assert_alike(ours, theirs):
@@ -49,7 +79,19 @@ def test_edges():
 
 @pytest.mark.parametrize(
     "call",
-    ["gamma(-1)", "poisson([1,-1])", "binomial(3,1.5)", "beta(0,1)", "triangular(2,1,3)", "choice(0)", "choice(3,4,False)", "choice(2,p=[1,1])", "choice(3,2,False,[1,0,0])", "multinomial(3,[0.9,0.9,0])", "multivariate_normal([0,0],[[1,2],[2,1]])"],
+    [
+        "gamma(-1)",
+        "poisson([1,-1])",
+        "binomial(3,1.5)",
+        "beta(0,1)",
+        "triangular(2,1,3)",
+        "choice(0)",
+        "choice(3,4,False)",
+        "choice(2,p=[1,1])",
+        "choice(3,2,False,[1,0,0])",
+        "multinomial(3,[0.9,0.9,0])",
+        "multivariate_normal([0,0],[[1,2],[2,1]])",
+    ],
 )
 def test_bad_parameters(call):
     with pytest.raises(ValueError, match=call.split("(")[0]):

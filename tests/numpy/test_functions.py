@@ -2,12 +2,15 @@
 
 import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import teletensor as tt
-from tests.numpy.cases import CASES, DIFFERENT, FIXED, KINDS
+from teletensor._numpy.adapting import ours_for
+from tests.numpy import function_table
+from tests.numpy.cases import CASES, DIFFERENT, FIXED, KINDS, OWN_CASES, WRITTEN_OUT
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -74,3 +77,34 @@ def test_as_numpy(case, downloads):
         downloads.clear()
     assert not problems, "\n".join(problems)
     assert compared or re.match(r"np\.\w+(\(odd|\.at)", case)
+
+
+def test_every_remote_function_has_a_case_and_is_in_the_docs():
+    text, page = (
+        "\n".join(CASES),
+        (Path(__file__).parents[2] / "docs/numpy-functions.md").read_text(),
+    )
+    for functions in function_table.groups().values():
+        remote = [name for name, each in functions.items() if ours_for(each)]
+        assert [name for name in remote if f".{name}(" not in text or f"`{name}`" not in page] == []
+    if f"NumPy {np.__version__} " in page:
+        assert page == function_table.page(), "run make generate"
+
+
+# In these, `tt` has the standard's arguments or results.
+NOT_FOR_TT = r"like=|source=|axis1=|reps=|linspace\(u|linalg\.eig\("
+
+
+@pytest.mark.parametrize(
+    "case",
+    [*OWN_CASES, *(x for x in WRITTEN_OUT if not re.search(NOT_FOR_TT, x))],
+    ids=lambda case: case[:60],
+)
+def test_teletensor_can_stand_for_numpy(case):
+    try:
+        expected = evaluate(case, "float64", np.copy)
+    except TypeError:  # It is for integers.
+        expected, found = (evaluate(case, "int64", *each) for each in ([np.copy], [tt.asarray, tt]))
+    else:
+        found = evaluate(case, "float64", tt.asarray, tt)
+    compare([tt.fetch(x) if isinstance(x, tt.Tensor) else x for x in found], expected, "float64")

@@ -107,7 +107,7 @@ class Distributions(ABC):
     def _sample(
         self, name: str, size: Shape, formula: Callable[..., Tensor], **given: tuple[Any, str]
     ) -> Tensor:
-        """Calls `formula` with `_Draws` and the parameters, each given as its value and its rule."""
+        """Calls `formula` with `_Draws` and the parameters. Each is given with its rule."""
 
         def make(default_float: DType) -> Tensor:
             parameters = [parameter(name, what, *each) for what, each in given.items()]
@@ -290,7 +290,7 @@ class Distributions(ABC):
         )
 
     def multinomial(self, n: Any, pvals: Any, size: Shape = None) -> Tensor:
-        """Draws how many of `n` trials have each outcome. The last has whatever probability is left."""
+        """Draws how many of `n` trials have each outcome. The last takes what chance is left."""
 
         def make(_: DType) -> Tensor:
             left = parameter("multinomial", "n", n, "at least 0")

@@ -226,7 +226,7 @@ class Generator(Distributions):
             x[:] = [x[index] for index in self.permutation(len(x)).tolist()]
 
     def permuted(self, x: Any, *, axis: int | None = None) -> Tensor:
-        """Returns a copy in which each vector along `axis`, or the whole, is shuffled on its own."""
+        """Returns a copy with each vector along `axis` shuffled on its own, or else the whole."""
         x = as_tensor(x)
         if axis is None:
             return reshaped(self.permutation(flattened(x)), sizes(x))

@@ -52,7 +52,7 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def _culprit() -> tuple[str, FrameType, int]:
-    """Returns the function that the program called, the calling frame, and a warning's level for it.
+    """Returns the function that the program called, the calling frame, and its `stacklevel`.
 
     The program is the innermost code that is not installed. If all is, it is whatever called NumPy.
     """

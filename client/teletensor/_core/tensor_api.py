@@ -1,4 +1,4 @@
-"""The types of what `_array` gives to Tensor. Only type checkers and editors read this file."""
+"""The types of what `_array` and `_numpy` give to Tensor. Only type checkers and editors read this file."""
 
 # mypy: disable-error-code="empty-body"
 
@@ -92,36 +92,63 @@ class TensorApi(Generic[_Tensor]):
     def imag(self) -> _Tensor:
         """As `tt.imag`, with this tensor first."""
 
-    def all(self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False) -> _Tensor:
+    def all(
+        self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False, **keywords: Any
+    ) -> _Tensor:
         """As `tt.all`, with this tensor first."""
 
-    def any(self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False) -> _Tensor:
+    def any(
+        self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False, **keywords: Any
+    ) -> _Tensor:
         """As `tt.any`, with this tensor first."""
 
-    def max(self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False) -> _Tensor:
+    def max(
+        self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False, **keywords: Any
+    ) -> _Tensor:
         """As `tt.max`, with this tensor first."""
 
-    def min(self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False) -> _Tensor:
+    def min(
+        self, axis: int | Iterable[int] | None = None, *, keepdims: bool = False, **keywords: Any
+    ) -> _Tensor:
         """As `tt.min`, with this tensor first."""
 
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> _Tensor:
+    def argmax(
+        self, axis: int | None = None, *, keepdims: bool = False, **keywords: Any
+    ) -> _Tensor:
         """As `tt.argmax`, with this tensor first."""
 
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> _Tensor:
+    def argmin(
+        self, axis: int | None = None, *, keepdims: bool = False, **keywords: Any
+    ) -> _Tensor:
         """As `tt.argmin`, with this tensor first."""
 
     def sum(
-        self, axis: int | Iterable[int] | None = None, dtype: Any = None, *, keepdims: bool = False
+        self,
+        axis: int | Iterable[int] | None = None,
+        dtype: Any = None,
+        *,
+        keepdims: bool = False,
+        **keywords: Any,
     ) -> _Tensor:
         """As `tt.sum`, with this tensor first."""
 
     def prod(
-        self, axis: int | Iterable[int] | None = None, dtype: Any = None, *, keepdims: bool = False
+        self,
+        axis: int | Iterable[int] | None = None,
+        dtype: Any = None,
+        *,
+        keepdims: bool = False,
+        **keywords: Any,
     ) -> _Tensor:
         """As `tt.prod`, with this tensor first."""
 
     def mean(
-        self, axis: int | Iterable[int] | None = None, dtype: Any = None, *, keepdims: bool = False
+        self,
+        axis: int | Iterable[int] | None = None,
+        dtype: Any = None,
+        *,
+        keepdims: bool = False,
+        **keywords: Any,
     ) -> _Tensor:
         """As `tt.mean`, with this tensor first."""
 
@@ -132,6 +159,7 @@ class TensorApi(Generic[_Tensor]):
         keepdims: bool = False,
         correction: float = 0.0,
         ddof: float = 0,
+        **keywords: Any,
     ) -> _Tensor:
         """As `tt.std`, with this tensor first."""
 
@@ -142,25 +170,26 @@ class TensorApi(Generic[_Tensor]):
         keepdims: bool = False,
         correction: float = 0.0,
         ddof: float = 0,
+        **keywords: Any,
     ) -> _Tensor:
         """As `tt.var`, with this tensor first."""
 
-    def cumsum(self, axis: int | None = None, dtype: Any = None) -> _Tensor:
+    def cumsum(self, axis: int | None = None, dtype: Any = None, **keywords: Any) -> _Tensor:
         """As `tt.cumsum`, with this tensor first."""
 
-    def clip(self, min: Any = None, max: Any = None) -> _Tensor:
+    def clip(self, min: Any = None, max: Any = None, **keywords: Any) -> _Tensor:
         """As `tt.clip`, with this tensor first."""
 
     def conj(self) -> _Tensor:
         """As `tt.conj`, with this tensor first."""
 
-    def ravel(self) -> _Tensor:
+    def ravel(self, order: str = "C") -> _Tensor:
         """As `tt.ravel`, with this tensor first."""
 
-    def flatten(self) -> _Tensor:
+    def flatten(self, order: str = "C") -> _Tensor:
         """Returns a copy in one dimension."""
 
-    def round(self, decimals: int = 0) -> _Tensor:
+    def round(self, decimals: int = 0, **keywords: Any) -> _Tensor:
         """As `tt.round`, with this tensor first."""
 
     def squeeze(self, axis: int | Iterable[int] | None = None) -> _Tensor:
@@ -169,7 +198,9 @@ class TensorApi(Generic[_Tensor]):
     def swapaxes(self, axis1: int, axis2: int, /) -> _Tensor:
         """As `tt.swapaxes`, with this tensor first."""
 
-    def argsort(self, axis: int | None = -1, *, descending: bool = False) -> _Tensor:
+    def argsort(
+        self, axis: int | None = -1, *, descending: bool = False, **keywords: Any
+    ) -> _Tensor:
         """As `tt.argsort`, with this tensor first."""
 
     def dot(self, other: Any, /) -> _Tensor:
@@ -178,13 +209,13 @@ class TensorApi(Generic[_Tensor]):
     def astype(self, dtype: Any, /, *, copy: bool = True, device: Any = None) -> _Tensor:
         """As `tt.astype`, with this tensor first."""
 
-    def take(self, indices: Any, /, axis: int | None = None) -> _Tensor:
+    def take(self, indices: Any, /, axis: int | None = None, **keywords: Any) -> _Tensor:
         """As `tt.take`, with this tensor first."""
 
     def repeat(self, repeats: Any, /, axis: int | None = None) -> _Tensor:
         """As `tt.repeat`, with this tensor first."""
 
-    def reshape(self, *shape: Any, copy: bool | None = None) -> _Tensor:
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> _Tensor:
         """Returns the same elements in another shape, as a view where NumPy's is one."""
 
     def transpose(self, *axes: Any) -> _Tensor:
@@ -200,3 +231,39 @@ class TensorApi(Generic[_Tensor]):
 
     def nonzero(self) -> tuple[_Tensor, ...]:
         """As `tt.nonzero`, with this tensor first."""
+
+    def cumprod(self, axis: int | None = None, dtype: Any = None, out: Any = None) -> _Tensor:
+        """As `tt.cumprod`, with this tensor first."""
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> _Tensor:
+        """As `tt.diagonal`, with this tensor first."""
+
+    def trace(self, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> _Tensor:
+        """As `tt.trace`, with this tensor first."""
+
+    def choose(self, choices: Any, out: Any = None, mode: str = "raise") -> _Tensor:
+        """As `tt.choose`, with this tensor first."""
+
+    def argpartition(self, kth: Any, axis: int | None = -1) -> _Tensor:
+        """As `tt.argpartition`, with this tensor first."""
+
+    def searchsorted(self, values: Any, /, side: str = "left", sorter: Any = None) -> _Tensor:
+        """As `tt.searchsorted`, with this tensor first."""
+
+    def conjugate(self) -> _Tensor:
+        """Returns the complex conjugate."""
+
+    def compress(self, condition: Any, axis: int | None = None, out: Any = None) -> _Tensor:
+        """Returns the slices along `axis` for which the vector `condition` is true."""
+
+    def put(self, ind: Any, v: Any, mode: str = "raise") -> None:
+        """As `tt.put`, with this tensor first."""
+
+    def fill(self, value: Any) -> None:
+        """Writes a number to every element."""
+
+    def sort(self, axis: int = -1, **keywords: Any) -> None:
+        """Sorts along `axis`, in place."""
+
+    def partition(self, kth: Any, axis: int = -1, **keywords: Any) -> None:
+        """Does `tt.partition` in place."""

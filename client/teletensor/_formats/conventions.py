@@ -67,20 +67,25 @@ def meaning_of(shown: str, stored: np.dtype[Any], attributes: Mapping[str, Any])
         return Meaning(dtypes.as_dtype(name))
     if stored.kind not in "iuf":
         return Meaning(dtype)
-    if _text(attributes, "dtype") == "bool":  # NetCDF has none, and xarray says so.
+    if text_in(attributes, "dtype") == "bool":  # NetCDF has none, and xarray says so.
         return Meaning(dtypes.bool)
     packing = _Packing(dtype.dtype, attributes)
-    units, warning = _text(attributes, "units"), None
+    units, warning = text_in(attributes, "units"), None
+    unit = _UNITS.get(units.removesuffix("s"))
+    if unit and text_in(attributes, "dtype").startswith("timedelta64"):  # As xarray marks them.
+        return Meaning(dtypes.int64, partial(_times, shown, packing, unit, 0), is_time=True)
     if " since " in units:
-        calendar = _text(attributes, "calendar").lower() or "standard"
+        calendar = text_in(attributes, "calendar").lower() or "standard"
         if clock := _clock(units, calendar):
             return Meaning(dtypes.int64, partial(_times, shown, packing, *clock), is_time=True)
-        warning = f"{shown} counts {units!r} in the {calendar} calendar, and is left as that count"
+        if _SINCE.fullmatch(units):
+            warning = f"{shown} counts {units!r} in the {calendar} calendar, and stays that count"
     decode = packing.unpack if packing.changes_values else None
     return Meaning(dtypes.as_dtype(packing.result), decode, warning=warning)
 
 
-def _text(attributes: Mapping[str, Any], name: str) -> str:
+def text_in(attributes: Mapping[str, Any], name: str) -> str:
+    """Returns an attribute as a string, which is empty if there is none."""
     value = np.asarray(attributes.get(name, "")).ravel().tolist()
     first = value[0] if value else ""
     return first.decode(errors="replace") if isinstance(first, bytes) else str(first)
@@ -96,7 +101,7 @@ class _Packing:
     """An array's scale, offset and marks for missing numbers. The dtypes are xarray's."""
 
     def __init__(self, stored: np.dtype[Any], attributes: Mapping[str, Any]) -> None:
-        is_unsigned = stored.kind == "i" and _text(attributes, "_Unsigned").lower() == "true"
+        is_unsigned = stored.kind == "i" and text_in(attributes, "_Unsigned").lower() == "true"
         self._element = np.dtype(f"u{stored.itemsize}") if is_unsigned else stored
         self._marks = [
             mark for name in _MISSING for mark in _numbers(attributes, name) if not np.isnan(mark)
@@ -144,6 +149,8 @@ def _clock(units: str, calendar: str) -> tuple[int, int] | None:
         int(match[name] or 0)
         for name in ("year", "month", "day", "hour", "minute", "zone_hour", "zone_minute")
     )
+    if not 1 <= month <= 12:
+        return None
     days = int(np.datetime64(f"{year:04}-{month:02}", "D").astype(np.int64)) + day - 1
     if calendar in _MIXED_CALENDARS and (year, month, day) < (1582, 10, 15):
         centuries = (year - (month < 3)) // 100

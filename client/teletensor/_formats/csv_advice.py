@@ -4,9 +4,10 @@ Such a file usually parses all the same, into columns that are wrong. Nothing he
 argument and goes on: each sign is an error that names it.
 """
 
+import csv
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -19,6 +20,7 @@ _DELIMITERS = ",;\t|"
 _NUMBER = r"^\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*$"
 _GROUPED_NUMBER = r"^\s*[-+]?\d{1,3}([., ']\d{3})+([.,]\d+)?\s*$"
 _DATE = r"^\s*(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./]\d\d?[./]\d\d?|\d\d?/\d\d?/\d\d)\b"
+_IP_ADDRESS = r"^\d{1,3}(\.\d{1,3}){3}$"
 _PREAMBLE_ROWS = 20  # Text below this many rows is no title, nor a row of units.
 
 
@@ -48,7 +50,7 @@ def check_delimiter(shown: object, options: Options, delimiter: str, lines: Sequ
     if found:
         raise InvalidArgumentError(
             f"{shown} does not seem to be split by {delimiter!r}: it starts {lines[0][:60]!r}. "
-            f"Pass delimiter={found!r}, or delimiter=',' if it has one column"
+            f"Pass delimiter={found!r}, or delimiter=',' if that is right after all"
         )
 
 
@@ -56,7 +58,8 @@ def _splits(other: str, delimiter: str, lines: Sequence[str]) -> bool:
     """Whether a line that could be the header has only `other`, and the rows have as many."""
     later = lines[len(lines) // 2 :]  # Past any title.
     is_even = len({line.count(other) for line in later}) == 1 and other in later[0]
-    if delimiter not in lines[0] and other in lines[0]:
+    is_in_all_alike = is_even and lines[0].count(other) == later[0].count(other) and other != ","
+    if other in lines[0] and (delimiter not in lines[0] or is_in_all_alike):
         return True
     headers = [x for x in lines[:_PREAMBLE_ROWS] if other in x and delimiter not in x]
     # With no header, "1,5;2,5" has both. A comma between digits is then the decimal mark.
@@ -86,6 +89,20 @@ def uneven_row(shown: object, options: Options, row: Any) -> InvalidArgumentErro
     )
 
 
+def check_quotes_close(shown: object, delimiter: str, lines: Iterable[str]) -> None:
+    """Raises if a quote never closes, which pyarrow lets swallow the rest of the file."""
+    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    last = 0
+    try:
+        for _ in rows:
+            last = rows.line_num
+    except csv.Error as error:
+        if "expected after" not in str(error):  # That is a stray quote, which loses nothing.
+            raise InvalidArgumentError(
+                f"{shown}: a quote on line {last + 1} never closes"
+            ) from None
+
+
 def check_header(shown: object, options: Options, names: Sequence[str]) -> None:
     """Raises if the first row does not look like the columns' names."""
     given = [name for name in names if name]
@@ -103,12 +120,16 @@ def check_header(shown: object, options: Options, names: Sequence[str]) -> None:
         )
 
 
-def check_text_column(shown: str, options: Options, column: Any) -> str | None:
-    """Raises if a column that was read as text has numbers. It returns a warning if many are."""
+def check_text_column(shown: str, options: Options, column: Any, is_all_text: bool) -> str | None:
+    """Raises if a column that was read as text has numbers. It returns a warning if many are.
+
+    `is_all_text` says that no column has only numbers, as none has below a title.
+    """
     values = column.drop_null()
     if len(values) and pc.all(pc.match_substring_regex(values[:1000], _DATE)).as_py():
         return f"{shown} is read as text: {values[0].as_py()!r} is no date in the form 2024-02-29"
-    if not len(values) or _share_of_numbers(values[:1000]) < 0.5:
+    is_address = pc.match_substring_regex(values[:1000], _IP_ADDRESS)
+    if not len(values) or pc.all(is_address).as_py() or _share_of_numbers(values[:1000]) < 0.5:
         return None
     keep = "or keep it as text with dtype={name: 'string'}"
     is_text = pc.invert(_are_numbers(values))
@@ -123,10 +144,11 @@ def check_text_column(shown: str, options: Options, column: Any) -> str | None:
     places = pc.indices_nonzero(is_text)
     count, first = len(places), values[places[0].as_py()].as_py()
     is_on_top = places[-1].as_py() == count - 1 < _PREAMBLE_ROWS
-    if is_on_top and options.header is not True and len(values) > 2 * count:
+    if is_on_top and is_all_text and options.header is not True and len(values) > 2 * count:
         raise InvalidArgumentError(
-            f"{shown} has numbers below {first!r}. If a title or a row of units comes before the "
-            f"data, pass skip_rows=, {keep}"
+            f"{shown} has numbers below {first!r}. If a title comes before the names, pass "
+            f"skip_rows=. For a row of units, skip the names too and pass header=False. If it is "
+            "data, pass header=True"
         )
     return f"{shown} has numbers, but is read as text because of {first!r}"
 

@@ -8,6 +8,7 @@ import ctypes
 import io
 import itertools
 import platform
+import re
 import threading
 import weakref
 from collections import Counter
@@ -42,6 +43,7 @@ _INFERRING_COST = 3  # To infer types from a whole file, pyarrow keeps this many
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _MISSING = [*csv.ConvertOptions().null_values, "None", "<NA>"]
 _MISSING += [f" {each}" for each in _MISSING]  # After a comma and a space.
+_LONG_INTEGER = re.compile(rb"(?<![\d.])\d{19,20}(?![\d.eE])")
 _SPACES = [" " * count for count in range(1, 33)]
 
 
@@ -65,6 +67,7 @@ class _Metered(io.RawIOBase):
         self._text, self._budget, self._cost = text, budget, cost
         self._allows_quotes = allows_quotes
         self.charges: list[object] = []
+        self.quotes = 0
         self._room = threading.Semaphore(_BLOCKS_PER_THREAD * pa.cpu_count())
 
     def readable(self) -> bool:
@@ -76,6 +79,7 @@ class _Metered(io.RawIOBase):
         text = self._text.read(size)
         if not self._allows_quotes and self.charges and b'"' in text:  # The first is the sample.
             raise _QuotesFound
+        self.quotes += text.count(b'"') if self._allows_quotes else 0
         block = np.frombuffer(text, np.uint8)
         if has_room:
             weakref.finalize(block, self._room.release)
@@ -96,7 +100,15 @@ class CsvFile(ArrayFile):
         self._compression = _COMPRESSIONS.get(((named and named["packed"]) or "").lower())
         is_tabbed = named is not None and named["suffix"].lower() == ".tsv"
         self._delimiter = options.delimiter or ("\t" if is_tabbed else ",")
+        # What the start of the file shows.
+        self._block_bytes, self._skipped, self._missing = _SAMPLE_BYTES, 0, _MISSING
+        self._has_quotes = self._has_long_integers = self._has_rows = False
+        self._names: list[str] = []
+        self._unnamed: set[str] = set()
+        self._types: dict[str, Any] = {}
+        self._costs: dict[str, float] = {}  # Each column's bytes, for each byte of text.
         self._uneven_rows: list[Any] = []
+        self._trims: Iterator[bool] = iter(())  # Whether to give memory back, at each piece.
         self._pieces: dict[str, list[Any]] = {}
         self._charges: dict[str, object] = {}
         self._lock = threading.Lock()  # Held for a read.
@@ -124,7 +136,6 @@ class CsvFile(ArrayFile):
         """Reads the columns' names and likely types from the start of the file."""
         with self._text() as text:
             start = text.read(_SAMPLE_BYTES)
-            self._block_bytes = _SAMPLE_BYTES
             while len(start) >= self._block_bytes and len(start.splitlines()) < 32:  # Long rows.
                 start += text.read(self._block_bytes)
                 self._block_bytes *= 2
@@ -147,6 +158,8 @@ class CsvFile(ArrayFile):
         self._has_quotes = b'"' in start.partition(lines[self._skipped])[2]
         # With one column, spaces are a blank line.
         self._missing = _MISSING + (_SPACES if self._delimiter in filled[0] else [])
+        self._has_long_integers = _LONG_INTEGER.search(sample, 0, 1 << 14) is not None
+        self._has_rows = len(filled) > 1 or self._options.header is False
         self._read_schema(sample)
 
     def _read_schema(self, sample: bytes) -> None:
@@ -193,6 +206,8 @@ class CsvFile(ArrayFile):
         """Parses these columns. It tries the sample's types first, as that takes less memory."""
         asked = {x: pa.string() for x in names if self._options.dtypes.get(x) == "string"}
         likely = {name: self._likely_type(name) for name in names} | asked
+        if not self._has_rows:  # pyarrow cannot pass over names that no newline follows.
+            return {name: pa.chunked_array([], likely[name]) for name in names}
         cost = sum(self._costs[name] for name in names)
         try:
             table = self._parse_as(names, likely, budget, cost)
@@ -216,6 +231,8 @@ class CsvFile(ArrayFile):
         wanted = self._options.dtypes.get(name, self._options.dtype)
         if wanted == "float32" and (kind == pa.float64() or kind == pa.int64()):
             return pa.float32()
+        if wanted == "uint64" and kind == pa.float64():  # It is so for those beyond `int64`.
+            return pa.uint64()
         return pa.float64() if kind == pa.null() else kind
 
     def _parse_as(
@@ -233,11 +250,16 @@ class CsvFile(ArrayFile):
             metered = _Metered(text, budget, cost, self._has_quotes)
             parsing = self._parsing(self._on_uneven_row)
             try:
-                return csv.read_csv(metered, reading, parsing, converting, _POOL)
+                table, failure = csv.read_csv(metered, reading, parsing, converting, _POOL), None
             except (pa.ArrowInvalid, _QuotesFound) as error:
                 failure = error.with_traceback(None)
             finally:
                 metered.charges.clear()
+        if metered.quotes % 2 and (failure is None or self._uneven_rows):
+            with self._text() as text, io.TextIOWrapper(text, "utf-8", newline="") as lines:
+                csv_advice.check_quotes_close(self.location, self._delimiter, lines)
+        if failure is None:
+            return table
         if isinstance(failure, _QuotesFound):
             self._has_quotes = True
             return self._parse_as(names, types, budget, cost)
@@ -261,8 +283,15 @@ class CsvFile(ArrayFile):
     def _doubt(self, shown: str, column: Any) -> str | None:
         """Raises if a column is plainly not what was meant, or gives a warning if in doubt."""
         if column.type == pa.string():
+            is_all_text = set(self._types.values()) <= {pa.string(), pa.null()}
             filled = pc.if_else(pc.is_in(column, pa.array(_MISSING)), None, column)
-            return csv_advice.check_text_column(shown, self._options, filled)
+            return csv_advice.check_text_column(shown, self._options, filled, is_all_text)
+        if (
+            self._has_long_integers
+            and column.type == pa.float64()
+            and (pc.max(column).as_py() or 0) >= 2**63
+        ):
+            return f"{shown} has integers beyond int64, which are rounded unless dtype= is uint64"
         if column.type == pa.int64() and column.null_count:
             ends = pc.min_max(column).as_py().values()
             if any(abs(each or 0) > 2**53 for each in ends):

@@ -20,6 +20,7 @@ NEWER_SUFFIXES: dict[str, Format] = {
     ".zarr": "zarr",
 }
 CSV_NAME = re.compile(r"(?P<suffix>\.[ct]sv)(?P<packed>\.(gz|bz2|zst))?$", re.I)
+ONLY_READ = re.compile(rf"{CSV_NAME.pattern}|\.nc4?$", re.I)  # A save gives these a checkpoint.
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _WEIGHTS = (
     *(r"model\.safetensors\.index\.json", r"model\.safetensors"),
@@ -77,7 +78,7 @@ def has_checkpoint(prefix: Location) -> bool:
 
 def hides_file(prefix: Location) -> bool:
     """Whether a checkpoint's prefix is also the name of a file, which a load passes over."""
-    is_newer = suffix_of(prefix) in NEWER_SUFFIXES or CSV_NAME.search(prefix.name)
+    is_newer = suffix_of(prefix) in NEWER_SUFFIXES or ONLY_READ.search(prefix.name)
     return bool(is_newer and prefix.kind() and has_checkpoint(prefix))
 
 
@@ -116,8 +117,11 @@ def _newer_format_of(location: Location, start: bytes, is_csv: bool) -> Format |
 def _format_of_folder(folder: Location) -> Format:
     if zarr_marker(folder):
         return "zarr"
-    if any(re.fullmatch(_OF_TENSORFLOW, name) for name in folder.names()):
+    names = folder.names()
+    if any(re.fullmatch(_OF_TENSORFLOW, name) for name in names):
         return "checkpoint"
+    if {"=" in name for name in names if not name.startswith((".", "_"))} == {True}:
+        raise InvalidArgumentError(f"{folder} is a partitioned table. Load each of its folders")
     if weights_in(folder):
         return "huggingface"
     return "parquet" if tables_in(folder) else "checkpoint"

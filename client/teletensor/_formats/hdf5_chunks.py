@@ -43,6 +43,8 @@ class DeflatedChunks:
         filters = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
         if filters not in ([_DEFLATE], [_SHUFFLE, _DEFLATE]) or not has_plain_elements(dataset):
             return None
+        if not dataset.id.get_storage_size():  # h5py would make up a size for a chunk of it.
+            return None
         return cls(dataset, _SHUFFLE in filters)
 
     def fill(self, part: Part, out: Array) -> None:

@@ -7,7 +7,7 @@ links are ever followed, and a dataset whose data is elsewhere is refused before
 import math
 import posixpath
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +16,12 @@ import h5py
 import numpy as np
 
 from teletensor._formats.arrays import ArrayFile, Budget, Entry, FillNamed, decoding, fill_part
-from teletensor._formats.conventions import ATTRIBUTES, Meaning, meaning_of, note_in
+from teletensor._formats.conventions import Meaning, meaning_of, note_in
 from teletensor._formats.conversions import as_texts, portable
 from teletensor._formats.hdf5_chunks import DeflatedChunks, has_plain_elements
 from teletensor._formats.hierarchies import UNFIT_FOR_HDF5, placed
 from teletensor._formats.locations import Location
+from teletensor._formats.netcdf_variables import Variable, variables
 from teletensor._formats.parts import Part, key_of
 from teletensor._formats.tiles import Storage
 from teletensor._wire import dtypes
@@ -28,8 +29,6 @@ from teletensor._wire.codec import Array
 from teletensor._wire.errors import InvalidTypeError
 
 _MAX_RANK = 32
-_ONLY_A_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
-_NOT_A_COORDINATE = "_nc4_non_coord_"  # NetCDF's prefix for a variable with a dimension's name.
 _ELSEWHERE = "which is not followed, as it could lead anywhere. Load the file that has the data"
 
 
@@ -51,46 +50,45 @@ class Hdf5File(ArrayFile):
         with self._root() as root:
             links: dict[bytes, int] = {}
             root.id.links.visit(lambda path, about: links.update({path: about.type}), info=True)
+            found = {}
             for path, kind in links.items():
-                self._add_link(root, path, kind, links)
+                name = path.decode(errors="replace")
+                if dataset := self._follow(root, name, path, kind, links):
+                    found[name] = dataset
+            for each in variables(root, found):
+                self._add(each)
 
     @contextmanager
     def _root(self) -> Iterator[Any]:
-        with ExitStack() as stack:
-            stack.enter_context(self.location.reporting())
-            source = self.location.local_path() or stack.enter_context(self.location.open())
-            try:
-                with decoding(self.location):
-                    # With no lock, a file can be read on any file system, and stops no writer.
-                    root = stack.enter_context(h5py.File(source, "r", locking=False))
-            finally:
-                self._check_unchanged()
-            with decoding(self.location):
+        # Given a Python file, the library takes no lock, and shares nothing with the program's own.
+        try:
+            with self._opened() as file, decoding(self.location), h5py.File(file, "r") as root:
                 yield root
+        finally:
+            self._check_unchanged()
 
-    def _add_link(self, root: Any, path: bytes, kind: int, links: Mapping[bytes, int]) -> None:
-        name = path.decode(errors="replace").replace(_NOT_A_COORDINATE, "")
+    def _follow(
+        self, root: Any, name: str, path: bytes, kind: int, links: Mapping[bytes, int]
+    ) -> Any:
+        """Returns the dataset that a link leads to, if it leads to one that may be read."""
         if kind == h5py.h5l.TYPE_SOFT:
             target = posixpath.join(b"/", posixpath.dirname(path), root.id.links.get_val(path))
             path = posixpath.normpath(target).lstrip(b"/")
             kind = links.get(path, kind)
         if kind == h5py.h5l.TYPE_SOFT:
-            self._refuse(name, "?", None, "is a link, which does not lead straight to a dataset")
+            why = "is a link, which does not lead straight to a dataset"
         elif kind != h5py.h5l.TYPE_HARD:
-            self._refuse(name, "?", None, f"is an external link, {_ELSEWHERE}")
-        elif isinstance(found := h5py.h5o.open(root.id, path), h5py.h5d.DatasetID):
-            self._add_dataset(name, path, found)
+            why = f"is an external link, {_ELSEWHERE}"
+        elif not isinstance(found := h5py.h5o.open(root.id, path), h5py.h5d.DatasetID):
+            return None
+        elif not (why := _why_not_read(found.get_create_plist()) or ""):
+            return h5py.Dataset(found, readonly=True)
+        self._refuse(name, "?", None, why)
+        return None
 
-    def _add_dataset(self, name: str, path: bytes, found: Any) -> None:
-        if why := _why_not_read(found.get_create_plist()):
-            self._refuse(name, "?", None, why)
-            return
-        dataset = h5py.Dataset(found, readonly=True)
-        given = set(dataset.attrs)
-        if "NAME" in given and np.bytes_(dataset.attrs["NAME"]).startswith(_ONLY_A_DIMENSION):
-            return
-        attributes = {key: dataset.attrs[key] for key in ATTRIBUTES if key in given}
-        name, shape = note_in(attributes).get("name", name), dataset.shape
+    def _add(self, variable: Variable) -> None:
+        name, dataset, shape, attributes = variable
+        name = note_in(attributes).get("name", name)
         if shape is None:
             self._refuse(name, "?", None, "is a null dataset, which has no elements and no shape")
             return
@@ -104,16 +102,11 @@ class Hdf5File(ArrayFile):
             chunk_bytes = math.prod(dataset.chunks) * dataset.dtype.itemsize
             storage = Storage(dataset.chunks, scratch=3 * chunk_bytes)
         is_direct = meaning.decode is None and dataset.dtype == meaning.dtype.dtype
-        is_in_a_row = (
-            is_direct
-            and self.decodes_in_threads
-            and dataset.id.get_storage_size()
-            and has_plain_elements(dataset)
-        )
-        start = dataset.id.get_offset() if is_in_a_row else None
+        is_in_a_row = dataset.id.get_storage_size() and has_plain_elements(dataset)
+        start = dataset.id.get_offset() if is_in_a_row and self.decodes_in_threads else None
         # Chunks are read in small tiles, so that threads can share them.
         storage = storage._replace(is_direct=is_direct and not DeflatedChunks.of(dataset))
-        self._datasets[name] = _Dataset(path, meaning, storage, start)
+        self._datasets[name] = _Dataset(h5py.h5i.get_name(dataset.id), meaning, storage, start)
         self._list(name, shape, meaning)
 
     def _storage(self, name: str) -> Storage:
@@ -133,25 +126,31 @@ class Hdf5File(ArrayFile):
     def _fill(
         self, dataset: Any, chunks: DeflatedChunks | None, name: str, part: Part, out: Array
     ) -> None:
-        _, meaning, storage, start = self._datasets[name]
+        _, meaning, _, start = self._datasets[name]
+        is_as_stored = meaning.decode is None and out.dtype == dataset.dtype
+        stored = inside = out if is_as_stored else np.empty(out.shape, dataset.dtype)
+        if dataset.shape != self.entries[name].shape:  # NetCDF's records that were never written.
+            stored[...] = dataset.fillvalue
+            part = [(min(x[0], n), min(x[1], n)) for x, n in zip(part, dataset.shape, strict=True)]
+            inside = stored[key_of([(0, stop - first) for first, stop in part])]
         if start is not None:  # The library would let only one thread read.
             with self._opened() as file:
-                fill_part(self.location, file, start, self.entries[name].shape, part, out)
-            return
-        if chunks:
-            stored = np.empty(out.shape, dataset.dtype) if meaning.decode else out
-            chunks.fill(part, stored)
-            if meaning.decode:
-                out[...] = meaning.decode(stored)
-            return
-        if storage.is_direct and out.flags.c_contiguous:
-            dataset.read_direct(out, key_of(part))
-            return
-        if h5py.check_vlen_dtype(dataset.dtype) == np.uint8 and not part:
-            out[...] = bytes(dataset[()])  # h5py gives one sequence as it would an array.
-            return
-        values = dataset[key_of(part)]
-        out[...] = meaning.decode(values) if meaning.decode else values
+                fill_part(self.location, file, start, dataset.shape, part, inside)
+        elif chunks:
+            chunks.fill(part, inside)
+        elif inside.size:
+            _read_with_library(dataset, part, inside)
+        if stored is not out:
+            out[...] = meaning.decode(stored) if meaning.decode else stored
+
+
+def _read_with_library(dataset: Any, part: Part, out: Array) -> None:
+    if not dataset.dtype.hasobject and out.flags.c_contiguous:
+        dataset.read_direct(out, key_of(part))
+    elif h5py.check_vlen_dtype(dataset.dtype) == np.uint8 and not part:
+        out[...] = bytes(dataset[()])  # h5py gives one sequence as it would an array.
+    else:
+        out[...] = dataset[key_of(part)]
 
 
 def _why_not_read(settings: Any) -> str | None:

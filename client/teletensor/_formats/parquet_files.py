@@ -27,6 +27,8 @@ from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
 _BATCH_ELEMENTS = 1 << 17
 _BUFFER_BYTES = 1 << 20
+# Read as nanoseconds, Spark's INT96 times would wrap around beyond the year 2261.
+_READING = {"arrow_extensions_enabled": False, "coerce_int96_timestamp_unit": "us"}
 
 
 class _RowGroup(NamedTuple):
@@ -64,7 +66,13 @@ class ParquetFile(ArrayFile):
         schemas = [self._add_file(each) for each in files]
         for file, schema in zip(files, schemas, strict=True):
             if not schema.equals(schemas[0]):
-                raise InvalidArgumentError(f"{file} has other columns than {files[0]} has")
+                own, first = (
+                    [f"{x.name}: {x.type}" for x in each] for each in (schema, schemas[0])
+                )
+                raise InvalidArgumentError(
+                    f"{file} has the columns {[x for x in own if x not in first] or own}, where "
+                    f"{files[0]} has {[x for x in first if x not in own] or first}"
+                )
         self._edges = list(itertools.accumulate(each.rows for each in self._groups))
         leaves = [leaf for field in schemas[0] for leaf in _leaves(field.name, field)]
         known = {name for name, _ in leaves}
@@ -76,7 +84,7 @@ class ParquetFile(ArrayFile):
         """Notes a file's row groups, and returns its schema."""
         self._watch(file)
         with _source(file) as source:
-            table = pq.ParquetFile(source, arrow_extensions_enabled=False)
+            table = pq.ParquetFile(source, **_READING)
         groups = (_RowGroup(file, table.metadata, n) for n in range(table.num_row_groups))
         self._groups += (each for each in groups if each.rows)
         return table.schema_arrow
@@ -191,7 +199,7 @@ def _batches(group: _RowGroup, column: _Column, rows: int) -> Iterator[Any]:
             buffer_size=_BUFFER_BYTES,
             pre_buffer=False,
             read_dictionary=[column.leaf] if column.is_text else None,
-            arrow_extensions_enabled=False,
+            **_READING,
         )
         for batch in reader.iter_batches(rows, [group.number], [column.leaf], use_threads=False):
             yield _plain_array(batch.column(0))

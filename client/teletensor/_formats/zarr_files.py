@@ -51,6 +51,8 @@ class ZarrFile(ArrayFile):
             for name in names or ():
                 if is_fit(name, UNFIT_FOR_ZARR):
                     self._add(root, name)
+                    if marker := zarr_marker(self._store.at(name)):  # It may be rewritten alone.
+                        self._watch(marker)
             if not names or not self.entries.keys() >= set(names):
                 self._add_members(root)
 

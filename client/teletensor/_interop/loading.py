@@ -88,6 +88,8 @@ def _names_in(names: Any) -> list[str] | None:
     listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if not all(isinstance(name, str) for name in listed):
         raise InvalidTypeError(f"load: names= is a list of strings, not {names!r:.60}")
+    if not listed:
+        raise InvalidArgumentError("load: names= is empty. Leave it out to read every tensor")
     return list(dict.fromkeys(listed))
 
 
@@ -116,7 +118,7 @@ def _load_all(reader: CheckpointReader) -> Any:
     if names is None:
         names = [name for name, each in reader._entries.items() if each.dtype._kind != "opaque"]
     tensors = dict(zip(names, reader._read(names), strict=True))
-    if reader._is_single and names:
+    if reader._is_single:
         return tensors[UNNAMED]
     if not unreadable:
         return tensors

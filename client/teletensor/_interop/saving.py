@@ -5,7 +5,6 @@ are then downloaded.
 """
 
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
 from typing import Any
 
 from teletensor._core.callers import warn
@@ -18,7 +17,7 @@ from teletensor._core.tensor import Tensor, move, wrap
 from teletensor._formats.array_io import save_arrays
 from teletensor._formats.arrays import Entry
 from teletensor._formats.checkpoint_files import DATA, INDEX, replace_checkpoint
-from teletensor._formats.formats import CSV_NAME, NEWER_SUFFIXES, format_to_write
+from teletensor._formats.formats import NEWER_SUFFIXES, ONLY_READ, format_to_write
 from teletensor._formats.locations import PIECE_BYTES
 from teletensor._interop.folders import WorkerFolder
 from teletensor._interop.names import named_leaves
@@ -36,8 +35,6 @@ from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._wire import dtypes
 from teletensor._wire.codec import Array
 from teletensor._wire.errors import Error, InvalidArgumentError, InvalidTypeError
-
-_READ_ONLY_SUFFIXES = (".nc", ".nc4")
 
 
 def save(path: PathLike, nest: Any, remote: bool = False) -> None:
@@ -59,7 +56,7 @@ def save(path: PathLike, nest: Any, remote: bool = False) -> None:
             raise InvalidArgumentError(f"save: there is no tensor to write to {text}")
         for context in {each.device._context for each in handles.values() if each.device}:
             context.settle()  # A failed update would leave a stale value to be saved.
-        if CSV_NAME.search(text) or _suffix(text) in _READ_ONLY_SUFFIXES:
+        if ONLY_READ.search(text):
             warn(
                 f"{text} gets a TensorFlow checkpoint, as save does not write that format. Name it "
                 ".parquet for a table, or .zarr or .h5 for any tensors",
@@ -94,15 +91,11 @@ def _save_on_workers(path: str, handles: dict[str, Handle]) -> None:
             return
     home, inputs = _gather(list(handles.values()))
     format, _ = ask(home, "File.Save", inputs, path=path, names=list(handles), newer_formats=True)
-    if format is None and _suffix(path) in NEWER_SUFFIXES:
+    if format is None and path.lower().endswith(tuple(NEWER_SUFFIXES)):
         warn(
             f"{path} gets a TensorFlow checkpoint, as the worker is too old for that format",
             UserWarning,
         )
-
-
-def _suffix(path: str) -> str:
-    return PurePath(path).suffix.lower()
 
 
 def _to_write(nest: Any) -> dict[str, Any]:

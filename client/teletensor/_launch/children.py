@@ -1,8 +1,8 @@
 """Lets a process of `multiprocessing` or joblib open a context on its parent's workers.
 
 A child that has been sent a pickled tensor needs one to use it. The pickle cannot say where the
-workers are, as it may be stored, and the answer has their token. So the child asks its parent, which
-answers only those that have the key that `multiprocessing` hands down.
+workers are, as it may be stored, and the answer has their token. So the child asks its parent,
+which answers only those that have the key that `multiprocessing` hands down.
 """
 
 import contextlib

@@ -43,7 +43,8 @@ def local(
     Args:
         workers: How many processes. They are the tasks of job `worker`.
         cpu_devices: How many logical CPU devices each has.
-        device, default_float, placement, job, task, shared_memory, compile, numpy: As for `connect`.
+        device, default_float, placement, job, task, shared_memory, compile, numpy: As for
+            `connect`.
         data_root: The folder that their file ops, and paths with `remote=True`, may use.
         threads: How many each uses for an op. By default that is one for each core, which is too
             many for workers that all compute at once, as those of a mesh do.

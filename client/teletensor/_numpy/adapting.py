@@ -91,7 +91,7 @@ def _leading(ours: Function) -> int:
 def adapted(
     theirs: Function, ours: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Returns a call of NumPy's function as one of ours. It raises for a keyword that ours lacks."""
+    """Returns a call of NumPy's function as one of ours, or raises if ours lacks a keyword."""
     count, signature = _leading(ours), _signature(theirs)
     if not kwargs and len(args) <= count:
         return list(args), {}

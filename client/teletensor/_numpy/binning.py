@@ -162,7 +162,7 @@ def _is_list(bins: Any) -> bool:
 def histogramdd(
     sample: Any, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None
 ) -> tuple[Tensor, list[Tensor]]:
-    """Counts points in a grid of bins. Each row of a tensor is a point; a list has their columns."""
+    """Counts points in a grid of bins. A tensor has a row for each, and a list has columns."""
     if isinstance(sample, Tensor | np.ndarray) and sample.ndim == 2:
         columns = list(rearranging.unstack(as_tensor(sample), axis=1))
     else:

@@ -84,7 +84,7 @@ def _slope_at_end(end: Tensor, near: Tensor, far: Tensor, first: Any, second: An
     """Returns the slope at `end` of the parabola through three points, with these gaps."""
     both = first + second
     slope: Tensor = end * (-(first + both) / (first * both)) + near * (both / (first * second))
-    return slope - far * (first / (second * both))
+    return ew.subtract(slope, far * (first / (second * both)))
 
 
 @composite
@@ -131,7 +131,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 
 @composite
 def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Tensor:
-    """Returns the differences of neighbours in the flattened tensor, with any ends that are given."""
+    """Returns the differences of neighbours in the flattened tensor, between any given ends."""
     x = flattened(as_tensor(ary))
     parts = [
         flattened(precise(each)) for each in (to_begin, x[1:] - x[:-1], to_end) if each is not None
@@ -167,7 +167,7 @@ def interp(
     at, knots, values = doubles(x), doubles(xp), doubles(fp)
     if knots.ndim != 1 or knots.shape != values.shape or not (knots.size or not at.size):
         raise InvalidArgumentError(
-            f"interp: xp and fp must be vectors of one length, and not empty: {knots.shape} and {values.shape}"
+            f"interp: xp and fp need one length, over 0, and have {knots.shape} and {values.shape}"
         )
     if period == 0:
         raise InvalidArgumentError("interp: the period cannot be zero")
@@ -250,7 +250,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
 
 @composite
 def correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
-    """Returns the products of `a` with the conjugate of `v`, at each shift of one along the other."""
+    """Returns the products of `a` with the conjugate of `v`, at each shift between the two."""
     a, v = as_tensor(a), as_tensor(v)
     return _convolved("correlate", a, rearranging.flip(conjugated(v)), mode, v.size > a.size)
 

@@ -41,7 +41,7 @@ from teletensor._wire.errors import (
 
 @composite
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-    """Returns a copy of the diagonal of two axes, `offset` places above the main one, as the last."""
+    """Returns a copy of the diagonal of two axes, `offset` above the main one, as the last axis."""
     if (x := as_tensor(a)).ndim < 2:
         raise InvalidArgumentError(f"diagonal: needs two axes or more, not shape {x.shape}")
     return matrices.diagonal(rearranging.moveaxis(x, (axis1, axis2), (-2, -1)), offset=offset)

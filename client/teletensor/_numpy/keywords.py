@@ -129,7 +129,7 @@ def with_one_axis(name: str, a: Any, axis: Any) -> tuple[Tensor, int]:
 
 
 def merged_last(name: str, x: Tensor, axis: Axes | None) -> tuple[Tensor, list[Any]]:
-    """Makes the axes to reduce into one, which is last. It also returns the sizes for `keepdims`."""
+    """Merges the axes to reduce into a last one. It also returns the sizes for `keepdims`."""
     axes, dims = read_axes(name, axis, x.ndim), sizes(x)
     others = [each for each in range(x.ndim) if each not in axes]
     length = math.prod(dims[each] for each in axes)

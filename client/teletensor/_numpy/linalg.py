@@ -93,7 +93,7 @@ def _whole(x: Any, hermitian: bool) -> Tensor:
 
 
 def svd(
-    x: Any, /, full_matrices: bool = True, *, compute_uv: bool = True, hermitian: bool = False
+    x: Any, /, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:
     """Returns the singular value decomposition: `x == U @ diag(S) @ Vh`, with `S` descending.
 
@@ -103,7 +103,7 @@ def svd(
     return factorisations.svd(x, full_matrices) if compute_uv else factorisations.svdvals(x)
 
 
-def pinv(x: Any, /, *, rtol: Any = None, rcond: Any = None, hermitian: bool = False) -> Tensor:
+def pinv(x: Any, /, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Tensor:
     """Returns the pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
     if rtol is not None and rcond is not None:
         raise InvalidArgumentError("pinv: rtol and rcond are one argument; give either")
@@ -111,7 +111,7 @@ def pinv(x: Any, /, *, rtol: Any = None, rcond: Any = None, hermitian: bool = Fa
 
 
 @composite
-def matrix_rank(x: Any, /, *, rtol: Any = None, tol: Any = None, hermitian: bool = False) -> Tensor:
+def matrix_rank(x: Any, /, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Tensor:
     """Returns the number of singular values above `tol`, or above `rtol` times the largest."""
     if rtol is not None and tol is not None:
         raise InvalidArgumentError("matrix_rank: give tol or rtol, and not both")

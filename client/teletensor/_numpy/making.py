@@ -90,7 +90,7 @@ def asanyarray(
 
 
 def ascontiguousarray(a: Any, dtype: Any = None) -> Tensor:
-    """Returns `a` with at least one axis, as a copy unless NumPy would hold it in row-major order."""
+    """Returns `a` with at least one axis, as a copy unless it counts as row-major."""
     x: Tensor = atleast_1d(asarray(a, dtype))
     layout = layout_of(x)
     return x if layout is not None and layout.flags.c_contiguous else x.copy()

@@ -58,7 +58,9 @@ def isclose(
     x, y = promoted("isclose", a, b)
     if not is_inexact(y):
         x, y = doubles(x), doubles(y)
-    is_close = ((abs(x - y) <= operand(atol) + operand(rtol) * abs(y)) & ew.isfinite(y)) | (x == y)
+    is_close: Tensor = ((abs(x - y) <= operand(atol) + operand(rtol) * abs(y)) & ew.isfinite(y)) | (
+        x == y
+    )
     return is_close | (ew.isnan(x) & ew.isnan(y)) if equal_nan else is_close
 
 
@@ -128,7 +130,7 @@ def _finite(x: Tensor, nan: Any, posinf: Any, neginf: Any) -> Tensor:
 
 
 def nan_to_num(
-    x: Any, copy: bool | None = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+    x: Tensor, copy: bool | None = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Tensor:
     """Replaces NaN with `nan`, and infinities with the largest floats. Without `copy`, in place."""
     x = as_tensor(x)

@@ -3,6 +3,7 @@
 A hook's argument `numpy_function` is how a warning about a fetch learns what the program called.
 """
 
+import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -24,6 +25,7 @@ from teletensor._wire.errors import (
 
 # These change their first argument, so a fetched copy of a tensor would not do.
 _WRITING = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
+_NEVER_FETCHED = {np.astype, np.can_cast, np.result_type}  # NumPy's own would refuse a tensor.
 # NumPy calls an array's method for these, if it has one that takes the arguments. Release 0.1.0
 # had none, or for the second group none with these keywords, so NumPy fetched.
 _ALWAYS_FETCHED = {np.argpartition, np.choose, np.compress, np.cumprod, np.searchsorted}
@@ -42,7 +44,7 @@ def _mode_of(x: Tensor) -> str:
 
 
 def _is_foreign(kind: type) -> bool:
-    """Whether another library's arrays are of this type. A masked array would lose its mask here."""
+    """Whether it is another library's array, or one with a mask that an upload would lose."""
     return not issubclass(kind, Tensor) and kind is not np.ndarray
 
 
@@ -57,7 +59,7 @@ def array_function(
     if not hasattr(numpy_function, "_implementation") and (maker := ours_for(numpy_function)):
         return maker(*args, **kwargs)  # As in `np.zeros(3, like=x)`.
     writes = numpy_function in _WRITING and isinstance(args[0] if args else x, Tensor)
-    if _mode_of(x) == "fetch" and not writes:
+    if _mode_of(x) == "fetch" and not (writes or numpy_function in _NEVER_FETCHED):
         return _as_released(numpy_function, types, args, kwargs)
     ours, why = ours_for(numpy_function), ", as it has no remote form"
     if ours is not None and (writes or not any(map(_is_foreign, types))):
@@ -74,7 +76,7 @@ def array_function(
 
 
 def _numpy_may_do_better(error: TypeError) -> bool:
-    """Whether an error is about what a worker lacks, such as dates or an order of complex numbers."""
+    """Whether an error is about what a worker lacks, such as dates or complex numbers' order."""
     return not isinstance(error, StrictFetchError | TracedValueError)
 
 
@@ -95,9 +97,9 @@ def _as_released(
         return call_here(numpy_function, args, kwargs)
     try:
         return numpy_function._implementation(*args, **kwargs)
-    except (AttributeError, NoRemoteFormError, TypeError) as error:
-        # NumPy took the tensor for one of its arrays. An error of the program's own comes again.
-        if isinstance(error, TracedValueError) or any(map(callable, args)):
+    except (AttributeError, TypeError) as error:
+        # NumPy may have taken the tensor for one of its arrays. A callback is not run twice.
+        if isinstance(error, TracedValueError) or any(map(inspect.isroutine, args)):
             raise
     return call_here(numpy_function, args, kwargs)
 

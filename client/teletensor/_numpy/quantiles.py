@@ -218,7 +218,7 @@ def quantile(
     *,
     weights: Any = None,
 ) -> Tensor:
-    """Returns the value below which the share `q` of the elements lie. The axes of `q` come first."""
+    """Returns the value below which the share `q` of the elements lie. Its axes come first."""
     return _quantiles("quantile", a, q, axis, out, method, keepdims, weights)
 
 

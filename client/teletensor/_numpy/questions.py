@@ -67,7 +67,8 @@ def isrealobj(x: Any) -> bool:
 
 def common_type(*arrays: Any) -> type:
     """Returns NumPy's scalar type of the narrowest float or complex that suits all the tensors."""
-    return np.common_type(*map(stand_in, arrays))
+    found: type = np.common_type(*map(stand_in, arrays))
+    return found
 
 
 def min_scalar_type(a: Any, /) -> np.dtype[Any]:
@@ -81,7 +82,7 @@ def einsum_path(*operands: Any, optimize: Any = "greedy") -> tuple[list[Any], st
 
 
 def may_share_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
-    """Returns whether two tensors have the same base, so that a write to one may reach the other."""
+    """Returns whether two tensors have the same base, so a write to one may reach the other."""
     are_tensors = isinstance(a, Tensor) and isinstance(b, Tensor)
     return are_tensors and base_of(a) is base_of(b) and a.size > 0 and b.size > 0
 

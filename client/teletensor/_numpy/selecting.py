@@ -71,7 +71,7 @@ def _within(name: str, indices: Any, size: Any, mode: str | None) -> Tensor:
         raise InvalidTypeError(f"{name}: indices must be integers, not {places.dtype}")
     places = cast(places, dtypes.int64)
     if mode == "wrap":
-        return places % larger(size, 1)
+        return ew.remainder(places, larger(size, 1))
     return ew.maximum(ew.minimum(places, size - 1), 0) if mode == "clip" else places
 
 

@@ -69,7 +69,7 @@ def _checked_kth(
 def partition(
     a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect", order: None = None
 ) -> Tensor:
-    """Returns a copy in which the `kth` elements have their sorted places. Here all of them have."""
+    """Returns a copy with the `kth` elements in their sorted places, as here all others are."""
     return sorting.sort(*_checked_kth("partition", a, kth, axis, kind, order))
 
 
@@ -172,7 +172,7 @@ def union1d(ar1: Any, ar2: Any) -> Tensor:
 def intersect1d(
     ar1: Any, ar2: Any, assume_unique: bool = False, return_indices: bool = False
 ) -> Any:
-    """Returns the distinct elements that are in both, in order, and if asked, where each first is."""
+    """Returns the distinct elements that are in both, in order, and if asked, their indices."""
     (first, in_first), (second, in_second) = (unique(each, True) for each in (ar1, ar2))
     is_shared = sorting.isin(first, second)
     values = cast(first[is_shared], promote("intersect1d", first.dtype, second.dtype))

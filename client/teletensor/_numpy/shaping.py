@@ -64,8 +64,8 @@ def reshape(
     return rearranging.reshape(x.T, dims[::-1], copy=copy).T
 
 
-def ravel(x: Any, /, *, order: str | None = "C") -> Tensor:
-    """Flattens `x`. The result is a view if the elements are contiguous in NumPy, or else a copy."""
+def ravel(x: Any, /, order: str | None = "C") -> Tensor:
+    """Flattens `x`. It gives a view if the elements are contiguous in NumPy, or else a copy."""
     x = as_tensor(x)
     if order == "K" and (layout := layout_of(x)) is not None:
         slowest_first = np.argsort(-np.abs(layout.strides), kind="stable").tolist()
@@ -179,14 +179,14 @@ _MOST_SLICES = 64  # A longer window is gathered.
 
 @composite
 def sliding_window_view(
-    x: Any,
+    x: Tensor,
     window_shape: Dimensions,
     axis: Axes | None = None,
     *,
     subok: bool = False,
     writeable: bool = False,
 ) -> Tensor:
-    """Returns every window of `x`, with the windows' own axes last. Unlike NumPy's, it is a copy."""
+    """Returns every window of `x`, with the windows' axes last. Unlike NumPy's, it is a copy."""
     name, x = "sliding_window_view", as_tensor(x)
     if writeable:
         raise unsupported(name, "writeable=True")

@@ -1,4 +1,4 @@
-"""NumPy's other names for dtypes, and its helpers that have nothing to do with an array's values."""
+"""NumPy's other names for dtypes, and its helpers that need no array's values."""
 
 from numpy import (
     complexfloating,

@@ -311,7 +311,7 @@ class _Calls:
 def ufunc(function: Any, doc: str | None = None, theirs: np.ufunc | None = None) -> Ufunc:
     """Makes a ufunc of a function, or of an entry like those in `kernels`, which then needs `doc`.
 
-    `theirs`, or else NumPy's ufunc of the same name, says how many operands it has, and what its identity is.
+    `theirs`, or else NumPy's ufunc of the same name, gives its number of operands and its identity.
     """
     name = getattr(function, "name", None) or function.__name__
     plain = getattr(function, "apply", function)

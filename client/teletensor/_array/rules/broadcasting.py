@@ -187,7 +187,7 @@ class Binary(_Elementwise):
 class Guarded(Binary):
     """A function whose kernel does not give NumPy's result for some integers on its right.
 
-    With NumPy's dtypes, `mend` takes the two operands and the plain function, and gives that result.
+    With NumPy's dtypes, `mend` takes the operands and the plain function, and gives that result.
     """
 
     def __init__(self, name: str, kernels: Kernels, mend: Callable[..., Tensor]) -> None:

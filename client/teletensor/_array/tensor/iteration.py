@@ -67,7 +67,7 @@ class Element(Tensor, can_be_scalar=True):
 
 
 def _is_usual(x: Tensor) -> bool:
-    """Returns whether `x` is a plain vector on a worker, and ops now run where it is and at once."""
+    """Returns whether `x` is a plain vector on a worker, and ops now run there and at once."""
     handle, device = x._handle, x.device
     is_plain = x.ndim == 1 and not (handle.is_variable or isinstance(handle, Symbol))
     is_eager = current_handler() is EAGER and current_scope().device is None

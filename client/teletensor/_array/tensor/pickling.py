@@ -1,6 +1,6 @@
 """Pickles tensors by value.
 
-Pickles that users have stored name `teletensor._unpickle`, so that name and its arguments must stay.
+Users' stored pickles name `teletensor._unpickle`, so that name and its arguments must stay.
 """
 
 from typing import Any
