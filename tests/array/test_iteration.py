@@ -13,6 +13,17 @@ def test_elements_are_fetched_in_blocks(ctx, on_mesh):
     assert ctx.stats().round_trips < 10 and ctx.stats().ops < 200
 
 
+def test_rows_are_fetched_in_blocks_and_stay_views(ctx):
+    x = tt.asarray(values := np.arange(2000).reshape(-1, 2))
+    assert [[int(a), int(b)] for a, b in x] == [row.tolist() for row in x] == values.tolist()
+    assert ctx.stats().round_trips < 20
+    first, second, *_ = x
+    assert first.tolist() == [0, 1]
+    second += 1
+    x[0] = 7
+    assert (first.tolist(), second.tolist(), x[1].tolist()) == ([7, 7], [3, 4], [3, 4])
+
+
 def test_elements_are_tensors_that_act_as_scalars(ctx):
     first, second = tt.asarray(np.array([1.5, 2], np.float16))
     assert isinstance(first, tt.Tensor) and (first.shape, first.dtype) == ((), tt.float16)

@@ -69,7 +69,7 @@ def test_joblibs_processes_use_their_parents_workers():
         """
 import os, pickle
 os.environ["SCIPY_ARRAY_API"] = "1"
-import numpy as np, sklearn, teletensor as tt
+import joblib, numpy as np, sklearn, teletensor as tt
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import cross_val_score
 
@@ -82,6 +82,8 @@ with tt.local(numpy="remote"):
     print(np.allclose(cross_val_score(Ridge(solver="svd"), x, y, n_jobs=2), expected))
     model = Ridge(solver="svd").fit(x, y)
     print(bool(tt.allclose(pickle.loads(pickle.dumps(model)).predict(x), model.predict(x))))
+with tt.local():  # The same processes, and other workers.
+    print(joblib.Parallel(2)(joblib.delayed(tt.sum)(tt.ones(n)) for n in range(4))[3].item())
 """
     )
-    assert done.stdout.split() == ["True", "True"], done.stderr
+    assert done.stdout.split() == ["True", "True", "3.0"], done.stderr

@@ -1,7 +1,6 @@
 import collections
 import copy
 import dataclasses
-import pickle
 
 import ml_dtypes
 import numpy as np
@@ -188,8 +187,3 @@ def test_a_copy_stays_remote_and_is_independent(ctx):
     x += 1
     assert ctx.stats().round_trips == 0
     assert (twin.device, float(twin), float(x)) == (x.device, 1, 2)
-
-
-def test_pickling_says_what_to_do():
-    with pytest.raises(TypeError, match=r"x\.numpy\(\)"):
-        pickle.dumps([tt.asarray(1)])

@@ -178,6 +178,11 @@ _GENERATED = [
 WRITTEN_OUT = """
 np.add(m, n, dtype=np.float32)
 np.less(m, n, dtype=bool)
+np.divide(m, 32768, dtype=np.float32), np.multiply(m, 0.1, dtype=float), np.abs(z, dtype=float)
+np.multiply(m, 300, dtype=int), np.add(m, -1, dtype=np.int32)
+np.median(v[t > 9]), np.nanmedian(m[t[:4] > 9], 0), np.nanpercentile(v[t > 9], 5)
+np.median(v[t > 1]), np.quantile(m[t[:4] > 0], [0.2, 1], 0)
+m.dtype == float, m.dtype == int, m.dtype == bool
 np.sqrt(v, dtype=np.float64)
 np.divide(v, w, out=out, where=w != 0) then out
 np.floor_divide(v, w, out, where=w != 0) then out

@@ -143,6 +143,14 @@ def test_an_unknown_keyword_is_never_ignored(strict):
             call()
 
 
+def test_dtype_follows_the_casting_rule(strict):
+    x = tt.ones(2)
+    for call in (np.add, np.matmul, np.clip):
+        with pytest.raises(TypeError, match="same_kind"):
+            call(x, x, *[x] * (call is np.clip), dtype=int)
+    assert np.add(x, 0.6, dtype=int, casting="unsafe").tolist() == [1, 1]
+
+
 def test_real_and_imag_are_views(remote):
     z = tt.asarray([[1 + 2j, 3j]])
     real, imag = z.real, np.imag(z.T)

@@ -89,7 +89,7 @@ def test_reading_any_part_of_any_array(monkeypatch):
             into[...] = array.ravel()[position : position + into.size].reshape(into.shape)
 
         parts.read_part(read, shape, part, out)
-        np.testing.assert_array_equal(out, parts.cut_part(array, part))
+        np.testing.assert_array_equal(out, array[parts.key_of(part)])
 
 
 @pytest.mark.parametrize("remote", [True, False])

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from teletensor._array.rules.layouts import Strided, layout_of
 from teletensor._core import restorations
@@ -66,8 +66,10 @@ class CutPath:
 class View(Strided):
     """A tensor that is cut from another, its base. A write to either shows in both."""
 
-    __slots__ = ("_base", "_held", "_path")
+    __slots__ = ("_ahead", "_base", "_held", "_path")
 
+    # Set on a row that iteration gave: returns its value from a block of rows, or else None.
+    _ahead: Callable[[], Array | None]
     _base: Tensor | None  # None once nothing else can see the base; then this is one itself.
     _path: CutPath | None
     # Its value, and the base's that it was cut from. They are one field, so that threads that
@@ -88,6 +90,11 @@ class View(Strided):
     def _handle(self, value: Handle) -> None:
         """Records the view's value. The base must already have the value that matches it."""
         self._held = value, weakref.ref(value if self._base is None else self._base._handle)
+
+    def numpy(self, *, timeout: float | None = None) -> Array:
+        known = self._ahead() if timeout is None and hasattr(self, "_ahead") else None
+        is_usable = known is not None and known.shape == self.shape
+        return cast(Array, known).copy() if is_usable else super().numpy(timeout=timeout)
 
     def let_go(self) -> None:
         """Drops the view's value, which is out of date, so that the worker can reuse the memory."""

@@ -1,4 +1,4 @@
-"""The types of what `_array` and `_numpy` give to Tensor. Only type checkers and editors read this file."""
+"""The types of the methods that Tensor is given. Only type checkers and editors read this file."""
 
 # mypy: disable-error-code="empty-body"
 

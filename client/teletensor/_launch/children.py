@@ -10,11 +10,14 @@ import os
 import sys
 import tempfile
 import threading
+import uuid
 import weakref
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from teletensor._core.device import Backend
+from teletensor._core.scope import contexts
 from teletensor._remote.cluster.backend import RemoteBackend
 from teletensor._remote.cluster.members import open_workers
 from teletensor._wire.grpc_forks import check_not_forked
@@ -22,6 +25,8 @@ from teletensor._wire.grpc_forks import check_not_forked
 _offered: "weakref.WeakValueDictionary[int, RemoteBackend]" = weakref.WeakValueDictionary()
 _listening: set[int] = set()  # Both are keyed by process, as a fork copies them.
 _lock = threading.Lock()
+_keys: "weakref.WeakKeyDictionary[RemoteBackend, str]" = weakref.WeakKeyDictionary()
+_inherited: dict[str, RemoteBackend] = {}  # In a child: its context, by the key of its parent's.
 
 
 def _address(pid: int) -> str:
@@ -67,20 +72,35 @@ def _description(context: RemoteBackend | None) -> Any:
     device = context.options.device
     options = replace(context.options, device=device if isinstance(device, str) else None)
     addresses = {name: each._address for name, each in workers.items()}
-    return addresses, options, {name: each.credentials for name, each in workers.items()}
+    credentials = {name: each.credentials for name, each in workers.items()}
+    return _keys.setdefault(context, uuid.uuid4().hex), addresses, options, credentials
 
 
 def connect_to_parents() -> None:
-    """Opens a context on the workers that this process's parent offers, if it offers any."""
+    """Makes the default context one like that which this process's parent offers, if it offers any.
+
+    It leaves alone a process that has opened its own. joblib keeps its processes, and so a parent
+    may have moved on to another context since they last asked.
+    """
+    if contexts.open and contexts.open[-1] not in _inherited.values():
+        return
+    if (described := _ask_parent()) is None:
+        return
+    key, addresses, options, credentials = described
+    if key not in _inherited or _inherited[key].closed:
+        check_not_forked()
+        while _inherited:  # Their workers may have gone, so nothing waits for this.
+            close = partial(_inherited.popitem()[1].close, finish_effects=False)
+            threading.Thread(target=close, daemon=True).start()
+        _inherited[key] = RemoteBackend(open_workers(addresses, options, credentials), options)
+
+
+def _ask_parent() -> Any:
     from multiprocessing import AuthenticationError, connection, current_process, parent_process
 
     pid = getattr(parent_process(), "pid", None) or os.getppid()
     try:
         with connection.Client(_address(pid), authkey=current_process().authkey) as parent:
-            described = parent.recv()
+            return parent.recv()
     except (OSError, EOFError, AuthenticationError):
-        return
-    if described is not None:
-        addresses, options, credentials = described
-        check_not_forked()
-        RemoteBackend(open_workers(addresses, options, credentials), options)  # It is the default.
+        return None

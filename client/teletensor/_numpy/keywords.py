@@ -12,9 +12,10 @@ from teletensor._array import elementwise
 from teletensor._array.destinations import into
 from teletensor._array.rules.conversion import as_tensor
 from teletensor._array.rules.ops import Function, cast, context_of
-from teletensor._array.rules.promotion import complex_of, is_scalar
+from teletensor._array.rules.promotion import complex_of, is_scalar, promoted
 from teletensor._array.rules.shapes import Axes, read_axes, read_axis
 from teletensor._array.rules.sizes import flattened, reshaped, sizes, transposed
+from teletensor._core.convert import fits
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType
@@ -39,8 +40,26 @@ def unsupported(name: str, what: str) -> NoRemoteFormError:
 
 def check_casting(name: str, source: DType, target: DType, casting: Any) -> None:
     """Raises unless NumPy's rule `casting` allows this cast."""
-    if source is not target and not np.can_cast(source.dtype, target.dtype, casting):
+    is_narrowed = casting == "same_kind" and source._kind == target._kind  # Such as to `bfloat16`.
+    if source is not target and not (
+        is_narrowed or np.can_cast(source.dtype, target.dtype, casting)
+    ):
         raise InvalidTypeError(f"{name}: casting={casting!r} cannot make {source} into {target}")
+
+
+def cast_operand(name: str, value: Any, dtype: DType, casting: Any = None) -> Tensor:
+    """Casts an operand for a ufunc's `dtype`.
+
+    With no `casting`, NumPy's dtypes bring its rule "same_kind", and ours allow all but to drop an
+    imaginary part.
+    """
+    x = value if isinstance(value, Tensor) else promoted(name, np.asarray(value))[0]
+    if casting is None and (context_of(x).has_numpy_dtypes or is_complex(x)):
+        casting = "same_kind"
+    is_weak = type(value) in (int, float, complex) and fits(x.dtype._kind, dtype)
+    if casting is not None and not is_weak:
+        check_casting(name, x.dtype, dtype, casting)
+    return cast(x, dtype)
 
 
 def extended(function: Function, *, out: bool = False, **harmless: Sequence[Any]) -> Function:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from teletensor._array import (
-    data_types,
     joining,
     rearranging,
 )
@@ -29,6 +28,7 @@ from teletensor._array.rules.sizes import (
 from teletensor._core.tensor import Tensor
 from teletensor._numpy.keywords import (
     ANY_ORDER,
+    cast_operand,
     check_casting,
     check_choice,
     conjugated,
@@ -44,7 +44,7 @@ def _as_ufunc(
     name: str, product: Callable[[Any, Any], Tensor], x1: Any, x2: Any, out: Any, dtype: Any
 ) -> Tensor:
     if dtype is not None:
-        x1, x2 = (data_types.astype(each, dtype, copy=False) for each in (x1, x2))
+        x1, x2 = (cast_operand(name, each, as_dtype(dtype)) for each in (x1, x2))
     return into(name, out, product(x1, x2))
 
 

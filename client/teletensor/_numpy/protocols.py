@@ -11,7 +11,7 @@ import numpy as np
 
 from teletensor._array import elementwise, special
 from teletensor._array.rules.ops import context_of
-from teletensor._array.tensor.pickling import is_unsent
+from teletensor._array.tensor.pickling import has_no_context
 from teletensor._core.tensor import Tensor
 from teletensor._numpy.adapting import adapted, ours_for
 from teletensor._numpy.fetching import call_here
@@ -40,7 +40,7 @@ _FETCHED_WITH = {
 
 
 def _mode_of(x: Tensor) -> str:
-    return "fetch" if is_unsent(x) else context_of(x).numpy_mode
+    return "fetch" if has_no_context(x) else context_of(x).numpy_mode
 
 
 def _is_foreign(kind: type) -> bool:
@@ -134,9 +134,11 @@ def array_ufunc(
     ours = getattr(_for_ufunc(x, numpy_function), method, None)
     is_written = method == "at" and isinstance(inputs[0], Tensor)
     why = ", as it has no remote form"
-    if mode != "fetch" and any(isinstance(each, np.ndarray) for each in options.get("out", ())):
+    if method == "at" and not is_written:
+        why = ", as `at` writes to a NumPy array"
+    elif mode != "fetch" and any(isinstance(each, np.ndarray) for each in options.get("out", ())):
         why = ", as the result goes to a NumPy array"
-    elif ours is not None and (method != "at" or is_written):
+    elif ours is not None:
         try:
             given = {k: v for k, v in options.items() if v is not vars(np)["_NoValue"]}
             return ours(*inputs, **given)
@@ -144,7 +146,7 @@ def array_ufunc(
             if mode == "fetch" or is_written or not _numpy_may_do_better(error):
                 raise
             why = f" ({error})"
-    elif mode == "fetch" and method != "at":
+    elif mode == "fetch":
         call = name if method == "__call__" else f"{name}.{method}"
         raise InvalidTypeError(
             f"the ufunc {call} has no remote form; pass x.numpy() to compute it here"

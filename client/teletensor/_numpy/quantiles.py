@@ -85,6 +85,9 @@ class _Sorted:
         if static([length]) == (0,):
             x = filled([*sizes(x)[:-1], length := 1], math.nan, inexact(name, x).dtype)
         self.values = sorting.sort(x)
+        if isinstance(length, Tensor):  # It may be 0, and there must be something to pick.
+            spare = filled([*sizes(x)[:-1], 1], math.nan if is_inexact(x) else 0, x.dtype)
+            self.values = joining.concat([self.values, spare], -1)
         self.size = reshaped(scalar(length), [1] * x.ndim)
         if self._skips_nan and is_inexact(x):
             self.size = reductions.count_nonzero(~ew.isnan(x), -1, keepdims=True)
@@ -97,8 +100,14 @@ class _Sorted:
         picked = gathered(self.values, flattened(places), self.values.ndim - 1)
         if not is_inexact(picked):
             return picked
-        last = along(self.values, -1, -1)  # NaN sorts last.
+        end = flattened(ew.maximum(self.size - 1, 0))
+        last = gathered(self.values, end, self.values.ndim - 1)  # NaN sorts last.
         return select(ew.isnan(last), last, picked)
+
+    def unless_empty(self, result: Tensor) -> Tensor:
+        """Puts NaN in place of the floats that were made of no integers."""
+        is_sure = is_inexact(self.values) or not is_inexact(result)
+        return result if is_sure else select(self.size > 0, result, math.nan)
 
 
 def _picked_place(method: str, size: Tensor, q: Tensor) -> Tensor:
@@ -147,7 +156,7 @@ def _weighted(name: str, x: Tensor, q: Tensor, axis: Axes | None, weights: Any) 
     )
     shares = with_axis(running / along(running, -1, -1), -2)
     places = reductions.count_nonzero((shares < with_axis(q, -1)) | (shares == 0), -1)
-    values = _Sorted(name, x, axis).values
+    values = sorting.sort(merged_last(name, x, axis)[0])
     picked = indexing.take_along_axis(values, ew.minimum(places, sizes(values)[-1] - 1), -1)
     if name.startswith("nan") or not is_inexact(x):
         return picked
@@ -203,6 +212,7 @@ def _quantiles(
             result = as_default(
                 _interpolated(data, method, shares, inexact(name, filled([], 0, dtype)).dtype), x
             )
+        result = data.unless_empty(result)
         rest = data.kept_sizes if keepdims else sizes(result)[:-1]
         return stored(name, out, snapshot(reshaped(moved(result, -1, 0), [*sizes(levels), *rest])))
 
@@ -274,6 +284,7 @@ def _median(name: str, a: Any, axis: Axes | None, out: Any, keepdims: bool) -> T
             for_statistics(name, data.at(n // 2)) for n in (data.size - 1, data.size)
         )
         result = cast(select(data.size % 2 == 1, low, (low + high) / 2), dtype)
+        result = data.unless_empty(result)
         dims = data.kept_sizes if keepdims else sizes(result)[:-1]
         return stored(name, out, snapshot(reshaped(result, dims)))
 

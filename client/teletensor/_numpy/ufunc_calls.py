@@ -15,7 +15,7 @@ from teletensor._array.joining import concat, stack
 from teletensor._array.rules.broadcasting import select
 from teletensor._array.rules.conversion import as_tensor
 from teletensor._array.rules.ops import cast, colocated, op
-from teletensor._array.rules.promotion import is_scalar, operands
+from teletensor._array.rules.promotion import complex_of, is_scalar, operands
 from teletensor._array.rules.shapes import Axes, read_axis
 from teletensor._array.rules.sizes import (
     expanded,
@@ -32,8 +32,10 @@ from teletensor._array.sorting import argsort, searchsorted
 from teletensor._core.tensor import Tensor, snapshot
 from teletensor._numpy.keywords import (
     ANY_ORDER,
+    cast_operand,
     check_casting,
     check_choice,
+    is_complex,
     merged_last,
     on_host,
     operand,
@@ -61,7 +63,7 @@ class Ufunc(Protocol):
         out: Any = None,
         where: Any = True,
         dtype: Any = None,
-        casting: str = "same_kind",
+        casting: str | None = None,
     ) -> Tensor: ...
     def outer(self, x1: Any, x2: Any, /, **keywords: Any) -> Tensor: ...
     def reduce(
@@ -101,7 +103,7 @@ class _Calls:
         out: Any = None,
         where: Any = True,
         dtype: Any = None,
-        casting: Any = "same_kind",
+        casting: Any = None,
         order: Any = "K",
         subok: bool = True,
     ) -> Any:
@@ -131,20 +133,17 @@ class _Calls:
         wanted = as_dtype(dtype)
         if wanted is dtypes.bool and all(x.endswith(("?", "O")) for x in self.theirs.types):
             return inputs  # A comparison gives booleans as it is.
-        tensors, _ = operands(self.name, *inputs)
-        if casting != "same_kind":
-            for each in tensors:
-                check_casting(self.name, each.dtype, wanted, casting)
         kept = 1 if self.name == "ldexp" else len(inputs)  # Its exponent stays an integer.
-        made = [
-            np.array(x).astype(wanted.dtype) if is_scalar(x) else cast(y, wanted)
-            for x, y in zip(inputs[:kept], tensors, strict=False)
+        if self.name == "absolute" and is_complex(as_tensor(inputs[0])) and wanted._kind == "float":
+            wanted = complex_of(wanted)
+        return [
+            *(cast_operand(self.name, x, wanted, casting) for x in inputs[:kept]),
+            *inputs[kept:],
         ]
-        return [*made, *inputs[kept:]]
 
     def _store(self, out: Any, result: Tensor, where: Any, casting: Any) -> Tensor:
         if isinstance(out, Tensor | np.ndarray):
-            if casting != "same_kind":
+            if casting not in (None, "same_kind"):
                 check_casting(self.name, result.dtype, as_dtype(out.dtype), casting)
                 result = cast(result, as_dtype(out.dtype))
             if where is not True and np.can_cast(result.dtype.dtype, out.dtype, "same_kind"):

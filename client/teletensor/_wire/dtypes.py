@@ -71,9 +71,8 @@ class DType:
     def __eq__(self, other: object) -> builtins.bool:
         if isinstance(other, DType):
             return self is other
-        # Python's own `float` and `int` do not name one width.
         if isinstance(other, np.dtype | str) or (
-            isinstance(other, type) and issubclass(other, np.generic)
+            isinstance(other, type) and issubclass(other, np.generic | int | float | complex)
         ):
             try:
                 return self is as_dtype(other)

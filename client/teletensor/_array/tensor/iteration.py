@@ -1,11 +1,13 @@
-"""Iterates over a tensor. A vector's elements are fetched a block at a time, if any is fetched."""
+"""Iterates over a tensor. Its elements or rows are fetched a block at a time, if any is fetched."""
 
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from teletensor._array.slicing import along, sliced
 from teletensor._array.updates import own_copy
+from teletensor._array.views import View
 from teletensor._core.device import Device
 from teletensor._core.dispatch import EAGER, current_handler, handled_by
 from teletensor._core.handle import Handle, Symbol
@@ -15,6 +17,7 @@ from teletensor._wire.codec import Array
 from teletensor._wire.dtypes import DType
 
 _FIRST_BLOCK, _LARGEST_BLOCK = 1024, 1 << 17  # In elements.
+_MOST_ROW_BYTES = 1 << 20
 
 
 class _Block:
@@ -23,7 +26,35 @@ class _Block:
     def __init__(self, x: Tensor, start: int, size: int) -> None:
         self.start, self.stop = start, start + size
         self.tensor = own_copy(along(snapshot(x), 0, start, self.stop))
-        self.values: Array | None = None
+        self._ahead = getattr(x, "_ahead", None)
+        self._values: Array | None = None
+
+    def values(self, timeout: float | None) -> Array:
+        if self._values is None:
+            row = self._ahead() if self._ahead else None  # The vector may be one of a matrix's.
+            self._values = self.tensor.numpy(timeout=timeout) if row is None else row[self.start :]
+        return self._values
+
+
+class _Rows:
+    """Some rows of a tensor, which are fetched together if it has not been written to since."""
+
+    def __init__(self, x: Tensor, start: int, count: int) -> None:
+        self.start, self.stop = start, start + count
+        self._x, self._source = x, weakref.ref(x._handle)
+        self._values: Array | None = None
+
+    def is_current(self) -> bool:
+        return self._source() is self._x._handle
+
+    def row(self, index: int) -> Array | None:
+        if not self.is_current():
+            return None
+        if self._values is None:
+            with handled_by(EAGER, self._x.device):
+                self._values = along(snapshot(self._x), 0, self.start, self.stop).numpy()
+        row: Array = self._values[index - self.start]
+        return row
 
 
 class Element(Tensor, can_be_scalar=True):
@@ -58,24 +89,40 @@ class Element(Tensor, can_be_scalar=True):
     def numpy(self, *, timeout: float | None = None) -> Array:
         if (block := self._block) is None:
             return super().numpy(timeout=timeout)
-        if block.values is None:
-            block.values = block.tensor.numpy(timeout=timeout)
-        return block.values[self._index, ...].copy()
+        return block.values(timeout)[self._index, ...].copy()
 
     def _scalar(self, target: str) -> Any:
         return self.numpy().item() if self._block else super()._scalar(target)
 
 
 def _is_usual(x: Tensor) -> bool:
-    """Returns whether `x` is a plain vector on a worker, and ops now run there and at once."""
+    """Returns whether `x` is a plain tensor on a worker, and ops now run there and at once."""
     handle, device = x._handle, x.device
-    is_plain = x.ndim == 1 and not (handle.is_variable or isinstance(handle, Symbol))
+    is_plain = not (handle.is_variable or isinstance(handle, Symbol))
     is_eager = current_handler() is EAGER and current_scope().device is None
     return is_plain and is_eager and (device._has_array_ops or device._divides_work)
 
 
 def iterate(x: Tensor, length: int) -> Iterator[Tensor]:
     """Yields `x[0]`, `x[1]` and so on, each with the value that it has at that moment."""
+    return _elements(x, length) if x.ndim == 1 else _rows(x, length)
+
+
+def _rows(x: Tensor, length: int) -> Iterator[Tensor]:
+    rows, width = None, x._handle.known_bytes // max(length, 1)
+    most = _MOST_ROW_BYTES // width if width else 0
+    for index in range(length):
+        row = x[index]
+        if most > 1 and isinstance(row, View) and _is_usual(x):
+            if rows is None or index >= rows.stop or not rows.is_current():
+                # A loop that writes as it goes would fetch each block for one row.
+                count = min(4 * (rows.stop - rows.start), most) if rows and rows.is_current() else 2
+                rows = _Rows(x, index, count)
+            row._ahead = partial(rows.row, index)
+        yield row
+
+
+def _elements(x: Tensor, length: int) -> Iterator[Tensor]:
     block, source, size = None, None, _FIRST_BLOCK
     for index in range(length):
         if not _is_usual(x):

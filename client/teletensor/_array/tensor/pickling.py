@@ -59,6 +59,9 @@ class Unsent(Tensor, can_be_scalar=True):
             super().__array__(dtype, copy) if self._value is None else np.array(self._value, dtype)
         )
 
+    def __copy__(self) -> Tensor:
+        return super().__copy__() if self._value is None else _unpickle(*reduce(self)[1])
+
     def _scalar(self, target: str) -> Any:
         is_here = self._value is not None and self._value.size == 1
         return self.numpy().item() if is_here else super()._scalar(target)
@@ -77,10 +80,14 @@ def is_unsent(x: object) -> bool:
     return isinstance(x, Unsent) and x._value is not None
 
 
+def has_no_context(x: object) -> bool:
+    """Whether `x` is on the client, and no context is open that it could go to."""
+    return is_unsent(x) and not contexts.open
+
+
 def _uploaded(value: Array, dtype: DType) -> Tensor:
     with contexts.connecting:
-        if not contexts.open:
-            contexts.connect_as_child()
+        contexts.connect_as_child()
     with scoped(handler=None):
         return asarray(value, dtype)
 
@@ -100,6 +107,7 @@ def reduce(x: Tensor) -> tuple[Any, ...]:
 
 
 def _unpickle(value: Array, dtype_name: str, kind: str) -> Tensor:
+    """Makes a tensor of what `reduce` gave."""
     dtype = as_dtype(dtype_name)
     if kind.endswith("variable"):
         return Variable(_uploaded(value, dtype), trainable=kind == "variable")
