@@ -8,6 +8,7 @@ import numpy as np
 from teletensor._array import (
     elementwise as ew,
     indexing,
+    joining,
     reductions,
     sorting,
 )
