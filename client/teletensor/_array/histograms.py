@@ -108,7 +108,7 @@ def _given_edges(bins: Any) -> Tensor:
     return require(edges, ~is_falling, "histogram: the edges in bins must not decrease")
 
 
-def _bin_totals(places: Tensor, bins: Size, weights: Tensor | None) -> Tensor:
+def bin_totals(places: Tensor, bins: Size, weights: Tensor | None) -> Tensor:
     """Returns the count or the weight of each bin. `places` has each value's bin, or else -1."""
     if weights is None:
         terms = op("OnesLike", places, shape=known_shape(places))
@@ -136,7 +136,7 @@ def _count_in_equal_bins(values: Tensor, edges: Tensor, weights: Tensor | None) 
     is_below = values < gathered(edges, guess, 0)
     is_above = (values >= gathered(along(edges, 0, 1), guess, 0)) & (guess < bins - 1)
     places = cast(guess - is_below + is_above, dtypes.int64)
-    return _bin_totals(
+    return bin_totals(
         select((values >= edges[0]) & (values <= edges[-1]), places, -1), bins, weights
     )
 
@@ -145,7 +145,7 @@ def _count_in_any_bins(values: Tensor, edges: Tensor, weights: Tensor | None) ->
     """Returns the total of each bin, for edges with any spacing."""
     bins = sizes(edges)[0] - 1
     places = searchsorted(along(edges, 0, None, -1), values, "right") - 1
-    return _bin_totals(select(values <= edges[-1], places, -1), bins, weights)
+    return bin_totals(select(values <= edges[-1], places, -1), bins, weights)
 
 
 def _in_binnable_dtype(x: Tensor) -> Tensor:

@@ -236,7 +236,7 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
         raise InvalidArgumentError(
             f'pad: mode must be "constant", "edge", "reflect", "symmetric" or "wrap", not {mode!r}'
         )
-    widths, values = (_pair_per_axis(each, x.ndim) for each in (pad_width, constant_values))
+    widths, values = (pair_per_axis(each, x.ndim) for each in (pad_width, constant_values))
     if widths.dtype.kind not in "iu" and not all(type(each) is int for each in widths.flat):
         raise InvalidTypeError(f"pad: widths must be integers, not {pad_width!r}")
     if (widths < 0).any():
@@ -259,7 +259,7 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
     return x
 
 
-def _pair_per_axis(value: Any, rank: int) -> Any:
+def pair_per_axis(value: Any, rank: int) -> Any:
     try:
         return np.broadcast_to(value, (rank, 2))
     except ValueError:

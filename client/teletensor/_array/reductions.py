@@ -120,7 +120,7 @@ def _one_op_for_floats(kernel: str) -> Callable[[Function], Function]:
     return decorate
 
 
-def _reduced_count(name: str, x: Tensor, axis: Axes | None) -> Size:
+def reduced_count(name: str, x: Tensor, axis: Axes | None) -> Size:
     """Returns how many elements go into each result of a reduction along `axis`."""
     if axis is None:
         return element_count(x)
@@ -128,7 +128,7 @@ def _reduced_count(name: str, x: Tensor, axis: Axes | None) -> Size:
     return math.prod(dims[each] for each in read_axes(name, axis, x.ndim))
 
 
-def _total_dtype(name: str, x: Tensor, dtype: Any) -> DType:
+def total_dtype(name: str, x: Tensor, dtype: Any) -> DType:
     """Returns the dtype of a sum or a product: the one given, or else NumPy's default."""
     check_numeric(name, x.dtype)
     if dtype is not None:
@@ -160,7 +160,7 @@ def sum(
 ) -> Tensor:
     """Returns the sum along `axis`, or of all elements. Narrow integers sum in 64 bits."""
     x = as_tensor(x)
-    wanted = _total_dtype("sum", x, dtype)
+    wanted = total_dtype("sum", x, dtype)
     if wanted is x.dtype and wanted.itemsize >= 4:  # It needs no temporary.
         return _reduce("sum", "Sum", x, axis, keepdims)
     return cast(
@@ -174,7 +174,7 @@ def prod(
 ) -> Tensor:
     """Returns the product along `axis`, or of all elements. Narrow integers multiply in 64 bits."""
     x = as_tensor(x)
-    wanted = _total_dtype("prod", x, dtype)
+    wanted = total_dtype("prod", x, dtype)
     return cast(_reduce("prod", "Prod", _for_accumulating(x, wanted), axis, keepdims), wanted)
 
 
@@ -188,7 +188,7 @@ def mean(
     x = x if dtype is None else cast(x, as_dtype(dtype))
     if x.dtype._kind in ("bool", "int", "uint") and not is_partly_unknown(known_shape(x)):
         total = _sum_of("mean", lambda part: cast(part, dtypes.float64), x, axis, keepdims)
-        return cast(total / _reduced_count("mean", x, axis), context_of(x).default_float)
+        return cast(total / reduced_count("mean", x, axis), context_of(x).default_float)
     x, wanted = for_statistics("mean", x)
     return cast(_reduce("mean", "Mean", x, axis, keepdims), wanted)
 
@@ -220,7 +220,7 @@ def _variance(
     excess = select(excess < math.inf, op("StopGradient", excess, shape=known_shape(excess)), 0)
     result = elementwise.maximum(result - excess, 0)
     if correction or ddof:
-        size = _reduced_count(name, x, axis)
+        size = reduced_count(name, x, axis)
         size = cast(size, result.dtype) if isinstance(size, Tensor) else size
         freedom = size - float(correction or ddof)
         maximum = elementwise.maximum if isinstance(freedom, Tensor) else builtins.max
@@ -266,7 +266,7 @@ def _checked_for_extreme(name: str, x: Tensor, axis: Axes | None) -> Tensor:
             f"{name}: there is no element along axis {axis} of shape {shape}"
         )
     if None in reduced:  # The kernel would give an infinity.
-        return require(x, _reduced_count(name, x, axis) > 0, f"{name}: there is no element")
+        return require(x, reduced_count(name, x, axis) > 0, f"{name}: there is no element")
     return x
 
 
@@ -363,7 +363,7 @@ def _cumulative(
 ) -> Tensor:
     """Implements the running sums and products."""
     x = as_tensor(x)
-    wanted = _total_dtype(name, x, dtype)
+    wanted = total_dtype(name, x, dtype)
     if axis is None and x.ndim > 1:
         raise InvalidArgumentError(f"{name}: needs an axis for shape {known_shape(x)}")
     x = _for_accumulating(flattened(x) if axis is None else x, wanted)

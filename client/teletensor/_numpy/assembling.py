@@ -272,7 +272,7 @@ def pad(
         )
     given_settings = on_host(end_values if mode == "linear_ramp" else stat_length)
     widths, settings = (
-        joining._pair_per_axis(each, x.ndim).tolist() for each in (pad_width, given_settings)
+        joining.pair_per_axis(each, x.ndim).tolist() for each in (pad_width, given_settings)
     )
     with colocated("pad", x):
         for axis in range(x.ndim):

@@ -125,7 +125,7 @@ def _totals(places: Tensor, length: Any, weights: Any) -> Tensor:
     """Counts the elements at each place, or sums their weights in `float64`."""
     if weights is not None and (weights := doubles(weights)).shape != places.shape:
         raise InvalidArgumentError(f"weights of shape {weights.shape} do not fit {places.shape}")
-    return histograms._bin_totals(places, length, weights)
+    return histograms.bin_totals(places, length, weights)
 
 
 @composite

@@ -193,7 +193,9 @@ def interp(
     )
 
 
-_MOST_SHIFTS = 64  # With a longer kernel, windows are multiplied by it.
+# An op for each element of the kernel is quickest, as the worker fuses them, unless they are many
+# and small. Then the windows are multiplied by the kernel.
+_MANY_SHIFTS, _FEW_ELEMENTS = 64, 4096
 _WINDOW_ELEMENTS = 1 << 22
 
 
@@ -207,7 +209,7 @@ def _windows(signal: Tensor, width: int) -> Iterator[Tensor]:
 def _inner_products(signal: Tensor, kernel: Tensor) -> list[Tensor]:
     """Returns the product of `kernel` with each stretch of `signal`, in pieces."""
     width, number = len(kernel), len(signal) - len(kernel) + 1
-    if width > _MOST_SHIFTS:
+    if width > _MANY_SHIFTS and number < _FEW_ELEMENTS:
         return [matmul(each, kernel) for each in _windows(signal, width)]
     total = signal[:number] * kernel[0]
     for shift in range(1, width):

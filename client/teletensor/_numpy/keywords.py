@@ -23,7 +23,6 @@ from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError, NoRe
 
 # A tensor's values do not depend on its order in memory, and it has no subclasses to keep.
 ANY_ORDER = ("K", "A", "C", "F", None)
-EITHER = (True, False, None)
 SORT_KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")  # Every sort here is stable.
 
 

@@ -337,7 +337,7 @@ def average(
     if weights is None:
         result = reductions.mean(x, axis, keepdims=keepdims)
         total = (
-            creation.full_like(result, reductions._reduced_count("average", x, axis))
+            creation.full_like(result, reductions.reduced_count("average", x, axis))
             if returned
             else None
         )

@@ -168,7 +168,7 @@ class _Calls:
         if dtype is not None:
             return cast(x, as_dtype(dtype))
         if self.name in ("add", "multiply"):
-            return cast(x, reductions._total_dtype(self.name, x, None))
+            return cast(x, reductions.total_dtype(self.name, x, None))
         one = filled([], 1, x.dtype)
         return cast(x, self.function(one, one).dtype)
 
