@@ -10,7 +10,7 @@ GENERATED := v1/worker_pb2:client/teletensor/_wire stock/stock_pb2:server/telete
 IF_GPU = $(if $(GPU),-gpu)
 # The marks of tests that have a target of their own.
 ELSEWHERE := slow or cluster or tools or gpu
-ON_GPU := $(addprefix tests/,array autodiff tracing core interop sharing devices)
+ON_GPU := $(addprefix tests/,array numpy autodiff tracing core interop sharing devices)
 
 .PHONY: demo test test-all test-slow lint bench chart soak sweep generate check-generated clean
 .PHONY: cluster cluster-down wheels kubernetes test-cluster test-tools test-gpu test-gpu-quick

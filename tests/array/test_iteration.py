@@ -48,3 +48,11 @@ def test_each_element_has_the_value_of_its_moment(ctx):
 
 def test_gradients_flow_through_elements(ctx):
     assert tt.grad(lambda x: sum(each * each for each in x))(tt.arange(3.0)).tolist() == [0, 2, 4]
+
+
+@pytest.mark.parametrize(
+    "name", ["bool", "uint64", "bfloat16", "float8_e5m2", "complex64", "qint8"]
+)
+def test_every_kind_of_dtype(ctx, name):
+    x = tt.asarray([0, 1], name)
+    assert [each.item() for each in x] == [x[0].item(), x[1].item()] == [0, 1]

@@ -100,7 +100,8 @@ def _is_usual(x: Tensor) -> bool:
     handle, device = x._handle, x.device
     is_plain = not (handle.is_variable or isinstance(handle, Symbol))
     is_eager = current_handler() is EAGER and current_scope().device is None
-    return is_plain and is_eager and (device._has_array_ops or device._divides_work)
+    is_on_workers = device._divides_work or (device._runs_ops and not device._is_custom)
+    return is_plain and is_eager and is_on_workers
 
 
 def iterate(x: Tensor, length: int) -> Iterator[Tensor]:
