@@ -23,7 +23,7 @@ from teletensor._core.handle import SMALL_BYTES, Dims, Handle, Shape
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
 from teletensor._wire import dtypes
-from teletensor._wire.dtypes import NUMERIC_KINDS, DType
+from teletensor._wire.dtypes import DType
 
 _new = object.__new__
 _MAX_BOX_LENGTH = 3 * MAX_RANK
@@ -34,7 +34,7 @@ _signatures: dict[tuple[str, int, int], Signature] = {}  # By op, dtype and leng
 
 def _signature(op: str, dtype: DType, box: Box) -> Signature | None:
     """Makes and caches the signature of `Array.op`. Returns None if the dtype is not a number's."""
-    if dtype._kind not in NUMERIC_KINDS:
+    if not dtype._has_kernels:
         return None
     inputs = 1 if op == "Read" else 2
     made = Signature(f"Array.{op}", {"T": dtype}, inputs, (dtype,), immediates=len(box))
@@ -200,7 +200,7 @@ def _set_masked(x: Tensor, key: Any, value: Any) -> bool:
         given = scalar_operand(value, x.dtype)
     if given is None or given.dtype is not x.dtype or given.shape not in ((), (None,)):
         return False
-    if x.dtype._kind not in NUMERIC_KINDS or not direct_device((x._handle, key._handle, given)):
+    if not x.dtype._has_kernels or not direct_device((x._handle, key._handle, given)):
         return False
     operand = wrap(given)
 

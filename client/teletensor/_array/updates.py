@@ -10,7 +10,6 @@ from teletensor._array.rules.ops import known_shape, op, ops
 from teletensor._array.views import snapshot_signature
 from teletensor._core.dispatch import VariableHandle, dispatch
 from teletensor._core.tensor import Tensor, wrap
-from teletensor._wire.dtypes import NUMERIC_KINDS
 
 
 class InPlace(Tensor):
@@ -28,7 +27,7 @@ class InPlace(Tensor):
 
 def own_copy(x: Tensor) -> Tensor:
     """Copies `x` to a buffer of its own, if TensorFlow has a kernel for that in its dtype."""
-    if x.dtype._kind not in NUMERIC_KINDS:
+    if not x.dtype._has_kernels:
         return wrap(x._handle)
     return wrap(dispatch(snapshot_signature(x.dtype), (x._handle,), (known_shape(x),))[0])
 

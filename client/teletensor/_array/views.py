@@ -26,7 +26,7 @@ from teletensor._core.restorations import is_outdated
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, as_array, move, wrap
 from teletensor._wire.codec import Array
-from teletensor._wire.dtypes import NUMERIC_KINDS, DType
+from teletensor._wire.dtypes import DType
 
 # A worker copies a smaller part. A larger one shares its base's memory, and holds up writes to it.
 _SHARING_BYTES = 16 << 10
@@ -105,7 +105,7 @@ class View(Strided):
         """Returns a tensor with the same value, which keeps neither the base nor its memory."""
         handle, base = self._handle, self._base
         is_whole = base is not None and 0 < handle.known_bytes == base._handle.known_bytes
-        if is_whole or not self.device._runs_ops or handle.dtype._kind not in NUMERIC_KINDS:
+        if is_whole or not self.device._runs_ops or not handle.dtype._has_kernels:
             return super().copy()
         signature = snapshot_signature(handle.dtype)
         (result,) = dispatch(signature, (handle,), (handle.shape,), self.device)

@@ -12,7 +12,7 @@ from teletensor._core.handle import Shape
 from teletensor._core.scope import current_scope
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
-from teletensor._wire.dtypes import NUMERIC_KINDS, DType, from_code
+from teletensor._wire.dtypes import DType, from_code
 
 
 @cache
@@ -21,7 +21,7 @@ def _signature(
 ) -> Signature | None:
     """Returns the signature of `Array.name`, or None if the dtype is not a number's."""
     dtype, outputs = from_code(code), tuple(map(from_code, output_codes))
-    if dtype._kind not in NUMERIC_KINDS:
+    if not dtype._has_kernels:
         return None
     return Signature(f"Array.{name}", {"T": dtype}, inputs, outputs, immediates=immediates)
 

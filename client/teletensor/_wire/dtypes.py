@@ -27,6 +27,8 @@ class DType:
         self._code = code  # TensorFlow's number for it, which is also the wire's.
         self._kind = kind
         self._in_numpy: builtins.bool = kind in NUMERIC_KINDS and hasattr(np, name)
+        # Kernels that only move numbers take these, and not `float8` or the narrower ones.
+        self._has_kernels = self._in_numpy or name == "bfloat16"
         self._hash = hash(np.dtype(name) if self._in_numpy else name)
         _BY_CODE[code] = _BY_NAME[name] = self
 
