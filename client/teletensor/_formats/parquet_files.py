@@ -99,7 +99,7 @@ class ParquetFile(ArrayFile):
             self.entries.pop(name, None)
             self._refuse(name, field.type, None, "is not one column of numbers or strings")
             return
-        if column_meaning(kind, False) is None:
+        if (plain := column_meaning(kind, False)) is None:
             self._refuse(name, field.type, None, f"has {field.type}, which no tensor can hold")
             return
         column = _Column(leaf, is_text(kind.value_type if pa.types.is_dictionary(kind) else kind))
@@ -108,11 +108,10 @@ class ParquetFile(ArrayFile):
             if rows * math.prod(widths) != sum(x.chunk(leaf).num_values for x in self._groups):
                 self._refuse(name, field.type, None, "has lists of different lengths")
                 return
-        meaning = column_meaning(kind, False)
-        assert meaning is not None
+        meaning = plain
         if noted := (field.metadata or {}).get(NOTE.encode()):
             meaning = meaning._replace(dtype=dtypes.as_dtype(noted.decode()))
-        if (widened := column_meaning(kind, True)) != column_meaning(kind, False):
+        if (widened := column_meaning(kind, True)) != plain:
             meaning = widened if widened and self._has_missing(column) else meaning
         self._columns[name] = column
         self._list(name, (rows, *widths), meaning)

@@ -105,8 +105,7 @@ def _as_released(
 
 
 def _has_new_keyword(numpy_function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    ours = ours_for(numpy_function)
-    if ours is None or numpy_function not in _FETCHED_WITH:
+    if numpy_function not in _FETCHED_WITH or (ours := ours_for(numpy_function)) is None:
         return False
     named = adapted(numpy_function, ours, args, kwargs)[1]
     return any(
