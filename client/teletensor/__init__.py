@@ -11,6 +11,7 @@ from teletensor import (
     collective as collective,
     errors as errors,
     fft as fft,
+    keras as keras,
     lib as lib,
     linalg as linalg,
     nn as nn,
@@ -38,7 +39,12 @@ from teletensor._array.tensor import methods as _methods, operators as _operator
 from teletensor._array.tensor.pickling import _unpickle as _unpickle
 from teletensor._array.variable import Variable as Variable
 from teletensor._autodiff.checker import check_gradients as check_gradients
-from teletensor._autodiff.functional import grad as grad, value_and_grad as value_and_grad
+from teletensor._autodiff.functional import (
+    grad as grad,
+    jvp as jvp,
+    value_and_grad as value_and_grad,
+    vjp as vjp,
+)
 from teletensor._autodiff.rules import (
     custom_gradient as custom_gradient,
     register_gradient as register_gradient,
@@ -48,7 +54,11 @@ from teletensor._autodiff.tape import GradientTape as GradientTape
 from teletensor._core.device import Device as Device
 from teletensor._core.fetch import fetch as fetch, fetch_async as fetch_async
 from teletensor._core.nest import register_nest as register_nest
-from teletensor._core.scope import device as device
+from teletensor._core.scope import (
+    device as device,
+    init_scope as init_scope,
+    out_of_place as out_of_place,
+)
 from teletensor._core.tensor import Tensor as Tensor
 from teletensor._devices.custom import CustomDevice as CustomDevice, DeviceOp as DeviceOp
 from teletensor._devices.logging_device import LoggingDevice as LoggingDevice
@@ -91,6 +101,9 @@ from teletensor._tracing.control import cond as cond, while_loop as while_loop
 from teletensor._tracing.function import function as function
 from teletensor._tracing.graph import Graph as Graph
 from teletensor._tracing.loops import fori_loop as fori_loop, scan as scan
+from teletensor._transforms.jacobians import jacobian as jacobian
+from teletensor._transforms.mapping import vmap as vmap
+from teletensor._transforms.remat import remat as remat
 from teletensor._wire.credentials import TLS as TLS
 from teletensor._wire.dtypes import (
     DType as DType,

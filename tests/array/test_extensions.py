@@ -6,7 +6,7 @@ import scipy.special
 import scipy.stats
 
 import teletensor as tt
-from teletensor._array import nn, special
+from teletensor import nn, special
 
 pytestmark = pytest.mark.usefixtures("ctx")
 

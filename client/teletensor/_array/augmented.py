@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
 
-from teletensor._core.callers import program_frame
+from teletensor._core.callers import calling_frame
 from teletensor._core.tensor import Tensor
 
 
@@ -27,7 +27,7 @@ class Statement(NamedTuple):
 
 
 def _program_line() -> tuple[CodeType, int]:
-    frame = program_frame(1)
+    frame = calling_frame(1)
     return frame.f_code, frame.f_lineno
 
 

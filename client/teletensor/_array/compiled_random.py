@@ -65,9 +65,17 @@ def _normal(dims: list[Size], seed: Tensor, dtype: DType) -> Tensor:
     return cast(reshaped(head(values, total), dims), dtype)
 
 
+def _truncated_normal(dims: list[Size], seed: Tensor, dtype: DType) -> Tensor:
+    """Makes normal numbers from -2 to 2. They are not the eager kernel's, which draws again."""
+    working = dtype if dtype is dtypes.float64 else dtypes.float32
+    shares = (_uniform(dims, seed, working) * 2 - 1) * math.erf(math.sqrt(2))
+    return cast(op("Erfinv", shares, shape=static(dims)) * math.sqrt(2), dtype)
+
+
 # Each takes the sizes, a seed of two int64s, and the dtype.
 KERNELS: dict[str, Callable[[list[Size], Tensor, DType], Tensor]] = {
     "StatelessRandomUniformFullInt": _bits,
     "StatelessRandomUniform": _uniform,
     "StatelessRandomNormal": _normal,
+    "StatelessTruncatedNormal": _truncated_normal,
 }

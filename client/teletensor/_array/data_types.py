@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from teletensor._array.rules.conversion import as_tensor, converted, target_device
-from teletensor._array.rules.ops import context_of
+from teletensor._array.rules.ops import cast, composite, context_of, known_shape, op
 from teletensor._array.rules.promotion import is_scalar, promote, real_of, with_scalar
+from teletensor._array.rules.sizes import reshaped, sizes, static
 from teletensor._core.convert import default_dtype
 from teletensor._core.device import Device
 from teletensor._core.scope import default_context
@@ -68,6 +69,32 @@ def astype(
     x, wanted = as_tensor(x), as_dtype(dtype)
     result = converted("astype", x, wanted, device)
     return result.__copy__() if copy and result is x else result
+
+
+@composite
+def bitcast(x: Tensor, dtype: Any, /) -> Tensor:
+    """Reads the bytes of `x` as another dtype. As in NumPy's `view`, the last axis makes room."""
+    x, wanted = as_tensor(x), as_dtype(dtype)
+    if not {x.dtype._kind, wanted._kind} <= set(dtypes.NUMERIC_KINDS):
+        raise InvalidTypeError(f"bitcast: cannot read {x.dtype} as {wanted}")
+    if x.dtype is dtypes.bool:
+        return bitcast(cast(x, dtypes.uint8), wanted)
+    if wanted is dtypes.bool:
+        return cast(bitcast(x, dtypes.uint8), wanted)
+    old, new = x.dtype.itemsize, wanted.itemsize
+    if old == new:
+        return op("Bitcast", x, shape=known_shape(x), type=wanted)
+    dims = sizes(x)
+    if not dims or (static(dims)[-1] or 0) * old % new:
+        raise InvalidArgumentError(
+            f"bitcast: the last axis of {x.dtype} {known_shape(x)} is no whole number of {wanted}s"
+        )
+    length = dims[-1] * old // new
+    if new > old:
+        x, shape = reshaped(x, [*dims[:-1], length, new // old]), [*dims[:-1], length]
+    else:
+        shape = [*dims, old // new]
+    return reshaped(op("Bitcast", x, shape=static(shape), type=wanted), [*dims[:-1], length])
 
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
@@ -172,6 +199,7 @@ def __array_namespace_info__() -> NamespaceInfo:
 __all__ = [
     "__array_namespace_info__",
     "astype",
+    "bitcast",
     "can_cast",
     "finfo",
     "iinfo",

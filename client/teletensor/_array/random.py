@@ -12,10 +12,11 @@ from teletensor._array.creation import DeviceLike, Dimensions, create
 from teletensor._array.distributions import Distributions, dimensions, parameter
 from teletensor._array.indexing import take, take_along_axis
 from teletensor._array.rules.conversion import as_tensor, compute_device, target_device
-from teletensor._array.rules.ops import cast, constant, goes_to_xla, op, require
+from teletensor._array.rules.ops import cast, constant, goes_to_xla, known_shape, op, require
 from teletensor._array.rules.promotion import is_scalar
 from teletensor._array.rules.shapes import (
     count,
+    incompatible,
     integer,
     read_axis,
 )
@@ -33,10 +34,17 @@ from teletensor._array.sorting import argsort, searchsorted
 from teletensor._array.variable import Variable
 from teletensor._core.placement import resolve
 from teletensor._core.scope import current_scope
-from teletensor._core.tensor import Tensor
+from teletensor._core.tensor import Tensor, snapshot
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType, as_dtype
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+
+_FLOAT_KERNELS = {
+    "normal": "StatelessRandomNormal",
+    "truncated_normal": "StatelessTruncatedNormal",
+    "uniform": "StatelessRandomUniform",
+}
+_KEY_STEP = 0x1E3779B97F4A7C15  # Far from any difference between keys that a program would pick.
 
 
 class Generator(Distributions):
@@ -105,7 +113,7 @@ class Generator(Distributions):
         offset: Any,
         other: Any,
     ) -> Tensor:
-        """Draws "normal" or "uniform" numbers, as `name` says, and scales and shifts them.
+        """Draws numbers for the method `name`, and scales and shifts them.
 
         `offset` and `other` are the mean and the deviation, or the low and the high end.
         """
@@ -119,8 +127,8 @@ class Generator(Distributions):
                 for each in (offset, other)
             )
             dims = dimensions(name, size, first, second)
-            scale = second if name == "normal" else second - first
-            values = self._draw(f"StatelessRandom{name.title()}", dims, dtype=wanted)
+            scale = second - first if name == "uniform" else second
+            values = self._draw(_FLOAT_KERNELS[name], dims, dtype=wanted)
             values = values if is_scalar(scale) and scale == 1 else values * scale
             return values if is_scalar(first) and first == 0 else values + first
 
@@ -139,6 +147,18 @@ class Generator(Distributions):
         if is_scalar(scale) and scale < 0:
             raise InvalidArgumentError(f"normal: scale cannot be negative, but is {scale}")
         return self._floats("normal", size, dtype, device, loc, scale)
+
+    def truncated_normal(
+        self,
+        loc: Any = 0.0,
+        scale: Any = 1.0,
+        size: Dimensions | None = None,
+        *,
+        dtype: Any = None,
+        device: DeviceLike = None,
+    ) -> Tensor:
+        """Draws as `normal` does, but only within two `scale`s of `loc`."""
+        return self._floats("truncated_normal", size, dtype, device, loc, scale)
 
     def standard_normal(
         self, size: Dimensions | None = None, dtype: Any = None, *, device: DeviceLike = None
@@ -285,6 +305,39 @@ class Generator(Distributions):
         return require(argsort(times)[:number], is_enough, "choice: too few have a probability")
 
 
+class _KeyedGenerator(Generator):
+    """A generator with no variable. It counts its draws here, and adds that to its key."""
+
+    def __init__(self, key: Tensor, device: DeviceLike) -> None:
+        self._key, self._draws = key, 0
+        self._device = compute_device(key.device if device is None else resolve(device)._as_scope())
+
+    @property
+    def state(self) -> Variable:
+        raise AttributeError("a generator made from a key has no state; keep its key")
+
+    def __deepcopy__(self, memo: object) -> "Generator":
+        return copy.copy(self)
+
+    def _seed(self) -> Tensor:
+        offset, self._draws = self._draws * _KEY_STEP % 2**63, self._draws + 1
+        return self._key + constant([offset, 0], dtypes.int64) if offset else self._key
+
+
+def from_key(key: Any, *, device: DeviceLike = None) -> Generator:
+    """Makes a generator whose stream follows from `key` alone, which is two integers.
+
+    It keeps nothing on a worker, so the key may be an argument of a traced or mapped function.
+    Make it inside such a function, or each call will repeat the first one's numbers.
+    """
+    key = as_tensor(key)
+    if key.dtype._kind not in ("int", "uint") or incompatible(known_shape(key), (2,)):
+        raise InvalidArgumentError(
+            f"from_key: a key is two integers, not {key.dtype} of shape {known_shape(key)}"
+        )
+    return _KeyedGenerator(snapshot(cast(key, dtypes.int64)), device)
+
+
 def _home_of(x: Any) -> DeviceLike:
     return x.device if isinstance(x, Tensor) and x.device._runs_ops else None
 
@@ -308,4 +361,4 @@ def default_rng(seed: Any = None, *, device: DeviceLike = None) -> Generator:
     return seed if isinstance(seed, Generator) else Generator(seed, device=device)
 
 
-__all__ = ["Generator", "default_rng"]
+__all__ = ["Generator", "default_rng", "from_key"]

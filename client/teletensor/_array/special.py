@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from teletensor._array import elementwise as xp
+from teletensor._array import elementwise as xp, reductions
 from teletensor._array.rules.broadcasting import select
 from teletensor._array.rules.composed import at_full_size
 from teletensor._array.rules.conversion import as_tensor
-from teletensor._array.rules.ops import cast, composite
-from teletensor._array.rules.promotion import inexact, promoted
-from teletensor._array.rules.sizes import broadcast_op
+from teletensor._array.rules.ops import cast, composite, known_shape, op
+from teletensor._array.rules.promotion import inexact, promoted, widened
+from teletensor._array.rules.shapes import Axes
+from teletensor._array.rules.sizes import broadcast_op, reshaped_like
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 
@@ -298,6 +299,19 @@ def gamma(x: Any, /) -> Tensor:
     return cast(select((x < 0) & (x == whole), math.nan, signed), given.dtype)
 
 
+@composite
+def logsumexp(a: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """Returns `log(sum(exp(a)))` along `axis` or overall, without overflow on the way."""
+    (given,) = _floats("logsumexp", a)
+    x = widened(given)
+    # It cancels out, so it has no gradient.
+    largest = op("StopGradient", x, shape=known_shape(x))
+    largest = reductions.max(largest, axis, keepdims=True)
+    shift = select(xp.isfinite(largest), largest, 0)
+    total = xp.log(reductions.sum(xp.exp(x - shift), axis, keepdims=keepdims))
+    return cast(total + reshaped_like(shift, total), given.dtype)
+
+
 __all__ = [
     "betainc",
     "betaln",
@@ -326,6 +340,7 @@ __all__ = [
     "k1e",
     "log_ndtr",
     "logit",
+    "logsumexp",
     "ndtr",
     "ndtri",
     "polygamma",

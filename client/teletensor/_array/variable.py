@@ -3,6 +3,7 @@
 import operator
 from typing import Any, Self
 
+from teletensor._array.rows import rows_for, update_rows
 from teletensor._array.rules.conversion import asarray, compute_device
 from teletensor._array.rules.ops import cast, known_shape, ops, signature_of
 from teletensor._array.rules.shapes import check_broadcasts_to
@@ -87,6 +88,11 @@ class Variable(Tensor):
         """Whether tapes watch this variable without being asked."""
         return self._stand_in.resource.variable.trainable
 
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        resource = self._stand_in.resource
+        resource.variable = resource.variable._replace(trainable=bool(value))
+
     def read_value(self) -> Tensor:
         """Returns the variable's value now, which later updates do not change."""
         return wrap(self._handle)
@@ -97,13 +103,13 @@ class Variable(Tensor):
 
     def assign_add(self, value: Any) -> Self:
         """Adds to the value, atomically."""
-        if updated_in_pieces(self, operator.iadd, value):
+        if self._updated_by_rows("Add", value) or updated_in_pieces(self, operator.iadd, value):
             return self
         return self._update("assign_add", "AssignAddVariableOp", value)
 
     def assign_sub(self, value: Any) -> Self:
         """Subtracts from the value, atomically."""
-        if updated_in_pieces(self, operator.isub, value):
+        if self._updated_by_rows("Sub", value) or updated_in_pieces(self, operator.isub, value):
             return self
         return self._update("assign_sub", "AssignSubVariableOp", value)
 
@@ -112,6 +118,13 @@ class Variable(Tensor):
 
     def __isub__(self, other: Any) -> Self:
         return self.assign_sub(other)
+
+    def _updated_by_rows(self, how: str, value: Any) -> bool:
+        """Adds or subtracts just the rows of `value` that are not zero, if those are known."""
+        if (rows := rows_for(self._stand_in.resource, value)) is not None:
+            with writer_of(self).lock, DeviceScope(rows.device):
+                update_rows(f"ResourceScatterNd{how}", self._resource, rows)
+        return rows is not None
 
     def _update(self, name: str, kernel: str, value: Any, **attrs: Any) -> Self:
         """Checks and converts `value`, and queues the op `kernel`, which assigns or adds it."""

@@ -1,13 +1,16 @@
 """Optimizers. Their state is variables beside the ones that they update."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from teletensor._array.creation import zeros_like
+from teletensor._array.rows import RowTensor, rows_for
 from teletensor._array.rules.conversion import asarray
 from teletensor._array.rules.ops import cast, constant, known_shape, ops
 from teletensor._array.rules.shapes import incompatible
 from teletensor._array.variable import Variable
+from teletensor._autodiff.clipping import Clipping
 from teletensor._autodiff.masters import update_through_master
 from teletensor._autodiff.optimizer_state import State, name_of, state_dtype
 from teletensor._core.device import Device
@@ -17,7 +20,11 @@ from teletensor._core.scope import DeviceScope, scoped
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType
-from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
+from teletensor._wire.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
+
+LearningRate = float | Callable[[Tensor], Any]
+
+_NO_CLIPPING = Clipping(None, None, None)
 
 
 def _checked_setting(name: str, value: Any, below: float = math.inf) -> float:
@@ -36,28 +43,44 @@ class Optimizer:
     """
 
     _slot_names: tuple[str, ...] = ()  # Of the state that it keeps for each variable.
+    _needs_step = False  # Whether its kernel takes the number of the step.
 
-    def __init__(self, learning_rate: float) -> None:
+    def __init__(self, learning_rate: LearningRate, clipping: Clipping = _NO_CLIPPING) -> None:
         self.state = State()
         self._numbers: dict[Any, int] = {}  # Each variable's number in the state, by its `ref`.
         # A variable for each device and dtype, so that a traced function reads it at each call.
         self._rates: dict[tuple[int, DType], Variable] = {}
-        self.learning_rate = learning_rate
+        self._clipping = clipping.checked()
+        self._is_traced = False
+        self._set_learning_rate(learning_rate)
 
     @property
-    def learning_rate(self) -> float:
-        """It can be assigned between steps, and traced functions follow without retracing."""
+    def learning_rate(self) -> Any:
+        """The step size, or a schedule: a function from the number of steps so far to that.
+
+        Assign a number between steps, and traced functions follow without retracing.
+        """
         return self._learning_rate
 
     @learning_rate.setter
-    def learning_rate(self, value: float) -> None:
-        """The step size. Assign it between steps, and traced functions follow without retracing."""
-        if hasattr(self, "_learning_rate"):
-            current_handler().check_immediate("assign learning_rate outside the traced function")
-        self._learning_rate = _checked_setting("learning_rate", value)
-        with scoped(handler=None):
-            for rate in self._rates.values():
-                rate.assign(self._learning_rate)
+    def learning_rate(self, value: LearningRate) -> None:
+        current_handler().check_immediate("assign learning_rate outside the traced function")
+        if self._is_traced and (callable(value) or callable(self._learning_rate)):
+            raise FailedPreconditionError(
+                "learning_rate: a schedule cannot come or go once a step has been traced, as the "
+                "trace would keep the old rate. Have the schedule read a tt.Variable"
+            )
+        self._set_learning_rate(value)
+
+    def _set_learning_rate(self, value: LearningRate) -> None:
+        self._learning_rate = value if callable(value) else _checked_setting("learning_rate", value)
+        slots = [rf"\d+/{name}" for name in self._slot_names]
+        counts = self._needs_step or callable(value) or "step" in self.state
+        self.state.pattern = "|".join(["step"] * counts + slots)
+        if not callable(value):
+            with scoped(handler=None):
+                for rate in self._rates.values():
+                    rate.assign(self._learning_rate)
 
     def apply(self, gradients: Any, variables: Any) -> None:
         """Queues one update. The two are nests of one form, and a gradient of None is skipped."""
@@ -82,22 +105,44 @@ class Optimizer:
             raise InvalidArgumentError(
                 "apply: every gradient is None; did the tape see the variables?"
             )
+        self._is_traced |= current_handler().lowering.as_function
+        clipped = self._clipping.apply([gradient for _, gradient, _ in updates])
+        step, scheduled = self._next_step(targets[0].device)
         scalars: dict[tuple[int, DType], list[Tensor]] = {}
-        step = self._count_step(targets[0].device)
-        for variable, gradient, slots in updates:
+        for (variable, _, slots), gradient in zip(updates, clipped, strict=True):
             dtype = state_dtype(variable.dtype)
             key = (id(variable.device), dtype)
             with DeviceScope(variable.device):
-                if key not in self._rates:
-                    self._rates[key] = Variable(self._learning_rate, trainable=False, dtype=dtype)
                 if key not in scalars:
-                    scalars[key] = self._scalars(self._rates[key].read_value(), step)
+                    scalars[key] = self._scalars(self._rate(key, scheduled), step)
                 gradient = asarray(gradient, dtype)
                 if dtype is variable.dtype:
-                    self._update(variable._resource, slots, gradient, scalars[key])
+                    self._update(variable, slots, gradient, scalars[key])
                 else:
                     with update_through_master(variable, self._master(variable)) as master:
-                        self._update(master._resource, slots, gradient, scalars[key])
+                        self._update(master, slots, gradient, scalars[key])
+
+    def _next_step(self, device: Device) -> tuple[Any, Any]:
+        """Counts this step if need be. Returns its number from 1, and the schedule's rate."""
+        schedule = self._learning_rate if callable(self._learning_rate) else None
+        if not (schedule or self._needs_step):
+            return None, None
+        if "step" not in self.state:
+            self.state["step"] = Variable(0, device, trainable=False)
+        counter = self.state["step"]
+        rate: Any = schedule(counter.read_value()) if schedule else None  # First, as it may raise.
+        if schedule and (rate is None or getattr(rate, "shape", ()) != ()):
+            raise InvalidArgumentError(f"learning_rate must return one number, not {rate!r:.60}")
+        return counter.assign_add(1).read_value(), rate
+
+    def _rate(self, key: tuple[int, DType], scheduled: Any) -> Tensor:
+        """Returns this step's rate, on the scope's device and in the dtype that `key` has."""
+        _, dtype = key
+        if scheduled is not None:
+            return asarray(scheduled, dtype)
+        if key not in self._rates:
+            self._rates[key] = Variable(self._learning_rate, trainable=False, dtype=dtype)
+        return self._rates[key].read_value()
 
     def _number_variables(self, variables: list[Variable], paths: list[Keys]) -> None:
         """Gives a number to each variable that is new here."""
@@ -130,17 +175,14 @@ class Optimizer:
         masters[number] = _slot_beside(variable, master if usable else None)
         return masters[number]
 
-    def _count_step(self, device: Device) -> Any:
-        """Counts this step and returns its number, in an optimizer that needs one."""
-
     def _scalars(self, rate: Tensor, step: Any) -> list[Tensor]:
         """Returns the kernel's scalar inputs, made once a step for each device and dtype."""
         return [rate]
 
     def _update(
-        self, target: Tensor, slots: list[Tensor], gradient: Tensor, scalars: list[Tensor]
+        self, target: Variable, slots: list[Tensor], gradient: Tensor, scalars: list[Tensor]
     ) -> None:
-        """Queues the kernel. `target` and `slots` are resources."""
+        """Queues the kernel. `slots` are resources."""
         raise NotImplementedError
 
 
@@ -180,9 +222,8 @@ def _check_pair(gradient: Any, variable: Any) -> None:
         raise InvalidTypeError(
             f"apply(gradients, variables): {type(variable).__name__} is no Variable"
         )
-    shape = (
-        known_shape(gradient) if isinstance(gradient, Tensor) else getattr(gradient, "shape", None)
-    )
+    may_wait = isinstance(gradient, Tensor) and type(gradient) is not RowTensor
+    shape = known_shape(gradient) if may_wait else getattr(gradient, "shape", None)
     if incompatible(shape, variable.shape):
         raise InvalidArgumentError(
             f"apply: a gradient of shape {shape} for a variable of {variable.shape}"
@@ -190,60 +231,77 @@ def _check_pair(gradient: Any, variable: Any) -> None:
 
 
 class SGD(Optimizer):
-    """Gradient descent, with momentum as Keras defines it."""
+    """Gradient descent, with momentum as Keras defines it.
 
-    def __init__(self, learning_rate: float = 0.01, momentum: float = 0.0, nesterov: bool = False):
-        super().__init__(learning_rate)
-        self._momentum = _checked_setting("momentum", momentum, below=1)
-        self._nesterov = bool(nesterov)
-        if self._momentum:
-            self._slot_names = ("velocity",)
-            self.state.pattern = r"\d+/velocity"
-
-    def _update(
-        self, target: Tensor, slots: list[Tensor], gradient: Tensor, scalars: list[Tensor]
-    ) -> None:
-        (rate,) = scalars
-        if not self._momentum:
-            ops("ResourceApplyGradientDescent", target, rate, gradient, shapes=[], use_locking=True)
-            return
-        ops(
-            "ResourceApplyKerasMomentum",
-            target,
-            *slots,
-            rate,
-            gradient,
-            constant(self._momentum, rate.dtype),
-            shapes=[],
-            use_locking=True,
-            use_nesterov=self._nesterov,
-        )
-
-
-class Adam(Optimizer):
-    """Adam, with Keras's defaults."""
-
-    _slot_names = ("m", "v")
+    Every optimizer takes one of `clipnorm`, for each gradient's norm, `global_clipnorm`, for that
+    of all together, and `clipvalue`, for each element.
+    """
 
     def __init__(
         self,
-        learning_rate: float = 0.001,
+        learning_rate: LearningRate = 0.01,
+        momentum: float = 0.0,
+        nesterov: bool = False,
+        *,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+    ) -> None:
+        self._momentum = _checked_setting("momentum", momentum, below=1)
+        self._nesterov = bool(nesterov)
+        self._slot_names = ("velocity",) if self._momentum else ()
+        super().__init__(learning_rate, Clipping(clipnorm, clipvalue, global_clipnorm))
+
+    def _update(
+        self, target: Variable, slots: list[Tensor], gradient: Tensor, scalars: list[Tensor]
+    ) -> None:
+        (rate,), resource = scalars, target._resource
+        if self._momentum:
+            inputs = *slots, rate, gradient, constant(self._momentum, rate.dtype)
+            ops(
+                "ResourceApplyKerasMomentum",
+                resource,
+                *inputs,
+                shapes=[],
+                use_locking=True,
+                use_nesterov=self._nesterov,
+            )
+        elif rows_for(resource._handle, gradient):
+            target.assign_sub(gradient * rate)
+        else:
+            ops(
+                "ResourceApplyGradientDescent",
+                resource,
+                rate,
+                gradient,
+                shapes=[],
+                use_locking=True,
+            )
+
+
+class Adam(Optimizer):
+    """Adam, with Keras's defaults. It clips as `SGD` does."""
+
+    _slot_names = ("m", "v")
+    _needs_step = True
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 0.001,
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
+        *,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
     ) -> None:
-        super().__init__(learning_rate)
+        super().__init__(learning_rate, Clipping(clipnorm, clipvalue, global_clipnorm))
         self._betas = (
             _checked_setting("beta_1", beta_1, below=1),
             _checked_setting("beta_2", beta_2, below=1),
         )
         self._epsilon = _checked_setting("epsilon", epsilon)
-        self.state.pattern = r"step|\d+/[mv]"
-
-    def _count_step(self, device: Device) -> Tensor:
-        if "step" not in self.state:
-            self.state["step"] = Variable(0, device, trainable=False)
-        return self.state["step"].assign_add(1).read_value()
 
     def _scalars(self, rate: Tensor, step: Tensor) -> list[Tensor]:
         step = cast(step.to_device(rate.device), dtypes.float64)
@@ -255,9 +313,48 @@ class Adam(Optimizer):
         ]
 
     def _update(
-        self, target: Tensor, slots: list[Tensor], gradient: Tensor, scalars: list[Tensor]
+        self, target: Variable, slots: list[Tensor], gradient: Tensor, scalars: list[Tensor]
     ) -> None:
-        ops("ResourceApplyAdam", target, *slots, *scalars, gradient, shapes=[], use_locking=True)
+        inputs = target._resource, *slots, *scalars, gradient
+        ops("ResourceApplyAdam", *inputs, shapes=[], use_locking=True)
 
 
-__all__ = ["SGD", "Adam"]
+class AdamW(Adam):
+    """Adam that first shrinks each variable by `learning_rate * weight_decay`, as Keras's does."""
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 0.001,
+        weight_decay: float = 0.004,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        *,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+    ) -> None:
+        super().__init__(
+            learning_rate,
+            beta_1,
+            beta_2,
+            epsilon,
+            clipnorm=clipnorm,
+            clipvalue=clipvalue,
+            global_clipnorm=global_clipnorm,
+        )
+        self._weight_decay = _checked_setting("weight_decay", weight_decay)
+
+    def _scalars(self, rate: Tensor, step: Tensor) -> list[Tensor]:
+        return [rate * self._weight_decay, *super()._scalars(rate, step)]
+
+    def _update(
+        self, target: Variable, slots: list[Tensor], gradient: Tensor, scalars: list[Tensor]
+    ) -> None:
+        share, *rest = scalars
+        if self._weight_decay:
+            target.assign_sub(target * share)
+        super()._update(target, slots, gradient, rest)
+
+
+__all__ = ["SGD", "Adam", "AdamW"]

@@ -7,6 +7,7 @@ from teletensor._array.creation import zeros_like
 from teletensor._array.rules.conversion import asarray
 from teletensor._array.rules.shapes import incompatible
 from teletensor._autodiff import recipes
+from teletensor._autodiff.lookups import Lookup, is_small_lookup
 from teletensor._autodiff.rules import ForwardOp, is_differentiable, registered
 from teletensor._core.device import Device
 from teletensor._core.dispatch import dispatch
@@ -37,6 +38,7 @@ class Record:
         "_input_homes",
         "_kept",
         "_key",
+        "_looked_up",
         "_rule",
         "device",
         "inputs",
@@ -59,10 +61,15 @@ class Record:
         self._rule: Any = signature.gradient or registered.get(signature.op)
         self._key: recipes.Key | None = None
         self._kept: list[Any] = []
+        self._looked_up: tuple[Handle, Any] | None = None  # Row numbers, and their table's shape.
         if self._rule is not None or signature.op not in _PASS_THROUGH:
             # An array of the program's may change before the gradient is taken.
             self._kept = [_snapshot(each) for each in inputs] + list(outputs)
         if self._rule is None and self._kept:
+            if is_small_lookup(signature, inputs) and inputs[0].device is self.device:
+                self._looked_up = self._kept[1], inputs[0].shape
+                # The gradient needs only its shape, and a variable that is held must be copied.
+                self._kept[0] = Symbol(None, "table", self.device, inputs[0].dtype, inputs[0].shape)
             context = self.device._context
             described = recipes.describe_inputs(context, signature, inputs)
             shapes = tuple([each.shape for each in outputs])
@@ -73,6 +80,22 @@ class Record:
     def _keep_only(self, recipe: recipes.Recipe) -> None:
         """Lets go of the values that `recipe` does not read."""
         self._kept = [each if i in recipe.uses else None for i, each in enumerate(self._kept)]
+
+    @property
+    def passes_through(self) -> bool:
+        """Whether its input's gradient is just its output's, on the same device."""
+        return self._rule is None and self._key is None and self._input_homes[0] is self.device
+
+    def as_lookup(self, incoming: Handle) -> Lookup | None:
+        """Returns the gradient of its table as rows, if this is a lookup of a few."""
+        if self._looked_up is None:
+            return None
+        numbers, shape = self._looked_up
+
+        def whole() -> Handle:
+            return cast(Handle, self.backward([incoming], (True, False, False))[0])
+
+        return Lookup(numbers, incoming, whole, shape, self.device)
 
     def backward(
         self, incoming: list[Handle | None], needed: tuple[bool, ...]

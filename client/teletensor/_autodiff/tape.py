@@ -10,6 +10,7 @@ from teletensor._array.rules.conversion import asarray, compute_device
 from teletensor._array.rules.ops import known_shape
 from teletensor._array.rules.shapes import check_broadcasts_to
 from teletensor._array.rules.sizes import expanded
+from teletensor._autodiff.lookups import Lookups, as_tensor_of_rows, in_full
 from teletensor._autodiff.records import Record
 from teletensor._autodiff.rules import is_differentiable, is_trainable, registered
 from teletensor._autodiff.widening import Total
@@ -20,7 +21,7 @@ from teletensor._core.handler import Handler
 from teletensor._core.nest import aligned, leaves, map_leaves
 from teletensor._core.scope import Block, DeviceScope, enter_scope
 from teletensor._core.signature import Signature
-from teletensor._core.tensor import Tensor, wrap
+from teletensor._core.tensor import Tensor, unwrapped, wrap
 from teletensor._wire import dtypes
 from teletensor._wire.errors import FailedPreconditionError, InvalidArgumentError, InvalidTypeError
 
@@ -43,6 +44,12 @@ class _Recording(Handler):
         if not self._tape._paused:
             self._tape._record(signature, inputs, outputs)
         return outputs
+
+    def watches(self, handle: Handle) -> bool:
+        tape = self._tape
+        is_open = not (tape._paused or tape._used)
+        is_ours = handle.ref in tape._watched or is_trainable(getattr(handle, "resource", handle))
+        return (is_open and is_ours) or super().watches(handle)
 
     def as_it_is_now(self) -> Handler:
         outer = self.outer.as_it_is_now() or self.outer
@@ -164,7 +171,7 @@ class GradientTape(Block):
             if not reached.isdisjoint(record.inputs):
                 records.append(record)
                 reached.update(ref for ref in record.outputs if ref is not None)
-        sums: dict[Any, Total] = {}
+        sums: dict[Any, Total | Lookups] = {}
         for tensor, weight in zip(targets, weights, strict=True):
             watched = tensor._handle.ref in self._watched or getattr(tensor, "trainable", False)
             if watched and tensor._handle.ref in reached:
@@ -178,21 +185,25 @@ class GradientTape(Block):
             # A gradient is complete by now, and is let go unless it was asked for.
             totals = [sums.get(r) if r in wanted else sums.pop(r, None) for r in record.outputs]
             if any(totals):
-                incoming = [None if each is None else each.result() for each in totals]
                 needed = tuple([ref in reached for ref in record.inputs])
-                for ref, part in zip(record.inputs, record.backward(incoming, needed), strict=True):
+                for ref, part in zip(
+                    record.inputs, _backward(record, totals, needed), strict=False
+                ):
                     if part is not None:
                         _accumulate(sums, ref, part)
 
         def result(source: Tensor) -> Tensor | None:
-            return wrap(found.result()) if (found := sums.get(self._ref_of(source))) else None
+            found = sums.get(self._ref_of(unwrapped(source)))
+            if isinstance(found, tuple):
+                return as_tensor_of_rows(found)
+            return None if found is None else wrap(found.result())
 
         return map_leaves(result, sources)
 
 
 def _tensors(what: str, nest: Any) -> list[Tensor]:
     """Returns a nest's leaves, which must all be tensors. `what` names it in the error."""
-    found = leaves(nest)
+    found = list(map(unwrapped, leaves(nest)))
     for leaf in found:
         if not isinstance(leaf, Tensor):
             raise InvalidTypeError(
@@ -214,8 +225,28 @@ def _seed(target: Tensor, weight: Any) -> Handle:
         return seed._handle.current()
 
 
-def _accumulate(sums: dict[Any, Total], ref: Any, part: Handle) -> None:
-    if ref in sums:
-        sums[ref].add(part)
+def _backward(
+    record: Record, totals: list[Total | Lookups | None], needed: tuple[bool, ...]
+) -> Sequence[Handle | Lookups | None]:
+    """Returns the gradients of a record's inputs, or of its first, given those of its outputs."""
+    if isinstance(totals[0], tuple) and record.passes_through:
+        return [totals[0]]
+    incoming = [None if each is None else _as_total(each).result() for each in totals]
+    if incoming[0] is not None and (lookup := record.as_lookup(incoming[0])):
+        return [(lookup,)]
+    return record.backward(incoming, needed)
+
+
+def _as_total(gradient: Total | Lookups) -> Total:
+    return in_full(gradient) if isinstance(gradient, tuple) else gradient
+
+
+def _accumulate(sums: dict[Any, Total | Lookups], ref: Any, part: Handle | Lookups) -> None:
+    so_far = sums.get(ref)
+    if so_far is None:
+        sums[ref] = part if isinstance(part, tuple) else Total(part)
+    elif isinstance(so_far, tuple) and isinstance(part, tuple) and len(part) == 1:
+        sums[ref] = so_far + part
     else:
-        sums[ref] = Total(part)
+        total = sums[ref] = _as_total(so_far)
+        total.add(in_full(part).result() if isinstance(part, tuple) else part)

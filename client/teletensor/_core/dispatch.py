@@ -63,6 +63,9 @@ class _Eager(Handler):
     def may_update_view(self, view: Handle, base: Handle) -> bool:
         return True
 
+    def watches(self, handle: Handle) -> bool:
+        return False
+
     def as_it_is_now(self) -> None:
         return None
 

@@ -88,6 +88,10 @@ class Handler:
         """Whether it should see the ops that cut a view, last `view`, out of its new `base`."""
         return self.outer.may_update_view(view, base)
 
+    def watches(self, handle: Handle) -> bool:
+        """Whether an op that takes this value now may be asked for its gradient."""
+        return self.outer.watches(handle)
+
     def as_it_is_now(self) -> "Handler | None":
         """A handler that will take an op later as this one would now. None if any will do."""
         return self

@@ -1,8 +1,8 @@
 """What `with` blocks have set for this thread or task, and the default context."""
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ContextDecorator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ContextDecorator, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -167,6 +167,30 @@ def device(name: Device | str | None) -> DeviceScope:
             if not any(_has_device(context, name) for context in contexts.open):
                 raise
     return DeviceScope(name._as_scope() if isinstance(name, Device) else name)
+
+
+def init_scope() -> scoped:
+    """Runs the ops of a `with` block at once, unseen by any trace, tape or `vmap` around it.
+
+    It is for making state, such as a variable's first value, while a function is being traced.
+    """
+    return scoped(handler=None)
+
+
+is_out_of_place = ContextVar("teletensor_out_of_place", default=False)
+
+
+@contextmanager
+def out_of_place() -> Iterator[None]:
+    """Makes `x += y` and its like mean `x = x + y` in a `with` block, as in TensorFlow and JAX.
+
+    Other names for the tensor, and its views, then keep their value. Variables still change.
+    """
+    before = is_out_of_place.set(True)
+    try:
+        yield
+    finally:
+        is_out_of_place.reset(before)
 
 
 def _has_device(context: Backend, name: str) -> bool:

@@ -243,6 +243,12 @@ def wrap(handle: Handle) -> Tensor:
     return tensor
 
 
+def unwrapped(value: Any) -> Any:
+    """The tensor that `value` stands for, if it has a `__teletensor__` method, and else `value`."""
+    method = getattr(type(value), "__teletensor__", None)
+    return value if method is None else method(value)
+
+
 def snapshot(tensor: Tensor) -> Tensor:
     """A tensor with the very same value as `tensor`, which later writes to that do not reach."""
     return wrap(tensor._handle)

@@ -20,7 +20,7 @@ from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, snapshot, wrap
 from teletensor._tracing import control_gradients
 from teletensor._tracing.program import CONTROL_OPS, Program, free_handles, subprograms
-from teletensor._tracing.trace import Trace, current_trace
+from teletensor._tracing.trace import SymbolOwner, Trace, current_trace
 from teletensor._wire import dtypes
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
@@ -60,7 +60,7 @@ def nest_like(like: Any, handles: Sequence[Handle]) -> Any:
 
 
 def _trace_inner(
-    parent: Trace, like: Sequence[Handle], run: Callable[[list[Handle]], Any]
+    parent: SymbolOwner, like: Sequence[Handle], run: Callable[[list[Handle]], Any]
 ) -> tuple[Program, Any]:
     """Traces a branch, test or body inside `parent`, on arguments that resemble `like`.
 
@@ -187,7 +187,7 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: An
 
 
 def _trace_body(
-    trace: Trace, start: Sequence[Handle], body: Callable[[list[Handle]], Any]
+    trace: SymbolOwner, start: Sequence[Handle], body: Callable[[list[Handle]], Any]
 ) -> Program:
     """Traces a loop's body, with shapes that hold for every turn.
 
@@ -219,11 +219,15 @@ def _replay_cond(signature: Signature, inputs: list[Handle]) -> Sequence[Handle]
     return [each._handle for each in cond(wrap(inputs[0]), first, second)]
 
 
+def loop_variable_count(test: Program, step: Program) -> int:
+    """Counts a `While`'s variables. Its other inputs are captures, which both programs share."""
+    return sum(a is not b for a, b in zip(test.arguments, step.arguments, strict=True))
+
+
 def _replay_loop(signature: Signature, inputs: list[Handle]) -> Sequence[Handle]:
     """Replays a `While` through `while_loop`, so that the current handlers see its ops."""
     test, step = subprograms(signature)
-    # The captures are the trailing arguments that the test and the step have in common.
-    count = sum(a is not b for a, b in zip(test.arguments, step.arguments, strict=True))
+    count = loop_variable_count(test, step)
     captures = inputs[count:]
 
     def run(program: Program, values: Sequence[Tensor]) -> list[Tensor]:

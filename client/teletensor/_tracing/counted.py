@@ -31,7 +31,7 @@ from teletensor._core.tensor import Tensor, snapshot, wrap
 from teletensor._tracing import counted_gradients
 from teletensor._tracing.control import while_loop
 from teletensor._tracing.program import CONTROL_OPS, Program, free_handles, subprograms
-from teletensor._tracing.trace import Trace, current_trace
+from teletensor._tracing.trace import SymbolOwner, Trace, current_trace
 from teletensor._tracing.turns import Step, Tensors, Turn
 from teletensor._wire import dtypes
 from teletensor._wire.attrs import FunctionAttr
@@ -41,7 +41,7 @@ _MAX_ROWS = 4096  # The most that one op takes apart or joins.
 
 
 @dataclass(eq=False)
-class _LoopProgram(Program):
+class LoopProgram(Program):
     """A traced loop. It takes the two bounds, the carry, `xs` and what its turn captures."""
 
     turn: Turn
@@ -113,7 +113,7 @@ def _no_rows(row: Handle) -> Tensor:
 
 
 def _trace_turn(
-    parent: Trace | None,
+    parent: SymbolOwner | None,
     bounds: tuple[Size, Size],
     step: Step,
     carry: Tensors,
@@ -139,8 +139,8 @@ def _trace_turn(
 
 
 def _trace_loop(
-    parent: Trace | None, turn: Turn, given: list[Handle], device: Device
-) -> _LoopProgram:
+    parent: SymbolOwner | None, turn: Turn, given: list[Handle], device: Device
+) -> LoopProgram:
     """Traces a `while_loop` that runs `turn` for each count, and collects the rows of `ys`."""
     trace = Trace(parent)
     arguments = [trace.argument(each.device or device, each.dtype, each.shape) for each in given]
@@ -167,7 +167,7 @@ def _trace_loop(
         _, carry, outputs = while_loop(goes_on, advance, (first, carry, empty))
         ys = [_finished(*each, length, turn.reverse) for each in zip(outputs, turn.ys, strict=True)]
     results = [each._handle for each in (*carry, *ys)]
-    return _LoopProgram([*arguments, *turn.captures], trace.nodes, results, turn)
+    return LoopProgram([*arguments, *turn.captures], trace.nodes, results, turn)
 
 
 def _needs_list(row: Handle) -> bool:
@@ -209,7 +209,7 @@ def _finished(output: Tensor, row: Handle, length: Size, reverse: bool) -> Tenso
 
 def _call(function: FunctionAttr, inputs: list[Handle]) -> Sequence[Handle]:
     """Dispatches a traced loop as one op, which has the loop's gradient."""
-    loop: _LoopProgram = function.source
+    loop: LoopProgram = function.source
     takes = tuple(each.dtype for each in inputs)
     gives = tuple(each.dtype for each in loop.results)
     attrs: dict[str, Any] = {"Tin": takes, "Tout": gives, "f": function}
@@ -222,7 +222,7 @@ def _call(function: FunctionAttr, inputs: list[Handle]) -> Sequence[Handle]:
 def _replay(signature: Signature, inputs: list[Handle]) -> Sequence[Handle]:
     """Replays a traced loop: as the same op inside a trace, or else through `run_loop`."""
     (loop,) = subprograms(signature)
-    assert isinstance(loop, _LoopProgram)
+    assert isinstance(loop, LoopProgram)
     # A gradient replays it with values in place of variables, and so needs another function.
     takes_the_same = tuple(each.dtype for each in inputs) == signature.attrs["Tin"]
     if current_trace() is not None and takes_the_same:

@@ -57,12 +57,17 @@ def subprograms(signature: Signature) -> list["Program"]:
     return [each.source for each in signature.attrs.values() if isinstance(each, FunctionAttr)]
 
 
+def draws(op: str) -> bool:
+    """Whether an op advances a stream of random numbers, and so gives new ones each time."""
+    return bool(_RANDOM.match(op)) or op == "RngReadAndSkip"
+
+
 def has_effect(node: Node) -> bool:
     """Whether a node does more than give results, as by assigning or drawing random numbers."""
     takes_resource = any(each.dtype is dtypes.resource for each in node.inputs)
     if inner := subprograms(node.signature):
         return any(each.has_effect for each in inner)
-    if _RANDOM.match(node.signature.op):
+    if draws(node.signature.op):
         return True
     return not node.outputs or (takes_resource and node.signature.op != "ReadVariableOp")
 

@@ -47,7 +47,20 @@ class ArgumentWrite(NamedTuple):
     line: int
 
 
-class Trace(Handler):
+class SymbolOwner(Handler):
+    """A handler whose tensors have no values, so that a branch or loop inside it must be traced.
+
+    `parent` is the one around it, whose symbols it may use.
+    """
+
+    def __init__(self, outer: Handler, parent: "SymbolOwner | None", *, strict: bool) -> None:
+        super().__init__(outer)
+        self.token = object()  # The `owner` of its symbols.
+        self.visible: set[object] = {self.token} | (parent.visible if parent else set())
+        self._strict: bool = strict or (parent is not None and parent._strict)
+
+
+class Trace(SymbolOwner):
     """Notes each op as a `Node`, and gives symbols in place of its results.
 
     Args:
@@ -57,18 +70,15 @@ class Trace(Handler):
     """
 
     def __init__(
-        self, parent: "Trace | None" = None, *, strict: bool = False, for_xla: bool = False
+        self, parent: SymbolOwner | None = None, *, strict: bool = False, for_xla: bool = False
     ) -> None:
-        super().__init__(EAGER)  # It keeps every op. Only requests go on, and so run just once.
+        # It keeps every op. Only requests go on, and so run just once.
+        super().__init__(EAGER, parent, strict=strict)
         for_xla = for_xla or (parent is not None and parent.lowering.for_xla)
         self.lowering = Lowering(differentiable=True, as_function=True, for_xla=for_xla)
         self.nodes: list[Node] = []
         self.argument_writes: list[ArgumentWrite] = []
         self._argument_values: set[Handle] = set()  # As they came, and after each write.
-        self.token = object()  # The `owner` of its symbols.
-        # A branch or a loop's body may use the tensors of the traces around it.
-        self.visible: set[object] = {self.token} | (parent.visible if parent else set())
-        self._strict: bool = strict or (parent is not None and parent._strict)
         # Local refs count down and workers' ids count up, so older handles lie between these two.
         self._first_local_ref = new_local_ref()
         self._first_id = new_id()
@@ -218,13 +228,13 @@ def _ask_shapes(signature: Signature, inputs: Sequence[Handle], device: Device) 
     return [decode_shape(each.shape) for each in answer.graph.nodes[0].outputs]
 
 
-def current_trace() -> Trace | None:
-    """Returns the innermost trace, or None if ops are not being traced.
+def current_trace() -> SymbolOwner | None:
+    """Returns the innermost trace or `vmap`, or None if tensors have values.
 
     It is for a function, branch or loop, which is traced inside that one.
     """
     handler = current_handler()
-    while not isinstance(handler, Trace):
+    while not isinstance(handler, SymbolOwner):
         if handler is EAGER:
             return None
         handler = handler.outer

@@ -126,19 +126,30 @@ def inv(x: Tensor, /) -> Tensor:
     return op("MatrixInverse", x, shape=shape)
 
 
+def _solved(name: str, kernel: str, x1: Tensor, x2: Tensor, **attrs: Any) -> Tensor:
+    """Checks and broadcasts a linear system, and solves it with the op `kernel`."""
+    a, given = promoted(name, x1, x2)
+    a, left = _matrices(name, a, square=True)
+    b, right = _matrices(name, with_axis(given, 1) if given.ndim == 1 else given)
+    if differ(left[-1], right[-2]):
+        raise InvalidArgumentError(f"{name}: sizes differ: {left} and {known_shape(given)}")
+    if left[:-2] != right[:-2]:
+        batch = common_sizes(name, [filled(sizes(each)[:-2], 0, a.dtype) for each in (a, b)])
+        a, b = (expanded(each, [*batch, *sizes(each)[-2:]]) for each in (a, b))
+    result = op(kernel, a, b, shape=known_shape(b), **attrs)
+    return sliced(result, (..., 0)) if given.ndim == 1 else result
+
+
 @composite
 def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
     """Solves `x1 @ result == x2`. A 1-D `x2` is one vector."""
-    a, given = promoted("solve", x1, x2)
-    a, left = _matrices("solve", a, square=True)
-    b, right = _matrices("solve", with_axis(given, 1) if given.ndim == 1 else given)
-    if differ(left[-1], right[-2]):
-        raise InvalidArgumentError(f"solve: sizes differ: {left} and {known_shape(given)}")
-    if left[:-2] != right[:-2]:
-        batch = common_sizes("solve", [filled(sizes(each)[:-2], 0, a.dtype) for each in (a, b)])
-        a, b = (expanded(each, [*batch, *sizes(each)[-2:]]) for each in (a, b))
-    result = op("MatrixSolve", a, b, shape=known_shape(b))
-    return sliced(result, (..., 0)) if given.ndim == 1 else result
+    return _solved("solve", "MatrixSolve", x1, x2)
+
+
+@composite
+def solve_triangular(a: Tensor, b: Tensor, /, *, lower: bool = False) -> Tensor:
+    """Does as `solve`, and reads only the upper half of `a`, or the `lower`."""
+    return _solved("solve_triangular", "MatrixTriangularSolve", a, b, lower=bool(lower))
 
 
 def _hermitian_eigen(name: str, x: Tensor, vectors: bool) -> EighResult:
@@ -273,4 +284,13 @@ def matrix_power(x: Tensor, n: int, /) -> Tensor:
     return result
 
 
-__all__ = ["cholesky", "det", "eig", "matrix_power", "slogdet", "solve", "svdvals"]
+__all__ = [
+    "cholesky",
+    "det",
+    "eig",
+    "matrix_power",
+    "slogdet",
+    "solve",
+    "solve_triangular",
+    "svdvals",
+]

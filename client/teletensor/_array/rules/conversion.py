@@ -11,7 +11,7 @@ from teletensor._core.device import Device
 from teletensor._core.nest import leaves
 from teletensor._core.placement import destination, resolve
 from teletensor._core.scope import current_scope, default_context, scoped
-from teletensor._core.tensor import Tensor, as_array, move, wrap
+from teletensor._core.tensor import Tensor, as_array, move, unwrapped, wrap
 from teletensor._wire.dtypes import DType, as_dtype
 from teletensor._wire.errors import CopyNeededError, InvalidArgumentError, InvalidTypeError
 
@@ -42,6 +42,7 @@ def asarray(
     their dtype. Data over 1 MiB is sent before this returns, and anything smaller afterwards.
     """
     wanted = None if dtype is None else as_dtype(dtype)
+    data = unwrapped(data)
     if isinstance(data, list | tuple) and any(issubclass(t, Tensor) for t in leaf_types(data)):
         data = _stack(data, wanted, device)
     elif not isinstance(data, Tensor):

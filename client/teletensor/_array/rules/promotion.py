@@ -10,7 +10,7 @@ from teletensor._array.rules.ops import cast, context_of
 from teletensor._core.convert import PYTHON_KINDS, default_dtype, fits, to_array
 from teletensor._core.device import Backend
 from teletensor._core.handle import Handle, literal
-from teletensor._core.tensor import Tensor, wrap
+from teletensor._core.tensor import Tensor, unwrapped, wrap
 from teletensor._wire import dtypes
 from teletensor._wire.dtypes import DType, as_dtype
 from teletensor._wire.errors import Error, InvalidTypeError
@@ -176,6 +176,7 @@ def operands(name: str, *values: Any) -> tuple[list[Tensor], DType]:
     context = context_of(*values)
 
     def convert(value: Any, dtype: DType | None) -> Tensor:
+        value = unwrapped(value)
         if isinstance(value, Tensor):
             return value
         if dtype is not None and isinstance(value, np.generic):

@@ -16,6 +16,7 @@ from teletensor._array.rules.sizes import shape_vector
 from teletensor._array.views import View
 from teletensor._array.writes import Write, perform, updated_in_pieces
 from teletensor._core.convert import fits
+from teletensor._core.scope import is_out_of_place
 from teletensor._core.tensor import Tensor, is_numpy_scalar, snapshot
 from teletensor._wire.errors import InvalidArgumentError, InvalidTypeError
 
@@ -67,6 +68,8 @@ def _in_place_operator(name: str, operator: Operator) -> Operator:
     def update(self: Tensor, other: Any) -> Any:
         if not isinstance(other, OPERAND_TYPES):
             return NotImplemented
+        if is_out_of_place.get() and not self._handle.is_variable:
+            return operator(self, other)
         # Shortcuts first, and then the general write.
         if type(self) is View:
             if name in _NEVER_FAIL and update_small_view(self, operator, other):

@@ -1,21 +1,17 @@
 """Tells open profiles of each wait that held up the program. With none, that costs one test."""
 
 import os
+import site
 import threading
 import time
 from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple, TypeVar
 
-import numpy
-
-from teletensor._core.callers import PACKAGE_FOLDER, program_frame
+from teletensor._core.callers import is_library_file, program_frame
 
 _T = TypeVar("_T")
-_LIBRARIES = (
-    PACKAGE_FOLDER,
-    *(os.path.dirname(each) + os.sep for each in (os.__file__, os.path.dirname(numpy.__file__))),
-)
+_PYTHON_FOLDER = os.path.dirname(os.__file__) + os.sep
 
 
 class Stall(NamedTuple):
@@ -43,6 +39,10 @@ def recorded(kind: str | None, wait: Callable[[], _T]) -> _T:
         _tell(kind, start)
 
 
+def _is_installed(file: str) -> bool:
+    return is_library_file[file] or file.startswith((_PYTHON_FOLDER, *site.getsitepackages()))
+
+
 def _tell(kind: str, start: int) -> None:
     length, thread = time.time_ns() - start, threading.current_thread().name
     if thread.startswith("teletensor-"):  # One of ours, for which nobody waited.
@@ -50,7 +50,7 @@ def _tell(kind: str, start: int) -> None:
     nearest = program_frame(1)
     frame: FrameType | None = nearest
     # A library that reads a tensor makes the line that called it wait.
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame is not None and _is_installed(frame.f_code.co_filename):
         frame = frame.f_back
     frame = frame or nearest
     for listener in stall_listeners[:]:

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from teletensor._core.callers import PACKAGE_FOLDER, warn
+from teletensor._core.callers import is_library_file, warn
 from teletensor._core.handle import Constant, Handle, Shape, Symbol
 from teletensor._core.restorations import is_outdated
 from teletensor._core.scope import current_scope
@@ -76,7 +76,7 @@ class RemoteDevice(WorkerDevice):
         # Every op comes this way, so this spells out `program_frame` and `RemoteHandle()`.
         frame = _getframe(3)
         code = frame.f_code
-        while code.co_filename.startswith(PACKAGE_FOLDER) and frame.f_back is not None:
+        while is_library_file[code.co_filename] and frame.f_back is not None:
             frame = frame.f_back
             code = frame.f_code
         types = signature.outputs

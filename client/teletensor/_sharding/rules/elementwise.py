@@ -3,6 +3,7 @@
 import math
 from typing import cast
 
+from teletensor._array.rules.families import ELEMENTWISE
 from teletensor._array.rules.ops import op, ops
 from teletensor._array.rules.shapes import broadcast
 from teletensor._core.scope import DeviceScope
@@ -15,25 +16,10 @@ from teletensor._sharding.parts import from_parts, is_split, parts_of, tiling_of
 from teletensor._sharding.tilings import Tiling
 from teletensor._wire import dtypes
 
-_ELEMENTWISE = """Abs Acos Acosh Add AddN AddV2 Angle ApproximateEqual AsString Asin Asinh Atan
-Atan2 Atanh BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1
-BesselK1e BesselY0 BesselY1 Betainc BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil ClipByValue
-Complex ComplexAbs Conj Cos Cosh Dawsn DeepCopy Digamma Div DivNoNan Elu EluGrad Equal Erf Erfc
-Erfinv Exp Expint Expm1 Floor FloorDiv FloorMod FresnelCos FresnelSin Greater GreaterEqual Identity
-Igamma IgammaGradA Igammac Imag Inv InvGrad Invert IsFinite IsInf IsNan LeakyRelu LeakyReluGrad
-LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mod Mul
-MulNoNan Ndtri Neg NextAfter NotEqual OnesLike Polygamma PopulationCount Pow PreventGradient Real
-RealDiv Reciprocal ReciprocalGrad RegexFullMatch RegexReplace Relu Relu6 Relu6Grad ReluGrad
-RightShift Rint Round Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh
-Snapshot Softplus SoftplusGrad Softsign SoftsignGrad Spence Sqrt SqrtGrad Square SquaredDifference
-StaticRegexFullMatch StaticRegexReplace StopGradient StringJoin StringLength StringLower StringStrip
-StringToHashBucket StringToHashBucketFast StringToNumber StringUpper Sub Tan Tanh TanhGrad
-TruncateDiv TruncateMod Xdivy Xlog1py Xlogy ZerosLike Zeta"""
-
 _MAY_FAIL = ("Pow", "FloorDiv", "FloorMod")  # For integers, by the values of their second input.
 
 
-@rule(_ELEMENTWISE, always=True)
+@rule(ELEMENTWISE, always=True)
 def elementwise(call: Call) -> list[Tensor]:
     """The result lies as the largest split input does."""
     inputs = call.inputs
