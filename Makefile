@@ -76,6 +76,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.llama $(PEERS)
 	$(BIN)/python -m benchmarks.sharding $(PEERS)
 	$(BIN)/python -m benchmarks.gpt2
+	$(BIN)/python -m benchmarks.keras_fit
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/stock_protocol.py
 	$(BIN)/python -m benchmarks.wire

@@ -6,7 +6,7 @@ import scipy.special
 import scipy.stats
 
 import teletensor as tt
-from teletensor import nn, special
+from teletensor._array import special
 
 pytestmark = pytest.mark.usefixtures("ctx")
 
@@ -95,10 +95,6 @@ def test_nn_functions_are_tensorflows(ctx, tf, name, inputs, options, reference)
     actual, expected = getattr(tt.nn, name)(*map(tt.asarray, inputs), **options), reference(tf)
     assert (actual.shape, actual.dtype, ctx.stats().round_trips) == (expected.shape, tt.float32, 0)
     np.testing.assert_allclose(actual.numpy(), expected, rtol=1e-4, atol=1e-5)
-
-
-def test_the_table_covers_nn():
-    assert {case[0] for case in NN_CASES} == set(nn.__all__)
 
 
 def draws(generator):

@@ -58,7 +58,8 @@ def test_the_table_covers_the_namespace():
     iinfo isdtype check_gradients cond custom_gradient function grad register_gradient
     stop_gradient value_and_grad while_loop local prefetch result_type pack profile
     from_tf load load_model save dynamic_slice fori_loop scan register_nest to_device
-    is_sharded open_array sliding_window_view issubdtype isscalar"""
+    is_sharded open_array sliding_window_view issubdtype isscalar bitcast init_scope out_of_place
+    vmap vjp jvp jacobian remat solve_triangular"""
     text = "\n".join([*ALL_CASES, *numpy_cases.CASES, *numpy_cases.OWN_CASES]).replace("np.", "xp.")
     for module, prefix in ((tt, "xp."), (tt.linalg, "xp.linalg."), (tt.fft, "xp.fft.")):
         names = [name for name, each in vars(module).items() if inspect.isfunction(each)]

@@ -118,10 +118,6 @@ def test_signatures_variables_and_tracing(ctx, folder, convolutional):
     best = tt.function(lambda x: model.serve(x * 1).argmax(axis=1))
     for _ in range(2):
         assert best(IMAGES).tolist() == expected.argmax(axis=1).tolist()
-    with tt.GradientTape() as tape:
-        loss = model(IMAGES).sum()
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        tape.gradient(loss, model.variables[0])
     for ours, theirs in zip(model.variables, convolutional.variables, strict=True):
         np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
         with tt.Executor():

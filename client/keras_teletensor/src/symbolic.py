@@ -19,7 +19,7 @@ def _traced(function: Callable[..., Any], args: Any, kwargs: Any, stand_in: int)
             return leaf
         return graph.placeholder(leaf.dtype, [stand_in if n is None else n for n in leaf.shape])
 
-    with tt.Graph() as graph, tt.out_of_place():
+    with StatelessScope(), SymbolicScope(), tt.Graph() as graph, tt.out_of_place():
         args, kwargs = tree.map_structure(placeholder, (args, kwargs))
         return function(*args, **kwargs)
 
@@ -35,5 +35,4 @@ def compute_output_spec(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     """Returns a nest of `KerasTensor`s like the result of `fn`, for arguments that may be such."""
     given = [each for each in tree.flatten((args, kwargs)) if isinstance(each, KerasTensor)]
     tries = _STAND_INS if any(None in each.shape for each in given) else _STAND_INS[:1]
-    with StatelessScope(), SymbolicScope():
-        return tree.map_structure(_spec, *(_traced(fn, args, kwargs, each) for each in tries))
+    return tree.map_structure(_spec, *(_traced(fn, args, kwargs, each) for each in tries))

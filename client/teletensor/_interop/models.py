@@ -7,14 +7,19 @@ from teletensor._core.device import Device
 from teletensor._core.handle import Handle, VariableInfo
 from teletensor._formats.model_files import find_model, is_model
 from teletensor._interop.binding import ModelFunction, spec_of
-from teletensor._interop.calls import RemoteFunction
+from teletensor._interop.calls import Passes, RemoteFunction
 from teletensor._interop.folders import WorkerFolder
 from teletensor._interop.paths import PathLike, own_location, path_text, worker_device
 from teletensor._interop.variables import named
 from teletensor._remote.cluster.requests import ask, pick
 from teletensor._remote.tensors.devices import RemoteDevice
 from teletensor._wire import dtypes
-from teletensor._wire.errors import InvalidTypeError, MissingNameError
+from teletensor._wire.errors import (
+    InvalidTypeError,
+    MissingNameError,
+    NotFoundError,
+    UnimplementedError,
+)
 
 
 class _Signatures(dict[str, ModelFunction]):
@@ -24,6 +29,29 @@ class _Signatures(dict[str, ModelFunction]):
 
     def __missing__(self, name: str) -> NoReturn:
         raise MissingNameError(f"{self.path} has no signature {name!r}; it has {list(self)}")
+
+
+def _remote_function(
+    device: RemoteDevice, bundle: Handle, number: int, about: Any, variables: list[Handle]
+) -> RemoteFunction:
+    """Makes the function that a worker has described, and put in `bundle` as item `number`."""
+    function = pick(device, bundle, number, dtypes.bool, ())
+    outputs = [spec_of(code, dims) for _number, code, dims in about["outputs"]]
+
+    def split(inputs: list[int], extras: list[int]) -> Passes:
+        try:
+            both, made = ask(device, "Model.Gradient", [function], inputs=inputs, variables=extras)
+        except NotFoundError:
+            raise UnimplementedError("the worker is too old to take one; upgrade it") from None
+        forward, backward = (
+            _remote_function(device, made, each["number"], each, variables)
+            for each in both["passes"]
+        )
+        return Passes(forward, backward, both["connected"])
+
+    has_gradient = "inputs" in about  # The two passes themselves have none.
+    splitter = split if has_gradient else None
+    return RemoteFunction(device, function, about["count"], variables, outputs, splitter)
 
 
 class Model:
@@ -54,13 +82,7 @@ class Model:
 
         def function(name: str, described: Any) -> ModelFunction:
             traces = [
-                RemoteFunction(
-                    device,
-                    pick(device, bundle, len(resources) + trace["number"], dtypes.bool, ()),
-                    trace["count"],
-                    resources,
-                    [spec_of(code, dims) for _number, code, dims in trace["outputs"]],
-                )
+                _remote_function(device, bundle, len(resources) + trace["number"], trace, resources)
                 for trace in described["traces"]
             ]
             return ModelFunction(f"{path}: {name}", described, traces)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +11,14 @@ import tensorflow as tf
 from teletensor._array.rules.conversion import asarray
 from teletensor._array.variable import Variable
 from teletensor._core.convert import leaf_types, python_kind, to_array
+from teletensor._core.fetch import fetch
 from teletensor._core.handle import Handle, Shape
 from teletensor._core.raw_ops import find
 from teletensor._core.scope import scoped
 from teletensor._core.tensor import Tensor
+from teletensor._formats.tf_gradients import split_for_gradient
 from teletensor._interop.binding import input_handle
-from teletensor._interop.calls import RemoteFunction
+from teletensor._interop.calls import Passes, RemoteFunction, Splitter
 from teletensor._interop.folders import put_bytes
 from teletensor._interop.tf_datasets import calls_python
 from teletensor._interop.variables import named
@@ -107,7 +110,7 @@ class MovedFunction:
     Attributes:
         variables: The worker's copies, each with its `name`. Those that a model or module lists
             come first, in its order, and the rest in the order in which the program made them.
-            The originals are not read again, and do not change.
+            The originals are not read again, and change only through `copy_back`.
     """
 
     def __init__(self, source: Any, device: RemoteDevice) -> None:
@@ -115,6 +118,7 @@ class MovedFunction:
         self.variables: list[Variable] = []
         self._copies: dict[int, tuple[Any, Handle]] = {}  # With each original, to keep its id.
         self._variable_copies: dict[int, Variable] = {}  # By `_serial_number`.
+        self._originals: dict[int, Any] = {}  # Likewise.
         self._by_call: dict[Any, _Trace] = {}
         self._lock = threading.RLock()
         self._source = source
@@ -186,10 +190,26 @@ class MovedFunction:
                 self._by_call.clear()
             specs = (tf.TensorSpec(shape, dtype._code) for dtype, shape in types)
             concrete = tf.function(flat).get_concrete_function(*specs)
-            self._by_call[key] = _Trace(concrete, self._send(concrete), form)
+            function = self._send(concrete, partial(self._split, concrete))
+            self._by_call[key] = _Trace(concrete, function, form)
         return self._by_call[key]
 
-    def _send(self, concrete: Any) -> RemoteFunction:
+    def copy_back(self) -> None:
+        """Waits for the worker's values of the variables, and assigns them to the originals."""
+        with self._lock:
+            for number, value in fetch(self._variable_copies).items():
+                self._originals[number].assign(value)
+
+    def _split(self, concrete: Any, inputs: list[int], captures: list[int]) -> Passes:
+        """Sends a trace's two passes, for the gradients of some of its inputs and captures."""
+        with self._lock:
+            by_handle = {id(each.handle): each for each in self._originals.values()}
+            variables = [by_handle[id(concrete.captured_inputs[each])] for each in captures]
+            *passes, connected = split_for_gradient(concrete, inputs, variables)
+            forward, backward = map(self._send, passes)
+        return Passes(forward, backward, connected)
+
+    def _send(self, concrete: Any, split: Splitter | None = None) -> RemoteFunction:
         """Sends a trace to the worker, with copies of what it captured."""
         graph = tf.compat.v1.GraphDef(library=concrete.graph.as_graph_def().library)
         graph.library.function.append(concrete.function_def)
@@ -203,7 +223,7 @@ class MovedFunction:
         data = put_bytes(self.device, graph.SerializeToString())
         _, handle = ask(self.device, "Model.Function", [data], name=concrete.name.decode())
         count, outputs = len(concrete.inputs) - len(captured), list(map(_spec, concrete.outputs))
-        return RemoteFunction(self.device, handle, count, captured, outputs)
+        return RemoteFunction(self.device, handle, count, captured, outputs, split)
 
     def _copy_variables(self, used: Iterable[Any]) -> None:
         """Copies those that are new, among `used` and the source's own, and puts all in order.
@@ -219,6 +239,7 @@ class MovedFunction:
                 copy = Variable(value, self.device, trainable, dtype=dtype)
                 self._copies[id(variable.handle)] = variable.handle, copy._resource._handle
                 copies[_serial_number(variable)] = named(copy, variable.name)
+                self._originals[_serial_number(variable)] = variable
         order = [*(_serial_number(variable) for variable, _ in listed), *sorted(copies)]
         self.variables[:] = [copies[number] for number in dict.fromkeys(order)]
 

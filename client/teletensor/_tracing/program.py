@@ -27,6 +27,8 @@ _SIZING_INPUTS = dict.fromkeys(
 
 # How to replay each op that holds programs. `control` and `counted` fill this in.
 CONTROL_OPS: dict[str, Callable[[Signature, list[Handle]], Sequence[Handle]]] = {}
+# How to replay other ops whose form depends on the handlers. None means as any op.
+REPLAYS: dict[str, Callable[[Signature, list[Handle]], Sequence[Handle] | None]] = {}
 
 
 def is_embedded(handle: Handle) -> bool:
@@ -195,6 +197,8 @@ def _replay_node(node: Node, inputs: list[Handle], known: dict[Handle, Handle]) 
     if signature.op in CONTROL_OPS:
         with DeviceScope(node.device):
             return CONTROL_OPS[signature.op](signature, inputs)
+    if signature.op in REPLAYS and (made := REPLAYS[signature.op](signature, inputs)) is not None:
+        return made
     if signature.gradient is not None and signature.driver is None:
         gradient = _substituted(signature.gradient, known)
         signature = Signature(

@@ -81,8 +81,10 @@ class Call:
 
     def shifted(self, index: int) -> Tensor:
         """Returns an input that names axes, with those counted from the front moved up by one."""
-        axes = self.value(index)
-        return self.like(index, axes + (axes >= 0))
+        axes = self.shared(index)
+        if (known := axes._handle.value) is not None:
+            return self.like(index, known + (known >= 0))
+        return axes + cast(axes >= 0, axes.dtype)
 
     def prefixed(self, index: int, first: Size) -> Tensor:
         """Returns an input that has a number for each axis, with `first` for the new one."""

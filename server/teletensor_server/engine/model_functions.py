@@ -28,6 +28,7 @@ class Function(NamedTuple):
     captured: Sequence[EagerTensor]
     outputs: int
     keep: object  # What it needs alive.
+    concrete: Any = None  # TensorFlow's own object, if it is a loaded model's.
 
     def check(self, values: Sequence[EagerTensor]) -> None:
         """Raises unless `values` have the shapes that the function takes."""
@@ -101,14 +102,21 @@ class Describer:
         shapes = [(name, each.shape) for name, each in zip(names, concrete.inputs, strict=False)]
         concrete.add_to_graph()
         call, count = cache(partial(self._call_of, concrete.name.decode())), len(concrete.outputs)
-        self.functions.append(Function(call, shapes, concrete.captured_inputs, count, self._keep))
-        return {
-            "number": len(self.functions) - 1,
-            "count": len(names),
+        captured = concrete.captured_inputs
+        self.functions.append(Function(call, shapes, captured, count, self._keep, concrete))
+        return describe_call(concrete, len(self.functions) - 1) | {
             "inputs": inputs,
             "results": _describe(concrete.structured_outputs, []),
-            "outputs": [_tensor(n, each)["tensor"] for n, each in enumerate(concrete.outputs)],
         }
+
+
+def describe_call(concrete: Any, number: int) -> dict[str, Any]:
+    """Describes how many inputs a function takes besides its captures, and what it gives."""
+    return {
+        "number": number,
+        "count": len(concrete.inputs) - len(concrete.captured_inputs),
+        "outputs": [_tensor(n, each)["tensor"] for n, each in enumerate(concrete.outputs)],
+    }
 
 
 def _tensor(number: int, spec: Any) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Loads a SavedModel. TensorFlow's loader is shown only a copy that has passed the policy."""
 
 import contextlib
+import copy
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
 from teletensor._formats.arrays import Entry
 from teletensor._formats.model_files import GRAPH_FILES
+from teletensor._formats.tf_gradients import split_for_gradient
 from teletensor._wire.errors import Error, InvalidArgumentError
 from teletensor_server.engine import (
     checkpoints,
@@ -20,9 +23,11 @@ from teletensor_server.engine import (
     ref_variables,
     saved_optimizers,
 )
+from teletensor_server.engine.calls import Call
 from teletensor_server.engine.engine import Engine, explain
 from teletensor_server.engine.foreign import Intake, by_name, needed_functions
 from teletensor_server.engine.meta_graphs import public_signatures, read_meta_graph, tensor_names
+from teletensor_server.engine.model_functions import Function, describe_call
 from teletensor_server.engine.nodes import node_of
 from teletensor_server.engine.resources import Resources
 
@@ -40,7 +45,8 @@ class SavedModel:
 
     def __init__(self, engine: Engine, resources: Resources, folder: Path, shown: str) -> None:
         self._engine, self._folder, self._shown = engine, folder, shown
-        self._resources = resources.apart()
+        self._owner, self._resources = resources, resources.apart()
+        self._splitting = threading.Lock()
         graph = read_meta_graph(folder, shown)
         size = graph.ByteSize()
         self._intake = Intake(engine, self._resources, engine.screen.for_graph(size, folder))
@@ -70,12 +76,12 @@ class SavedModel:
             wanted = _ancestors(graph, _roots_of_session(meta_graph))
         _keep_only(graph.node, [node.name in wanted for node in graph.node])
         library = by_name(graph.library)
-        kept = needed_functions(library, graph.node, objects.concrete_functions).keys()
+        custom = [each.gradient_func for each in graph.library.registered_gradients]
+        kept = needed_functions(library, graph.node, [*objects.concrete_functions, *custom]).keys()
         _keep_only(
             graph.library.function, [f.signature.name in kept for f in graph.library.function]
         )
         graph.library.ClearField("gradient")
-        graph.library.ClearField("registered_gradients")
         if meta_graph.HasField("object_graph_def"):
             saved_optimizers.replace(objects)
         else:
@@ -104,6 +110,38 @@ class SavedModel:
         parts = [*(listed if isinstance(listed, list) else ()), *private.parts_of(self.root)]
         parts += saved_optimizers.slots_of(parts)
         return list({id(each): each for each in parts if isinstance(each, tf.Variable)}.values())
+
+    def gradient_passes(
+        self, function: Function, inputs: list[int], variables: list[int]
+    ) -> tuple[list[Function], dict[str, Any]]:
+        """Makes and describes the two functions for the gradients of some inputs and variables."""
+        own = self.variables()
+        if not (
+            set(inputs) <= set(range(len(function.inputs)))
+            and set(variables) <= set(range(len(own)))
+        ):
+            raise InvalidArgumentError(
+                "the function has no such input, or the model no such variable"
+            )
+        sources = [own[each] for each in variables]
+        with self._splitting:  # TensorFlow keeps a function's gradient with the function.
+            *passes, connected = split_for_gradient(function.concrete, inputs, sources)
+        described = [describe_call(each, number) for number, each in enumerate(passes)]
+        made = [self._taken_in(each, function.keep) for each in passes]
+        return made, {"passes": described, "connected": connected}
+
+    def _taken_in(self, concrete: Any, keep: object) -> Function:
+        """Checks a function that TensorFlow has derived from the model's, as it would a new one."""
+        library = by_name(concrete.graph.as_graph_def().library)
+        name = concrete.function_def.signature.name
+        functions = needed_functions(library | {name: concrete.function_def}, names=[name])
+        functions = {key: copy.deepcopy(each) for key, each in functions.items()}
+        self._intake.functions(functions)
+        attrs = self._engine.runtime.call_attrs()
+        call = Call(self._engine, self._owner, functions, name, attrs=attrs)
+        count = len(concrete.inputs) - len(concrete.captured_inputs)
+        inputs = [(each.name, None) for each in concrete.inputs[:count]]
+        return Function(lambda: call, inputs, concrete.captured_inputs, len(concrete.outputs), keep)
 
     def __del__(self) -> None:
         """Destroys the model's named resources, such as tables, which would outlive it."""

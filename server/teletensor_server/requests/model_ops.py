@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,14 @@ from teletensor_server.state.context import Context
 from teletensor_server.state.execution.native_kernel import NativeKernel
 from teletensor_server.state.memory.quotas import Contents
 from teletensor_server.state.memory.slots import Slot
+
+
+class _Loaded(NamedTuple):
+    """What a loaded model's functions keep alive."""
+
+    model: saved_models.SavedModel
+    folder: Folder
+    charges: object
 
 
 def _folder(context: Context, request: Request, *, graph_only: bool = False) -> Folder:
@@ -75,10 +83,21 @@ def load(context: Context, request: Request) -> dict[str, Any]:
         rest -= size
     charges = context.meter.admit(max(rest, 0)), [slot.contents for slot in slots]
     call_of = partial(call_of_registered, context.engine, context.resources)
-    describer = Describer(call_of, keep=(model, folder, charges))
+    describer = Describer(call_of, keep=_Loaded(model, folder, charges))
     answer = describer.model(model.root)
     request.bundle = [*slots, *(_slot_with_payload(context, each) for each in describer.functions)]
     return answer | {"variables": variables, "variable_names": names}
+
+
+def gradient(context: Context, request: Request) -> dict[str, Any]:
+    """Serves `Model.Gradient`. The bundle has a function's forward and backward versions."""
+    function = payload_of(request.inputs[0], Function)
+    if function.concrete is None or not isinstance(function.keep, _Loaded):
+        raise InvalidArgumentError("it is not a function of a loaded model")
+    sources = request.fields["inputs"], request.fields["variables"]
+    passes, answer = function.keep.model.gradient_passes(function, *sources)
+    request.bundle = [_slot_with_payload(context, each) for each in passes]
+    return answer
 
 
 def _take_graph(context: Context, request: Request) -> tuple[Any, foreign.Intake, object]:

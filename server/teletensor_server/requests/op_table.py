@@ -33,6 +33,7 @@ _REQUESTS: dict[str, Callable[[Context, Request], Any]] = {
     "Model.Describe": model_ops.describe,
     "Model.Load": model_ops.load,
     "Model.Function": model_ops.define_function,
+    "Model.Gradient": model_ops.gradient,
     "Model.Dataset": model_ops.define_dataset,
 }
 

@@ -28,7 +28,7 @@ def plain(function: Function) -> Function:
 def on_floats(function: Function) -> Function:
     """The first argument is converted to floats, whose dtype the result has."""
 
-    def call(x: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(x: Any, /, *args: Any, **kwargs: Any) -> Any:
         x = floats(x)
         return cast(_call(function, [x], args, kwargs), x.dtype)
 

@@ -34,14 +34,12 @@ flip = plain(tt.flip)
 fliplr = plain(tt.fliplr)
 flipud = plain(tt.flipud)
 hsplit = plain(tt.hsplit)
-moveaxis = plain(tt.moveaxis)
 ravel = plain(tt.ravel)
 repeat = plain(tt.repeat)
 roll = plain(tt.roll)
 sort = plain(tt.sort)
 split = plain(tt.split)
 squeeze = plain(tt.squeeze)
-swapaxes = plain(tt.swapaxes)
 tile = plain(tt.tile)
 transpose = plain(tt.transpose)
 tril = plain(tt.tril)
@@ -49,7 +47,6 @@ triu = plain(tt.triu)
 vsplit = plain(tt.vsplit)
 copy = plain(Tensor.copy)
 argpartition = giving_int32(tt.argpartition)
-argsort = giving_int32(tt.argsort)
 digitize = giving_int32(tt.digitize)
 column_stack = on_list(tt.column_stack)
 concatenate = on_list(tt.concatenate)
@@ -62,6 +59,19 @@ append = on_pair(tt.append)
 
 def reshape(x: Any, newshape: Any) -> Tensor:
     return tt.reshape(convert_to_tensor(x), newshape)
+
+
+def moveaxis(x: Any, source: Any, destination: Any) -> Tensor:
+    return tt.moveaxis(convert_to_tensor(x), source, destination)
+
+
+def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
+    return tt.swapaxes(convert_to_tensor(x), axis1, axis2)
+
+
+def argsort(x: Any, axis: int | None = -1) -> Tensor:
+    x = convert_to_tensor(x)
+    return cast(tt.argsort(x, axis if x.ndim else None), "int32")
 
 
 def ndim(x: Any) -> int:

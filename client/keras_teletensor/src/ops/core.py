@@ -91,7 +91,7 @@ def scan(
     if not isinstance(unroll, bool) and not (isinstance(unroll, int) and unroll > 0):
         raise ValueError(f"`unroll` must be an positive integer or boolean, not {unroll!r}")
     if xs is None and length is None:
-        raise ValueError("Got no `xs` to scan over, and no `length`")
+        raise ValueError("Got no `xs` to scan over and no `length`")
     return tt.scan(_giving_tensors(f), as_tensors(init), as_tensors(xs), length, reverse)
 
 

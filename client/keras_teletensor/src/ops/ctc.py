@@ -35,7 +35,7 @@ def ctc_loss(
     lengths, blank = cast(target_length, "int64")[:, None], mask_index % classes
     states = tt.full((batch, 2 * labels.shape[1] + 1), blank, "int64")
     states[:, 1::2] = tt.where(tt.arange(labels.shape[1]) < lengths, labels, blank)
-    may_skip = (states != blank) & (states != _delayed(states, 2, blank))
+    may_skip = states != _delayed(states, 2, -1)  # A blank, or a repeated label, may not.
 
     def advance(paths: Tensor, frame: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:
         emitted, is_live = frame

@@ -129,6 +129,7 @@ def _window(window: Any, length: int, fft_length: int, dtype: Any) -> Tensor:
             )
         level = _WINDOWS[window]
         window = level - (1 - level) * np.cos(2 * np.pi * np.arange(length) / length)
+        window = window if length > 1 else np.ones(1)
     weights = cast(window, dtype)
     if weights.shape != (length,):
         raise ValueError(f"The shape of `window` must be equal to [{length}], not {weights.shape}")

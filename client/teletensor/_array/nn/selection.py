@@ -1,8 +1,10 @@
 """Picking and grouping elements by their numbers: one-hot vectors, the top k, and segments."""
 
+import math
 from typing import Any, NamedTuple
 
 from teletensor._array.indexing import take_along_axis
+from teletensor._array.rules.broadcasting import select
 from teletensor._array.rules.conversion import as_tensor
 from teletensor._array.rules.ops import (
     axis_operand,
@@ -83,6 +85,12 @@ def _by_segment(kind: str, data: Any, segment_ids: Any, num_segments: int) -> Te
     shape = None if shape is None else (segments, *shape[ids.ndim :])
     values = widened(data) if kind in ("sum", "prod") else data
     result = op(f"UnsortedSegment{kind.title()}", values, ids, ints(segments), shape=shape)
+    if kind in ("max", "min") and data.dtype._kind == "float":
+        # The kernels start from the farthest finite number, and not from infinity.
+        farthest = -math.inf if kind == "max" else math.inf
+        others = cast(data != farthest, dtypes.int32)
+        found = op("UnsortedSegmentMax", others, ids, ints(segments), shape=shape)
+        result = select(found > 0, result, farthest)
     return cast(result, data.dtype)
 
 
@@ -100,13 +108,13 @@ def segment_prod(data: Tensor, segment_ids: Tensor, /, num_segments: int) -> Ten
 
 @composite
 def segment_max(data: Tensor, segment_ids: Tensor, /, num_segments: int) -> Tensor:
-    """Does as `segment_sum`, with maxima. An empty segment gives the dtype's least number."""
+    """Does as `segment_sum`, with maxima. An empty segment gives -inf, or the least integer."""
     return _by_segment("max", data, segment_ids, num_segments)
 
 
 @composite
 def segment_min(data: Tensor, segment_ids: Tensor, /, num_segments: int) -> Tensor:
-    """Does as `segment_sum`, with minima. An empty segment gives the dtype's greatest number."""
+    """Does as `segment_sum`, with minima. An empty segment gives inf, or the greatest integer."""
     return _by_segment("min", data, segment_ids, num_segments)
 
 

@@ -91,7 +91,10 @@ def _on_last_axes(call: Call) -> list[Tensor]:
     """They treat the first input's leading axes alike, however many there are."""
     if call.attr("data_format", b"NHWC") not in ("NHWC", b"NHWC"):
         raise NoRuleError
-    return call.run(call.inputs[0], *map(call.shared, range(1, len(call.inputs))))
+    first, *rest = call.run(call.inputs[0], *map(call.shared, range(1, len(call.inputs))))
+    if not (call.attr("compute_uv", True) and call.attr("compute_v", True)):
+        rest = [filled([call.size, 0], 0, each.dtype) for each in rest]  # They stay empty.
+    return [first, *rest]
 
 
 @rule("MatrixSolve MatrixTriangularSolve MatrixSetDiag MatrixSetDiagV3 Cross")
@@ -117,18 +120,20 @@ def _merged(call: Call) -> list[Tensor]:
     return [reshaped(y, [call.size, own, *sizes(y)[1:]]) for y in call.run(*inputs, shapes=shapes)]
 
 
-def _contracted(call: Call, equation: str, inputs: list[Tensor]) -> list[Tensor]:
-    """Runs an einsum with one more letter. What is shared then meets the batch in one product."""
+def _with_examples(call: Call, equation: str) -> str:
+    """Gives an einsum one more letter. What is shared then meets the batch in one product."""
     terms, result = equation.split("->")
     letter = next(each for each in string.ascii_letters if each not in equation)
     pairs = zip(call.batched, terms.split(","), strict=True)
     terms = ",".join(letter * is_batched + term for is_batched, term in pairs)
-    return [einsum(f"{terms}->{letter}{result}", *inputs)]
+    return f"{terms}->{letter}{result}"
 
 
 @rule("Einsum")
 def _einsum(call: Call) -> list[Tensor]:
-    return _contracted(call, call.attr("equation").decode(), call.inputs)
+    return call.run(
+        *call.inputs, equation=_with_examples(call, call.attr("equation").decode()).encode()
+    )
 
 
 @rule("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
@@ -140,4 +145,4 @@ def _matmul(call: Call) -> list[Tensor]:
         terms.append("..." + (term[::-1] if call.attr(transposes) or call.attr(adjoins) else term))
         is_conjugated = call.attr(adjoins) and x.dtype._kind == "complex"
         inputs.append(cast(xp.conj(x) if is_conjugated else x, call.signature.outputs[0]))
-    return _contracted(call, f"{','.join(terms)}->...ij", inputs)
+    return [einsum(_with_examples(call, f"{','.join(terms)}->...ij"), *inputs)]
