@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import teletensor as tt
+from teletensor._remote.link.stalls import stall_listeners
 from tests.keras_backend.models import BODIES, IMAGES, LABELS, build, losses
 from tests.support.ops import this_line
 
@@ -142,7 +143,12 @@ def costs():
         def __getitem__(self, index):
             return remote[0][index * 50 :][:50], remote[1][index * 50 :][:50]
 
-    context, found = tt.connect(), {}
+    class Counter(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            counts.append(len(waits))
+
+    context, found, waits, counts = tt.connect(), {}, [], []
+    stall_listeners.append(waits.append)
     (model, _), arrays = build("convnet"), (IMAGES.repeat(30, 0)[:2000], LABELS.repeat(30)[:2000])
     remote = tuple(map(tt.asarray, arrays))
     sources = {
@@ -154,20 +160,20 @@ def costs():
     model.fit(**sources["arrays"](), verbose=0)
     for name, source in sources.items():
         before, bar = context.stats(), io.StringIO()
-        with contextlib.redirect_stdout(bar), tt.profile() as profile:
-            model.fit(**source())
+        with contextlib.redirect_stdout(bar):
+            model.fit(**source(), callbacks=[Counter()])
         after = context.stats()
         assert "40/40" in bar.getvalue()
         moved = after.bytes_sent + after.bytes_received - before.bytes_sent - before.bytes_received
-        found[name] = after.ops - before.ops, moved / arrays[0].nbytes, [each.kind for each in profile.waits]
+        found[name] = after.ops - before.ops, moved / arrays[0].nbytes, counts[-1] - counts[-40]
     return found
 
 
 def test_a_step_is_one_call_nothing_waits_for_it_and_remote_data_stays(on_backend):
     found = on_backend(costs)
-    ops, moved, _ = found.pop("arrays")
-    assert (ops < 40 + 30, moved > 1) == (True, True)
-    assert all(moved < 0.2 and len(waits) < 5 for _, moved, waits in found.values()), found
+    ops, moved, waits = found.pop("arrays")
+    assert (ops < 40 + 30, moved > 1, waits) == (True, True, 0)
+    assert all(moved < 0.2 and not waits for _, moved, waits in found.values()), found
 
 
 def with_callbacks_and_generators():

@@ -15,7 +15,8 @@ _STAND_INS = (83, 89)
 
 def _traced(function: Callable[..., Any], args: Any, kwargs: Any, stand_in: int) -> Any:
     def placeholder(leaf: Any) -> Any:
-        if not isinstance(leaf, KerasTensor):
+        is_traced = isinstance(leaf, tt.Tensor) and hasattr(leaf, "name")  # As when a layer builds.
+        if not (is_traced or isinstance(leaf, KerasTensor)):
             return leaf
         return graph.placeholder(leaf.dtype, [stand_in if n is None else n for n in leaf.shape])
 
