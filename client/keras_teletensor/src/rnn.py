@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from keras.src import tree
+from keras.src.backend.common import StatelessScope
 
 import teletensor as tt
 from keras_teletensor.src.tensors import as_tensors, cast
@@ -29,6 +30,13 @@ def _unrolled(step: Step, carry: Any, xs: Any) -> tuple[Any, Any]:
         carry, y = step(carry, tree.pack_sequence_as(xs, list(rows)))
         ys.append(y)
     return carry, tree.map_structure(lambda *rows: tt.stack(rows), *ys)
+
+
+def _updates_variables(step: Step, carry: Any, xs: Any) -> bool:
+    """Whether a step assigns to a variable, as one with a `Dropout` layer does to its seed."""
+    with StatelessScope() as scope:
+        step(carry, tree.map_structure(lambda x: tt.zeros(x.shape[1:], x.dtype), xs))
+    return bool(scope.state_mapping)
 
 
 def rnn(
@@ -61,8 +69,11 @@ def rnn(
     xs = [tree.map_structure(by_time, as_tensors(inputs))]
     if mask is not None:
         xs.append(by_time(cast(mask, "bool")))
+    states = as_tensors(initial_states)
+    # The gradient of a traced loop runs it again, which would repeat a cell's updates.
+    unroll = unroll or _updates_variables(step, states, xs)
     loop: Callable[..., Any] = _unrolled if unroll else tt.scan
-    states, outputs = loop(step, as_tensors(initial_states), xs)
+    states, outputs = loop(step, states, xs)
     if mask is not None:
         outputs = tree.map_structure(lambda y: _masked(y, xs[1], zero_output_for_mask), outputs)
     last = tree.map_structure(lambda y: y[-1], outputs)

@@ -34,6 +34,8 @@ def convert_to_tensor(
         return x if name is None or x.dtype.name == name else tt.astype(x, name)
     if isinstance(x, KerasTensor):
         raise ValueError(f"{x} is symbolic, and has no value to convert. Use it in a layer's call")
+    if isinstance(x, np.ndarray):
+        return tt.asarray(np.asanyarray(x, order="C"), name)  # Keras has no use for its strides.
     if hasattr(x, "dtype"):
         return tt.asarray(x.todense() if hasattr(x, "todense") else x, name)
     return _from_python(x, name)

@@ -35,7 +35,6 @@ fliplr = plain(tt.fliplr)
 flipud = plain(tt.flipud)
 hsplit = plain(tt.hsplit)
 ravel = plain(tt.ravel)
-repeat = plain(tt.repeat)
 roll = plain(tt.roll)
 sort = plain(tt.sort)
 split = plain(tt.split)
@@ -72,6 +71,10 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
 def argsort(x: Any, axis: int | None = -1) -> Tensor:
     x = convert_to_tensor(x)
     return cast(tt.argsort(x, axis if x.ndim else None), "int32")
+
+
+def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
+    return tt.repeat(convert_to_tensor(x), remote(repeats), axis)
 
 
 def ndim(x: Any) -> int:
