@@ -8,3 +8,4 @@ from teletensor._array.nn.losses import *
 from teletensor._array.nn.normalization import *
 from teletensor._array.nn.pooling import *
 from teletensor._array.nn.selection import *
+from teletensor._tracing.recurrent import *

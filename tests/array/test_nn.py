@@ -23,11 +23,14 @@ SHAPES = {
     "f1": (3, 4, 6),
     "f2": (3, 2, 4, 6),
     "f3": (2, 3, 2, 4, 6),
+    "w4": (4, 12),
+    "u4": (3, 12),
     "q": (2, 5, 4, 3),
     "kv": (2, 7, 2, 3),
 }
 FLOATS = {name: rng.normal(size=shape).astype(np.float32) for name, shape in SHAPES.items()}
 OTHERS = {"ids": np.array([2, -1, 2]), "seen": rng.random((2, 1, 5, 7)) < 0.7}
+OTHERS["live"] = rng.random((2, 9)) < 0.7
 
 # Each line is ours, and then TensorFlow's. `T` swaps a filter's last two axes.
 TABLE = """
@@ -63,6 +66,8 @@ avg_pool2d(image, 3, 1, 1) = tf.nn.avg_pool2d(image, 3, 1, "SAME")
 avg_pool3d(volume, 3, 2, "same") = tf.nn.avg_pool3d(volume, 3, 2, "SAME")
 attention(q, kv, kv * 2) = attended(tf, q, kv, kv * 2, True)
 attention(q, kv, kv, mask=seen, causal=True) = attended(tf, q, kv, kv, seen & np.tri(5, 7, dtype=bool))
+lstm(line, w4, u4, u4[0], (x[:2, :3], x[1:, 2:]))[0] = recurred(tf, "LSTM", line, w4, u4, u4[0], [x[:2, :3], x[1:, 2:]])
+gru(line, w4[:, :9], u4[:, :9], u4[:2, 3:], mask=live)[1] = recurred(tf, "GRU", line, w4[:, :9], u4[:, :9], u4[:2, 3:], None, live)[:, -1]
 top_k(x, 2).values = tf.math.top_k(x, 2).values
 segment_sum(x, ids, 4) = tf.math.unsorted_segment_sum(x, ids, 4)
 segment_prod(x, abs(ids), 4) = tf.math.unsorted_segment_prod(x, abs(ids), 4)
@@ -87,6 +92,13 @@ def attended(tf, query, key, value, mask):
     key, value = tf.repeat(key, 2, 2), tf.repeat(value, 2, 2)
     scores = tf.einsum("bqhd,bkhd->bhqk", query, key) / 3**0.5
     return tf.einsum("bhqk,bkhd->bqhd", tf.nn.softmax(tf.where(mask, scores, -1e30)), value)
+
+
+def recurred(tf, kind, x, kernel, recurrent_kernel, bias, state, mask=None):
+    layer = getattr(tf.keras.layers, kind)(3, return_sequences=True)
+    layer.build(x.shape)
+    weights, others = [kernel, recurrent_kernel, bias], layer.non_trainable_variables
+    return layer.stateless_call(weights, others, x, initial_state=state, mask=mask)[0]
 
 
 def normalized(tf, x, axes):
@@ -148,8 +160,7 @@ def test_every_float_has_a_value_and_a_gradient(case, dtype, tolerance):
 @pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
 def test_they_are_traced_for_any_batch_and_size_and_mapped(case):
-    names = names_in(case)
-    inputs = [tt.asarray(FLOATS[name]) for name in names]
+    inputs = [tt.asarray(FLOATS[name]) for name in names_in(case)]
     expected = ours(case, *inputs).numpy()
     with tt.Graph() as graph:
         first = graph.placeholder("float32", [*[None] * (inputs[0].ndim - 1), inputs[0].shape[-1]])

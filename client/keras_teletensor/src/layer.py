@@ -1,11 +1,14 @@
 """What each Keras layer needs on this backend."""
 
+from contextvars import ContextVar
 from typing import Any
 
 from keras.src import tree
 from keras.src.backend.common import get_keras_mask, set_keras_mask
 
 import teletensor as tt
+
+running_layer: ContextVar[Any] = ContextVar("running_layer", default=None)  # The innermost.
 
 
 class BackendLayer:
@@ -18,8 +21,12 @@ class BackendLayer:
         self.build = tt.init_scope()(self.build)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with tt.out_of_place():  # Layers are written for tensors that never change.
-            outputs = super().__call__(*args, **kwargs)  # type: ignore[misc]
+        outer = running_layer.set(self)
+        try:
+            with tt.out_of_place():  # Layers are written for tensors that never change.
+                outputs = super().__call__(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            running_layer.reset(outer)
         if type(outputs) is tt.Tensor or not any(map(_is_view, tree.flatten(outputs))):
             return outputs
         return tree.map_structure(_detached, outputs)

@@ -1,12 +1,14 @@
 """Recurrent layers' loops."""
 
 from collections.abc import Callable, Sequence
+from inspect import isfunction
 from typing import Any, NoReturn
 
 from keras.src import tree
 from keras.src.backend.common import StatelessScope
 
 import teletensor as tt
+from keras_teletensor.src.layer import running_layer
 from keras_teletensor.src.tensors import as_tensors, cast
 from teletensor import Tensor
 
@@ -95,12 +97,53 @@ def _masked(outputs: Tensor, is_live: Tensor, with_zeros: bool) -> Any:
     return _where(latest >= 0, outputs[latest, examples], 0)
 
 
-def _no_fused_form(*_: Any, **__: Any) -> NoReturn:
-    """Makes Keras fall back on `rnn`."""
+def _fused(
+    function: Callable[..., Any],
+    inputs: Any,
+    state: Any,
+    mask: Any,
+    *,
+    kernel: Any,
+    recurrent_kernel: Any,
+    bias: Any,
+    activation: Any,
+    recurrent_activation: Any,
+    return_sequences: bool = False,
+    go_backwards: bool = False,
+    unroll: bool = False,
+    reset_after: bool = True,
+) -> tuple[Any, Any, Any]:
+    """Gives what `rnn` would, by `tt.nn.lstm` or `tt.nn.gru`. Keras falls back if it raises."""
+    layer = running_layer.get()  # Keras does not pass on what a masked step is to output.
+    is_known = getattr(getattr(layer, "cell", None), "recurrent_kernel", None) is recurrent_kernel
+    has_weights = not (isfunction(activation) and isfunction(recurrent_activation))
+    if unroll or has_weights or not (is_known and reset_after):
+        raise NotImplementedError
+    x, mask, *weights = as_tensors([inputs, mask, kernel, recurrent_kernel, bias])
+    if go_backwards:
+        x, mask = x[:, ::-1], None if mask is None else mask[:, ::-1]
+    activations = {"activation": activation, "recurrent_activation": recurrent_activation}
+    outputs, states = function(x, *weights, as_tensors(state), mask=mask, **activations)
+    if mask is not None:
+        # A masked step has repeated the state, and before the first live one there is no output.
+        is_shown = mask if layer.zero_output_for_mask else tt.cumsum(mask, 1)
+        outputs = _where(cast(is_shown, "bool"), outputs, 0)
+    return outputs[:, -1], outputs if return_sequences else outputs[:, -1:], tree.flatten(states)
+
+
+def lstm(inputs: Any, initial_state_h: Any, initial_state_c: Any, mask: Any, **options: Any) -> Any:
+    return _fused(tt.nn.lstm, inputs, (initial_state_h, initial_state_c), mask, **options)
+
+
+def gru(inputs: Any, initial_state: Any, mask: Any, **options: Any) -> Any:
+    return _fused(tt.nn.gru, inputs, initial_state, mask, **options)
+
+
+def _one_direction_at_a_time(*_: Any, **__: Any) -> NoReturn:
     raise NotImplementedError
 
 
-lstm = gru = bidirectional_lstm = bidirectional_gru = _no_fused_form
+bidirectional_lstm = bidirectional_gru = _one_direction_at_a_time
 
 
 def cudnn_ok(*_: Any, **__: Any) -> bool:

@@ -15,10 +15,10 @@ from teletensor._array.dynamic_slices import Part
 from teletensor._array.pieces import joined, split
 from teletensor._array.positions import limits, position
 from teletensor._array.rules.conversion import asarray
-from teletensor._array.rules.ops import cast, constant, goes_to_xla, known_shape, op, ops
+from teletensor._array.rules.ops import cast, constant, goes_to_xla, ints, known_shape, op, ops
 from teletensor._array.rules.shapes import is_partly_unknown
 from teletensor._array.rules.sizes import Size, filled, larger, reshaped, scalar, static, with_axis
-from teletensor._array.slicing import Span, gathered, sliced
+from teletensor._array.slicing import gathered
 from teletensor._array.updates import scattered
 from teletensor._core import formulas
 from teletensor._core.device import Device
@@ -38,6 +38,7 @@ from teletensor._wire.attrs import FunctionAttr
 from teletensor._wire.graphs import CALL
 
 _MAX_ROWS = 4096  # The most that one op takes apart or joins.
+_LONG_ROW_BYTES = 4096
 
 
 @dataclass(eq=False)
@@ -171,8 +172,12 @@ def _trace_loop(
 
 
 def _needs_list(row: Handle) -> bool:
-    """Whether such rows go into one of TensorFlow's lists, as no array can be made beforehand."""
-    return is_partly_unknown(row.shape) or row.dtype._kind in ("string", "opaque")
+    """Whether such rows go into one of TensorFlow's lists, and not into an array."""
+    if is_partly_unknown(row.shape) or row.dtype._kind in ("string", "opaque"):
+        return True  # No array can be made beforehand.
+    # The kernel that writes a slice copies element by element, five times as slowly as a list.
+    is_long = row.dtype._kind == "float" and row.known_bytes >= _LONG_ROW_BYTES
+    return is_long and not goes_to_xla() and not (row.device and row.device._is_custom)
 
 
 def _room_for(row: Any, length: Size) -> Tensor:
@@ -203,8 +208,10 @@ def _finished(output: Tensor, row: Handle, length: Size, reverse: bool) -> Tenso
     if not _needs_list(row):
         return output
     shape = None if row.shape is None else (*static([length]), *row.shape)
-    stack = op("TensorListStack", output, _any_shape(), shape=shape, element_dtype=row.dtype)
-    return sliced(stack, (Span(step=-1),)) if reverse else stack
+    # An empty list needs to be told the shape of its rows.
+    each = _any_shape() if is_partly_unknown(row.shape) else constant(row.shape, dtypes.int32)
+    stack = op("TensorListStack", output, each, shape=shape, element_dtype=row.dtype)
+    return op("ReverseV2", stack, ints([0]), shape=shape) if reverse else stack
 
 
 def _call(function: FunctionAttr, inputs: list[Handle]) -> Sequence[Handle]:

@@ -1,14 +1,16 @@
 """Matrix products, with NumPy's rules for vectors and stacks."""
 
+import math
 from functools import lru_cache, partial
 from typing import Any
 
 from teletensor._array.pieces import summed
 from teletensor._array.rules.ops import cast, colocated, constant, ints, known_shape, op, require
 from teletensor._array.rules.promotion import check_numeric, operands, widened
-from teletensor._array.rules.shapes import broadcast, differ
-from teletensor._array.rules.sizes import broadcast_op, shape_vector
+from teletensor._array.rules.shapes import broadcast, differ, is_partly_unknown
+from teletensor._array.rules.sizes import broadcast_op, reshaped, shape_vector
 from teletensor._array.worker_ops import worker_op
+from teletensor._core.dispatch import current_handler
 from teletensor._core.handle import Dims
 from teletensor._core.tensor import Tensor
 from teletensor._wire import dtypes
@@ -104,7 +106,21 @@ def _product_shape(left: Dims, right: Dims) -> Dims:
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
     """Multiplies operands of one dtype that both have two axes or more."""
     shape = _product_shape(known_shape(a), known_shape(b))
+    if _is_layer(a, b):
+        # Or the gradient of `b` would be made for each matrix of the stack, and then summed.
+        rows = reshaped(a, [math.prod(a.shape[:-1]), a.shape[-1]])
+        return reshaped(_multiply(rows, b), shape)
     return op("MatMul" if len(shape) == 2 else "BatchMatMulV2", a, b, shape=shape)
+
+
+def _is_layer(a: Tensor, b: Tensor) -> bool:
+    """Whether a stack is multiplied by one matrix, on one device, and may be differentiated."""
+    if not (a.ndim > b.ndim == 2 and current_handler().lowering.differentiable):
+        return False
+    handles = a._handle, b._handle
+    return not any(
+        is_partly_unknown(x.shape) or (x.device and x.device._is_custom) for x in handles
+    )
 
 
 def _with_unknown_rank(a: Tensor, b: Tensor) -> Tensor:
