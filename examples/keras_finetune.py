@@ -33,7 +33,7 @@ def pretrained_resnet() -> Any:
         filters = weights[f"{conv}.weight"].transpose(2, 3, 1, 0)  # From PyTorch's order of axes.
         side, *_, outputs = filters.shape
         convolution = layers.Conv2D(outputs, side, stride, use_bias=False)
-        normalization = layers.BatchNormalization(momentum=0.9, epsilon=1e-5)
+        normalization = layers.BatchNormalization(epsilon=1e-5)
         x = normalization(convolution(layers.ZeroPadding2D(side // 2)(x)))
         convolution.set_weights([filters])
         parts = ("weight", "bias", "running_mean", "running_var")
@@ -70,8 +70,11 @@ def fine_tune(epochs: int) -> None:
             layers.Dense(10, activation="softmax"),
         ]
     )
-    for is_tuning, rate in ((False, 1e-2), (True, 1e-3)):
-        resnet.trainable = is_tuning
+    for is_tuning, rate in ((False, 1e-2), (True, 3e-4)):
+        for (
+            layer
+        ) in resnet.layers:  # So few images would only spoil the normalizations' statistics.
+            layer.trainable = is_tuning and not isinstance(layer, layers.BatchNormalization)
         schedule = keras.optimizers.schedules.CosineDecay(rate, epochs * (len(x) - HELD_OUT) // 32)
         optimizer = keras.optimizers.AdamW(schedule, global_clipnorm=1)
         model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])

@@ -13,6 +13,7 @@ import teletensor as tt
 from teletensor._remote.link.stalls import stall_listeners
 from tests.keras_backend.models import BODIES, IMAGES, LABELS, build, losses
 from tests.support.ops import this_line
+from tests.test_docs import ROOT, blocks
 
 
 def trained(name, folder, who):
@@ -298,3 +299,12 @@ def test_distributions_run_on_meshes(on_backend, name):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
     assert not any(map(any, replicated))
     assert sum(names[:1] == ("model",) for names in split) >= 3  # A kernel, and Adam's two.
+
+
+def run_source(source):
+    exec(source, {"__name__": "__main__"})
+
+
+@pytest.mark.long
+def test_the_docs_examples_run(on_backend):
+    on_backend(run_source, "".join(blocks(ROOT / "docs" / "keras.md", "py")))
