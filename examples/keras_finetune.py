@@ -71,9 +71,8 @@ def fine_tune(epochs: int) -> None:
         ]
     )
     for is_tuning, rate in ((False, 1e-2), (True, 3e-4)):
-        for (
-            layer
-        ) in resnet.layers:  # So few images would only spoil the normalizations' statistics.
+        for layer in resnet.layers:
+            # So few images would only spoil the normalizations' statistics.
             layer.trainable = is_tuning and not isinstance(layer, layers.BatchNormalization)
         schedule = keras.optimizers.schedules.CosineDecay(rate, epochs * (len(x) - HELD_OUT) // 32)
         optimizer = keras.optimizers.AdamW(schedule, global_clipnorm=1)

@@ -282,8 +282,8 @@ def distributed(name):
 
     grid = lib.DeviceMesh((1, 2), ["batch", "model"], lib.list_devices()[1:])
     layouts = lib.LayoutMap(grid)
-    layouts["dense.*kernel"] = ("model", None)
-    layouts["embeddings"] = (None, "model")
+    layouts[".*dense.*kernel"] = ("model", None)
+    layouts[".*embeddings"] = (None, "model")
     model, x = build(name)
     alone = losses(model, x, epochs=2), model.predict(x, verbose=0)
     parallel = lib.ModelParallel(layout_map=layouts, batch_dim_name="batch")

@@ -9,7 +9,7 @@ PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 # They queue ops for a program, or stand between two that do. A line in them helps no user.
 _LIBRARIES = """array_api_compat array_api_extra contextlib einops functools joblib keras keras_hub
-keras_teletensor numpy optree scipy sklearn xarray"""
+keras_teletensor numpy optree scipy sklearn typing xarray"""
 
 
 class _LibraryFiles(dict[str, bool]):

@@ -78,7 +78,9 @@ def rgb_to_grayscale(images: Any, data_format: str | None = None) -> Tensor:
     given = _Images(images, data_format)
     channels = given.batch.shape[-1]
     if channels not in (1, 3):
-        raise ValueError(f"Invalid channel size: expected 3 (RGB) or 1 (Grayscale), not {channels}")
+        raise ValueError(
+            f"Invalid channel size: expected 3 (RGB) or 1 (Grayscale). The images have {channels}."
+        )
     x = widened(floats(given.batch))
     return given.with_dtype_like(x if channels == 1 else x @ cast(_LUMA, x.dtype)[:, None])
 
