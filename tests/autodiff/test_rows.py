@@ -90,6 +90,21 @@ def test_a_step_needs_no_room_for_a_second_table(wrap):
         assert table[[7, 12, 13, 112], 0].tolist() == [-2, -0.5, 0, -0.5]
 
 
+def test_updates_of_rows_compile():
+    table, optimizer = tt.Variable(TABLE), tt.optim.SGD(0.5)
+
+    @tt.function(jit_compile=True)
+    def step(ids):
+        optimizer.apply(gradient_of(table, ids), table)
+        table[ids[0] + 100] = 1
+
+    step(tt.asarray(IDS % 1000))
+    expected = tt.Variable(TABLE)
+    optimizer.apply(gradient_of(expected, IDS % 1000), expected)
+    expected[IDS[0] % 1000 + 100] = 1
+    np.testing.assert_allclose(table.numpy(), expected.numpy(), atol=1e-5)
+
+
 def test_a_bad_index_changes_nothing():
     table = tt.Variable(TABLE)
     with tt.GradientTape() as tape:

@@ -13,6 +13,7 @@ from teletensor._array.rules.ops import known_shape, op, ops, require
 from teletensor._array.rules.sizes import scalar, with_axis
 from teletensor._array.slicing import along
 from teletensor._array.sorting import searchsorted, sort
+from teletensor._array.updates import stop_copying_on_read
 from teletensor._core.device import Device
 from teletensor._core.dispatch import EAGER, current_handler, handled_by
 from teletensor._core.handle import Handle
@@ -134,4 +135,4 @@ def update_rows(kernel: str, resource: Tensor, rows: Rows) -> None:
     is_inside = (along(numbers, 0, 0, 1) >= 0) & (along(numbers, 0, -1) < rows.shape[0])
     numbers = require(numbers, is_inside, f"an index is out of range for {rows.shape[0]} rows")
     ops(kernel, resource, with_axis(numbers, 1), values, shapes=[], use_locking=True)
-    ops("DisableCopyOnRead", resource, shapes=[])  # As in `updates.scattered`.
+    stop_copying_on_read(resource)

@@ -6,7 +6,7 @@ lock, and crashes the worker if another update replaces the buffer meanwhile.
 
 from typing import cast
 
-from teletensor._array.rules.ops import known_shape, op, ops
+from teletensor._array.rules.ops import goes_to_xla, known_shape, op, ops
 from teletensor._array.views import snapshot_signature
 from teletensor._core.dispatch import VariableHandle, dispatch
 from teletensor._core.tensor import Tensor, wrap
@@ -41,8 +41,17 @@ def scattered(x: Tensor, table: Tensor, values: Tensor) -> Tensor:
         return op("TensorScatterUpdate", x, table, values, shape=known_shape(x))
     resource = wrap(cast(VariableHandle, x._handle).resource)
     ops("ResourceScatterNdUpdate", resource, table, values, shapes=[], use_locking=True)
-    # TensorFlow would now copy the whole variable at each read. A shared one needs that, or
-    # another client could take a read that an update in progress then changes.
+    # A shared variable needs the copies, or another client could take a read that an update in
+    # progress then changes.
     if not x.is_shared:
-        ops("DisableCopyOnRead", resource, shapes=[])
+        stop_copying_on_read(resource)
     return x
+
+
+def stop_copying_on_read(resource: Tensor) -> None:
+    """Follows a scatter, after which TensorFlow would copy the whole variable at each read.
+
+    XLA's scatters leave it as it was, and XLA cannot compile this op.
+    """
+    if not goes_to_xla():
+        ops("DisableCopyOnRead", resource, shapes=[])
