@@ -54,6 +54,26 @@ def test_jvp(wrap):
     np.testing.assert_allclose(tt.jvp(tt.exp, [z], [z])[1].numpy(), np.exp(z) * z)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, tt.function])
+@pytest.mark.parametrize(
+    "resize",
+    [
+        lambda x: tt.nn.resize(x, (7, 3)),
+        lambda x: tt.nn.resize(x, (7, 3), "bicubic"),
+        lambda x: tt.nn.resize(x, (7, 3), "lanczos3"),
+        lambda x: tt.nn.resize(x, (7, 3), antialias=True),
+        lambda x: tt.raw_ops.ResizeNearestNeighbor(images=x, size=[7, 3], align_corners=True),
+    ],
+)
+def test_the_derivative_of_a_resize_is_that_resize(resize, wrap):
+    x, v = tt.asarray(rng.normal(size=(2, 2, 4, 5, 1)), "float32")
+    expected = resize(v).numpy()
+    _, tangent = wrap(lambda x, v: tt.jvp(resize, (x,), (v,)))(x, v)
+    np.testing.assert_allclose(tangent.numpy(), expected, atol=1e-5)
+    jacobian = wrap(tt.jacobian(resize))(x)
+    np.testing.assert_allclose(np.tensordot(jacobian.numpy(), v.numpy(), 4), expected, atol=1e-5)
+
+
 def test_jvp_of_a_network_is_its_central_difference():
     images, filters = rng.normal(size=(2, 6, 6, 2)), rng.normal(size=(3, 3, 2, 4))
 

@@ -9,6 +9,7 @@ from teletensor._array.rules.shapes import incompatible
 from teletensor._autodiff import recipes
 from teletensor._autodiff.lookups import Lookup, is_small_lookup
 from teletensor._autodiff.rules import ForwardOp, is_differentiable, registered
+from teletensor._autodiff.transposes import TRANSPOSES
 from teletensor._core.device import Device
 from teletensor._core.dispatch import dispatch
 from teletensor._core.handle import Handle, Shape, Symbol
@@ -58,7 +59,9 @@ class Record:
         self.inputs = [each.ref if use else None for each, use in zip(inputs, wanted, strict=True)]
         self.outputs = [each.ref if is_differentiable(each.dtype) else None for each in outputs]
         self._input_homes: list[Any] = [each.home for each in inputs]
-        self._rule: Any = signature.gradient or registered.get(signature.op)
+        self._rule: Any = (
+            signature.gradient or registered.get(signature.op) or TRANSPOSES.get(signature.op)
+        )
         self._key: recipes.Key | None = None
         self._kept: list[Any] = []
         self._looked_up: tuple[Handle, Any] | None = None  # Row numbers, and their table's shape.
