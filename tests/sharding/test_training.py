@@ -115,6 +115,34 @@ def test_convolutions_split_by_batch_and_channel(square):
             np.testing.assert_allclose(ours.numpy(), theirs, rtol=1e-9, atol=1e-9)
 
 
+# Each takes volumes of shape (5, 4, 7, 6, 2), and filters of shape (2, 2, 3, 2, 2).
+BY_BATCH = {
+    "depthwise": lambda x, w: tt.nn.conv2d(x[:, 0], w[0, :, :, :1], padding="same", groups=2),
+    "dilated": lambda x, w: tt.nn.conv2d(x[:, 0], w[0], padding="same", dilations=(3, 2)),
+    "dilated sequence": lambda x, w: tt.nn.conv1d(x[:, 0, 0], w[0, 0], 2, [(4, 0)], 2),
+    "volume": lambda x, w: tt.nn.max_pool3d(tt.nn.conv3d(x, w, padding="same", dilations=2), 2),
+    "transposed volume": lambda x, w: tt.nn.avg_pool3d(tt.nn.conv_transpose3d(x, w, 2), 2),
+    **{
+        method: lambda x, w, method=method: tt.nn.resize(x[:, 0] @ w[0, 0, 0], (9, 4), method)
+        for method in ("nearest", "bilinear", "bicubic", "lanczos3")
+    },
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tt.function])
+@pytest.mark.parametrize("name", BY_BATCH)
+def test_other_convolutions_and_resizing_split_by_batch(square, name, wrap):
+    x, w = RNG.normal(size=(5, 4, 7, 6, 2)), RNG.normal(size=(2, 2, 3, 2, 2))
+    run = tt.value_and_grad(lambda x, w: tt.sin(BY_BATCH[name](x, w)), (0, 1))
+    value, gradients = tt.fetch(run(tt.asarray(x), tt.asarray(w)))
+    for names in (("data",), (("data", "model"),)):
+        split = tt.asarray(x, device=square.layout(*names))
+        ours, our_gradients = wrap(run)(split, tt.asarray(w, device=square.layout()))
+        assert ours.layout == split.layout
+        for found, expected in zip((ours, *our_gradients), (value, *gradients), strict=True):
+            np.testing.assert_allclose(found.numpy(), expected, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize("traced", [False, True])
 def test_gradients_pass_through_shards_moves_and_ordinary_tensors(square, traced):
     def function(x, w):

@@ -4,6 +4,7 @@ TensorFlow's CPU kernels, or their gradients, lack groups and most dilations. Th
 plain convolutions.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +25,7 @@ from teletensor._array.nn.windows import (
 from teletensor._array.rules.ops import axis_operand, cast, composite, ints, known_shape, op, ops
 from teletensor._array.rules.promotion import promoted
 from teletensor._array.rules.shapes import count, differ, integers
-from teletensor._array.rules.sizes import filled, reshaped, sizes, static, vector, with_axis
+from teletensor._array.rules.sizes import filled, moved, reshaped, sizes, static, vector, with_axis
 from teletensor._array.slicing import Span, along, sliced, with_slice
 from teletensor._core.dispatch import current_handler
 from teletensor._core.tensor import Tensor
@@ -104,14 +105,38 @@ def _dilated(
         spare.append((0, extra))
         steps.append((size + before + after + extra) // gap)
         counts.append(size + before + after - extent + 1)
+    dense = Windows(static(sizes(filters)[:-2]), [1] * len(gaps), "VALID")
+    if x.device._divides_work:  # These two ops interleave the examples, which undoes their split.
+        result = _grouped(_pulled_apart(padded(x, margins), gaps), filters, dense, groups)
+        wanted = (Span(), *(Span(stop=each) for each in counts))
+        return _strided(sliced(_put_together(result, gaps), wanted), windows)
     shape = static([batch * math.prod(gaps), *steps, channels])
     apart = op("SpaceToBatchND", x, ints(gaps), margin_table(margins), shape=shape)
-    dense = Windows(static(sizes(filters)[:-2]), [1] * len(gaps), "VALID")
     result = _grouped(apart, filters, dense, groups)
     shape = static([batch, *counts, sizes(filters)[-1]])
     return _strided(
         op("BatchToSpaceND", result, ints(gaps), margin_table(spare), shape=shape), windows
     )
+
+
+def _pulled_apart(x: Tensor, gaps: Sequence[int]) -> Tensor:
+    """Makes examples of the elements that lie `gaps` apart, in the order of the batch."""
+    batch, *space, channels = x.shape
+    steps = [size // gap for size, gap in zip(space, gaps, strict=True)]
+    x = reshaped(x, [batch, *itertools.chain(*zip(steps, gaps, strict=True)), channels])
+    for axis in range(1, len(gaps) + 1):
+        x = moved(x, 2 * axis, axis)
+    return reshaped(x, [batch * math.prod(gaps), *steps, channels])
+
+
+def _put_together(x: Tensor, gaps: Sequence[int]) -> Tensor:
+    """Undoes `_pulled_apart`."""
+    examples, *steps, channels = x.shape
+    batch = examples // math.prod(gaps)
+    x = reshaped(x, [batch, *gaps, *steps, channels])
+    for axis in range(len(gaps), 0, -1):
+        x = moved(x, axis, 2 * axis)
+    return reshaped(x, [batch, *(n * gap for n, gap in zip(steps, gaps, strict=True)), channels])
 
 
 def _strided(x: Tensor, windows: Windows) -> Tensor:

@@ -1,7 +1,7 @@
 """The ops of neural networks. Images may be split by batch and by channel."""
 
 from collections.abc import Sequence
-from typing import Any, cast as typed
+from typing import Any, NamedTuple, cast as typed
 
 from teletensor._array.rules.broadcasting import select
 from teletensor._array.rules.ops import cast, op, require
@@ -9,15 +9,14 @@ from teletensor._array.rules.sizes import iota, with_axis
 from teletensor._core.tensor import Tensor
 from teletensor._sharding.calls import Call, rule
 from teletensor._sharding.fallback import once
-from teletensor._sharding.labels import Local, by_labels
+from teletensor._sharding.labels import Local, Term, by_labels
 from teletensor._sharding.parts import spec_of
 from teletensor._sharding.rules.contractions import contract
 from teletensor._sharding.rules.creation import sizes_like
 from teletensor._sharding.rules.reductions import reduced
 from teletensor._wire import dtypes
 
-_INPUT, _OUTPUT = ["batch", None, None, "in"], ["batch", None, None, "out"]
-_FILTER = [None, None, "in", "out"]
+_INPUT, _BATCH = ["batch", None, None, "in"], ["batch", None, None, None]
 
 
 def _shifted(x: Tensor) -> Tensor:
@@ -75,17 +74,31 @@ def _is_usual(call: Call) -> bool:
     """Whether the images have their channels last, and the result's shape is known."""
     (shape,) = call.shapes
     is_known = shape is not None and None not in shape
-    return is_known and call.attr("data_format", "NHWC") in ("NHWC", b"NHWC")
+    return is_known and call.attr("data_format", "NHWC") in ("NHWC", b"NHWC", "NDHWC", b"NDHWC")
 
 
-@rule("Conv2D")
+class _Terms(NamedTuple):
+    """The labels of a convolution's three tensors."""
+
+    images: Term
+    filters: Term
+    result: Term
+
+
+def _terms(call: Call) -> _Terms:
+    if call.op.startswith("Depthwise"):  # Its result has the filters' last two dimensions in one.
+        return _Terms(_BATCH, [None] * 4, _BATCH)
+    space = [None] * (3 if call.op.startswith("Conv3D") else 2)
+    return _Terms(["batch", *space, "in"], [*space, "in", "out"], ["batch", *space, "out"])
+
+
+@rule("Conv2D Conv3D DepthwiseConv2dNative")
 def _convolve(call: Call) -> Tensor | list[Tensor]:
-    images, filters = call.inputs
+    (images, filters), terms = call.inputs, _terms(call)
     if not _is_usual(call) or images.shape[-1] != filters.shape[-2]:
         return once(call)
-    return contract(
-        call, [(images, _INPUT), (filters, _FILTER)], _OUTPUT, typed(Any, call.shapes[0])
-    )
+    operands = [(images, terms.images), (filters, terms.filters)]
+    return contract(call, operands, terms.result, typed(Any, call.shapes[0]))
 
 
 def _with_own_sizes(call: Call, index: int) -> Local:
@@ -98,22 +111,26 @@ def _with_own_sizes(call: Call, index: int) -> Local:
     return block
 
 
-@rule("Conv2DBackpropInput", static=(0,))
+@rule("Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput", static=(0,))
 def _gradient_of_images(call: Call) -> Tensor | list[Tensor]:
     shape, (_, filters, gradient) = call.ints(0), call.inputs
     if not _is_usual(call) or shape[-1] != filters.shape[-2]:
         return once(call)
-    operands = [(filters, _FILTER), (gradient, _OUTPUT)]
-    return contract(call, operands, _INPUT, shape, _with_own_sizes(call, 0))
+    terms = _terms(call)
+    operands = [(filters, terms.filters), (gradient, terms.result)]
+    return contract(call, operands, terms.images, shape, _with_own_sizes(call, 0))
 
 
-@rule("Conv2DBackpropFilter", static=(1,))
+@rule(
+    "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter", static=(1,)
+)
 def _gradient_of_filters(call: Call) -> Tensor | list[Tensor]:
     shape, (images, _, gradient) = call.ints(1), call.inputs
     if not _is_usual(call) or images.shape[-1] != shape[-2]:
         return once(call)
-    operands = [(images, _INPUT), (gradient, _OUTPUT)]
-    return contract(call, operands, _FILTER, shape, _with_own_sizes(call, 1))
+    terms = _terms(call)
+    operands = [(images, terms.images), (gradient, terms.result)]
+    return contract(call, operands, terms.filters, shape, _with_own_sizes(call, 1))
 
 
 @rule("MaxPool AvgPool MaxPoolGrad MaxPoolGradGrad")
@@ -121,3 +138,20 @@ def _pool(call: Call) -> list[Tensor]:
     if not _is_usual(call) or call.attr("ksize")[-1] != 1:
         return once(call)
     return by_labels(call, [_INPUT] * len(call.inputs), (_INPUT, typed(Any, call.shapes[0])))
+
+
+@rule("AvgPoolGrad", static=(0,))
+def _gradient_of_means(call: Call) -> Tensor | list[Tensor]:
+    if not _is_usual(call) or call.attr("ksize")[-1] != 1:
+        return once(call)
+    operands = [(call.inputs[1], _INPUT)]
+    return contract(call, operands, _INPUT, call.ints(0), _with_own_sizes(call, 0))
+
+
+@rule("ResizeBilinear ResizeBicubic ScaleAndTranslate")
+@rule("ResizeBilinearGrad ResizeBicubicGrad ScaleAndTranslateGrad")
+def _resize(call: Call) -> list[Tensor]:
+    if not _is_usual(call):
+        return once(call)
+    terms = [_INPUT if x.ndim == 4 else None for x in call.inputs]
+    return by_labels(call, terms, (_INPUT, typed(Any, call.shapes[0])))
