@@ -9,9 +9,10 @@ from tests.support.workers import run_python
 
 PROGRAM = """
 import importlib, pickle, sys
-sys.modules["tensorflow"] = None
 with open(sys.argv[1], "rb") as file:
-    module, name, args = pickle.load(file)
+    module, name, args, with_tensorflow = pickle.load(file)
+if not with_tensorflow:
+    sys.modules["tensorflow"] = None
 result = getattr(importlib.import_module(module), name)(*args)
 with open(sys.argv[1], "wb") as file:
     pickle.dump(result, file)
@@ -20,7 +21,7 @@ with open(sys.argv[1], "wb") as file:
 
 @pytest.fixture(scope="module")
 def on_backend(cluster, tmp_path_factory):
-    """Calls a function in a process that cannot import TensorFlow, and has only the variables."""
+    """Calls a function in a process that has only the variables, and by default no TensorFlow."""
     folder = tmp_path_factory.mktemp("keras")
     variables = {
         "KERAS_BACKEND": "teletensor",
@@ -29,8 +30,9 @@ def on_backend(cluster, tmp_path_factory):
         "TELETENSOR_CLUSTER": ",".join(cluster),
     }
 
-    def call(function, *args, status=0):
-        (folder / "call").write_bytes(pickle.dumps((function.__module__, function.__name__, args)))
+    def call(function, *args, status=0, with_tensorflow=False):
+        request = function.__module__, function.__name__, args, with_tensorflow
+        (folder / "call").write_bytes(pickle.dumps(request))
         done = run_python(PROGRAM, folder / "call", env=os.environ | variables)
         assert done.returncode == status, done.stderr
         return None if status else pickle.loads((folder / "call").read_bytes())

@@ -204,6 +204,64 @@ def test_a_callback_sees_each_step_in_time_and_a_generator_loses_no_batch(on_bac
     assert on_backend(with_callbacks_and_generators) == (seen, 10, True)
 
 
+def augmented():
+    import keras
+
+    found = []
+    for make in (
+        lambda: keras.layers.RandomCrop(5, 4, seed=1),
+        lambda: keras.layers.RandomElasticTransform(value_range=(-9, 9), seed=1),
+    ):
+        for run_eagerly in (False, True):
+            keras.utils.set_random_seed(0)
+            layers = [keras.layers.Dense(1), make(), keras.layers.GlobalMaxPooling2D()]
+            model = keras.Sequential([keras.Input(IMAGES.shape[1:]), *layers])
+            model.compile("sgd", "mse", run_eagerly=run_eagerly)
+            found.append(losses(model, IMAGES, epochs=2))
+    return found
+
+
+@pytest.mark.long
+def test_layers_that_draw_a_size_or_a_place_train_in_a_traced_step(on_backend):
+    found = on_backend(augmented)
+    np.testing.assert_allclose(found[::2], found[1::2], rtol=1e-4)
+
+
+def of_unknown_sizes():
+    import keras
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    model.compile(loss="mae")
+    x = tt.arange(10, dtype="float32")[:, None]
+    parts = (x[mask] for mask in (x[:, 0] < 9, x[:, 0] == 9))
+    return model.evaluate(((each, each * 0) for each in parts), verbose=0)
+
+
+def test_a_batch_counts_by_its_size_though_only_the_worker_knew_that(on_backend):
+    assert on_backend(of_unknown_sizes) == pytest.approx(4.5)
+
+
+def from_pipelines():
+    import tensorflow as tf
+
+    pairs, found = tf.data.Dataset.from_tensor_slices((IMAGES, LABELS)).batch(16), []
+    unknown_length = pairs.filter(lambda x, y: True)
+    for data in (pairs, tt.from_tf(pairs), tt.from_tf(unknown_length)):
+        model, _ = build("convnet")
+        options = {"shuffle": False, "class_weight": {0: 2, 1: 1, 2: 0.5}, "validation_data": data}
+        history = model.fit(data, epochs=2, verbose=0, **options).history
+        found.append([*history["loss"], *history["val_loss"], *model.predict(data, verbose=0)[-1]])
+    with pytest.raises(ValueError, match="pass only `x`"):
+        model.fit(data, LABELS)
+    return found
+
+
+@pytest.mark.long
+def test_a_tf_data_pipeline_runs_on_the_client_or_the_worker(on_backend, tf):
+    local, *moved = on_backend(from_pipelines, with_tensorflow=True)
+    np.testing.assert_allclose(moved, [local, local], rtol=1e-5)
+
+
 def with_own_step():
     import keras
 

@@ -104,6 +104,13 @@ def hsv_to_rgb(images: Any, data_format: str | None = None) -> Tensor:
     return given.with_dtype_like(value * (1 - saturation * tt.clip(2 - abs(sixths - 2), 0, 1)))
 
 
+def _spares(x: Tensor, size: Sequence[int]) -> list[int]:
+    """Returns how much longer each side is than `size`'s aspect ratio asks, given the other."""
+    height, width = x.shape[1:3]
+    ideal = width * size[0] // size[1], height * size[1] // size[0]
+    return [own - max(wanted, 1) for own, wanted in zip((height, width), ideal, strict=True)]
+
+
 def resize(
     images: Any,
     size: Sequence[int],
@@ -123,15 +130,12 @@ def resize(
         raise ValueError(f"Argument `size` must be a tuple of two elements, not {size}")
     given, size = _Images(images, data_format), [int(each) for each in size]
     x = given.batch
-    height, width = x.shape[1:3]
-    # What each side would be at the target's aspect ratio, if the other stayed.
-    ideal = width * size[0] // size[1], height * size[1] // size[0]
-    spares = [own - max(wanted, 1) for own, wanted in zip((height, width), ideal, strict=True)]
     if crop_to_aspect_ratio:
-        down, across = (max(each, 0) for each in spares)
+        height, width = x.shape[1:3]
+        down, across = (max(each, 0) for each in _spares(x, size))
         x = x[:, down // 2 :, across // 2 :][:, : height - down, : width - across]
     elif pad_to_aspect_ratio:
-        margins = [(max(-each, 0) // 2,) * 2 for each in spares]
+        margins = [(max(-each, 0) // 2,) * 2 for each in _spares(x, size)]
         x = tt.pad(x, [(0, 0), *margins, (0, 0)], constant_values=fill_value)
     return given.like(tt.nn.resize(x, size, interpolation, antialias=antialias))
 
@@ -229,10 +233,26 @@ def gaussian_blur(
     return given.with_dtype_like(_blurred(given.batch, kernel_size, sigma))
 
 
+def _blurred_to_three_sigmas(x: Tensor, sigma: Tensor) -> Tensor:
+    """Blurs with a banded matrix for each side, so that no size depends on `sigma`'s value."""
+    radius, longest = tt.floor(3 * sigma), max(x.shape[1:3])
+
+    def bell(offsets: Tensor) -> Tensor:
+        weights = tt.exp(-0.5 * (offsets / tt.maximum(sigma, 1e-6)) ** 2)
+        return tt.where(abs(offsets) <= radius, weights, 0)
+
+    total = tt.sum(bell(tt.arange(-longest, longest + 1, dtype=x.dtype)))
+    for axis in (1, 2):
+        places = tt.arange(x.shape[axis], dtype=x.dtype)
+        band = bell(places[:, None] - places) / total
+        x = tt.moveaxis(tt.moveaxis(x, axis, -1) @ band, -1, axis)
+    return x
+
+
 def elastic_transform(
     images: Any,
     alpha: Any = 20.0,
-    sigma: float = 5.0,
+    sigma: Any = 5.0,
     interpolation: str = "bilinear",
     fill_mode: str = "reflect",
     fill_value: Any = 0.0,
@@ -242,7 +262,11 @@ def elastic_transform(
     """Moves each pixel by blurred noise."""
     given = _Images(images, data_format)
     noise = normal((*given.batch.shape[:3], 2), 0, sigma, "float32", seed)
-    shifts = _blurred(noise, [int(6 * sigma) | 1] * 2, [sigma] * 2) * cast(alpha, "float32")
+    if isinstance(sigma, Tensor):  # As `RandomElasticTransform` draws it.
+        noise = _blurred_to_three_sigmas(noise, cast(sigma, "float32"))
+    else:
+        noise = _blurred(noise, [int(6 * sigma) | 1] * 2, [sigma] * 2)
+    shifts = noise * cast(alpha, "float32")
     rows, columns = given.grid()
     coordinates = rows + shifts[..., 1], columns + shifts[..., 0]
     return given.sampled(*coordinates, interpolation, fill_mode, fill_value)
