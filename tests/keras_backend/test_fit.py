@@ -233,12 +233,12 @@ def of_unknown_sizes():
     model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
     model.compile(loss="mae")
     x = tt.arange(10, dtype="float32")[:, None]
-    parts = (x[mask] for mask in (x[:, 0] < 9, x[:, 0] == 9))
+    parts = (x[mask] for mask in (x[:, 0] < 2, x[:, 0] < 0.5, x[:, 0] >= 3))
     return model.evaluate(((each, each * 0) for each in parts), verbose=0)
 
 
 def test_a_batch_counts_by_its_size_though_only_the_worker_knew_that(on_backend):
-    assert on_backend(of_unknown_sizes) == pytest.approx(4.5)
+    assert on_backend(of_unknown_sizes) == pytest.approx(4.3)
 
 
 def from_pipelines():
