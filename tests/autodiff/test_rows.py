@@ -112,6 +112,8 @@ def test_a_bad_index_changes_nothing():
     tt.optim.SGD(1).apply(tape.gradient(loss, table), table)
     with pytest.raises((IndexError, ValueError), match="out of range"):
         tt.fetch(table)
+    with pytest.raises(IndexError):
+        loss.numpy()
     np.testing.assert_array_equal(table.numpy(), TABLE)
 
 
