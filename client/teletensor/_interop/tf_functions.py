@@ -1,8 +1,8 @@
 """A `tf.function` or Keras model that runs on a worker."""
 
 import threading
-from collections.abc import Iterable, Mapping
-from functools import partial
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -190,7 +190,7 @@ class MovedFunction:
                 self._by_call.clear()
             specs = (tf.TensorSpec(shape, dtype._code) for dtype, shape in types)
             concrete = tf.function(flat).get_concrete_function(*specs)
-            function = self._send(concrete, partial(self._split, concrete))
+            function = self._send(concrete, _splitter(self._split, concrete))
             self._by_call[key] = _Trace(concrete, function, form)
         return self._by_call[key]
 
@@ -256,6 +256,18 @@ class MovedFunction:
             self._copies[id(tensor)] = tensor, copy._handle
         _original, handle = self._copies[id(tensor)]
         return handle
+
+
+def _splitter(split: Callable[..., Passes], concrete: Any) -> Splitter:
+    """Binds a method weakly, since a cycle would keep the worker's copies after their last use."""
+    method = weakref.WeakMethod(split)
+
+    def passes(inputs: list[int], captures: list[int]) -> Passes:
+        if (bound := method()) is None:
+            raise UnimplementedError("what from_tf returned has been dropped, so keep it")
+        return bound(concrete, inputs, captures)
+
+    return passes
 
 
 def _copy_table(handle: Any, graph: Any) -> Tensor:
