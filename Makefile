@@ -5,9 +5,12 @@ PEERS = $(if $(PEERS_PYTHON),--peers-python '$(PEERS_PYTHON)')
 # Newer generators emit code that protobuf 6.31.1, the oldest that TensorFlow allows, refuses.
 GENERATOR := grpcio-tools==1.74.0
 # What the generator makes, and where each is committed.
-GENERATED := v1/worker_pb2:client/teletensor/_wire stock/stock_pb2:server/teletensor_server/frontends/stock
+GENERATED := v1/worker_pb2:client/teletensor/_wire stock/stock_pb2:server/teletensor_server/frontends/stock \
+	state/state_pb2:server/teletensor_server/durable
 # `GPU=1` gives `cluster`, `wheels` and `kubernetes` their variants for NVIDIA GPUs.
 IF_GPU = $(if $(GPU),-gpu)
+# `STATE=1` gives the workers of `cluster` and `kubernetes` state folders.
+IF_STATE = $(if $(STATE),-state)
 # The marks of tests that have a target of their own.
 ELSEWHERE := slow or cluster or tools or gpu
 ON_GPU := $(addprefix tests/,array numpy autodiff tracing core interop sharing devices)
@@ -55,7 +58,7 @@ wheels: | $(BIN)/python
 		-r .venv/wheels.txt
 
 kubernetes:
-	kubectl apply -k docker/kubernetes$(IF_GPU)
+	kubectl apply -k docker/kubernetes$(IF_GPU)$(IF_STATE)
 	@token=$$(kubectl get secret teletensor -o 'jsonpath={.data.token}') || exit; \
 		test -n "$$token" || \
 		printf '{"stringData": {"token": "%s"}}' "$$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')" | \
@@ -82,6 +85,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.wire
 	$(BIN)/python benchmarks/loops.py
 	$(BIN)/python -m benchmarks.files
+	$(BIN)/python -m benchmarks.state
 
 # From the last `make bench`.
 chart:
@@ -89,6 +93,7 @@ chart:
 
 soak: .venv/.dev
 	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python -m benchmarks.kills
 
 sweep: .venv/.dev
 	$(BIN)/python -m benchmarks.sweep
@@ -147,4 +152,6 @@ $(BIN)/python:
 	rm -rf $@ $@.new && mkdir $@.new
 	.venv/generator/bin/python -m grpc_tools.protoc -I protos --python_out=$@.new --pyi_out=$@.new \
 		$(filter %.proto,$^)
+	for file in $@.new/teletensor/state/*; do \
+		sed 's/^from teletensor.v1 /from teletensor._wire /' $$file >$@.one && mv $@.one $$file; done
 	mv $@.new $@

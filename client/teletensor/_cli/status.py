@@ -52,6 +52,8 @@ def worker_status(
 
 def status_fields(reply: pb.StatusReply) -> dict[str, Any]:
     """Returns what a worker has said of itself, by the names that `--json` prints."""
+    state = reply.state
+    has_snapshot = state.HasField("snapshot_age_seconds")
     return {
         "pid": reply.pid,
         "contexts": reply.contexts,
@@ -71,6 +73,13 @@ def status_fields(reply: pb.StatusReply) -> dict[str, Any]:
         ],
         "gpu_problem": reply.gpu_problem or None,
         "restarts": reply.restarts,
+        "state_dir": reply.HasField("state"),
+        "spilled_bytes": state.spilled_bytes,
+        "disk_bytes": state.disk_bytes,
+        "max_disk": state.max_disk,
+        "snapshot_age_seconds": round(state.snapshot_age_seconds, 1) if has_snapshot else None,
+        "recovering": state.recovering,
+        "state_problem": state.problem or None,
         "context_list": [
             {
                 "context": each.context,
@@ -78,6 +87,7 @@ def status_fields(reply: pb.StatusReply) -> dict[str, Any]:
                 "client": each.client,
                 "live_tensors": each.live_tensors,
                 "live_bytes": each.live_bytes,
+                "spilled_bytes": each.spilled_bytes,
                 "connected": each.connected,
                 "path": each.path or "unknown",
                 "silent_seconds": round(each.silent_seconds, 1),
@@ -124,7 +134,7 @@ def _print_workers(workers: list[dict[str, Any]]) -> None:
     print()
     for worker in workers:
         print(printable(f"{worker['address']}: data goes through {_describe_path(worker)}"))
-        for line in describe_gpus(worker):
+        for line in (*describe_gpus(worker), *_describe_state(worker)):
             print(printable(f"{worker['address']}: {line}"))
 
 
@@ -136,6 +146,22 @@ def describe_gpus(worker: dict[str, Any]) -> list[str]:
         for gpu in worker["gpus"]
     ]
     return lines or list(filter(None, [worker["gpu_problem"]]))
+
+
+def _describe_state(worker: dict[str, Any]) -> list[str]:
+    """Returns the lines about a worker's state folder, if it has one."""
+    if not worker["state_dir"]:
+        return []
+    age, limit = worker["snapshot_age_seconds"], worker["max_disk"]
+    parts = [
+        f"{format_bytes(worker['spilled_bytes'])} spilled",
+        format_bytes(worker["disk_bytes"])
+        + (f" of {format_bytes(limit)}" if limit else "")
+        + " on disk",
+        "no snapshot yet" if age is None else f"last snapshot {age:.0f} s ago",
+        *(["recovering"] if worker["recovering"] else []),
+    ]
+    return list(filter(None, [", ".join(parts), worker["state_problem"]]))
 
 
 def _describe_path(worker: dict[str, Any]) -> str:

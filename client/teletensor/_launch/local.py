@@ -15,9 +15,14 @@ from teletensor._launch.systems import is_intel_mac, refuse_windows
 from teletensor._remote.cluster.context import Context
 from teletensor._remote.cluster.options import Options, numpy_settings
 from teletensor._remote.tensors.device_context import Placement
+from teletensor._remote.transport.grpc_calls import evict
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.addresses import parse_address
 from teletensor._wire.credentials import Credentials
-from teletensor._wire.errors import MissingExtraError
+from teletensor._wire.errors import InvalidTypeError, MissingExtraError
 from teletensor._wire.grpc_forks import check_not_forked
+
+_EVICT_SECONDS = 60
 
 
 def local(
@@ -34,6 +39,7 @@ def local(
     compile: bool = False,
     threads: int | None = None,
     numpy: str | None = None,
+    state_dir: str | os.PathLike[str] | None = None,
 ) -> Context:
     """Starts worker processes on this machine, and opens a context on them.
 
@@ -48,6 +54,8 @@ def local(
         data_root: The folder that their file ops, and paths with `remote=True`, may use.
         threads: How many each uses for an op. By default that is one for each core, which is too
             many for workers that all compute at once, as those of a mesh do.
+        state_dir: A folder in which they keep tensors, which can then outlive a crash of their
+            engines and outgrow their memory. What is published there is kept for the next call.
     """
     check_count("workers", workers, least=1)
     check_count("cpu_devices", cpu_devices, least=1)
@@ -77,14 +85,30 @@ def local(
             flags += [f"--data-root={os.fspath(data_root)}"]
         if threads is not None:
             flags += [f"--threads={threads}"]
-        for _ in range(workers):
-            processes.append(WorkerProcess(token, *flags))
+        for number in range(workers):
+            processes.append(WorkerProcess(token, *flags, *_state_flags(state_dir, number)))
             cleanup.callback(processes[-1].stop)
-        backend = open_backend([process.address() for process in processes], options)
+        addresses = [process.address() for process in processes]
+        for address in addresses if state_dir is not None else ():
+            # A program that was killed has left its context, which nobody can come back to.
+            evict(pb.EvictRequest(), parse_address(address), Credentials(token), _EVICT_SECONDS)
+        backend = open_backend(addresses, options)
         for worker, process in zip(backend.members.workers, processes, strict=True):
             worker.post_mortem = process.post_mortem
         backend.on_close.append(cleanup.pop_all().close)
     return as_context(backend)
+
+
+def _state_flags(state_dir: str | os.PathLike[str] | None, number: int) -> list[str]:
+    """Returns the flags that give one worker a folder of its own in `state_dir`."""
+    if state_dir is None:
+        return []
+    if not isinstance(state_dir, str | os.PathLike) or not os.fspath(state_dir):
+        raise InvalidTypeError(f"state_dir must be the path of a folder, not {state_dir!r}")
+    flags = [f"--state-dir={os.path.join(state_dir, f'worker-{number}')}"]
+    if limit := os.environ.get("TELETENSOR_MAX_DISK", "").strip():
+        flags.append(f"--max-disk={limit}")
+    return flags
 
 
 def require_server(user: str) -> None:

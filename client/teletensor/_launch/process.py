@@ -20,7 +20,10 @@ READY = b"listening on "
 # These would be meant for a shared worker on this machine. Other settings apply.
 _NOT_INHERITED = tuple(
     f"TELETENSOR_{name}"
-    for name in ("ADVERTISE", "CONFIG", "DATA_LISTEN", "HTTP", "PEERS", "TF_", "TLS_", "TOKEN")
+    for name in (
+        *("ADVERTISE", "CONFIG", "DATA_LISTEN", "HTTP", "MAX_DISK", "PEERS", "STATE_DIR"),
+        *("TF_", "TLS_", "TOKEN"),
+    )
 )
 
 

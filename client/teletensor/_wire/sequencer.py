@@ -4,6 +4,7 @@ This is a state machine with no I/O and no locks. Each end of a link has one.
 """
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Protocol
 
 from teletensor._wire.errors import InvalidArgumentError
@@ -25,20 +26,23 @@ class Numbered(Protocol):
 class Sequencer:
     """Numbers what is sent, keeps it until it is acknowledged, and spots incoming repeats."""
 
-    def __init__(self) -> None:
-        self._kept: deque[bytes] = deque()  # Messages numbered from _acknowledged + 1.
-        self.kept_bytes = 0
-        self._acknowledged = 0
+    def __init__(
+        self, received: int = 0, acknowledged: int = 0, kept: Iterable[bytes] = ()
+    ) -> None:
+        self._kept = deque(kept)  # Messages numbered from _acknowledged + 1.
+        self.kept_bytes = sum(map(len, self._kept))
+        self._acknowledged = acknowledged
         self._written = 0  # The last number on the current stream.
-        self._received = 0
+        self._received = received
         self._told = 0  # The last ack on the current stream.
         self._untold_bytes = 0
 
-    def send(self, message: Numbered) -> None:
-        """Numbers `message` and keeps it until the other end has it."""
+    def send(self, message: Numbered) -> bytes:
+        """Numbers `message`, keeps it until the other end has it, and returns it serialized."""
         message.number = self._acknowledged + len(self._kept) + 1
-        self._kept.append(self.acknowledge(message))
-        self.kept_bytes += len(self._kept[-1])
+        self._kept.append(serialized := self.acknowledge(message))
+        self.kept_bytes += len(serialized)
+        return serialized
 
     def acknowledge(self, message: Numbered) -> bytes:
         """`message` with the current ack, serialized."""
@@ -73,6 +77,20 @@ class Sequencer:
         self._received += 1
         self._untold_bytes += size
         return True
+
+    def state(self) -> tuple[int, int, list[bytes]]:
+        """Returns the arguments for a sequencer that goes on from here, on a new stream."""
+        return self._received, self._acknowledged, list(self._kept)
+
+    @property
+    def received(self) -> int:
+        """The number of the last message that has arrived."""
+        return self._received
+
+    @property
+    def sent(self) -> int:
+        """The number of the last message that has been given to `send`."""
+        return self._acknowledged + len(self._kept)
 
     def restart(self) -> None:
         """A new stream replaces the last, and will carry all that is still kept."""

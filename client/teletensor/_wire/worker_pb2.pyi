@@ -135,7 +135,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("pid", "contexts", "live_tensors", "live_bytes", "devices", "release", "tensorflow", "uptime_seconds", "functions", "context_list", "max_memory", "restarts", "fused_ops", "failed_fusions", "machine", "listen", "gpus", "gpu_problem", "tf32")
+    __slots__ = ("pid", "contexts", "live_tensors", "live_bytes", "devices", "release", "tensorflow", "uptime_seconds", "functions", "context_list", "max_memory", "restarts", "fused_ops", "failed_fusions", "machine", "listen", "gpus", "gpu_problem", "tf32", "state")
     PID_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     LIVE_TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -155,6 +155,7 @@ class StatusReply(_message.Message):
     GPUS_FIELD_NUMBER: _ClassVar[int]
     GPU_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     TF32_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
     pid: int
     contexts: int
     live_tensors: int
@@ -174,7 +175,24 @@ class StatusReply(_message.Message):
     gpus: _containers.RepeatedCompositeFieldContainer[GpuStatus]
     gpu_problem: str
     tf32: bool
-    def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., functions: _Optional[int] = ..., context_list: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., max_memory: _Optional[int] = ..., restarts: _Optional[int] = ..., fused_ops: _Optional[int] = ..., failed_fusions: _Optional[int] = ..., machine: _Optional[str] = ..., listen: _Optional[str] = ..., gpus: _Optional[_Iterable[_Union[GpuStatus, _Mapping]]] = ..., gpu_problem: _Optional[str] = ..., tf32: bool = ...) -> None: ...
+    state: StateStatus
+    def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., functions: _Optional[int] = ..., context_list: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., max_memory: _Optional[int] = ..., restarts: _Optional[int] = ..., fused_ops: _Optional[int] = ..., failed_fusions: _Optional[int] = ..., machine: _Optional[str] = ..., listen: _Optional[str] = ..., gpus: _Optional[_Iterable[_Union[GpuStatus, _Mapping]]] = ..., gpu_problem: _Optional[str] = ..., tf32: bool = ..., state: _Optional[_Union[StateStatus, _Mapping]] = ...) -> None: ...
+
+class StateStatus(_message.Message):
+    __slots__ = ("spilled_bytes", "disk_bytes", "max_disk", "snapshot_age_seconds", "recovering", "problem")
+    SPILLED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_DISK_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RECOVERING_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    spilled_bytes: int
+    disk_bytes: int
+    max_disk: int
+    snapshot_age_seconds: float
+    recovering: bool
+    problem: str
+    def __init__(self, spilled_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., max_disk: _Optional[int] = ..., snapshot_age_seconds: _Optional[float] = ..., recovering: bool = ..., problem: _Optional[str] = ...) -> None: ...
 
 class GpuStatus(_message.Message):
     __slots__ = ("device", "model", "used_bytes", "limit")
@@ -189,7 +207,7 @@ class GpuStatus(_message.Message):
     def __init__(self, device: _Optional[str] = ..., model: _Optional[str] = ..., used_bytes: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
 
 class ContextStatus(_message.Message):
-    __slots__ = ("context", "user", "client", "live_tensors", "live_bytes", "connected", "silent_seconds", "path")
+    __slots__ = ("context", "user", "client", "live_tensors", "live_bytes", "connected", "silent_seconds", "path", "spilled_bytes")
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     USER_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
@@ -198,6 +216,7 @@ class ContextStatus(_message.Message):
     CONNECTED_FIELD_NUMBER: _ClassVar[int]
     SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
+    SPILLED_BYTES_FIELD_NUMBER: _ClassVar[int]
     context: int
     user: str
     client: str
@@ -206,7 +225,8 @@ class ContextStatus(_message.Message):
     connected: bool
     silent_seconds: float
     path: str
-    def __init__(self, context: _Optional[int] = ..., user: _Optional[str] = ..., client: _Optional[str] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., connected: bool = ..., silent_seconds: _Optional[float] = ..., path: _Optional[str] = ...) -> None: ...
+    spilled_bytes: int
+    def __init__(self, context: _Optional[int] = ..., user: _Optional[str] = ..., client: _Optional[str] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., connected: bool = ..., silent_seconds: _Optional[float] = ..., path: _Optional[str] = ..., spilled_bytes: _Optional[int] = ...) -> None: ...
 
 class EvictRequest(_message.Message):
     __slots__ = ("contexts", "user", "silent_seconds", "connected")
@@ -409,7 +429,7 @@ class Constant(_message.Message):
     def __init__(self, id: _Optional[int] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("number", "ack", "failures", "progress", "imports", "answers", "lost", "timings", "received")
+    __slots__ = ("number", "ack", "failures", "progress", "imports", "answers", "lost", "timings", "received", "restoring")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ACK_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
@@ -419,6 +439,7 @@ class Reply(_message.Message):
     LOST_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    RESTORING_FIELD_NUMBER: _ClassVar[int]
     number: int
     ack: int
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
@@ -428,7 +449,8 @@ class Reply(_message.Message):
     lost: Error
     timings: _containers.RepeatedCompositeFieldContainer[Timings]
     received: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., imports: _Optional[_Iterable[_Union[ImportReport, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., lost: _Optional[_Union[Error, _Mapping]] = ..., timings: _Optional[_Iterable[_Union[Timings, _Mapping]]] = ..., received: _Optional[_Iterable[int]] = ...) -> None: ...
+    restoring: bool
+    def __init__(self, number: _Optional[int] = ..., ack: _Optional[int] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., imports: _Optional[_Iterable[_Union[ImportReport, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., lost: _Optional[_Union[Error, _Mapping]] = ..., timings: _Optional[_Iterable[_Union[Timings, _Mapping]]] = ..., received: _Optional[_Iterable[int]] = ..., restoring: bool = ...) -> None: ...
 
 class Timings(_message.Message):
     __slots__ = ("executor", "origins", "words")

@@ -13,7 +13,9 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -29,6 +31,8 @@ from teletensor_server.state.journal import Life
 
 if TYPE_CHECKING:
     from teletensor_server.engine.engine import Engine
+    from teletensor_server.frontends.native.link import Link
+    from teletensor_server.state.context import Context
     from teletensor_server.state.worker import Worker
 
 _log = logging.getLogger(__name__)
@@ -105,6 +109,8 @@ def _confine(setup: EngineSetup, *, first: bool, has_gpu: bool) -> bool:
         return False
     rights = dict.fromkeys(settings.op_library, landlock.READ)
     rights[setup.scratch] = landlock.WRITE | landlock.LINKS
+    if settings.state_dir is not None:
+        rights[settings.state_dir] = landlock.WRITE
     for folder in settings.open_folders:
         rights[folder] = landlock.READ if settings.read_only else landlock.WRITE
     rights |= {mount.archive: landlock.READ for mount in settings.mount if mount.archive}
@@ -169,6 +175,24 @@ def _start_engine(settings: Settings) -> "Engine":
         ) from error
 
 
+def _make_worker(
+    setup: EngineSetup, engine: "Engine", life: Life
+) -> tuple["Worker", Callable[["Context"], "Link"]]:
+    """Returns the worker, and what gives each of its contexts a link."""
+    from teletensor_server.frontends.native.link import new_link
+    from teletensor_server.peers.connections import Peers
+    from teletensor_server.state.worker import Worker
+
+    settings = setup.settings
+    peers = Peers(settings.peers, setup.access.tls)
+    if settings.state_dir is None:
+        return Worker(settings, engine, life), partial(new_link, peers)
+    from teletensor_server.durable.worker import DurableWorker
+
+    worker = DurableWorker(settings, engine, life, settings.state_dir.resolve(), peers)
+    return worker, worker.link_for
+
+
 class _EngineLoop:
     """The engine's main thread. It starts the servers, and then does the periodic work."""
 
@@ -178,15 +202,14 @@ class _EngineLoop:
         engine = _start_engine(setup.settings)
 
         from teletensor_server.frontends.native.grpc_server import Server
-        from teletensor_server.state.worker import Worker
 
         self._setup = setup
         self._channel = channel
-        self.worker = Worker(setup.settings, engine, life)
+        self.worker, link_for = _make_worker(setup, engine, life)
         self._stop_cause: str | None = None
         self._cleanups_seen = 0  # Ended contexts and models, when they were last counted.
         self._trims_at: list[float] = []
-        self._server = Server(self.worker, setup.access, setup.address, setup.data)
+        self._server = Server(self.worker, setup.access, setup.address, setup.data, link_for)
         self._stock = None
         if setup.stock is not None:
             from teletensor_server.frontends.stock.grpc_server import StockServer
@@ -197,6 +220,7 @@ class _EngineLoop:
 
             title = str(setup.settings.advertise or setup.address)
             HttpServer(self.worker, setup.access, setup.http, title)
+        self.worker.restore()  # Only now, so that its clients hear that it is coming back.
 
     def run(self) -> None:
         """Serves until a stop is asked for, lets queued work finish, and stops the servers."""
@@ -211,7 +235,7 @@ class _EngineLoop:
         self.worker.stopping = True
         self._server.stop_advertising()
         self._finish_work()
-        self.worker.end_all(f"it was stopped by {self._stop_cause}, and is shutting down")
+        self.worker.stop(f"it was stopped by {self._stop_cause}, and is shutting down")
         self._server.stop(grace=1)
         if self._stock is not None:
             self._stock.stop()

@@ -1,5 +1,6 @@
 """Keeps an engine running. It has one thread and never starts gRPC, so it is safe to fork."""
 
+import itertools
 import logging
 import math
 import os
@@ -18,8 +19,10 @@ from teletensor_server.daemon.engine_process import EngineSetup, run_engine
 from teletensor_server.daemon.logs import divert_stderr, start_logging
 from teletensor_server.daemon.ports import remove_stale_socket, reserve
 from teletensor_server.daemon.scratch import scratch_folder
+from teletensor_server.durable.folder import claimed
 from teletensor_server.policy.access import Access, read_tokens
 from teletensor_server.policy.descriptors import raise_limit
+from teletensor_server.policy.limits import FINAL_SNAPSHOT_SECONDS
 from teletensor_server.policy.settings import Settings
 from teletensor_server.policy.sources import early_log_format, read_settings
 from teletensor_server.state.journal import Death, Journal, Life
@@ -30,6 +33,7 @@ _TICK_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 30
 _EXIT_SECONDS = 5  # Beyond the grace period. Then the engine is killed.
 _MAX_DEATHS = 64
+_MOST_FIRST_ENGINES = 10
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP, signal.SIGCHLD)
 
 
@@ -60,6 +64,8 @@ def _serve(settings: Settings, parent: int | None) -> None:
     if access.tokens == {}:
         raise InvalidArgumentError(f"the token file {settings.token_file} has no tokens")
     with ExitStack() as stack:
+        if settings.state_dir is not None:
+            stack.enter_context(claimed(settings.state_dir))
         address = reserve(settings.listen, stack)
         http = settings.http and reserve(settings.http, stack)
         if http is not None:
@@ -178,7 +184,7 @@ class _Supervisor:
     def run(self) -> None:
         """Keeps an engine running. It raises if the first one cannot start."""
         pause = 0.0
-        while True:
+        for number in itertools.count(1):
             life = Life(secrets.randbits(64), Journal(), self._restarts, dict(self._deaths))
             remove_stale_socket(self._setup.address)
             child = self._child = _Child(self._setup, life)
@@ -189,7 +195,9 @@ class _Supervisor:
                 self._child = None
             if self._deadline < math.inf or child.status == 0:
                 return
-            if not self._announced:
+            # It may have been one context that killed it, which a later engine will leave out.
+            may_recover = self._setup.settings.state_dir and (child.status or 0) < 0
+            if not (self._announced or (may_recover and number < _MOST_FIRST_ENGINES)):
                 raise FailedPreconditionError(child.failure or f"the engine {child.cause}")
             self._record_death(child)
             pause = 0 if child.ready else min(2 * pause + 1, _LONGEST_PAUSE_SECONDS)
@@ -224,7 +232,8 @@ class _Supervisor:
         if len(self._deaths) > _MAX_DEATHS:
             del self._deaths[next(iter(self._deaths))]
         self._restarts += 1
-        _log.error("the engine %s, and its tensors are lost; starting another", death.cause)
+        loss = "" if self._setup.settings.state_dir else ", and its tensors are lost"
+        _log.error("the engine %s%s; starting another", death.cause, loss)
         for each in death.running[:16]:
             _log.error("it was running %s, for %s", each, each.owner)
 
@@ -247,7 +256,9 @@ class _Supervisor:
         elif received == signal.SIGQUIT or child is None or not child.ready:
             self._deadline = 0
         elif self._deadline == math.inf:
-            self._deadline = time.monotonic() + self._setup.settings.grace + _EXIT_SECONDS
+            settings = self._setup.settings
+            saving = FINAL_SNAPSHOT_SECONDS if settings.state_dir else 0
+            self._deadline = time.monotonic() + settings.grace + saving + _EXIT_SECONDS
             child.channel.send(stop=received.name)
         elif received == signal.SIGINT:  # A second Ctrl-C.
             self._deadline = 0

@@ -81,7 +81,7 @@ class Call:
         self._checks = ArgumentChecks(engine.guards, functions, name, shapes or {})
         self.backing = views.backing_of_results(functions, name)
         self._may_need_copies = any(each.loose or each.sliced for each in self.backing)
-        ops = {node.op for function in functions.values() for node in function.node_def}
+        self.ops = ops = {node.op for each in functions.values() for node in each.node_def}
         self._reads_datasets = any(map(views.GIVES_ELEMENTS.fullmatch, ops))
         self._has_loop = not ops.isdisjoint(_MAY_NEVER_END)
         self._shapes, marked = shapes or {}, xla_marks.compiled_functions(functions)

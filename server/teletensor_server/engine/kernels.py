@@ -70,6 +70,7 @@ class Kernel:
     gives_variant = False  # Such as a list or a dataset, which may keep its inputs' buffers.
     # What it does to each input that is a variable, for its runner to set.
     uses: Sequence[int] = ()
+    traits: Any = None  # What a worker with a state folder has to know of it.
     # The input whose memory the results may share.
     source: int | None = None
     is_view: bool = False  # They share it as a rule, not just when the op has nothing to do.

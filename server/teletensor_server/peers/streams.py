@@ -13,7 +13,7 @@ from teletensor._wire.errors import (
 )
 from teletensor._wire.protocol import CHUNK_BYTES
 from teletensor_server.engine import private
-from teletensor_server.engine.engine import Engine, explain
+from teletensor_server.engine.engine import Engine, describe, explain
 from teletensor_server.engine.host.table import ANY
 from teletensor_server.state.context import Context
 from teletensor_server.state.memory.buffers import TRACKED_BYTES
@@ -27,6 +27,7 @@ def elements_of(
     """Returns the elements of a slot that has a value, or of a part of that, and their dtype."""
     if not slot.done:
         raise FailedPreconditionError("the value is not computed yet")
+    slot = slot.readable()
     if slot.array is None:
         array, dtype = engine.dump(slot.value)
     else:
@@ -54,14 +55,9 @@ def write_slot(
     engine: Engine, slot: Slot, offset: int = 0, part: pb.Part | None = None
 ) -> Iterator[chunks.Chunk]:
     """Yields the chunks of a finished slot's value from `offset` on, or of its error."""
-    error = slot.error
-    if (
-        part is None
-        and slot.array is None
-        and slot.ok
-        and engine.gpus.can_be_read_in_pieces(slot.tensor)
-    ):
-        yield from _write_from_gpu(engine, slot, offset)
+    error, tensor = slot.error, slot.tensor
+    if part is None and tensor is not None and engine.gpus.can_be_read_in_pieces(tensor):
+        yield from _write_from_gpu(engine, tensor, offset)
         return
     if error is None:
         try:
@@ -78,14 +74,16 @@ def write_slot(
         yield from chunks.write_value(pb.Header(offset=offset), array, dtype)
 
 
-def _write_from_gpu(engine: Engine, slot: Slot, offset: int) -> Iterator[chunks.Chunk]:
+def _write_from_gpu(
+    engine: Engine, tensor: private.EagerTensor, offset: int
+) -> Iterator[chunks.Chunk]:
     """Does `write_slot` a piece at a time, since the host may have no room for all of the value."""
-    dtype, shape = slot.describe()
-    size = private.count_of(slot.tensor) * dtype.itemsize
+    dtype, shape = describe(tensor)
+    size = private.count_of(tensor) * dtype.itemsize
     value = pb.Value(dtype=dtype._code, shape=shape, bulk_size=size)
     yield chunks.header_chunk(pb.Header(value=value, offset=offset))
     first, skipped = divmod(offset, dtype.itemsize)
-    for piece in engine.gpus.pieces(slot.tensor, first):
+    for piece in engine.gpus.pieces(tensor, first):
         yield from chunks.write_data(piece, dtype, skipped)
         skipped = 0
 

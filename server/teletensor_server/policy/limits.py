@@ -18,6 +18,8 @@ MAX_SHARED_VALUE_BYTES = 4 << 20  # A key's value, or the description of a nest.
 # No more replies are made while this many bytes of them are unacknowledged.
 REPLY_WINDOW_BYTES = 32 << 20
 
+FINAL_SNAPSHOT_SECONDS = 15  # As a worker with a state folder stops. Its logs would do too.
+
 MIN_SECRET_BYTES = 16
 MAX_NAME = 1024  # Characters in a name or an address.
 

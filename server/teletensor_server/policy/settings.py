@@ -95,6 +95,11 @@ class Settings:
     context_memory: int = setting(0, values.size, "SIZE", "For one context.")
     max_contexts: int = setting(1024, values.count(1 << 20), "N", "Contexts open at once.")
 
+    state_dir: Path | None = setting(
+        None, values.path, "DIR", "Keep tensors here, to outlive a restart and outgrow memory."
+    )
+    max_disk: int = setting(0, values.size, "SIZE", "For --state-dir. Default: what the disk has.")
+
     token_file: Path | None = setting(
         None, values.path, "FILE", "One name:secret or secret a line. SIGHUP reloads it."
     )
@@ -152,6 +157,7 @@ class Settings:
                 raise InvalidArgumentError(f"--mount: {each.folder} is not a folder")
         for file in (self.token_file, self.tls_cert, self.tls_key, self.tls_client_ca):
             self.check_out_of_reach(file)
+        self._check_state_dir()
         if self.http == self.listen and self.listen.port:
             raise InvalidArgumentError("--http needs a port of its own")
         if (stock := self.tf_listen) and stock.port and stock in (self.listen, self.http):
@@ -166,6 +172,13 @@ class Settings:
             self.check_exposure(address)
         if self.data_listen is not None and not self.no_data_port:
             self._check_data_listen(self.data_listen)
+
+    def _check_state_dir(self) -> None:
+        self.check_out_of_reach(self.state_dir)
+        if self.max_disk and self.state_dir is None:
+            raise InvalidArgumentError("--max-disk needs --state-dir")
+        if 0 < self.max_disk < 1 << 20:
+            raise InvalidArgumentError("--max-disk must be at least 1MiB")
 
     def _check_data_listen(self, data: Address) -> None:
         listen = self.listen

@@ -77,7 +77,7 @@ def load(context: Context, request: Request) -> dict[str, Any]:
         slots.append(slot := Slot())
         shape = variable.shape.as_list() if variable.shape.is_fully_defined() else None
         size = (variable.shape.num_elements() or 0) * variable.dtype.size
-        slot.value, slot.contents = variable.handle, Contents(size)
+        slot.value, slot.contents = variable.handle, Contents(size, variable.dtype.as_datatype_enum)
         slot.contents.hold(context.meter.admit(size, gpus.memory_at(variable.handle.device)))
         variables.append([variable.dtype.as_datatype_enum, shape, bool(variable.trainable)])
         rest -= size

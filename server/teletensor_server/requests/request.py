@@ -22,8 +22,17 @@ from teletensor_server.state.memory.slots import Slot
 _Payload = TypeVar("_Payload")
 
 
+@dataclass(frozen=True)
+class Gone:
+    """Stands for a payload that went with an earlier engine. `remake` gives it again, or raises."""
+
+    remake: Callable[[], object]
+
+
 def payload_of(slot: Slot, kind: type[_Payload]) -> _Payload:
     """Returns the object that a slot stands for, and checks that it is of this kind."""
+    if isinstance(gone := slot.payload, Gone):
+        slot.payload = gone.remake()
     if not isinstance(slot.payload, kind):
         raise InvalidArgumentError(f"an input is not a {kind.__name__}")
     return slot.payload
@@ -100,4 +109,5 @@ class BundleItemKernel(NativeKernel):
             raise InvalidArgumentError(f"the bundle has no tensor {number}")
         source, output = bundle[number], outputs[0]
         output.contents, output.payload = source.contents, source.payload
+        output.recipe = source.recipe
         output.take_value(source)

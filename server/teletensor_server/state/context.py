@@ -27,6 +27,7 @@ from teletensor_server.state.memory.buffer_pool import BufferPool
 from teletensor_server.state.memory.metering import Meter
 from teletensor_server.state.memory.places import Place
 from teletensor_server.state.memory.quotas import Account, Pool
+from teletensor_server.state.memory.slots import Slot
 from teletensor_server.state.resource_table import ResourceTable
 from teletensor_server.state.shared import Shared
 
@@ -88,8 +89,19 @@ class Context:
         if id not in self.executors:
             if len(self.executors) >= 2 * MAX_EXECUTORS:  # Freed ones stay until they finish.
                 raise ResourceExhaustedError(f"a context may have {MAX_EXECUTORS} executors")
-            self.executors[id] = Executor(id, self, listener)
+            self.executors[id] = self._new_executor(id, listener)
         return self.executors[id]
+
+    def _new_executor(self, id: int, listener: Listener) -> Executor:
+        return Executor(id, self, listener)
+
+    def finish_upload(self, first: int, arrived: Sequence[Slot], *, relayed: bool) -> None:
+        """Gives the handles from `first` on their uploaded values."""
+        self.handles.finish_upload(first, arrived, relayed=relayed)
+
+    def to_download(self, handle: int) -> Slot:
+        """Returns the slot of a handle whose value the client has been told is ready."""
+        return self.handles.find(handle)
 
     def free(self, ids: Sequence[int]) -> None:
         """Frees handles and executors, which share one range of ids."""

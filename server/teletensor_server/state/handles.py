@@ -37,11 +37,11 @@ class HandleTable:
         self.uploads: dict[tuple[int, bool], Any] = {}  # Unfinished, by handle and `relayed`.
         # An op may wait for an import whose handle has been freed.
         self.imports: WeakValueDictionary[int, Slot] = WeakValueDictionary()
-        self._secrets: dict[int, bytes] = {}  # Of exports, by handle.
+        self.secrets: dict[int, bytes] = {}  # Of exports, by handle.
         self._exports: dict[bytes, Slot] = {}  # By secret.
         self._early_pulls: dict[bytes, list[Callable[[Slot | None], None]]] = {}  # By secret.
         # The free of an abandoned upload can overtake it, as they use two connections.
-        self._freed_early: deque[int] = deque(maxlen=2 * MAX_MEMBERS)
+        self.freed_early: deque[int] = deque(maxlen=2 * MAX_MEMBERS)
         self._closed = False
 
     @property
@@ -68,9 +68,9 @@ class HandleTable:
         if self.uploads:
             for id in ids:
                 self.uploads.pop((id, False), None)
-        if self._secrets:
-            for id in self._secrets.keys() & ids:
-                self._exports.pop(self._secrets.pop(id), None)
+        if self.secrets:
+            for id in self.secrets.keys() & ids:
+                self._exports.pop(self.secrets.pop(id), None)
         freed = list(map(self.slots.pop, ids, repeat(None)))
         for slot in filter(None, freed):
             slot.holds -= 1
@@ -80,7 +80,7 @@ class HandleTable:
 
     def refuse_upload(self, handle: int) -> None:
         """Notes that `handle` was freed before its upload ended, so that the value is not kept."""
-        self._freed_early.append(handle)
+        self.freed_early.append(handle)
 
     def wants_upload(self, handle: int, *, relayed: bool) -> bool:
         """Says whether an upload is still of use: it is not a repeat, and has not been freed.
@@ -92,7 +92,7 @@ class HandleTable:
             slot = (self.imports if relayed else self.slots).get(handle)
             if slot is not None:
                 return not slot.done
-            return not (relayed or self._closed or handle in self._freed_early)
+            return not (relayed or self._closed or handle in self.freed_early)
 
     def finish_upload(self, first: int, arrived: Sequence[Slot], *, relayed: bool) -> None:
         """Gives the handles from `first` on their uploaded values, unless they are unwanted."""
@@ -101,7 +101,7 @@ class HandleTable:
             if not self.wants_upload(first, relayed=relayed):  # Another call finished first.
                 return
             if not relayed:
-                freed = set(self._freed_early) if len(arrived) > 1 else ()
+                freed = set(self.freed_early) if len(arrived) > 1 else ()
                 made = ((h, slot) for h, slot in enumerate(arrived, first) if h not in freed)
                 for handle, slot in made:
                     self.slots.setdefault(handle, slot)
@@ -115,7 +115,7 @@ class HandleTable:
         """Lets a peer that knows `secret` pull the slot's value, until `handle` is freed."""
         slot.holds += 1
         self.slots[handle] = self._exports[secret] = slot
-        self._secrets[handle] = secret
+        self.secrets[handle] = secret
         for take in self._early_pulls.pop(secret, ()):
             take(slot)
 

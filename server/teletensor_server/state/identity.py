@@ -3,6 +3,10 @@
 import time
 from dataclasses import dataclass, field
 
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.summary import printable
+from teletensor_server.policy.limits import MAX_NAME
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -23,6 +27,13 @@ class Identity:
 
     def __str__(self) -> str:
         return f"context {self.number} of {self.user}"
+
+
+def identity_for(request: pb.OpenRequest, number: int, fingerprint: str, user: str) -> Identity:
+    """Makes the identity of the context that `request` opens."""
+    space, address = request.address_space[:MAX_NAME], request.address[:MAX_NAME]
+    client = printable(request.client)
+    return Identity(number, fingerprint, space, address, client, user, request.peer_ca)
 
 
 @dataclass

@@ -16,8 +16,8 @@ class ResourceTable:
     """
 
     def __init__(self) -> None:
-        self._variables: dict[tuple[str, bytes], VariableOrder] = {}  # By device and name.
-        self._contents: dict[tuple[str, str, Hashable], Contents] = {}  # By device, op and name.
+        self.orders: dict[tuple[str, bytes], VariableOrder] = {}  # By device and name.
+        self.contents: dict[tuple[str, str, Hashable], Contents] = {}  # By device, op and name.
 
     def extras_for(
         self, executor: Executor, kernel: Kernel, device: str, inputs: Sequence[Slot], id: int
@@ -38,13 +38,13 @@ class ResourceTable:
         if kernel.variable_name is not None:
             order = VariableOrder(anonymous=not kernel.variable_name)
             if kernel.variable_name:
-                order = self._variables.setdefault((device, kernel.variable_name), order)
+                order = self.orders.setdefault((device, kernel.variable_name), order)
             outputs[0].variable = order
         if kernel.variable_name is not None or kernel.resource_name is not None:
             contents = Contents(kernel.variable_bytes)
             if kernel.resource_name is not None:  # It outlives its handles.
                 key = (device, kernel.op, kernel.resource_name or id)
-                contents = self._contents.setdefault(key, contents)
+                contents = self.contents.setdefault(key, contents)
             outputs[0].contents = contents
         elif kernel.op in ("Identity", "IdentityN"):
             for output, slot in zip(outputs, inputs, strict=False):

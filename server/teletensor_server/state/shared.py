@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from teletensor._wire.bell import Bells
+from teletensor._wire.bell import Bell, Bells
 from teletensor._wire.errors import (
     AlreadyExistsError,
     CancelledError,
@@ -55,7 +55,9 @@ class SharedItem:
 
 
 @dataclass
-class _Queue:
+class Queue:
+    """A queue's items, and the clients that have it open."""
+
     capacity: int
     charge: Charge
     items: deque[SharedItem] = field(default_factory=deque)
@@ -89,7 +91,7 @@ class Shared:
         self._waiting = Bells()
         self._published: dict[str, SharedItem] = {}
         self._values: dict[str, SharedItem] = {}
-        self._queues: dict[str, _Queue] = {}
+        self._queues: dict[str, Queue] = {}
         self._barriers: dict[str, _Barrier] = {}
 
     def perform(self, verb: str, call: Call, request: dict[str, Any]) -> Any:
@@ -103,7 +105,7 @@ class Shared:
     def sweep(self) -> None:
         """Drops what has expired, and the empty queues that nobody has open."""
         with self._lock:
-            now = time.monotonic()
+            now = self._now()
             for name in [name for name, each in self._published.items() if each.expires <= now]:
                 del self._published[name]
             for name in list(self._queues):
@@ -127,10 +129,17 @@ class Shared:
                     return False
                 self._lock.release()
                 try:
-                    bell.wait(min(left, _LOOK_SECONDS))
+                    self._sleep(bell, min(left, _LOOK_SECONDS))
                 finally:
                     self._lock.acquire()
         return True
+
+    def _sleep(self, bell: Bell, seconds: float) -> None:
+        bell.wait(seconds)
+
+    def _now(self) -> float:
+        """Reads the clock by which items expire."""
+        return time.monotonic()
 
     def _keep(self, call: Call, description: Any, ttl: float | None = None) -> SharedItem:
         """Makes an item of the call's tensors, and moves their charges to the shared account."""
@@ -146,7 +155,7 @@ class Shared:
             if slot.contents is not None:
                 slot.contents.shared_account = self.account
                 self.account.adopt(slot.contents.charge)
-        expires = math.inf if ttl is None else time.monotonic() + ttl
+        expires = math.inf if ttl is None else self._now() + ttl
         return SharedItem(description, call.slots, charge, expires)
 
     def publish(
@@ -158,7 +167,7 @@ class Shared:
 
     def lookup(self, call: Call, name: str) -> SharedItem | None:
         found = self._published.get(name)
-        return found if found is not None and found.expires > time.monotonic() else None
+        return found if found is not None and found.expires > self._now() else None
 
     def unpublish(self, call: Call, name: str, description: Any = None) -> bool:
         """Removes a name, and says whether it did. Any `description` given must be the name's."""
@@ -195,8 +204,9 @@ class Shared:
         def passed() -> bool:
             nonlocal most
             most = max(most, barrier.arrived)  # Others that time out just before us did arrive.
-            if barrier.arrived >= parties:
+            if not barrier.passed and barrier.arrived >= parties:
                 barrier.passed = True
+                self._opened(barrier.waiting)
             return barrier.passed
 
         self._waiting.ring_all()
@@ -211,6 +221,9 @@ class Shared:
             if (barrier.passed or not barrier.waiting) and self._barriers.get(name) is barrier:
                 del self._barriers[name]  # The next to come start another round.
 
+    def _opened(self, calls: Sequence[Call]) -> None:
+        """Hears that a barrier has let these calls through."""
+
     def _sweep_queue(self, name: str) -> None:
         """Drops the queue if it is empty and nobody has a use for it."""
         if queue := self._queues.get(name):
@@ -220,11 +233,11 @@ class Shared:
             if not (queue.items or used):
                 del self._queues[name]
 
-    def _queue(self, call: Call, name: str, capacity: int) -> _Queue:
+    def _queue(self, call: Call, name: str, capacity: int) -> Queue:
         """Finds or makes the queue, and notes that the caller has it open."""
         self._sweep_queue(name)
         if name not in self._queues:
-            self._queues[name] = _Queue(capacity, self.account.take(SMALL_BYTES))
+            self._queues[name] = Queue(capacity, self.account.take(SMALL_BYTES))
         queue = self._queues[name]
         if queue.capacity != capacity:
             raise InvalidArgumentError(

@@ -15,16 +15,22 @@ class Usage(NamedTuple):
 
     tensors: int
     bytes: int
+    spilled: int = 0  # The part of `bytes` that is on disk.
 
 
 def usage_of(engine: Engine, slots: Iterable[Slot]) -> Usage:
     """Measures the values in `slots`. One that is in several of them counts once."""
-    done = {
-        id(slot.tensor if slot.array is None else slot.array): slot for slot in slots if slot.ok
-    }.values()
+    done = {id(_value_of(slot)): slot for slot in slots if slot.ok or slot.stored}.values()
     held = {slot.contents for slot in done if slot.contents is not None}
     inside = sum(each.charge.size if each.charge else each.declared for each in held)
-    return Usage(len(done), sum(size_of(engine, slot) for slot in done) + inside)
+    away = [each.kept.away for each in held if each.kept is not None]
+    stored = [slot.stored for slot in filter(None, (*done, *away))]
+    size = sum(size_of(engine, slot) for slot in done) + inside
+    return Usage(len(done), size, sum(each.disk_bytes for each in filter(None, stored)))
+
+
+def _value_of(slot: Slot) -> object:
+    return slot.stored or (slot.tensor if slot.array is None else slot.array)
 
 
 def status_of(context: Context) -> pb.ContextStatus:
@@ -36,6 +42,7 @@ def status_of(context: Context) -> pb.ContextStatus:
         client=context.identity.client,
         live_tensors=usage.tensors,
         live_bytes=usage.bytes,
+        spilled_bytes=usage.spilled,
         connected=context.connected,
         silent_seconds=context.lease.silence,
         path=context.path,

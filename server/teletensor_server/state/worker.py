@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 from teletensor._wire import worker_pb2 as pb
@@ -20,16 +20,15 @@ from teletensor._wire.errors import (
     encode_error,
 )
 from teletensor._wire.protocol import RELEASE
-from teletensor._wire.summary import printable
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.gpu.devices import Gpu
 from teletensor_server.policy.access import Caller
 from teletensor_server.policy.descriptors import Descriptors
-from teletensor_server.policy.limits import MAX_NAME, default_max_memory
+from teletensor_server.policy.limits import default_max_memory
 from teletensor_server.policy.settings import Settings
 from teletensor_server.state.activity import Activity
 from teletensor_server.state.context import Context
-from teletensor_server.state.identity import Identity, Lease
+from teletensor_server.state.identity import Identity, Lease, identity_for
 from teletensor_server.state.journal import Life, fingerprint
 from teletensor_server.state.memory.buffer_pool import BufferPool
 from teletensor_server.state.memory.quotas import Account, Pool
@@ -41,11 +40,6 @@ _log = logging.getLogger(__name__)
 _MAX_ENDINGS = 4096
 _FIRST_CLIENT_SECONDS = 120
 _CONNECTING_SECONDS = 1.0  # From opening a context to attaching its link, or between two links.
-
-
-class _Keyed(NamedTuple):
-    key: bytes
-    context: Context
 
 
 def _pool_of(gpu: Gpu, limit: int | None) -> Pool:
@@ -84,66 +78,73 @@ class Worker:
         self._needed_until = self._started + patience
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
-        self._contexts: dict[bytes, Context] = {}
-        self._endings: dict[bytes, str] = {}  # Why recent contexts ended, for clients that return.
+        self._contexts: dict[str, Context] = {}  # By the fingerprints of their keys.
+        self._endings: dict[str, str] = {}  # Why recent contexts ended, for clients that return.
 
-    def open(self, request: pb.OpenRequest, caller: Caller) -> Context:
-        """Returns the context with the request's key, and opens it first if it is new."""
+    def restore(self) -> None:
+        """Brings back the contexts of an earlier engine, if it has a state folder."""
+
+    def open(
+        self, request: pb.OpenRequest, caller: Caller, *, can_be_restored: bool = False
+    ) -> Context:
+        """Returns the context with the request's key, and opens it first if it is new.
+
+        `can_be_restored` says that its client would find it again after a restart.
+        """
         if self.stopping:
             raise UnavailableError("it is shutting down")
-        most = self.settings.max_contexts
-        if len(self._contexts) >= most and request.key not in self._contexts:
+        most, key = self.settings.max_contexts, fingerprint(request.key)
+        if len(self._contexts) >= most and key not in self._contexts:
             candidates = self._giving_way()
             if candidates:
-                self._give_way(*candidates[0], "its place")
+                self._give_way(candidates[0], "its place")
         with self._lock:
-            if request.key not in self._contexts:
+            if key not in self._contexts:
                 if len(self._contexts) >= most:
                     raise ResourceExhaustedError(
                         f"it has {most} contexts open, which is all that --max-contexts allows"
                     )
                 self.descriptors.check_room_for_client()
-                self._contexts[request.key] = self._new_context(request, caller)
-            return self._owned(self._contexts[request.key], caller)
+                identity = identity_for(request, next(self._numbers), key, caller.name)
+                lease = self._lease_for(request.lease_seconds)
+                self._contexts[key] = self._new_context(identity, lease, request, can_be_restored)
+                self.activity.events["opened"] += 1
+                who = identity.client or "a client"
+                _log.info("%s opened by %s", identity, who, extra=identity.fields)
+            return self._owned(self._contexts[key], caller)
 
     def _count_clients(self) -> int:
         """Counts the clients that are connected, or about to be, and so hold a connection."""
         contexts = self._contexts.copy().values()  # `open` may be holding the lock.
         return sum(each.connected or each.lease.silence < _CONNECTING_SECONDS for each in contexts)
 
-    def _new_context(self, request: pb.OpenRequest, caller: Caller) -> Context:
-        settings, name = self.settings, caller.name
-        identity = Identity(
-            next(self._numbers),
-            fingerprint(request.key),
-            request.address_space[:MAX_NAME],
-            request.address[:MAX_NAME],
-            printable(request.client),
-            name,
-            request.peer_ca,
-        )
-        user = Pool(f"the user {name!r}", "--user-memory", settings.user_memory)
+    def _new_context(
+        self, identity: Identity, lease: Lease, request: pb.OpenRequest, can_be_restored: bool
+    ) -> Context:
+        return Context(identity, lease, **self._parts_for(identity, request))
+
+    def _parts_for(self, identity: Identity, request: pb.OpenRequest) -> dict[str, Any]:
+        """Returns the keywords for a new context."""
         account = Account(
-            Pool("this context", "--context-memory", settings.context_memory),
-            self._users.setdefault(name, user),
+            Pool("this context", "--context-memory", self.settings.context_memory),
+            self._memory_of(identity.user),
             self._total,
             self._memories,
-            partial(self._make_room, request.key),
+            partial(self._make_room, identity.fingerprint),
         )
-        context = Context(
-            identity,
-            self._lease_for(request.lease_seconds),
-            engine=self.engine,
-            journal=self.life.journal,
-            activity=self.activity,
-            account=account,
-            buffer_pool=self._buffer_pool,
-            shared=self._shared_by(name, account.user),
-            compiles=request.compile and self.engine.fuses,
-        )
-        self.activity.events["opened"] += 1
-        _log.info("%s opened by %s", identity, identity.client or "a client", extra=identity.fields)
-        return context
+        return {
+            "engine": self.engine,
+            "journal": self.life.journal,
+            "activity": self.activity,
+            "account": account,
+            "buffer_pool": self._buffer_pool,
+            "shared": self._shared_by(identity.user),
+            "compiles": request.compile and self.engine.fuses,
+        }
+
+    def _memory_of(self, user: str) -> Pool:
+        pool = Pool(f"the user {user!r}", "--user-memory", self.settings.user_memory)
+        return self._users.setdefault(user, pool)
 
     def _lease_for(self, asked: float) -> Lease:
         """Grants the seconds that a client asked for, if it asked and `--max-lease` allows them."""
@@ -152,23 +153,32 @@ class Worker:
             return Lease(asked, gives_way=False)
         return Lease(longest, gives_way=True)
 
-    def _shared_by(self, user: str, user_memory: Pool) -> Shared:
+    def _shared_by(self, user: str) -> Shared:
         if user not in self._shared:
-            own, make_room = Pool("what is shared", "", 0), partial(self._make_room, b"")
-            self._shared[user] = Shared(
-                Account(own, user_memory, self._total, self._memories, make_room)
-            )
+            own, make_room = Pool("what is shared", "", 0), partial(self._make_room, "")
+            account = Account(own, self._memory_of(user), self._total, self._memories, make_room)
+            self._shared[user] = self._new_shared(user, account)
         return self._shared[user]
+
+    def _new_shared(self, user: str, account: Account) -> Shared:
+        return Shared(account)
+
+    def is_restoring(self, key: pb.ContextKey, caller: Caller) -> bool:
+        """Whether the caller has yet to hear that its context is back after a restart."""
+        return False
 
     def find(self, key: pb.ContextKey, caller: Caller) -> Context:
         """Returns the caller's context, and renews its lease. Raises why, if it has been lost."""
-        if key.incarnation != self.incarnation:
-            death = self.life.deaths.get(key.incarnation)
-            raise WorkerLostError(death.told_to(key.key) if death else "it has restarted", "")
-        context = self._contexts.get(key.key)
-        if context is None:
-            raise WorkerLostError(self._endings.get(key.key, "the context's lease ran out"), "")
+        name = fingerprint(key.key)
+        if key.incarnation != self.incarnation or (context := self._contexts.get(name)) is None:
+            raise WorkerLostError(self._endings.get(name) or self._why_unknown(key), "")
         return self._owned(context, caller)
+
+    def _why_unknown(self, key: pb.ContextKey) -> str:
+        if key.incarnation == self.incarnation:
+            return "the context's lease ran out"
+        death = self.life.deaths.get(key.incarnation)
+        return death.told_to(key.key) if death else "it has restarted"
 
     @staticmethod
     def _owned(context: Context, caller: Caller) -> Context:
@@ -189,16 +199,17 @@ class Worker:
 
     def close(self, key: bytes, caller: Caller) -> None:
         """Ends the context with this key, if it is the caller's."""
-        context = self._contexts.get(key)
+        context = self._contexts.get(fingerprint(key))
         if context is not None and context.identity.user == caller.name:
-            self.end(key, "the context was closed")
+            self.end(context, "the context was closed")
 
-    def end(self, key: bytes, why: str) -> None:
-        """Ends the context with this key, if it is open, and keeps `why` to tell its client."""
+    def end(self, context: Context, why: str) -> None:
+        """Ends a context, if it is open, and keeps `why` to tell its client."""
+        key = context.identity.fingerprint
         with self._lock:
-            context = self._contexts.pop(key, None)
-            if context is None:
+            if self._contexts.get(key) is not context:
                 return
+            del self._contexts[key]
             self._endings[key] = why
             if len(self._endings) > _MAX_ENDINGS:
                 del self._endings[next(iter(self._endings))]
@@ -207,14 +218,15 @@ class Worker:
         self.activity.events["ended"] += 1
         _log.info("%s ended: %s", context.identity, why, extra=context.identity.fields)
 
-    def end_all(self, why: str) -> None:
-        for key in self._snapshot():
-            self.end(key, why)
+    def stop(self, why: str) -> None:
+        """Lets go of every context, as the worker is about to exit."""
+        for context in self.contexts():
+            self.end(context, why)
 
     def evict(self, request: pb.EvictRequest, caller: Caller) -> list[pb.ContextStatus]:
         """Ends the contexts that match the request and that the caller may see, and lists them."""
         evicted = []
-        for key, context in self._snapshot().items():
+        for context in self.contexts():
             identity = context.identity
             if (
                 caller.may_see(identity.user)
@@ -224,7 +236,9 @@ class Worker:
                 and (request.connected or not context.connected)
             ):
                 evicted.append(status_of(context))
-                self.end(key, f"the context was evicted by {caller.name}, which ended its lease")
+                self.end(
+                    context, f"the context was evicted by {caller.name}, which ended its lease"
+                )
         return evicted
 
     def expire_leases(self, stalled: float) -> None:
@@ -237,11 +251,11 @@ class Worker:
             shared.sweep()
         if leases := [each.lease for each in self.contexts()]:
             self._needed_until = max(x.last_heard + (x.seconds or math.inf) for x in leases)
-        for key, context in self._snapshot().items():
+        for context in self.contexts():
             if stalled:
                 context.lease.last_heard = min(context.lease.last_heard + stalled, now)
             if context.lease.expired:
-                self.end(key, f"the context's lease of {context.lease.seconds:g} s ran out")
+                self.end(context, f"the context's lease of {context.lease.seconds:g} s ran out")
 
     @property
     def is_unused(self) -> bool:
@@ -264,34 +278,31 @@ class Worker:
     def uptime(self) -> float:
         return time.monotonic() - self._started
 
-    def _giving_way(self) -> list[_Keyed]:
+    def _giving_way(self) -> list[Context]:
         """Lists the contexts that may be ended for another's sake, the longest silent first."""
         after = self.settings.give_way_after
-        silent = [
-            _Keyed(key, context)
-            for key, context in self._snapshot().items()
-            if context.lease.gives_way and 0 < after < context.lease.silence
-        ]
-        return sorted(silent, key=lambda each: each.context.lease.last_heard)
+        silent = [x for x in self.contexts() if x.lease.gives_way and 0 < after < x.lease.silence]
+        return sorted(silent, key=lambda each: each.lease.last_heard)
 
-    def _make_room(self, asker: bytes, pool: Pool, needed: float) -> bool:
+    def _make_room(self, asker: str, pool: Pool, needed: float) -> bool:
         """Ends silent contexts to free `needed` bytes in `pool`, unless that would not do.
 
-        It returns whether it did.
+        It returns whether it did. `asker` is the fingerprint of the context that is short.
         """
         chosen = []
-        for key, context in self._giving_way():
-            if needed > 0 and key != asker and (used := context.meter.account.used_in(pool)):
-                chosen.append((key, context))
+        for context in self._giving_way():
+            is_other = context.identity.fingerprint != asker
+            if needed > 0 and is_other and (used := context.meter.account.used_in(pool)):
+                chosen.append(context)
                 needed -= used
         if needed <= 0:
-            for key, context in chosen:
-                self._give_way(key, context, "its memory")
+            for context in chosen:
+                self._give_way(context, "its memory")
         return needed <= 0
 
-    def _give_way(self, key: bytes, context: Context, what: str) -> None:
+    def _give_way(self, context: Context, what: str) -> None:
         self.end(
-            key,
+            context,
             "the context's lease ran out early: it had been silent for "
             f"{context.lease.silence:.0f} s, and another needed {what}",
         )
@@ -331,6 +342,7 @@ class Worker:
             gpus=self.gpu_statuses(),
             gpu_problem=self.gpu_problem,
             tf32=self.settings.tf32,
+            state=self.state_status(),
         )
 
     def gpu_statuses(self) -> list[pb.GpuStatus]:
@@ -344,9 +356,10 @@ class Worker:
             for gpu, pool in zip(self.engine.gpus.all, self.gpu_memories, strict=True)
         ]
 
-    def contexts(self) -> list[Context]:
-        return list(self._snapshot().values())
+    def state_status(self) -> pb.StateStatus | None:
+        """Describes the state folder, if there is one. It walks no tensors."""
+        return None
 
-    def _snapshot(self) -> dict[bytes, Context]:
+    def contexts(self) -> list[Context]:
         with self._lock:
-            return dict(self._contexts)
+            return list(self._contexts.values())

@@ -36,6 +36,8 @@ class Failures:
         # The writes that were undone, whose tensors keep the error until it has been raised.
         self._undone: dict[int, tuple[set[Callable[[Item], None]], pb.Failure]] = {}
         self.siblings = Siblings()
+        # The addresses, by name, of workers whose return from a restart no wait has mentioned.
+        self.restored: dict[str, str] = {}
         self.last_shortage = 0  # The next id, as of the latest op that failed for memory.
 
     def record_undone(self, post: Callable[[Item], None], failure: pb.Failure) -> None:

@@ -327,6 +327,8 @@ class Link:
         if reply.HasField("lost"):
             stream.told_lost = reply.lost.message
             return False
+        if reply.restoring:
+            self._failures.restored[self.name] = self.address
         with self._sequencing:
             sequencer = self._sequencer
             unacknowledged = sequencer.kept

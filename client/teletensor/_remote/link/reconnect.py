@@ -1,5 +1,6 @@
 """How long a wait puts up with a worker that does not answer."""
 
+import contextlib
 import time
 from collections.abc import Iterable
 
@@ -39,8 +40,10 @@ class ReconnectTimer:
     A `background` wait is the library's own: it gives no warning, and sends no stalled batch again.
     """
 
-    def __init__(self, seconds: float, *, background: bool = False) -> None:
-        self._seconds = seconds
+    def __init__(
+        self, seconds: float, restored: dict[str, str], *, background: bool = False
+    ) -> None:
+        self._seconds, self._restored = seconds, restored
         self._background = background
         self._down_since: dict[Link, float] = {}
         self._warned: set[Link] = set()
@@ -49,6 +52,7 @@ class ReconnectTimer:
     def check(self, links: Iterable[Link]) -> None:
         """Raises if the wait should end. Call it every `POLL_SECONDS` with the links it needs."""
         now = self.clock.read()
+        self.mention_restarts()
         links = set(links)
         for link in links:
             link.check()
@@ -61,6 +65,16 @@ class ReconnectTimer:
             else:
                 began = self._down_since.setdefault(link, max(now - fault.silent_seconds, 0))
                 self._check_down(link, fault, now - began)
+
+    def mention_restarts(self) -> None:
+        """Warns once of each worker that has restarted and has kept the context."""
+        while self._restored and not self._background:
+            with contextlib.suppress(KeyError):  # Another thread's wait has taken it.
+                name, address = self._restored.popitem()
+                warn(
+                    f"worker {name} at {address} has restarted, and is recovering this context "
+                    "from its state folder"
+                )
 
     def _check_down(self, link: Link, fault: Fault, seconds: float) -> None:
         worker = f"worker {link.name} at {link.address}"

@@ -98,7 +98,9 @@ class Waits:
 
     def timer(self, *, background: bool = False) -> ReconnectTimer:
         """A timer for one wait."""
-        return ReconnectTimer(self._reconnect_timeout, background=background)
+        return ReconnectTimer(
+            self._reconnect_timeout, self.failures.restored, background=background
+        )
 
     def all_lanes(self) -> list[LinkLane]:
         return [LinkLane(link, lane) for link in self.links for lane in link.live_lanes()]
@@ -236,6 +238,8 @@ class Inquiry:
         except BaseException:
             self.abandon()
             raise
+        if self._waits.failures.restored:
+            self._timer.mention_restarts()
 
     def _pause(self) -> float:
         if self._timeout is None:

@@ -143,6 +143,8 @@ def fetch_one(waits: Waits, lanes: Sequence[LinkLane], handle: RemoteHandle) -> 
             (timer := timer or waits.timer()).check([link])
     finally:
         link.requests.pop(request, None)
+    if waits.failures.restored:
+        waits.timer().mention_restarts()
     waits.failures.raise_effects([lane for _, lane in lanes])
     value = answers[0].value
     if value.HasField("error"):

@@ -1,5 +1,6 @@
 """Prometheus metrics. No label's value comes from a client."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 from grpc import StatusCode
@@ -7,6 +8,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.protocol import RELEASE
 from teletensor_server.policy.access import Access
 from teletensor_server.state.activity import ROUTES
@@ -91,3 +93,16 @@ class _WorkerCollector(Collector):
         yield _gauges("gpu_memory_bytes", "Memory that counts toward a GPU's limit.", used)
         limits = {each.device: each.limit for each in gpus}
         yield _gauges("gpu_memory_limit_bytes", "--gpu-memory, or 0 for none.", limits)
+        if (state := worker.state_status()) is not None:
+            yield from _state_metrics(state)
+
+
+def _state_metrics(state: pb.StateStatus) -> Iterator[Metric]:
+    yield _gauge(
+        "spilled_bytes", "Tensors that are on disk and not in memory.", state.spilled_bytes
+    )
+    yield _gauge("disk_bytes", "What the state folder holds.", state.disk_bytes)
+    yield _gauge("disk_limit_bytes", "--max-disk, or 0 for none.", state.max_disk)
+    age = state.snapshot_age_seconds if state.HasField("snapshot_age_seconds") else math.nan
+    yield _gauge("snapshot_age_seconds", "Since a snapshot was last written.", age)
+    yield _gauge("recovering", "1 while ops are run again after a restart.", state.recovering)

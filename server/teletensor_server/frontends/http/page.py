@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 from importlib import resources
 
+from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.protocol import RELEASE
 from teletensor._wire.summary import format_bytes, printable
 from teletensor_server.policy.access import Caller
@@ -87,7 +88,22 @@ def _cards(worker: Worker, contexts: list[Context]) -> list[_Markup]:
     handles = f"{sum(each.handles.count for each in contexts):,} handles"
     host = _memory("Memory", worker.memory.used, worker.max_memory, handles, id="memory")
     gpus = (_memory(x.device, x.used_bytes, x.limit, x.model) for x in worker.gpu_statuses())
-    return [_ops(worker), host, *gpus, _devices(worker)]
+    state = worker.state_status()
+    return [_ops(worker), host, *gpus, *([_state(state)] if state else []), _devices(worker)]
+
+
+def _state(state: pb.StateStatus) -> _Markup:
+    limit = f" of {format_bytes(state.max_disk)}" if state.max_disk else ""
+    snapshot = "no snapshot yet"
+    if state.HasField("snapshot_age_seconds"):
+        snapshot = f"last snapshot {_span(state.snapshot_age_seconds)} ago"
+    return _section(
+        "Spilled",
+        _tag("p", format_bytes(state.spilled_bytes), class_="figure", id="spilled"),
+        _tag("p", f"{format_bytes(state.disk_bytes)}{limit} on disk · {snapshot}", class_="faint"),
+        _tag("p", "recovering from a restart", class_="bad") if state.recovering else "",
+        _tag("p", state.problem, class_="bad") if state.problem else "",
+    )
 
 
 def _ops(worker: Worker) -> _Markup:

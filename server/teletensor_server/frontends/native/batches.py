@@ -13,7 +13,6 @@ from teletensor_server.engine.graph_tasks import run_task
 from teletensor_server.frontends.native.copies import Collect, CopyInstructions, check_secrets
 from teletensor_server.frontends.native.definitions import Definitions, load_value
 from teletensor_server.frontends.native.outbox import Outbox
-from teletensor_server.peers.connections import Peers
 from teletensor_server.policy.limits import (
     CREDIT,
     MAX_HANDLES,
@@ -43,12 +42,13 @@ class BatchReader:
     that cannot be parsed raises.
     """
 
-    def __init__(self, context: Context, outbox: Outbox, peers: Peers) -> None:
+    def __init__(
+        self, context: Context, outbox: Outbox, definitions: Definitions, copies: CopyInstructions
+    ) -> None:
         self._context = context
         self._outbox = outbox
         self._handles = context.handles
-        self._definitions = Definitions(context)
-        self._copies = CopyInstructions(context, outbox, peers, self._definitions.routes)
+        self._definitions, self._copies = definitions, copies
         self._timed = False
         self._unanswered: set[object] = set()
         self._batch = _NO_BATCH
@@ -280,8 +280,10 @@ class BatchReader:
         writes.restore(self._handles.slots, origin)
 
     def _ask(self, opcode: int, request: int, handle: int) -> None:
-        """Answers a FETCH, DESCRIBE or SUMMARIZE once the handle's slot is done."""
-        slot = self._handles.find(handle)
+        self._ask_about(opcode, request, self._handles.find(handle))
+
+    def _ask_about(self, opcode: int, request: int, slot: Slot) -> None:
+        """Answers a FETCH, DESCRIBE or SUMMARIZE once the slot is done."""
         slot.holds += 1
         if slot.done:
             self._outbox.answer_with(request, opcode, slot)
@@ -300,18 +302,23 @@ class BatchReader:
     def _wait(self, request: int, id: int) -> None:
         """Answers once the executors have finished what is queued now."""
         executors = self._executors(id)
-        remaining = list(range(len(executors)))
+        marker = self._end_of_wait(request, len(executors))
+        for executor in executors:
+            executor.queue.append(marker)
+        self._touched.update(executors)
+        self._asked = True
+
+    def _end_of_wait(self, request: int, executors: int) -> Marker:
+        """Makes a marker that answers a WAIT when so many executors have reached it."""
+        remaining = list(range(executors))
 
         def finished() -> None:
             if remaining.pop() == 0:
                 self._outbox.answer(request)
 
-        for executor in executors:
-            executor.queue.append(Marker(finished))
-        self._touched.update(executors)
-        self._asked = True
         if not executors:
             self._outbox.answer(request)
+        return Marker(finished, purpose=(pb.WAIT, request))
 
     def _settle(self, request: int, id: int) -> None:
         """Answers once the executors' writes and ops with no output are done, or are blocked."""
@@ -325,7 +332,7 @@ class BatchReader:
         """Answers once the executors have finished what is queued now, or are blocked."""
         ends = {each: Slot() for each in self._executors(id)}
         for executor, end in ends.items():
-            executor.queue.append(Marker(partial(end.succeed, None)))
+            executor.queue.append(Marker(partial(end.succeed, None), purpose=(pb.FINISH, request)))
         self._touched.update(ends)
         self._context.arrivals.note_awaited()
         self._outbox.settle(request, ends)
@@ -347,10 +354,13 @@ class BatchReader:
             executor.time_ops(self._timed)
 
     def _analyze(self, request: int, index: int) -> None:
-        """Runs a graph task on a thread of its own, and answers with the result."""
         if index >= len(self._batch.tasks):
             raise InvalidArgumentError(f"the batch has no task {index}")
-        engine, outbox, task = self._context.engine, self._outbox, self._batch.tasks[index]
+        self._run_task(request, self._batch.tasks[index])
+
+    def _run_task(self, request: int, task: pb.GraphTask) -> None:
+        """Runs a graph task on a thread of its own, and answers with the result."""
+        engine, outbox = self._context.engine, self._outbox
         self._unanswered.add(mark := object())
         work = self._graph_thread.submit(
             lambda: outbox.answer_in_full(request, run_task(engine, task))

@@ -12,7 +12,7 @@ from teletensor_server.engine.engine import explain
 from teletensor_server.frontends.native.outbox import Outbox
 from teletensor_server.peers.connections import Peers
 from teletensor_server.peers.grpc_feed import Feed
-from teletensor_server.peers.imports import Importer, Report
+from teletensor_server.peers.imports import Importer
 from teletensor_server.peers.streams import cut, elements_of
 from teletensor_server.policy.limits import MIN_SECRET_BYTES
 from teletensor_server.state.context import Context
@@ -33,6 +33,32 @@ class Collect(NamedTuple):
     site: int
     id: int
     constant: int
+
+
+class Progress:
+    """Reports an IMPORT, RECEIVE or COLLECT to the client, once its `count` parts have ended."""
+
+    def __init__(self, outbox: Outbox, opcode: pb.Opcode, id: int, count: int) -> None:
+        self._outbox, self.opcode, self.id = outbox, opcode, id
+        self._left = [*range(count)]  # A pop is atomic, and parts may end in finalizers.
+        self.has_failed, self._size = False, 0.0
+
+    def report(
+        self, handle: int, unreachable: str = "", failed: bool = False, size: int | None = None
+    ) -> None:
+        if unreachable:
+            collect = self.id if self.opcode == pb.COLLECT else 0
+            report = pb.ImportReport(handle=handle, unreachable=unreachable, collect=collect)
+            self._outbox.import_report(report)
+            return
+        self.has_failed |= failed
+        self._size += math.inf if size is None else size
+        if self._left.pop() != 0:
+            return
+        if self.has_failed or self.opcode == pb.IMPORT:
+            self._outbox.import_report(pb.ImportReport(handle=self.id, failed=self.has_failed))
+        else:
+            self._outbox.received(self.id, self._size)
 
 
 class CopyInstructions:
@@ -60,13 +86,8 @@ class CopyInstructions:
         self.export(handle, source, offer_secret(self._source(route, rank).secret, handle))
 
     def import_(self, handle: int, ticket: pb.Ticket) -> None:
-        def report(unreachable: str = "", failed: bool = False, size: int | None = None) -> None:
-            outbox.import_report(
-                pb.ImportReport(handle=handle, unreachable=unreachable, failed=failed)
-            )
-
-        outbox = self._outbox
-        self._define(handle, self._importer.make(_copy_of(ticket), report))
+        progress = Progress(self._outbox, pb.IMPORT, handle, 1)
+        self._handles.slots[handle] = self._import(handle, _copy_of(ticket), progress, None)
 
     def redirect(self, handle: int, ticket: pb.Ticket) -> None:
         if source := self._unfinished(handle):
@@ -81,8 +102,8 @@ class CopyInstructions:
         return None if slot is None else slot.source
 
     def receive(self, handle: int, route: int, offered: int) -> None:
-        report = partial(_Progress(self._outbox, handle, 1, 0).report, handle)
-        self._receive(handle, route, 0, offered, None, report)
+        progress = Progress(self._outbox, pb.RECEIVE, handle, 1)
+        self._receive(handle, route, 0, offered, None, progress)
 
     def collect(self, operands: Collect, queue_op: Callable[[list[int]], object]) -> None:
         """Imports a part of each source's offer, and gives `queue_op` the ops that join them."""
@@ -92,18 +113,18 @@ class CopyInstructions:
         if count < 2 or not 0 < spare < (1 << 63) - 2 * count:
             raise InvalidArgumentError("COLLECT needs two sources or more, and spare ids")
         part = pb.Part(axis=min(axis - 1, 1 << 31), start=start, stop=stop) if axis else None
-        progress = _Progress(self._outbox, id, count, id)
+        progress = Progress(self._outbox, pb.COLLECT, id, count)
         parts = [*range(spare, spare + count)]
         for place, handle in enumerate(parts):
             if place != rank:
-                self._receive(handle, route, place, offered, part, partial(progress.report, handle))
+                self._receive(handle, route, place, offered, part, progress)
             elif part is None:
                 parts[place] = offered
             else:
-                own = self._handles.slots[handle] = Slot()
-                self._handles.find(offered).when_done(partial(self._cut_own, own, part))
-        # This worker's offer must outlive its own cut of it, as it must the others' pulls.
-        self._handles.find(parts[rank]).when_done(lambda _: progress.report(0, size=0))
+                self._handles.slots[handle] = Slot()
+        self._await_own(
+            self._handles.find(parts[rank]), self._handles.find(offered), part, progress
+        )
         if constant:
             queue_op([signature, site, id, *parts, -constant])
         else:
@@ -114,6 +135,13 @@ class CopyInstructions:
                 total = result
         self._handles.free(range(spare, spare + 2 * count - 2))
 
+    def _await_own(self, own: Slot, offer: Slot, part: pb.Part | None, progress: Progress) -> None:
+        """Has this worker's own part of a COLLECT follow from its offer."""
+        if part is not None:
+            offer.when_done(partial(self._cut_own, own, part))
+        # This worker's offer must outlive its own cut of it, as it must the others' pulls.
+        own.when_done(lambda _: progress.report(0, size=0))
+
     def _cut_own(self, own: Slot, part: pb.Part, whole: Slot) -> None:
         """Gives `own` this worker's part of its own offer, with no copy on a CPU."""
         if whole.error is not None:
@@ -121,6 +149,7 @@ class CopyInstructions:
             return
         engine = self._context.engine
         try:
+            whole = whole.readable()
             if whole.array is not None:
                 own.share(whole, cut(whole.array, whole.describe()[0], part))
             else:
@@ -145,47 +174,28 @@ class CopyInstructions:
         place: int,
         offered: int,
         part: pb.Part | None,
-        report: Report,
+        progress: Progress,
     ) -> None:
         ticket = _copy_of(self._source(route, place))
         ticket.secret = offer_secret(ticket.secret, offered)
         if part is not None:
             ticket.part.CopyFrom(part)
+        feed = self._feed_for(route, place, ticket)
+        self._handles.slots[handle] = self._import(handle, ticket, progress, feed)
+
+    def _feed_for(self, route: int, place: int, ticket: pb.Ticket) -> Feed | None:
         feed = self._feeds.get((route, place))
         if feed is None and ticket.address:
             feed = self._feeds[route, place] = self._peers.find(ticket, self._context)
-        self._define(handle, self._importer.make(ticket, report, feed))
+        return feed
 
-    def _define(self, handle: int, slot: Slot) -> None:
-        self._handles.slots[handle] = self._handles.imports[handle] = slot
-
-
-class _Progress:
-    """Reports a RECEIVE or a COLLECT to the client, once all of its `count` parts have ended.
-
-    `collect` is `id` again for a COLLECT, and otherwise 0.
-    """
-
-    def __init__(self, outbox: Outbox, id: int, count: int, collect: int) -> None:
-        self._outbox, self._id, self._collect = outbox, id, collect
-        self._left = [*range(count)]  # A pop is atomic, and parts may end in finalizers.
-        self._has_failed, self._size = False, 0.0
-
-    def report(
-        self, handle: int, unreachable: str = "", failed: bool = False, size: int | None = None
-    ) -> None:
-        if unreachable:
-            report = pb.ImportReport(handle=handle, unreachable=unreachable, collect=self._collect)
-            self._outbox.import_report(report)
-            return
-        self._has_failed |= failed
-        self._size += math.inf if size is None else size
-        if self._left.pop() != 0:
-            return
-        if self._has_failed:
-            self._outbox.import_report(pb.ImportReport(handle=self._id, failed=True))
-        else:
-            self._outbox.received(self._id, self._size)
+    def _import(
+        self, handle: int, ticket: pb.Ticket, progress: Progress, feed: Feed | None
+    ) -> Slot:
+        """Makes the slot for one value that is to come from another worker."""
+        slot = self._importer.make(ticket, partial(progress.report, handle), feed)
+        self._handles.imports[handle] = slot
+        return slot
 
 
 def check_secrets(tickets: Sequence[pb.Ticket]) -> None:

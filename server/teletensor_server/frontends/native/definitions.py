@@ -51,7 +51,7 @@ class Definitions:
                 f"{MAX_DEFINITION_BYTES} bytes"
             )
         for signature in batch.signatures:
-            self.kernels[signature.id] = self._make_kernel(signature)
+            self.kernels[signature.id] = self.make_kernel(signature)
         for site in batch.sites:
             self.sites[site.id] = CallSite(site)
         for route in batch.routes:  # A copy, or it would keep its whole batch in memory.
@@ -63,7 +63,7 @@ class Definitions:
             slot.constant = constant.value.data
             context.handles.slots[-constant.id] = slot
 
-    def _make_kernel(self, signature: pb.Signature) -> Kernel:
+    def make_kernel(self, signature: pb.Signature) -> Kernel:
         if max(signature.inputs, signature.outputs, signature.immediates) > MAX_ARITY:
             raise InvalidArgumentError(f"an op may have at most {MAX_ARITY} inputs or outputs")
         kernel = kernel_for(self._context, signature)

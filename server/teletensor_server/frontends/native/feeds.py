@@ -118,12 +118,12 @@ class FeedServer:
 
     def _answer_here(self, request: int, part: pb.Part | None, slot: Slot | None) -> bool:
         """Sends a small array from this thread, if that cannot block. Says whether it did."""
-        if slot is None or slot.array is None or slot.count > _QUICK_ELEMENTS:
+        if slot is None or (array := slot.array) is None or slot.count > _QUICK_ELEMENTS:
             return False
         if self._has_room_for is None or not self._sending.acquire(blocking=False):
             return False
         try:
-            if self._is_over or not self._has_room_for(slot.array.nbytes):
+            if self._is_over or not self._has_room_for(array.nbytes):
                 return False
             ready, following = pb.Ready(), _Following()
             self._fill(ready.answers.add(request=request).value, slot, part, following)

@@ -1,5 +1,6 @@
 """The gRPC server, with health and reflection."""
 
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -12,7 +13,9 @@ from teletensor._wire.grpc_stub import LARGE_READS, SERVICE, link_options, socke
 from teletensor_server.frontends.call_threads import CallThreads
 from teletensor_server.frontends.native.grpc_access import AuthInterceptor
 from teletensor_server.frontends.native.grpc_service import Service
+from teletensor_server.frontends.native.link import Link
 from teletensor_server.policy.access import Access
+from teletensor_server.state.context import Context
 from teletensor_server.state.worker import Worker
 
 _OPTIONS = [
@@ -29,10 +32,15 @@ class Server:
     """Serves Teletensor's own protocol at `address`, from the moment that it is made."""
 
     def __init__(
-        self, worker: Worker, access: Access, address: Address, data_address: Address | None
+        self,
+        worker: Worker,
+        access: Access,
+        address: Address,
+        data_address: Address | None,
+        link_for: Callable[[Context], Link],
     ) -> None:
         pool = CallThreads("rpc")
-        self.service = Service(worker, access, address, data_address)
+        self.service = Service(worker, access, address, data_address, link_for)
         self._server = grpc.server(
             pool, [self.service.handler()], [AuthInterceptor(access)], _OPTIONS
         )

@@ -32,7 +32,6 @@ from teletensor_server.frontends.native.grpc_data_port import DataPortServer
 from teletensor_server.frontends.native.grpc_shortcut import serve_shortcut
 from teletensor_server.frontends.native.grpc_transfers import Transfers
 from teletensor_server.frontends.native.link import Link, Stream
-from teletensor_server.peers.connections import Peers
 from teletensor_server.policy.access import Access
 from teletensor_server.policy.limits import CREDIT, MAX_NAME, MIN_SECRET_BYTES
 from teletensor_server.state.context import Context
@@ -47,13 +46,18 @@ class Service:
     """Implements the Worker service, and keeps each context's link."""
 
     def __init__(
-        self, worker: Worker, access: Access, address: Address, data_address: Address | None
+        self,
+        worker: Worker,
+        access: Access,
+        address: Address,
+        data_address: Address | None,
+        link_for: Callable[[Context], Link],
     ) -> None:
         self._address = address
         self._worker = worker
         self._access = access
         self._engine = worker.engine
-        self._peers = Peers(worker.settings.peers, access.tls)
+        self._link_for = link_for
         self._transfers = Transfers(worker, access)
         self._links: dict[Context, Link] = {}
         self._feeds: set[FeedServer] = set()
@@ -140,7 +144,7 @@ class Service:
                 raise InvalidArgumentError(
                     f"a context's key needs {MIN_SECRET_BYTES} to {MAX_NAME} bytes"
                 )
-            context = self._worker.open(request, caller)
+            context = self._worker.open(request, caller, can_be_restored=True)
         except UnavailableError as error:
             call.abort(error.code, str(error))  # So that the client tries again.
         except Error as error:
@@ -196,8 +200,11 @@ class Service:
             attach = pb.Attach()
         if not attach.epoch:
             call.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stream must start with an attach")
+        caller = caller_of(self._access, call)
+        if self._worker.is_restoring(attach.context, caller):  # That may take longer than it waits.
+            send(pb.Reply(restoring=True).SerializeToString())
         try:
-            link = self._link_of(self._worker.find(attach.context, caller_of(self._access, call)))
+            link = self._link_of(context := self._worker.find(attach.context, caller))
         except WorkerLostError as error:
             send(pb.Reply(lost=encode_error(error)).SerializeToString())
         except Error as error:
@@ -205,7 +212,7 @@ class Service:
         else:
             if not link.attach(stream := Stream(attach.epoch, send, path)):
                 call.abort(grpc.StatusCode.ABORTED, "a later stream has replaced this one")
-            arguments = (link, stream, attach.context.key, itertools.chain([first], messages))
+            arguments = (link, stream, context, itertools.chain([first], messages))
             threading.Thread(target=self._read, args=arguments, name="reader", daemon=True).start()
             link.write(stream)
         send(None)
@@ -217,26 +224,30 @@ class Service:
         """Returns the context's link, which its first stream makes."""
         with context.lock:
             if context.ended is not None:
-                return Link(context, self._peers)  # All it will do is say so.
+                return self._link_for(context)  # All it will do is say so.
             if context not in self._links:
-                self._links[context] = Link(context, self._peers)
+                self._links[context] = self._link_for(context)
                 context.on_end.append(lambda: self._links.__delitem__(context))
             return self._links[context]
 
-    def _read(self, link: Link, stream: Stream, key: bytes, messages: Iterator[bytes]) -> None:
+    def _read(
+        self, link: Link, stream: Stream, context: Context, messages: Iterator[bytes]
+    ) -> None:
         """The body of a stream's reader thread. A batch that cannot be applied ends the context."""
         prepare_thread()  # It runs some small ops itself.
         try:
             for message in messages:
-                link.receive(stream, pb.Batch.FromString(message), len(message))
+                link.receive(stream, message)
         except grpc.RpcError:
             pass  # The client will be back, or its lease will run out.
+        except WorkerLostError as error:
+            self._worker.end(context, str(error))
         except Exception as error:
             # Part of the batch has run, so the context cannot go on.
             if not isinstance(error, Error | DecodeError):
                 _log.exception("a batch failed")
             is_over_limit = isinstance(error, MemoryError)
             why = "it ended the context" if is_over_limit else "it could not read a batch"
-            self._worker.end(key, f"{why}: {error}")
+            self._worker.end(context, f"{why}: {error}")
         finally:
             link.detach(stream)

@@ -87,8 +87,7 @@ class Transfers:
         try:
             chunks.read_end(stream)
             arrived = incoming.slots(self._worker.engine.device(header.device))
-            with context.lock:
-                handles.finish_upload(handle, arrived, relayed=relayed)
+            context.finish_upload(handle, arrived, relayed=relayed)
         except grpc.RpcError:
             raise  # Only its end was cut, so the data is kept for the next try.
         except Exception:
@@ -103,7 +102,7 @@ class Transfers:
         except Error as error:
             yield error_chunk(encode_error(error))
             return
-        engine, find = self._worker.engine, context.handles.find
+        engine, find = self._worker.engine, context.to_download
         with self._transfer():
             if request.packed:
                 slots = [*map(find, request.handles[:MAX_MEMBERS])]

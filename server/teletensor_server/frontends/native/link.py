@@ -14,6 +14,8 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.bell import Bell
 from teletensor._wire.sequencer import Sequencer
 from teletensor_server.frontends.native.batches import BatchReader
+from teletensor_server.frontends.native.copies import CopyInstructions
+from teletensor_server.frontends.native.definitions import Definitions
 from teletensor_server.frontends.native.outbox import Outbox
 from teletensor_server.peers.connections import Peers
 from teletensor_server.policy.limits import REPLY_WINDOW_BYTES
@@ -41,10 +43,8 @@ class Stream:
 class Link:
     """Applies each of a context's batches exactly once, and sends its replies in order."""
 
-    def __init__(self, context: Context, peers: Peers) -> None:
-        self._context = context
-        self._outbox = Outbox(context.engine)
-        self._reader = BatchReader(context, self._outbox, peers)
+    def __init__(self, context: Context, outbox: Outbox, reader: BatchReader) -> None:
+        self._context, self._outbox, self._reader = context, outbox, reader
         self._sequencer = Sequencer()
         self._lock = threading.Lock()  # Guards the sequencer.
         self._collecting = threading.Lock()  # Replies are numbered in the order they are made.
@@ -82,19 +82,20 @@ class Link:
                 self._context.connected = False
         self._outbox.bell.ring()
 
-    def receive(self, stream: Stream, batch: pb.Batch, size: int) -> None:
-        """Applies a batch of `size` bytes, unless it is a repeat, and starts its executors.
+    def receive(self, stream: Stream, message: bytes) -> None:
+        """Applies a batch, unless it is a repeat, and starts its executors.
 
         For a small batch it may run the ops and send the reply itself.
         """
-        context, outbox = self._context, self._outbox
+        context, outbox, size = self._context, self._outbox, len(message)
+        batch = pb.Batch.FromString(message)
         with context.lock:
             if not self._carries(stream):
                 return
             context.lease.renew()
             context.activity.bytes["link_in"] += size
             with self._lock:
-                fresh = self._sequencer.receive(batch, size)
+                fresh = self._take_in(batch, message)
                 # The writer may be asleep with no time limit.
                 if self._sequencer.ack_urgent or self._held_back or (fresh and not self._ticking):
                     outbox.bell.ring()
@@ -109,6 +110,14 @@ class Link:
             outbox.muted = False
             if outbox.has_items and not self._answer_here(stream):
                 outbox.bell.ring()
+
+    def _take_in(self, batch: pb.Batch, message: bytes) -> bool:
+        """Says whether a batch is new. From now on it may be acknowledged."""
+        return self._sequencer.receive(batch, len(message))
+
+    def _give_out(self, reply: pb.Reply) -> None:
+        """Numbers a reply. From now on it may be sent."""
+        self._sequencer.send(reply)
 
     def _answer_here(self, stream: Stream) -> bool:
         """Sends a reply from the reader's thread, if that cannot block.
@@ -165,7 +174,7 @@ class Link:
                 reply = self._outbox.collect(quick_only=quick_only)
                 if reply is not None:
                     with self._lock:
-                        self._sequencer.send(reply)
+                        self._give_out(reply)
         finally:
             self._collecting.release()
 
@@ -196,3 +205,10 @@ class Link:
             self._ticking = not overdue or self._sequencer.ack_owed or self._outbox.needs_ticks
             timeout = _TICK_SECONDS if self._ticking else None
         stream.bell.wait(timeout)
+
+
+def new_link(peers: Peers, context: Context) -> Link:
+    """Makes a context's link, with the parts that read its batches and make its replies."""
+    outbox, definitions = Outbox(context.engine), Definitions(context)
+    copies = CopyInstructions(context, outbox, peers, definitions.routes)
+    return Link(context, outbox, BatchReader(context, outbox, definitions, copies))

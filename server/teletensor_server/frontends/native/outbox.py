@@ -184,6 +184,7 @@ class Outbox:
                 value.dtype = dtype._code
                 value.shape.extend(shape)
                 if opcode == pb.SUMMARIZE:
+                    slot = slot.readable()
                     value.summary = (
                         self._engine.summarize(slot.value)
                         if slot.array is None
@@ -203,6 +204,7 @@ class Outbox:
         # A large tensor is not read here: on a GPU that would be a copy, and Download makes one.
         size = codec.least_size(dtype, shape)
         if size <= CHUNK_BYTES:
+            slot = slot.readable()
             array = self._engine.elements(slot.value, dtype) if slot.array is None else slot.array
             size = codec.wire_size(array, dtype)
             if size <= CHUNK_BYTES:
@@ -215,6 +217,8 @@ class Outbox:
 def _is_small(slot: Slot) -> bool:
     if slot.error is not None:
         return True
+    array, tensor = slot.array, slot.tensor
     return slot.count <= _SMALL_ELEMENTS and (
-        slot.array is not None or private.dtype_code(slot.value) != dtypes.string._code
+        array is not None
+        or (tensor is not None and private.dtype_code(tensor) != dtypes.string._code)
     )

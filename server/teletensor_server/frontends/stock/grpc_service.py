@@ -93,7 +93,7 @@ class Service(grpc.GenericRpcHandler):
         for stock, probe in list(self._probes.items()):
             probe.tick()
             if probe.gone:
-                self._worker.end(stock.key, "its client has exited")
+                self._worker.end(stock.context, "its client has exited")
 
     def _unary(self, kind: Any, method: Callable[[Any, _Call], Any]) -> Any:
         """Makes a gRPC handler of `method`, which takes a request of the class `kind`."""
@@ -149,7 +149,7 @@ class Service(grpc.GenericRpcHandler):
                     raise InvalidArgumentError(
                         f"this worker is {old.cluster.task} already, and cannot be two tasks"
                     )
-                self._worker.end(old.key, "its client has replaced it")
+                self._worker.end(old.context, "its client has replaced it")
             _, _, address = call.peer().partition(":")
             opening = pb.OpenRequest(
                 key=secrets.token_bytes(16),
@@ -159,9 +159,7 @@ class Service(grpc.GenericRpcHandler):
             )
             context, rules = self._worker.open(opening, _CALLER), self._worker.settings.peers
             with context.lock:
-                stock = StockContext(
-                    request, opening.key, context, self._rendezvous, self._mailboxes, rules
-                )
+                stock = StockContext(request, context, self._rendezvous, self._mailboxes, rules)
                 self._contexts[number] = stock
                 self._probes[stock] = probe = LivenessProbe(stock)
                 context.on_end.append(lambda: self._forget(stock))
@@ -196,7 +194,7 @@ class Service(grpc.GenericRpcHandler):
     def _close(self, request: spb.ContextName, call: _Call) -> spb.Empty:
         stock = self._contexts.get(request.context)
         if stock is not None and request.view >= stock.view:
-            self._worker.end(stock.key, "the context was closed")
+            self._worker.end(stock.context, "the context was closed")
         return spb.Empty()
 
     @contextmanager

@@ -32,14 +32,12 @@ class StockContext:
     def __init__(
         self,
         request: spb.CreateContext,
-        key: bytes,
         context: Context,
         rendezvous: Rendezvous,
         mailboxes: Mailboxes,
         rules: Sequence[PeerRule],
     ) -> None:
         self.number = number = request.context  # The client's for the context.
-        self.key = key  # The worker's.
         self.step = number - (number >> 63 << 64)  # That of copies: the same bits, with a sign.
         self.own_step = -secrets.randbits(62)  # That of the parts that we ask others to run.
         self.view = request.view  # Counts the client's changes to the cluster.

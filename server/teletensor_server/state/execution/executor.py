@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.bell import Bell
@@ -23,9 +23,11 @@ from teletensor_server.state.execution.ops import (
     Marker,
     Op,
     OpExtras,
+    id_of,
     inputs_of,
     outputs_of,
     release,
+    token_of,
 )
 from teletensor_server.state.execution.planner import Planner
 from teletensor_server.state.execution.timings import Timer
@@ -106,6 +108,7 @@ class Executor:
         self._credits = 0  # The part of `_ran` that is not ops.
         self.stop_on_error = False
         self.token = CancelToken()
+        self._lasting_token: CancelToken | None = None  # That of ops which no cancel may undo.
         self.queue: deque[Op | Marker] = deque()
         self.last_effect: Slot | None = None  # The end of its last op that has no output.
         self.writes = Writes(self._report_undone)
@@ -120,7 +123,7 @@ class Executor:
         self._journal_row: tuple[memoryview, memoryview] | None = None  # Its thread's journal row.
         self._retired = False
         self._queue_lock = threading.Lock()  # A cancel must not take ops from the middle of a run.
-        self._window = window = Window(self.queue, self._queue_lock, owner.arrivals)
+        self._window = window = self._new_window()
         events = owner.activity.events
         compiler = None
         if owner.compiles:
@@ -129,6 +132,9 @@ class Executor:
         self._report_at = _REPORT_EVERY
         self._aside: Executor | None = None
         self._is_aside = False  # It is another's `_aside`.
+
+    def _new_window(self) -> Window:
+        return Window(self.queue, self._queue_lock, self._owner.arrivals)
 
     @property
     def returned(self) -> int:
@@ -168,7 +174,7 @@ class Executor:
         writes = list(self.writes.unfinished.copy())
         if (last_write := self.writes.last()) is not None:
             writes.append(last_write)
-        if all(slot.ok for slot in writes):
+        if all(slot.ok or slot.stored for slot in writes):
             return self.last_effect
         last_effect = self.last_effect
         return all_concluded(writes if last_effect is None else [*writes, last_effect])
@@ -211,9 +217,9 @@ class Executor:
                 raise IndexError
             return self.queue.popleft()
 
-    def then(self, action: Callable[[], None]) -> None:
+    def then(self, action: Callable[[], None], purpose: tuple[int, Any] | None = None) -> None:
         """Has its thread call `action` after the ops that are queued now."""
-        self.queue.append(Marker(action))
+        self.queue.append(Marker(action, purpose=purpose))
         self.wake()
 
     def clear(self) -> None:
@@ -222,7 +228,7 @@ class Executor:
         def resume() -> None:
             self._halt = None
 
-        self.then(resume)
+        self.then(resume, (pb.CLEAR, None))
 
     def halt(self, error: pb.Error) -> None:
         """Fails the ops queued from now on with `error`, until `clear`."""
@@ -230,7 +236,7 @@ class Executor:
         def stop() -> None:
             self._halt = error
 
-        self.then(stop)
+        self.then(stop, (pb.HALT, error))
 
     def time_ops(self, timed: bool) -> None:
         """Turns timing on or off for the ops queued from now on."""
@@ -241,7 +247,7 @@ class Executor:
 
         if timed != self._timed:
             self._timed = timed
-            self.then(switch)
+            self.then(switch, (pb.PROFILE, timed))
 
     def _send_timings(self) -> None:
         if self._timer is not None:
@@ -250,22 +256,29 @@ class Executor:
     def retire(self, action: Callable[[], None]) -> None:
         """Finishes what is queued, calls `action`, and lets the thread go."""
         self._retired = True
-        self.then(action)
-        self.then(self._retire_aside)
+        for each in (action, self._retire_aside):
+            self.then(each, (pb.OPCODE_UNSPECIFIED, None))
 
     def _retire_aside(self) -> None:
         if self._aside is not None:
             self._aside.retire(lambda: None)
             self._aside = None
 
-    def cancel(self, reason: str) -> None:
-        """Fails the queued ops as cancelled, and interrupts the running one. Markers stay."""
+    def cancel(self, reason: str) -> list[int]:
+        """Fails the queued ops as cancelled and returns their ids. It interrupts a running one.
+
+        Markers stay, and so do ops that are being replayed.
+        """
         markers: list[Marker] = []
+        dropped = []
         with self._queue_lock:
             token, self.token = self.token, CancelToken()
             while True:
                 try:
                     # From the back, so that the thread cannot take an op out of turn.
+                    step = self.queue[-1]
+                    if not isinstance(step, Marker) and token_of(step) is self._lasting_token:
+                        break
                     step = self.queue.pop()
                 except IndexError:
                     break
@@ -274,12 +287,14 @@ class Executor:
                 else:
                     cancel_outputs(step, reason)
                     release(inputs_of(step))
+                    dropped.append(id_of(step))
                     self._dropped += 1
             self.queue.extend(reversed(markers))
             token.cancel()
         self._owner.arrivals.waiting.ring_all()
         self._listener.credit_returned(self)
         self.wake()
+        return dropped
 
     def _serve(self) -> None:
         """The body of its thread, which runs ops until it is retired or has long had none."""
@@ -328,11 +343,18 @@ class Executor:
         if marker.action is not None:
             self._send_timings()
             if self._aside is not None and not self._aside.idle:
-                self._aside.then((bell := Bell()).ring)
-                self._waiting_since = time.monotonic()
-                bell.wait()  # A cancel ends the copies, and so this.
-                self._waiting_since = None
+                self._await_aside(self._aside, marker)
             marker.action()
+
+    def _await_aside(self, aside: "Executor", marker: Marker) -> None:
+        """Holds up a marker until the copies before it have ended."""
+        aside.then((bell := Bell()).ring)
+        self._waiting_since = time.monotonic()
+        bell.wait()  # A cancel ends the copies, and so this.
+        self._waiting_since = None
+
+    def _new_aside(self, listener: Listener) -> "Executor":
+        return Executor(self.id, self._owner, listener)
 
     def _run(self, op: Op, op_label: memoryview) -> bool:
         """Gives the op's outputs their values or an error. Returns False if it set the op aside."""
@@ -358,7 +380,7 @@ class Executor:
                     timer.flush()
                 timer.begin_op()
                 start, self._window.held_seconds = time.time_ns(), 0
-            how = self._run_with_variables(op) if kernel.uses else self._planner.run(op)
+            how = self._planner.run(op) if kernel.plain else self._run_with_state(op)
         except Exception as raised:
             self._waiting_since = None
             if start:
@@ -382,7 +404,7 @@ class Executor:
         if (following := self._window.peek()) and target in inputs_of(following):
             return False
         if (aside := self._aside) is None:
-            aside = self._aside = Executor(self.id, self._owner, _Aside(self._listener))
+            aside = self._aside = self._new_aside(_Aside(self._listener))
             aside._is_aside = True
         if len(aside.queue) >= _MOST_SET_ASIDE:
             return False
@@ -419,12 +441,12 @@ class Executor:
             self._fail(op, self._halt)
             return True
         if token.cancelled:
-            cancel_outputs(op, "cancelled")
+            self._cancel(op)
             return True
         error = next((slot.error for slot in inputs if slot.error is not None), None)
         if error is None:
             return False
-        if _has_no_effect(kernel):
+        if has_no_effect(kernel):
             self._run_on_fallbacks(op, error)
         if not (error.origin or error.op):  # No op made that input, so this is the first to fail.
             error = blame(pb.Error.FromString(error.SerializeToString()), op)
@@ -441,9 +463,12 @@ class Executor:
             del error.inputs[:]  # They are the function's.
         raised.__traceback__ = None  # A refused kernel keeps its error, and so its inputs.
         if token.cancelled:
-            cancel_outputs(op, "cancelled")
+            self._cancel(op)
         else:
             self._fail(op, error)
+
+    def _cancel(self, op: Op) -> None:
+        cancel_outputs(op, "cancelled")
 
     def _time(self, op: Op, start: int, blocked_at: int, how: str) -> None:
         """Records the op and those that ran with it. `how` is empty if it failed."""
@@ -461,8 +486,8 @@ class Executor:
             start, waited = start + length, 0
         timer.end_op(is_last=not self.queue)
 
-    def _run_with_variables(self, op: Op) -> str:
-        """Runs an op while it holds the locks of any shared variables that it updates."""
+    def _run_with_state(self, op: Op) -> str:
+        """Runs an op that is not plain, under the locks of any shared variables that it updates."""
         kernel, _, inputs, _, _, _, token = op
         for slot in inputs:
             if slot.contents is not None and slot.contents.shared_account is not None:
@@ -522,7 +547,7 @@ class Executor:
         fail_outputs(op, error)
 
 
-def _has_no_effect(kernel: Kernel) -> bool:
+def has_no_effect(kernel: Kernel) -> bool:
     """Whether running the op again would change nothing."""
     is_pure_call = kernel.op == CALL and not (kernel.effect or kernel.blocking)
     return kernel.plain or kernel.repeatable or is_pure_call

@@ -27,6 +27,8 @@ class Marker:
 
     action: Callable[[], object] | None = None
     credit: int = 0
+    # The instruction that it serves, as its opcode and operand, for a snapshot of the queue.
+    purpose: tuple[int, Any] | None = None
 
 
 # Kernel, place, inputs, target, id, site, token. The target of a plain op (see `Kernel.plain`) is

@@ -53,7 +53,7 @@ class BatchArrivals:
 
 def _has_run(target: Slot | OpExtras) -> bool:
     first = target.outputs[0] if isinstance(target, OpExtras) else target
-    return first.ok or first.error is not None
+    return first.done
 
 
 class Window:

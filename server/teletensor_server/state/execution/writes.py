@@ -39,7 +39,7 @@ class Writes:
 
     def begin(self, new: Slot, old: Slot, operand: Slot | None, handle: int, began: int) -> None:
         """Notes that `new` is the result of a write to `old`, and holds `old` until it is done."""
-        if new.ok or new.write is not None:
+        if new.ok or new.stored or new.write is not None:
             return
         old.holds += 1  # Until the write has succeeded.
         new.write, new.restorable = Write(old, operand, handle, began, self), True
@@ -124,7 +124,7 @@ def fallback_inputs(inputs: Sequence[Slot], error: pb.Error) -> list[Slot] | Non
 def restore(slots: dict[int, Slot], origin: int) -> None:
     """Gives the handles that writes made, and that have the error `origin`, their fallbacks."""
     for handle, slot in list(slots.items()):
-        if slot.restorable and not slot.ok:
+        if slot.restorable and not (slot.ok or slot.stored):
             slots[handle] = _restored(slot, origin)
 
 

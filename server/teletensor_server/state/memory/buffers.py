@@ -37,6 +37,10 @@ class Buffer:
         self._sharers.add(weakref.ref(sharer, self._sharers.discard))
         self._joined += 1
 
+    def leave(self, sharer: Sharer) -> None:
+        """Notes that `sharer` no longer has its array."""
+        self._sharers.discard(weakref.ref(sharer))
+
     def lend(self, array: Array) -> Array:
         """Returns a view for TensorFlow or a transfer. Nothing is overwritten while it lives."""
         loan, loans = array.view(), self._loans

@@ -408,6 +408,9 @@ def _role(op: str) -> str | None:
 
 def size_of(engine: Engine, slot: Slot) -> int:
     """Returns the bytes of a slot's elements, or 0 if it has no value."""
-    if slot.array is not None:
-        return int(slot.array.nbytes)
-    return 0 if slot.tensor is None else engine.size_of(slot.tensor)
+    array, tensor, stored = slot.array, slot.tensor, slot.stored  # No spill can come between.
+    if array is not None:
+        return int(array.nbytes)
+    if stored is not None:
+        return stored.size
+    return 0 if tensor is None else engine.size_of(tensor)

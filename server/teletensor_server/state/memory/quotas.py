@@ -6,7 +6,7 @@ between statements that make no call.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from teletensor._wire.errors import ResourceExhaustedError
 from teletensor._wire.summary import format_bytes
@@ -64,7 +64,7 @@ class Account:
     """Makes one context's charges, each of which counts in four pools.
 
     Those are the context's own, its user's, the whole worker's, and one of `memories`: the host's
-    and each GPU's. `make_room` may end other contexts to free bytes in a pool, and says if it did.
+    and each GPU's. `make_room` tries to free bytes in a pool, and says whether to look again.
     """
 
     def __init__(
@@ -179,8 +179,8 @@ class Account:
         for pool in pools:
             while pool.used + size > pool.limit and self._drop_early(pool, size):
                 pass  # Others may have come meanwhile.
-            if pool is not self.own and pool.used + size > pool.limit:
-                self.make_room(pool, pool.used + size - pool.limit)
+            while (short := pool.used + size - pool.limit) > 0 and self.make_room(pool, short):
+                pass
             if pool.used + size > pool.limit:
                 raise ResourceExhaustedError(
                     f"it needs {format_bytes(size)}, but {pool.holder} already holds "
@@ -210,10 +210,12 @@ class Account:
 class Contents:
     """The charge for what a resource holds. The slot of each handle to it refers to this."""
 
-    __slots__ = ("charge", "declared", "shared_account")
+    __slots__ = ("__weakref__", "charge", "declared", "dtype", "kept", "shared_account")
 
-    def __init__(self, declared: int = 0) -> None:
+    def __init__(self, declared: int = 0, dtype: int = 0) -> None:
         self.declared = declared  # A variable's bytes, as far as its shape tells.
+        self.dtype = dtype  # Its code, for a variable that no VarHandleOp has made.
+        self.kept: Any = None  # What a worker with a state folder knows of a variable.
         self.charge: Charge | None = None
         self.shared_account: Account | None = None  # It pays, once the variable is shared.
 

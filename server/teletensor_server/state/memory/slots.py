@@ -23,7 +23,9 @@ _watchers_lock = threading.Lock()
 class Source(Protocol):
     """Fills a slot when it is first needed."""
 
-    has_arrived: bool  # So `fill` would not wait.
+    @property
+    def has_arrived(self) -> bool:
+        """Whether `fill` would not wait."""
 
     def fill(self, slot: "Slot", token: CancelToken) -> None:
         """Fetches the value, and returns when the slot is done or `token` is cancelled."""
@@ -35,6 +37,31 @@ class Source(Protocol):
         """Has `fill` give this error, unless the value has come."""
 
 
+class Stored(Protocol):
+    """Where a value is while it is out of its device's memory. See `durable/spilling.py`."""
+
+    size: int  # Of its elements.
+    memory: int  # The one that it is to come back to.
+
+    @property
+    def disk_bytes(self) -> int:
+        """Its `size`, or 0 if it has only gone from a GPU to the host."""
+
+    @property
+    def saved(self) -> Any: ...
+
+    def describe(self) -> tuple[DType, tuple[int, ...]]: ...
+
+    def read(self) -> "Slot":
+        """Returns a slot from which to read it where it is."""
+
+    def attach(self, slot: "Slot") -> None:
+        """Makes it the value of this slot too."""
+
+    def bring_back(self, slot: "Slot") -> None:
+        """Gives `slot` its value again, or the error of losing it. Raises if there is no room."""
+
+
 class Slot:
     """Holds one value. It is pending at first, and then has the value or an error for good.
 
@@ -43,6 +70,9 @@ class Slot:
 
     The value is TensorFlow's `tensor`, or NumPy's `array`, or both in the same memory. Each is made
     from the other when it is needed.
+
+    A worker with a state folder may *spill* the value. The slot is then done but not `ok`, until an
+    executor brings the value back. Any other thread reads a slot through `readable`.
     """
 
     ok = False  # It has its value.
@@ -67,10 +97,15 @@ class Slot:
     restorable = False  # A write made it, so it takes its fallback when the client says so.
     # Its elements. Where there are none, this stays large: such an input bounds no result.
     count = 1 << 40
+    # For a worker with a state folder; see `durable/`.
+    stored: Stored | None = None
+    saved: Any = None  # The copy of its value on disk.
+    recipe: Any = None  # How to make its payload again.
+    used_at = 0
 
     @property
     def done(self) -> bool:
-        return self.ok or self.error is not None
+        return self.ok or self.error is not None or self.stored is not None
 
     @property
     def value(self) -> EagerTensor:
@@ -105,9 +140,23 @@ class Slot:
 
     def describe(self) -> tuple[DType, tuple[int, ...]]:
         """Returns the value's dtype and shape."""
-        if self.array is None:
-            return describe(self.tensor)
-        return dtypes.as_dtype(self.array.dtype), self.array.shape
+        array, tensor, stored = self.array, self.tensor, self.stored  # No spill can come between.
+        if array is not None:
+            return dtypes.as_dtype(array.dtype), array.shape
+        return describe(tensor) if stored is None else stored.describe()
+
+    def readable(self) -> "Slot":
+        """Returns a slot with the same value, which is never spilled or written over."""
+        array, tensor, stored, charge = self.array, self.tensor, self.stored, self.charge
+        buffer = self.buffer
+        if stored is not None:
+            return stored.read()
+        if charge is None:
+            return self
+        held = Slot()
+        held.array = array if buffer is None else buffer.lend(array)
+        held.tensor, held.charge, held.count, held.ok = tensor, charge, self.count, True
+        return held
 
     def succeed(self, value: EagerTensor) -> None:
         """Gives the slot its value, and tells its watchers. None is for one that nobody reads."""
@@ -127,7 +176,13 @@ class Slot:
     def take_value(self, source: "Slot") -> None:
         """Succeeds with the very value that `source` has."""
         self.count, self.charge, self.tensor = source.count, source.charge, source.tensor
-        if source.array is None:
+        self.saved = source.saved
+        if source.stored is not None:
+            source.stored.attach(self)
+            self.notify()
+        elif source.error is not None:  # Its file has turned out to be damaged.
+            self.fail(source.error)
+        elif source.array is None:
             self.succeed(source.tensor)
         else:
             self.share(source, source.array)
@@ -184,11 +239,11 @@ class VariableOrder:
         self.anonymous = anonymous
         # Per executor, the end of its last op here. A cancelled op ends before its predecessors,
         # so the very last op alone would not do.
-        self._last: dict[int, Slot] = {}
+        self.last: dict[int, Slot] = {}
 
     def append(self, executor: int, finished: Slot) -> list[Slot]:
         """Adds an op, and returns what it has to wait for."""
-        self._last = {key: slot for key, slot in self._last.items() if not slot.done}
-        earlier = [slot for key, slot in self._last.items() if key != executor]
-        self._last[executor] = finished
+        self.last = {key: slot for key, slot in self.last.items() if not slot.done}
+        earlier = [slot for key, slot in self.last.items() if key != executor]
+        self.last[executor] = finished
         return earlier

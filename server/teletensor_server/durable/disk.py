@@ -1,0 +1,215 @@
+"""The room in a state folder, and its *blocks*: the files that hold tensors' bytes."""
+
+import errno
+import io
+import logging
+import mmap
+import os
+import secrets
+import shutil
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import google_crc32c
+import numpy as np
+
+from teletensor._wire.codec import Bytes
+from teletensor._wire.summary import format_bytes
+from teletensor_server.durable import state_pb2 as sp
+from teletensor_server.durable.folder import BLOCKS, flush_to_disk, private_file
+from teletensor_server.durable.weak_group import WeakGroup
+
+_log = logging.getLogger(__name__)
+
+_HEADER_BYTES = 128  # Of a `.npy` file of one vector.
+_PIECE_BYTES = 16 << 20  # After each, the thread may wait 5 ms for the interpreter's lock.
+_PAGE_BYTES = 4096
+# Tensors leave this much for logs, as a context whose log is cut short is lost whole.
+_LOG_SHARE, _MOST_FOR_LOGS = 8, 128 << 20
+_WARN_EVERY_SECONDS = 10.0
+
+
+class DamageError(Exception):
+    """Says which file is not as it was written."""
+
+
+class Block:
+    """A `.npy` file of bytes, which never changes. It is deleted with its last reference."""
+
+    def __init__(self, disk: "Disk", message: sp.Block) -> None:
+        self._disk, self.message = disk, message
+        self.name, self.size = message.name, message.size
+        self.path = disk.folder / BLOCKS / f"{message.name}.npy"
+        self.is_flushed = False
+        self.spilled: WeakGroup[Any] = WeakGroup()  # The slots whose values are only here.
+        self.loading = threading.Lock()
+
+    def __del__(self) -> None:
+        self._disk.unused.append((self.path, self.size))  # Deleting is too slow for a finalizer.
+
+    def read_into(self, memory: Bytes) -> None:
+        """Fills `memory`, which has the block's size, and checks the checksum."""
+        with self._opened() as file:
+            self._read(file, _pieces(memory))
+
+    def mapped(self) -> Bytes:
+        """Checks the file, and returns its bytes in memory that the system can take back."""
+        with self._opened() as file:
+            scratch = np.empty(min(self.size, _PIECE_BYTES), np.uint8)
+            self._read(file, (scratch[: self.size - n] for n in range(0, self.size, _PIECE_BYTES)))
+            whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return np.frombuffer(whole, np.uint8, self.size, _HEADER_BYTES)
+
+    @contextmanager
+    def _opened(self) -> Iterator[io.FileIO]:
+        try:
+            with io.FileIO(self.path) as file:
+                file.seek(_HEADER_BYTES)
+                yield file
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # The file is well.
+                raise MemoryError(f"a spilled tensor cannot be read: {error.strerror}") from None
+            raise self._damage(str(error.strerror).lower()) from None
+
+    def _read(self, file: io.FileIO, pieces: Iterable[Bytes]) -> None:
+        checksum = 0
+        for piece in pieces:
+            if file.readinto(piece.data) != piece.size:
+                raise self._damage("it is cut short")
+            checksum = google_crc32c.extend(checksum, piece)
+        if checksum != self.message.crc32c:
+            raise self._damage("its checksum does not match")
+
+    def _damage(self, how: str) -> DamageError:
+        text = f"the file {BLOCKS}/{self.path.name} in the state folder is damaged ({how})"
+        self._disk.report(text)
+        return DamageError(text)
+
+
+class Disk:
+    """Keeps a state folder within `limit` bytes, or 0 for none, and makes its blocks."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self.folder, self.limit = folder, limit
+        self.used = 0
+        self.unused: deque[tuple[Path, int]] = deque()  # Blocks to delete, with their sizes.
+        self.problem = ""  # The latest, for the status.
+        self.refusals = 0  # Of blocks.
+        self.last_snapshot_at: float | None = None  # By the wall clock.
+        self._reported_at = -_WARN_EVERY_SECONDS
+        self._blocks: WeakValueDictionary[str, Block] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    @property
+    def spilled_bytes(self) -> int:
+        blocks = (reference() for reference in self._blocks.valuerefs())
+        return sum(each.size for each in blocks if each is not None and each.spilled)
+
+    def report(self, problem: str) -> None:
+        """Tells the operator of a full disk or a damaged file."""
+        now = time.monotonic()
+        if problem != self.problem or now > self._reported_at + _WARN_EVERY_SECONDS:
+            self.problem, self._reported_at = problem, now
+            _log.error("%s", problem)
+
+    def count(self, size: int) -> None:
+        """Adds bytes to those that are in use, whatever the limit says."""
+        self.used += size
+
+    def reserve(self, size: int, *, spare: int = 0) -> None:
+        """Counts `size` more bytes. Raises as a full disk does, unless that leaves `spare`."""
+        if self.limit and self.used + size + spare > self.limit:
+            self.delete_unused()
+        with self._lock:
+            if self.limit and self.used + size + spare > self.limit:
+                limit = format_bytes(self.limit)
+                raise OSError(errno.ENOSPC, f"it has reached the {limit} that --max-disk allows")
+            self.used += size
+
+    def write_block(self, memory: Bytes) -> Block:
+        """Writes `memory` to a new block. Raises OSError if there is no room."""
+        size, checksum = memory.size, 0
+        try:
+            self._reserve_for_block(size)
+            block = self._add(sp.Block(name=secrets.token_hex(12), size=size))
+            with open(block.path, "xb", opener=private_file) as file:
+                header = {"descr": "|u1", "fortran_order": False, "shape": (size,)}
+                np.lib.format.write_array_header_1_0(file, header)
+                for piece in _pieces(memory):
+                    checksum = google_crc32c.extend(checksum, piece)
+                    file.write(piece.data)
+        except OSError as error:
+            self.refusals += 1
+            self.report(f"a tensor does not fit in the state folder: {reason_of(error)}")
+            raise
+        block.message.crc32c = checksum
+        return block
+
+    def _reserve_for_block(self, size: int) -> None:
+        self.delete_unused()
+        usage = shutil.disk_usage(self.folder)
+        if usage.free - size < min(usage.total // _LOG_SHARE, _MOST_FOR_LOGS):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self.reserve(_size_on_disk(size), spare=min(self.limit // _LOG_SHARE, _MOST_FOR_LOGS))
+
+    def _add(self, message: sp.Block) -> Block:
+        block = self._blocks[message.name] = Block(self, message)
+        return block
+
+    def adopt(self, messages: Iterable[sp.Block]) -> list[Block]:
+        """Returns the blocks that an earlier engine wrote. They last while they are referred to."""
+        blocks = []
+        for message in messages:
+            if (block := self._blocks.get(message.name)) is None:
+                self.count(_size_on_disk(message.size))
+                block = self._add(sp.Block.FromString(message.SerializeToString()))
+            blocks.append(block)
+        return blocks
+
+    def block(self, name: str) -> Block:
+        return self._blocks[name]
+
+    def delete_strays(self) -> None:
+        """Deletes the files that no adopted block has. Nothing may be writing meanwhile."""
+        for path in (self.folder / BLOCKS).iterdir():
+            if path.stem not in self._blocks:
+                with suppress(OSError):
+                    path.unlink()
+
+    def delete_unused(self) -> None:
+        """Deletes the blocks that nothing refers to."""
+        with suppress(IndexError):
+            while True:
+                path, size = self.unused.popleft()
+                with suppress(OSError):
+                    path.unlink()
+                self.count(-_size_on_disk(size))
+
+    def flush(self, blocks: Iterable[Block]) -> None:
+        """Waits until these blocks would survive a power cut."""
+        if waiting := [each for each in blocks if not each.is_flushed]:
+            for block in waiting:
+                with suppress(FileNotFoundError):  # That is for its reader to report.
+                    flush_to_disk(block.path)
+                block.is_flushed = True
+            flush_to_disk(self.folder / BLOCKS)
+
+
+def reason_of(error: OSError) -> str:
+    """Says why a write failed, in words to follow a colon."""
+    text = error.strerror or str(error)
+    return text[:1].lower() + text[1:]
+
+
+def _size_on_disk(size: int) -> int:
+    return -(-(_HEADER_BYTES + size) // _PAGE_BYTES) * _PAGE_BYTES
+
+
+def _pieces(memory: Bytes) -> Iterator[Bytes]:
+    return (memory[start : start + _PIECE_BYTES] for start in range(0, memory.size, _PIECE_BYTES))

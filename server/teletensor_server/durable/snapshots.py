@@ -1,0 +1,327 @@
+"""Takes snapshots in the background, so that logs stay short and freed tensors' files can go.
+
+A *group* is one context, or all those that share things together with what they share. Its
+executors stop between two ops while its slots are listed. Values never change, so they are written
+while work goes on, and only if the folder does not have them yet.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from teletensor._wire.bell import Bell
+from teletensor_server.durable import state_pb2 as sp
+from teletensor_server.durable.context import DurableContext
+from teletensor_server.durable.disk import reason_of
+from teletensor_server.durable.executor import DurableExecutor
+from teletensor_server.durable.gate import Pause
+from teletensor_server.durable.history import History
+from teletensor_server.durable.link import DurableLink, locked
+from teletensor_server.durable.progress import Place, mark_of
+from teletensor_server.durable.queued_work import NotNow
+from teletensor_server.durable.saving import Saver
+from teletensor_server.durable.services import Services
+from teletensor_server.durable.sharing import DurableShared
+from teletensor_server.durable.slot_graphs import Encoder
+from teletensor_server.engine.engine import Engine
+
+_log = logging.getLogger(__name__)
+
+_TICK_SECONDS, _FLUSH_SECONDS = 0.1, 1.0
+_BUSY_SECONDS, _QUIET_SECONDS = 2.0, 1.0  # Between snapshots of a busy group; after its last work.
+_TIME_SHARE = 0.04  # Of its time, which a busy group may spend on snapshots.
+_BYTES_PER_SECOND = 5e8  # For guessing what one will cost.
+_LONG_LOG_BYTES, _LOG_TO_SNAPSHOT = 64 << 20, 8
+_INLINE_BYTES = 16 << 10
+_LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.02, 5.0
+_RECLAIM_SECONDS = 10.0
+
+
+class Member(NamedTuple):
+    context: DurableContext
+    link: DurableLink
+
+
+class Group(NamedTuple):
+    members: Sequence[Member]
+    shared: DurableShared | None
+
+    @property
+    def histories(self) -> list[History]:
+        """Its members', and then that of what they share."""
+        own = [each.context.ledger.history for each in self.members]
+        return [*own, self.shared.history] if self.shared else own
+
+    def executors(self) -> list[DurableExecutor]:
+        return [each for x in self.members for each in x.context.ledger.executors.members()]
+
+    @property
+    def is_replaying(self) -> bool:
+        is_any = any(each.context.is_replaying for each in self.members)
+        return is_any or (self.shared is not None and self.shared.is_replaying)
+
+
+@dataclass
+class _Schedule:
+    """When one group's last snapshot was, what it cost, and the pause for its next."""
+
+    changed_since: float | None = None
+    busy_at: float = 0.0
+    logged_bytes: int = 0
+    written_bytes: int = 0
+    not_before: float = 0.0  # The next try.
+    paid_at: float = 0.0  # Until then, one that has much to write would be too soon.
+    is_incomplete: bool = False  # The last had no room for some value.
+    pause: Pause | None = None
+
+
+class _Draft(NamedTuple):
+    history: History
+    snapshot: sp.Snapshot
+    saver: Saver
+    finished_executors: Sequence[Place] = ()
+
+
+class Snapshots:
+    """The two threads that take snapshots, and that flush logs to the disk.
+
+    `forget` is given each member whose context had ended, once no replay can need it.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        services: Services,
+        incarnation: Callable[[], int],
+        groups: Callable[[], list[Group]],
+        forget: Callable[[DurableContext], None],
+    ) -> None:
+        self._engine, self._services, self._incarnation = engine, services, incarnation
+        self._groups, self._forget = groups, forget
+        self._schedules: dict[History, _Schedule] = {}
+        self._bell = Bell()
+        self._urgent: list[threading.Event] = []  # Each is set when all groups have been tried.
+
+    def start(self) -> None:
+        for name, target in (("snapshots", self._take_as_due), ("flush", self._flush_often)):
+            threading.Thread(target=target, name=name, daemon=True).start()
+
+    def take_all(self, seconds: float = _RECLAIM_SECONDS) -> None:
+        """Has a snapshot taken now of each group that has changed, and waits `seconds` at most."""
+        self._urgent.append(done := threading.Event())
+        self._bell.ring()
+        done.wait(seconds)
+
+    def flush(self) -> None:
+        for group in self._groups():
+            for history in group.histories:
+                history.flush()
+
+    def _flush_often(self) -> None:
+        while True:
+            time.sleep(_FLUSH_SECONDS)
+            self.flush()
+
+    # ---- When ----
+
+    def _take_as_due(self) -> None:
+        while True:
+            self._bell.wait(_TICK_SECONDS)
+            urgent, self._urgent = self._urgent, []
+            self._consider_all(is_urgent=bool(urgent))
+            self._services.disk.delete_unused()
+            for each in urgent:
+                each.set()
+
+    def _consider_all(self, is_urgent: bool) -> None:
+        groups = {group.histories[-1]: group for group in self._groups()}
+        for history in self._schedules.keys() - groups.keys():
+            self._end_pause(self._schedules.pop(history))
+        for history, group in groups.items():
+            schedule = self._schedules.setdefault(history, _Schedule())
+            try:
+                self._consider(group, schedule, is_urgent)
+            except NotNow:
+                schedule.not_before = time.monotonic() + 5 * _TICK_SECONDS
+            except OSError as error:
+                if all(each.context.ended is None for each in group.members):
+                    self._services.disk.report(f"a snapshot was not written: {reason_of(error)}")
+                schedule.not_before, schedule.is_incomplete = time.monotonic() + _BUSY_SECONDS, True
+            except Exception:  # The log still has all that is needed.
+                _log.exception("a snapshot of %s failed", history.owner)
+                schedule.not_before, schedule.is_incomplete = time.monotonic() + 30, True
+
+    def _consider(self, group: Group, schedule: _Schedule, is_urgent: bool) -> None:
+        now, logged = time.monotonic(), sum(each.logged_bytes for each in group.histories)
+        if not (logged or schedule.is_incomplete or any(map(_has_changed, group.members))):
+            return
+        if group.is_replaying:
+            return
+        if schedule.changed_since is None:
+            schedule.changed_since = schedule.busy_at = now
+        executors = group.executors()
+        if logged != schedule.logged_bytes or any(each.is_inside for each in executors):
+            schedule.logged_bytes, schedule.busy_at = logged, now
+        is_long = logged > self._longest_log(schedule)
+        is_needed = is_urgent or is_long or now >= schedule.busy_at + _QUIET_SECONDS
+        age = now - schedule.changed_since
+        if not (is_urgent or (now >= schedule.not_before and (is_needed or age >= _BUSY_SECONDS))):
+            return
+        if not self._stop(group, schedule, age, is_urgent):
+            return
+        # A costly one may be taken at once, and is then paid off before the next.
+        affordable = math.inf if is_needed or now >= schedule.paid_at else age * _TIME_SHARE
+        self._take(group, schedule, affordable * _BYTES_PER_SECOND)
+
+    def _longest_log(self, schedule: _Schedule) -> float:
+        longest = max(_LONG_LOG_BYTES, _LOG_TO_SNAPSHOT * schedule.written_bytes)
+        return min(longest, self._services.disk.limit / 16 or math.inf)
+
+    def _stop(self, group: Group, schedule: _Schedule, age: float, is_urgent: bool) -> bool:
+        """Stops the group's executors if that is quick, and otherwise leaves them the wish.
+
+        One that has stopped waits for the others a little longer each time.
+        """
+        gate, pause = self._services.gate, schedule.pause
+        patience = min(max(age * _TIME_SHARE, _LEAST_PATIENCE_SECONDS), _MOST_PATIENCE_SECONDS)
+        if pause is not None and pause.has_lapsed:
+            self._end_pause(schedule)
+            schedule.not_before = time.monotonic() + pause.patience / _TIME_SHARE / 4
+            pause = None
+            if not is_urgent:
+                return False
+        if pause is None:
+            patience = _QUIET_SECONDS if is_urgent else patience
+            pause = schedule.pause = Pause(group.executors, patience, self._bell)
+            gate.begin(pause)
+        pause.runners = group.executors  # It may have more members by now.
+        deadline = time.monotonic() + (_QUIET_SECONDS if is_urgent else 0)
+        while not gate.hold(pause):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_LEAST_PATIENCE_SECONDS / 10)
+        return True
+
+    def _end_pause(self, schedule: _Schedule) -> None:
+        if schedule.pause is not None:
+            self._services.gate.end(schedule.pause)
+            schedule.pause = None
+
+    # ---- How ----
+
+    def _take(self, group: Group, schedule: _Schedule, most_bytes: float) -> None:
+        """Takes a snapshot of a group that has stopped, unless it has too much to write."""
+        began, worked = time.monotonic(), time.thread_time()
+        spiller = self._services.spiller
+        try:
+            with ExitStack() as stack:
+                drafts, ended = self._capture(group, schedule, most_bytes)
+                listed = time.monotonic() - began
+                schedule.not_before = began + listed / _TIME_SHARE
+                if not drafts:
+                    schedule.not_before = max(schedule.not_before, began + _BUSY_SECONDS)
+                    return
+                schedule.changed_since, schedule.logged_bytes = None, 0
+                if held := sum(each.saver.held_bytes for each in drafts):
+                    stack.enter_context(spiller.snapshot_memory)
+                # An update of what is held needs room for a copy, so with none the ops must wait.
+                rooms = [each.context.meter.account for each in group.members]
+                if all(2 * held <= x.room_in(n) for x in rooms for n in range(len(x.memories))):
+                    self._end_pause(schedule)
+                for draft in drafts:
+                    draft.saver.write()
+        finally:
+            self._end_pause(schedule)
+        self._engine.release_arrays()
+        self._commit(drafts)
+        for context in ended:
+            self._forget(context)
+        schedule.is_incomplete = any(each.saver.has_lost for each in drafts)
+        if schedule.is_incomplete:
+            schedule.not_before = time.monotonic() + _BUSY_SECONDS
+        schedule.written_bytes = sum(each.saver.written_bytes for each in drafts)
+        cost = time.thread_time() - worked + listed
+        schedule.paid_at = max(schedule.paid_at, began) + cost / _TIME_SHARE
+
+    def _capture(
+        self, group: Group, schedule: _Schedule, most_bytes: float
+    ) -> tuple[list[_Draft], list[DurableContext]]:
+        """Lists the group's state, and starts its next logs. It also returns who has ended."""
+        shared, drafts, ended = group.shared, [], []
+        with ExitStack() as stack:
+            for member in group.members:
+                stack.enter_context(member.link.held())
+            if shared is not None:
+                for lock in (shared.locked, shared.joining):
+                    stack.enter_context(locked(lock))
+            if _is_out_of_date(group):
+                raise NotNow("a context has begun to share, or has ended")
+            stack.enter_context(locked(self._services.spiller.emptying))
+            for member in group.members:
+                context = member.context
+                if context.ended is not None:
+                    if not all(x.idle for x in context.ledger.executors.members()):
+                        raise NotNow("a context that has ended is finishing an op")
+                    ended.append(context)
+                elif shared is None or schedule.is_incomplete or _has_changed(member):
+                    drafts.append(self._draft_of(member, shared))
+            if shared is not None:
+                drafts.append(self._draft_of_shared(shared))
+            if sum(each.saver.held_bytes for each in drafts) > most_bytes:
+                return [], []
+            for draft in drafts:
+                draft.history.next_generation()
+            for member in group.members:
+                member.context.ledger.has_run = False
+        return drafts, ended
+
+    def _draft_of(self, member: Member, shared: DurableShared | None) -> _Draft:
+        context, progress = member.context, self._services.progress
+        snapshot = context.describe(self._incarnation())
+        if shared is not None:
+            snapshot.context.shared_generation = shared.history.generation + 1
+        saver = Saver(self._engine, self._services.disk, _INLINE_BYTES)
+        encoder = Encoder(saver, snapshot.slots, lambda variable: not variable.is_shared)
+        context.save(snapshot.context, encoder)
+        member.link.save(snapshot.context, encoder)
+        encoder.finish()
+        mark = mark_of(context.identity.fingerprint)
+        finished = [
+            x
+            for x in progress.places()
+            if x.context == mark and x.executor not in context.executors
+        ]
+        return _Draft(context.ledger.history, snapshot, saver, finished)
+
+    def _draft_of_shared(self, shared: DurableShared) -> _Draft:
+        snapshot = sp.Snapshot(user=shared.user)
+        saver = Saver(self._engine, self._services.disk, _INLINE_BYTES)
+        encoder = Encoder(saver, snapshot.slots, lambda _: True)
+        shared.save(snapshot.shared, encoder)
+        encoder.finish()
+        return _Draft(shared.history, snapshot, saver)
+
+    def _commit(self, drafts: Sequence[_Draft]) -> None:
+        """Writes the snapshots. The members' count once the last, of what they share, is there."""
+        for history, snapshot, saver, _ in drafts:
+            history.write_snapshot(snapshot, saver.blocks)
+        for draft in drafts:
+            draft.history.drop_earlier()
+            for place in draft.finished_executors:
+                self._services.progress.release(place)
+
+
+def _has_changed(member: Member) -> bool:
+    ledger = member.context.ledger
+    return ledger.has_run or ledger.history.is_short or bool(ledger.history.logged_bytes)
+
+
+def _is_out_of_date(group: Group) -> bool:
+    if group.shared is not None:
+        return len(group.shared.members) != len(group.members)
+    return any(each.context.ledger.is_member or each.context.ended for each in group.members)

@@ -1,0 +1,75 @@
+"""Which ops can be run again after a crash, and which must have their results logged instead."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from teletensor._wire import worker_pb2 as pb
+from teletensor._wire.protocol import is_native
+from teletensor_server.engine import private
+from teletensor_server.engine.engine import Engine
+
+_UPDATES = re.compile(
+    r"Assign\w*Variable\w*|Resource(Apply|SparseApply|Scatter|StridedSlice|CountUpTo)\w*|Rng\w*Skip|"
+    r"Stateful(Random|Standard|Truncated|Uniform)\w*|DestroyResourceOp"
+)
+# TensorFlow calls these stateful too, but their results follow from their inputs and variables.
+_DETERMINISTIC = re.compile(
+    r"ReadVariable\w*|ResourceGather\w*|VarHandleOp|VariableShape|VarIsInitializedOp|"
+    r"DisableCopyOnRead|StatefulPartitionedCall|If|Case|While|For|Assert|CheckNumerics\w*|DeepCopy|"
+    r"Empty|GuaranteeConst|DeviceIndex|SyncDevice|StatelessRandomGetAlg"
+)
+_OWN_DETERMINISTIC = ("Array.", "Bundle.", "Shared.")  # The last keep their order by turns.
+_PIPELINES = re.compile("Dataset|Iterator")
+
+
+class Traits(NamedTuple):
+    """What follows from a kernel's signature."""
+
+    signature: pb.Signature
+    # A second run might differ, touch a file, or need an object that cannot be restored.
+    is_recorded: bool
+    has_updates: bool  # It or its function has an op that changes a variable.
+    # If it names a table or the like, which would come back empty, a digest of the signature.
+    maker: bytes
+
+
+def traits_of(engine: Engine, signature: pb.Signature) -> Traits:
+    kept = pb.Signature.FromString(signature.SerializeToString())  # Apart from its batch.
+    if is_native(signature.op):
+        return Traits(kept, not signature.op.startswith(_OWN_DETERMINISTIC), False, b"")
+    inner = list(_nodes_in(signature.attrs))
+    ops = {signature.op, *(node.op for node in inner)}
+    # We keep track of an eager variable, whether or not it has a name.
+    own: list[pb.Node | pb.Signature] = [] if signature.op == "VarHandleOp" else [signature]
+    maker = b""
+    if any(_has_name(each.attrs) for each in (*own, *inner)):
+        attrs = pb.Signature(op=signature.op, attrs=signature.attrs)
+        maker = hashlib.sha256(attrs.SerializeToString(deterministic=True)).digest()[:16]
+    is_recorded = bool(maker) or not all(_is_deterministic(engine, op) for op in ops)
+    return Traits(kept, is_recorded, has_updates(ops), maker)
+
+
+def has_updates(ops: Iterable[str]) -> bool:
+    """Whether any of these ops changes a variable."""
+    return any(map(_UPDATES.fullmatch, ops))
+
+
+def _is_deterministic(engine: Engine, op: str) -> bool:
+    definition = engine.catalog.registered.get(op)
+    if definition is None or _UPDATES.fullmatch(op) or _DETERMINISTIC.fullmatch(op):
+        return True
+    return not (definition.is_stateful or _PIPELINES.search(op))
+
+
+def _nodes_in(attrs: Iterable[pb.Attr]) -> Iterator[pb.Node]:
+    for graph in (each for attr in attrs for each in attr.funcs):
+        for node in graph.nodes:
+            yield node
+            yield from _nodes_in(node.attrs)
+
+
+def _has_name(attrs: Iterable[pb.Attr]) -> bool:
+    names = (name for each in attrs if each.name == "shared_name" for name in each.strings)
+    return any(name not in (b"", private.ANONYMOUS_NAME) for name in names)
