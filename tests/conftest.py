@@ -31,6 +31,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on simulated GPUs")
+    parser.addoption("--state", action="store_true", help="give the shared workers state folders")
 
 
 def pytest_configure(config):
@@ -80,10 +81,15 @@ def mounted(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _daemons(request, data_root, mounted):
+def _daemons(request, data_root, mounted, tmp_path_factory):
     """The two workers that most tests share. The first has files, and the second two CPUs."""
     files = ("--data-root", data_root, f"--mount=disk={mounted}", "--mount=ram=memory://bucket/in")
     one, two = map(simulated_gpu, (1, 2)) if request.config.getoption("--gpu") else (None, None)
+    if request.config.getoption("--state"):
+        one, two = (
+            {**(x or {}), "TELETENSOR_STATE_DIR": str(tmp_path_factory.mktemp("state"))}
+            for x in (one, two)
+        )
     with Daemon(*files, env=one) as first, Daemon("--cpu-devices", "2", env=two) as second:
         yield [first.address, second.address]
         assert "Traceback" not in first.output() + second.output()

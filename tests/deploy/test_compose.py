@@ -151,3 +151,14 @@ def test_prometheus_scrapes_both_workers(cluster):
             return False
 
     eventually(scraped, seconds=90)
+
+
+@pytest.mark.filterwarnings("ignore:.*has restarted")
+def test_with_state_folders_tensors_outlive_their_containers(cluster):
+    sh("make", "cluster", "STATE=1")
+    with tt.connect(cluster[0], token=cluster[1], reconnect_timeout=120) as ctx:
+        counts = [tt.Variable(tt.zeros(1 << 20, device=each)).assign_add(1) for each in ctx.devices]
+        ctx.sync()
+        compose("kill", "worker1")
+        compose("-f", "docker/compose.state.yaml", "up", "--detach", "--force-recreate", "--wait")
+        assert [float(each.assign_add(1).min()) for each in counts] == [2, 2]

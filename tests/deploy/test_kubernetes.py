@@ -87,3 +87,16 @@ def test_the_gpu_variant_is_accepted(sh):
     (container,) = found["spec"]["template"]["spec"]["containers"]
     assert container["image"] == "teletensor-worker-gpu:0.1.0"
     assert container["resources"]["limits"] == {"cpu": "2", "memory": "16Gi", "nvidia.com/gpu": "1"}
+
+
+@pytest.mark.parametrize("flags", ["STATE=1", "STATE=1 GPU=1"])
+def test_the_variants_with_state_folders_are_accepted(sh, flags):
+    sh("kubectl delete statefulset teletensor --ignore-not-found")  # Its claims cannot be changed.
+    sh(f"make -s kubernetes {flags}")
+    spec = json.loads(sh("kubectl get statefulset teletensor -o json"))["spec"]
+    (container,), (claim,) = spec["template"]["spec"]["containers"], spec["volumeClaimTemplates"]
+    variables = {each["name"]: each.get("value") for each in container["env"]}
+    mounts = {each["name"]: each["mountPath"] for each in container["volumeMounts"]}
+    assert variables["TELETENSOR_STATE_DIR"].startswith(mounts[claim["metadata"]["name"]] + "/")
+    assert "TELETENSOR_TOKEN" in variables and "tmp" in mounts
+    assert ("gpu" in container["image"]) == ("GPU" in flags)

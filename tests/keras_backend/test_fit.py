@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import itertools
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import teletensor as tt
 from teletensor._remote.link.stalls import stall_listeners
 from tests.keras_backend.models import BODIES, IMAGES, LABELS, build, losses
 from tests.support.ops import this_line
+from tests.support.workers import Daemon, status
 from tests.test_docs import ROOT, blocks
 
 
@@ -123,6 +126,35 @@ def with_backups(folder, kill_at):
     model, x = build("lstm")
     callbacks = [keras.callbacks.BackupAndRestore(folder), Killer()]
     return losses(model, x, epochs=4, callbacks=callbacks), model.get_weights()
+
+
+def through_kills(address, kills):
+    """Trains with dropout on a worker, and has its engine killed during the steps in `kills`."""
+    import keras
+
+    class Killer(keras.callbacks.Callback):
+        steps = itertools.count()
+
+        def on_train_batch_begin(self, batch, logs=None):
+            if next(self.steps) in kills:
+                while (pid := status(address).get("pid")) is None:
+                    time.sleep(0.1)
+                os.kill(pid, signal.SIGKILL)
+
+    with tt.connect(address, reconnect_timeout=120):
+        model, x = build("convnet")
+        return losses(model, x, epochs=6, callbacks=[Killer()]), model.get_weights()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+def test_a_fit_whose_worker_is_killed_twice_needs_no_recovery_code(on_backend, cluster, tmp_path):
+    expected, weights = on_backend(through_kills, cluster[0], ())
+    with Daemon("--state-dir", tmp_path / "state") as worker:
+        found, survived = on_backend(through_kills, worker.address, (7, 18))
+        assert status(worker.address)["restarts"] == 2
+    assert found == expected
+    assert [each.tobytes() for each in survived] == [each.tobytes() for each in weights]
 
 
 @pytest.mark.long
@@ -312,7 +344,7 @@ def failures():
         model.compile("sgd", model.loss, run_eagerly=run_eagerly)
         try:
             line = this_line() + 1
-            model.fit(x + 100, LABELS, verbose=0)
+            model.fit(tt.asarray(x) + 100, LABELS, verbose=0)
         except tt.errors.Error as error:
             found.append((str(error), line))
     return found, losses(model, x)

@@ -8,7 +8,7 @@ import pytest
 import teletensor as tt
 from teletensor._remote.tensors.relays import Relay
 from teletensor._remote.transport import grpc_calls
-from tests.support.ops import Gate, failing
+from tests.support.ops import blocked_on, failing
 from tests.support.proxy import Proxy
 from tests.support.workers import Daemon, eventually, live
 
@@ -20,12 +20,6 @@ def small_worker():
     with Daemon("--context-memory", "64MiB") as daemon:
         yield daemon.address
         assert "Traceback" not in daemon.output()
-
-
-def blocked_on(device):
-    """A gate, and the result of an op that keeps the executor on `device` waiting for it."""
-    with tt.device(device):
-        return (gate := Gate()), gate.block()
 
 
 @pytest.mark.parametrize("size", [300_000, 8 * MIB])

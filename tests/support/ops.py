@@ -41,3 +41,9 @@ class Gate:
     def open(self, value=1.0):
         with self._executor:
             tt.raw_ops.QueueEnqueueV2(handle=self._queue, components=[np.float32(value)])
+
+
+def blocked_on(device):
+    """A gate, and the result of an op that keeps the executor on `device` waiting for it."""
+    with tt.device(device):
+        return (gate := Gate()), gate.block()
