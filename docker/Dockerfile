@@ -8,7 +8,7 @@ ARG BASE_IMAGE=python:3.11-slim
 FROM ${BASE_IMAGE} AS base
 ENV PATH=/opt/teletensor/bin:$PATH PYTHONUNBUFFERED=1
 RUN useradd --uid 10001 --user-group --create-home teletensor \
-    && install -d -o teletensor -g teletensor /data
+    && install -d -o teletensor -g teletensor /data /state
 
 
 FROM base AS tools

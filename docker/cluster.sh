@@ -14,8 +14,8 @@ if ! grep -qs '^TELETENSOR_TOKEN=.' .env; then
 fi
 unset TELETENSOR_TOKEN  # Compose would prefer it to the file's, which is the one we print.
 
-if [ -n "${GPU:-}" ]; then
-    export COMPOSE_FILE=compose.yaml:compose.gpu.yaml
+if [ -n "${GPU:-}${STATE:-}" ]; then
+    export COMPOSE_FILE="compose.yaml${GPU:+:compose.gpu.yaml}${STATE:+:compose.state.yaml}"
 fi
 
 docker compose build worker0 client
