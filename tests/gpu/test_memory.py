@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import teletensor as tt
+from benchmarks.restartable import RestartableWorker
 from tests.support.gpu import simulated_gpu
 from tests.support.workers import Daemon, eventually, run, status, unused_address
 
@@ -116,3 +117,27 @@ def test_a_fetch_leaves_no_copy_on_the_host():
         before = sum(each.memory_info().rss for each in family)
         assert [each.numpy()[-1] for each in kept] == list(range(10))
         assert sum(each.memory_info().rss for each in family) - before < 200 * MIB  # Of 640.
+
+
+@pytest.mark.filterwarnings("ignore:worker .* (is not answering|has restarted)")
+def test_with_a_state_folder_tensors_spill_to_the_host_and_the_disk_and_come_back(tmp_path):
+    flags = "--gpu-memory", "32MiB", "--max-memory", "64MiB"
+    with (
+        RestartableWorker(tmp_path / "state", *flags, env=simulated_gpu()) as worker,
+        tt.connect(worker.address, reconnect_timeout=150),
+    ):
+        make = lambda number: tt.full(2 << 20, float(number), dtype=tt.float32)  # noqa: E731
+        tensors = [*map(make, range(5))]
+        assert float(tensors[-1].max()) == 4
+        assert worker.status()["spilled_bytes"] == 0  # The host has room for the rest.
+        tensors += (tt.Variable(make(number)) for number in range(5, 12))
+        for restarts in range(2):
+            for each in tensors:
+                each += 1
+            assert [float(each.min()) for each in tensors] == [n + 1 + restarts for n in range(12)]
+            status = worker.status()
+            assert status["spilled_bytes"] >= 32 << 20
+            assert 8 << 20 <= status["gpus"][0]["used_bytes"] <= 32 << 20
+            worker.kill_engine()
+        assert [each.numpy()[-1] for each in tensors] == [*range(2, 14)]
+        assert "Traceback" not in worker.output()

@@ -1,20 +1,19 @@
 """An executor that stops for snapshots, brings spilled values back, and logs how ops end."""
 
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import CancelledError, ResourceExhaustedError, decode_error
-from teletensor_server.durable import outcomes, state_pb2 as sp
+from teletensor_server.durable import outcomes, state_pb2 as sp, updates
 from teletensor_server.durable.ledger import Ledger
 from teletensor_server.durable.progress import FINISHED, RUNNING, Place, mark_of
 from teletensor_server.durable.saving import NOT_RESTORED
 from teletensor_server.durable.sharing import OpKey
-from teletensor_server.durable.spilling import Spiller, running
+from teletensor_server.durable.spilling import running
 from teletensor_server.durable.variables import Variable
+from teletensor_server.durable.window import PinningWindow
 from teletensor_server.state.execution.executor import Executor, Listener, Owner, has_no_effect
 from teletensor_server.state.execution.ops import (
     Marker,
@@ -29,48 +28,11 @@ from teletensor_server.state.execution.ops import (
 )
 from teletensor_server.state.execution.variable_locks import locks
 from teletensor_server.state.execution.variable_uses import EXCLUSIVE, Use
-from teletensor_server.state.execution.window import BatchArrivals, Window
+from teletensor_server.state.execution.window import Window
 from teletensor_server.state.execution.writes import fallback_inputs
 from teletensor_server.state.memory.slots import Slot
 
 _GIVE_WAY_SECONDS = 0.005
-_UPDATE = int(Use.UPDATE)
-_TAKE_ONLY_HANDLES = ("Identity", "IdentityN")
-
-
-class PinningWindow(Window):
-    """Pins each op that a planner looks at, and hides those that must be run by themselves."""
-
-    def __init__(
-        self,
-        queue: deque[Op | Marker],
-        queue_lock: threading.Lock,
-        arrivals: BatchArrivals,
-        spiller: Spiller,
-        limit: int,
-    ) -> None:
-        super().__init__(queue, queue_lock, arrivals)
-        self._spiller, self._limit = spiller, limit
-        self.seen: list[Op] = []  # By the present plan.
-        self.hidden: set[int] = set()
-        self.is_shut = False
-
-    def peek(self, position: int = 0) -> Op | None:
-        op = super().peek(position)
-        if op is None or self.is_shut or id_of(op) in self.hidden:
-            return None
-        kernel = kernel_of(op)
-        if not (kernel.plain or kernel.host):
-            return None
-        self.seen.append(op)
-        if self._spiller.is_emptying:
-            with self._spiller.emptying:
-                pass
-        return op
-
-    def wait_to_save(self, op: Op, size: int, room: float) -> bool:
-        """Memory is always full where values spill, so that is no reason to wait for long."""
-        return super().wait_to_save(op, size, max(room, self._limit / 4))
 
 
 class DurableExecutor(Executor):
@@ -173,8 +135,7 @@ class DurableExecutor(Executor):
             self._gate.pass_through(self)
         self._ledger.has_run, self._is_waiting = True, False
         if self._spiller.is_emptying:
-            with self._spiller.emptying:
-                pass
+            self._spiller.await_emptying()
 
     def _step_outside(self) -> None:
         self.is_inside = False
@@ -202,7 +163,7 @@ class DurableExecutor(Executor):
         if self._gate.pauses or self._spiller.is_emptying:
             self._step_inside()
         kernel, _, inputs, target, id, _, _ = op
-        if kernel.uses and self._ledger.is_member:
+        if kernel.uses and self._may_need_turn(op):
             self._run_in_turn(op, op_label, self._try)
             self._finish(op, is_new=True)
             return True
@@ -294,8 +255,7 @@ class DurableExecutor(Executor):
     def _run_on_fallbacks(self, op: Op, error: pb.Error) -> None:
         self._also_pinned = fallback_inputs(inputs_of(op), error) or ()
         try:
-            with self._spiller.emptying:
-                pass
+            self._spiller.await_emptying()
             self._spiller.bring_back(self._also_pinned)
             super()._run_on_fallbacks(op, error)
         finally:
@@ -305,12 +265,12 @@ class DurableExecutor(Executor):
 
     def _run_with_state(self, op: Op) -> str:
         kernel, _, inputs, _, _, _, _ = op
-        changed = self._prepare_variables(op) if kernel.uses else []
+        changed = updates.prepare_variables(self._spiller, op) if kernel.uses else []
         is_recorded = outcomes.must_be_recorded(op)
         if is_recorded:
             self._check_name(op)
-            if outcomes.may_update_any(op):
-                changed += self._own_variables()
+            if updates.may_update_any(op):
+                changed += updates.own_variables(self._ledger)
         self.can_give_way, self._changed, self._has_inputs = has_no_effect(kernel), changed, True
         try:
             if is_recorded:
@@ -333,30 +293,6 @@ class DurableExecutor(Executor):
         finally:
             for variable in variables:
                 variable.note_update()
-
-    def _prepare_variables(self, op: Op) -> list[Variable]:
-        """Brings back an op's variables, and returns those it updates. Raises if one is lost."""
-        name, changed, now = kernel_of(op).op, [], self._spiller.tick()
-        for variable, use in () if name in _TAKE_ONLY_HANDLES else outcomes.uses_of(op):
-            variable.used_at = now
-            if variable.away is not None:
-                self._spiller.bring_back_variable(variable)
-            if variable.lost is not None:
-                if name != "AssignVariableOp":
-                    raise decode_error(variable.lost)
-                variable.set(inputs_of(op)[1])  # The op would hold its shape to a blank's.
-            if _UPDATE & int(use):
-                changed.append(variable)
-        return changed
-
-    def _own_variables(self) -> list[Variable]:
-        prefix = f"{self._ledger.fingerprint}."
-        own = self._services.variables.where(lambda each: each.id.startswith(prefix))
-        own = [each for each in own if each.handle is not None and not each.is_shared]
-        for variable in own:
-            variable.may_spill = False
-            self._spiller.bring_back_variable(variable)
-        return own
 
     def _check_name(self, op: Op) -> None:
         """Refuses to make again, and so empty, a named resource that went with the last engine."""
@@ -388,31 +324,27 @@ class DurableExecutor(Executor):
             self._also_pinned = ()
         return how
 
+    def _may_need_turn(self, op: Op) -> bool:
+        return self._ledger.is_member and kernel_of(op).op not in updates.PASS_HANDLES_ON
+
     def _run_in_turn(
         self, op: Op, op_label: memoryview, run: Callable[[Op, memoryview], None]
     ) -> None:
         """Calls `run` with the op's shared variables locked, in an order that the log has."""
         shared, key, token = self._ledger.shared, self.key, token_of(op)
         self._await(op, op_label)
-        is_ready = all(slot.done for slot in inputs_of(op))
-        uses = (
-            [(x, use) for x, use in outcomes.uses_of(op) if use and x.is_shared] if is_ready else []
-        )
+        uses = [(each, use) for each, use in updates.uses_of(op) if use and each.is_shared]
         if not (uses or shared.has_turn(key)):
             run(op, op_label)
             return
-        updated = [variable.id for variable, use in uses if use & _UPDATE]
+        updated = [variable.id for variable, use in uses if use & Use.UPDATE]
         # What such an op reads is in its logged results, and it might hold a lock for ever.
         needs_turn = bool(updated) or not outcomes.must_be_recorded(op)
         # A read must see the same update again, so it shares its variable only with other reads.
-        claims = [(x.contents, EXCLUSIVE if use & _UPDATE else Use.UPDATE) for x, use in uses]
+        claims = [(x.contents, EXCLUSIVE if use & Use.UPDATE else Use.UPDATE) for x, use in uses]
         with ExitStack() as stack:
             with suppress(CancelledError), self.waiting():
-                turn = (
-                    shared.await_turn(key, token, self.is_repeating)
-                    if shared.is_replaying
-                    else None
-                )
+                turn = shared.await_turn(key, token, self.is_repeating)
                 if needs_turn:
                     stack.enter_context(locks.holding(claims, token))
                 if turn is not None:

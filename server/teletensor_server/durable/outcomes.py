@@ -7,15 +7,13 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import error_class
 from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.ledger import Ledger
-from teletensor_server.durable.saving import is_resource
 from teletensor_server.durable.slot_graphs import Recipe
-from teletensor_server.durable.traits import Traits, has_updates
+from teletensor_server.durable.updates import is_other_resource
 from teletensor_server.durable.variables import Variable, signature_for
 from teletensor_server.engine import private
 from teletensor_server.engine.model_functions import Function
 from teletensor_server.requests.request import payload_of
 from teletensor_server.state.execution.ops import Op, id_of, inputs_of, kernel_of
-from teletensor_server.state.execution.variable_uses import Use
 from teletensor_server.state.memory.slots import Slot
 
 _HAS_OWN_STATE = re.compile("Table|Iterator|Queue|VarHandleOp")
@@ -29,43 +27,9 @@ def must_be_recorded(op: Op) -> bool:
     for slot in inputs:
         if slot.saved is not None and slot.saved.block is None:
             return True
-        if kernel.takes_resource and _is_other_resource(slot):
+        if kernel.takes_resource and is_other_resource(slot):
             return True
     return False
-
-
-def _is_other_resource(slot: Slot) -> bool:
-    return (slot.contents is None or slot.contents.kept is None) and is_resource(slot)
-
-
-def uses_of(op: Op) -> list[tuple[Variable, int]]:
-    """Returns the variables among an op's inputs, which are done, with what it does to each."""
-    kernel, inputs = kernel_of(op), inputs_of(op)
-    uses = kernel.uses
-    if kernel.op == "Model.Call" and not _call_has_updates(inputs[0]):
-        uses = [Use.READ] * len(inputs)
-    found = []
-    for slot, use in zip(inputs, uses, strict=False):
-        if slot.contents is not None and (variable := slot.contents.kept) is not None:
-            if variable.handle is None:
-                variable.handle = slot.tensor
-            found.append((variable, use))
-    return found
-
-
-def _call_has_updates(function: Slot) -> bool:
-    try:
-        return has_updates(payload_of(function, Function).call().ops)
-    except Exception:  # The call will fail for the same reason.
-        return False
-
-
-def may_update_any(op: Op) -> bool:
-    """Whether it may reach a variable by its name, or through a handle that we cannot follow."""
-    traits: Traits = kernel_of(op).traits
-    if not traits.has_updates:
-        return False
-    return bool(traits.maker) or any(map(_is_other_resource, inputs_of(op)))
 
 
 def log_results(

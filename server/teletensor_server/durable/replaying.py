@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.bell import Bell
 from teletensor._wire.errors import AbortedError, encode_error
-from teletensor_server.durable import outcomes, state_pb2 as sp
+from teletensor_server.durable import outcomes, state_pb2 as sp, updates
 from teletensor_server.durable.executor import DurableExecutor
 from teletensor_server.durable.gate import Pause
 from teletensor_server.durable.ledger import Ledger
@@ -118,7 +118,7 @@ class ReplayingExecutor(DurableExecutor):
         self._is_logged = record is not None
         if record is not None and record.outcome.cancelled and not record.slots.variables:
             self._cancel(op)  # It may have been waiting for an input that will never come.
-        elif kernel_of(op).uses and self._ledger.is_member:
+        elif kernel_of(op).uses and self._may_need_turn(op):
             self._run_in_turn(op, op_label, self._repeat)
         else:
             self._repeat(op, op_label)
@@ -170,7 +170,7 @@ class ReplayingExecutor(DurableExecutor):
 
     def _end_as_logged(self, op: Op, record: sp.Record) -> None:
         outcome, ledger = record.outcome, self._ledger
-        outcomes.uses_of(op)  # So that its variables have their handles.
+        updates.uses_of(op)  # So that its variables have their handles.
         with self._spiller.emptying:
             slots = ledger.decoder(record.slots)
         if maker := kernel_of(op).traits.maker:
@@ -212,7 +212,7 @@ class ReplayingExecutor(DurableExecutor):
             super()._log_failure(op, error, changed)
             return
         why = f"an update that it had made could not be made again after a restart: {error.message}"
-        stale = [variable for variable, use in outcomes.uses_of(op) if use & Use.UPDATE]
+        stale = [variable for variable, use in updates.uses_of(op) if use & Use.UPDATE]
         for variable in stale:
             variable.lose(self._ledger.loader.loss(why, "a variable"))
         outcomes.log_failure(self._ledger, sp.Outcome(op=id_of(op), error=error), stale)

@@ -203,6 +203,8 @@ class DurableShared(Shared):
 
         An op that ran before and took no turn does not wait, since later turns may be behind it.
         """
+        if not self._turns:
+            return None
         with self._waiting.listening() as bell, token.interrupting(bell.ring):
             while True:
                 with self._lock:

@@ -79,6 +79,11 @@ class Spiller:
         self.snapshot_memory = threading.Lock()  # Held while a snapshot keeps values from going.
         self._choosing = threading.Lock()
 
+    def await_emptying(self) -> None:
+        """Waits out a spill that may have read the pins before the caller added its own."""
+        with self.emptying:
+            pass
+
     # ---- Out ----
 
     def make_room(self, asker: Account | None, pool: Pool, needed: float) -> bool:
