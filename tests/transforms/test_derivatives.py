@@ -157,3 +157,9 @@ def test_remat_keeps_only_the_inputs(ctx, cluster):
         del value, pullback
         ctx.sync()
     assert held[1] < 5 * x.nbytes < 15 * x.nbytes < held[0]
+
+
+def test_jvp_raises_where_tensorflow_would_take_a_gradient_for_a_constant(ctx):
+    x = tt.asarray([0.5, 1.5], dtype=tt.float32)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        tt.jvp(lambda x: tt.raw_ops.FakeQuantWithMinMaxArgs(inputs=x), (x,), (x,))
