@@ -163,3 +163,57 @@ def test_jvp_raises_where_tensorflow_would_take_a_gradient_for_a_constant(ctx):
     x = tt.asarray([0.5, 1.5], dtype=tt.float32)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         tt.jvp(lambda x: tt.raw_ops.FakeQuantWithMinMaxArgs(inputs=x), (x,), (x,))
+
+
+def cube_with_control_flow_in_its_gradient(kind):
+    @tt.custom_gradient
+    def cube(x):
+        square = x * x
+        gradients = {
+            "cond": lambda dy: tt.cond(tt.sum(square) > 0, lambda: 3 * square * dy, lambda: dy),
+            "while_loop": lambda dy: tt.while_loop(
+                lambda i, _: i < 3, lambda i, y: (i + 1, y + square * dy), (0, tt.zeros_like(dy))
+            )[1],
+            "scan": lambda dy: tt.scan(
+                lambda y, row: (y + row * x * dy, None), tt.zeros_like(dy), tt.stack([x] * 3)
+            )[0],
+            "function": tt.function(lambda dy: 3 * square * dy),
+            "vmap": lambda dy: tt.sum(
+                tt.vmap(lambda row: row * square)(tt.stack([dy] * 3)), axis=0
+            ),
+        }
+        return square * x, gradients[kind]
+
+    return cube
+
+
+REPLAYED = {
+    "function": tt.function,
+    "remat": tt.remat,
+    "remat twice": lambda f: tt.remat(tt.remat(f)),
+    "remat in a function": lambda f: tt.function(tt.remat(f)),
+    "a loop": lambda f: lambda x: tt.scan(lambda y, _: (f(y), None), x, length=1)[0],
+}
+
+
+@pytest.mark.parametrize("kind", ["cond", "while_loop", "scan", "function", "vmap"])
+@pytest.mark.parametrize("replayed", REPLAYED)
+def test_a_replayed_custom_gradient_may_use_control_flow(ctx, kind, replayed):
+    cube = REPLAYED[replayed](cube_with_control_flow_in_its_gradient(kind))
+    slope = tt.grad(lambda x: tt.sum(cube(x)))
+    for run in (slope, tt.function(slope)):
+        for x in np.float32([[1, 2], [3, -4]]):
+            np.testing.assert_allclose(run(tt.asarray(x)), 3 * x * x)
+
+
+@pytest.mark.parametrize("replayed", REPLAYED)
+def test_a_replayed_lstm_has_its_gradient(ctx, replayed):
+    rng = np.random.default_rng(0)
+    x, kernel, recurrent = (tt.asarray(rng.normal(size=s)) for s in [(2, 5, 3), (3, 12), (3, 12)])
+
+    def layer(x):
+        return tt.nn.lstm(x, kernel, recurrent)[0]
+
+    expected = tt.grad(lambda x: tt.sum(layer(x)))(x)
+    found = tt.grad(lambda x: tt.sum(REPLAYED[replayed](layer)(x)))(x)
+    np.testing.assert_allclose(found, expected, rtol=1e-12)

@@ -9,12 +9,11 @@ from typing import Any
 
 from teletensor._core.device import Device
 from teletensor._core.dispatch import current_handler, dispatch
-from teletensor._core.handle import Constant, Handle, Shape
-from teletensor._core.handler import Handler
+from teletensor._core.handle import Constant, Handle, Shape, Symbol
 from teletensor._core.scope import DeviceScope, scoped
 from teletensor._core.signature import Signature
 from teletensor._core.tensor import Tensor, wrap
-from teletensor._tracing.trace import Node, replayed_site
+from teletensor._tracing.trace import Node, SymbolOwner, current_trace, replayed_site
 from teletensor._wire import dtypes, graphs, worker_pb2 as pb
 from teletensor._wire.attrs import FunctionAttr
 from teletensor._wire.protocol import is_native
@@ -207,11 +206,15 @@ def _replay_node(node: Node, inputs: list[Handle], known: dict[Handle, Handle]) 
     return dispatch(signature, inputs, [each.shape for each in node.outputs], node.device)
 
 
-class _Substituting(Handler):
-    """Replaces each op's traced inputs with their values in a replay."""
+class _Substituting(SymbolOwner):
+    """Replaces each op's traced inputs with their values in a replay.
 
-    def __init__(self, outer: Handler, known: dict[Handle, Handle]) -> None:
-        super().__init__(outer)
+    A branch or loop that uses those inputs is traced, and takes them as it would in their trace.
+    """
+
+    def __init__(self, known: dict[Handle, Handle]) -> None:
+        super().__init__(current_handler(), current_trace(), strict=False)
+        self.visible |= {each.owner for each in known if isinstance(each, Symbol)}
         self._known = known
 
     def run(
@@ -221,16 +224,18 @@ class _Substituting(Handler):
         shapes: Sequence[Shape],
         device: Device | str | None,
     ) -> Sequence[Handle]:
-        return super().run(
-            signature, [self._known.get(each, each) for each in inputs], shapes, device
-        )
+        values = [self._known.get(each, each) for each in inputs]
+        if signature.op in CONTROL_OPS:
+            with scoped(handler=self.outer):
+                return CONTROL_OPS[signature.op](signature, values)
+        return super().run(signature, values, shapes, device)
 
 
 def _substituted(rule: Callable[..., Any], known: dict[Handle, Handle]) -> Callable[..., Any]:
     """Wraps a custom gradient, so that the traced tensors it closes over get a replay's values."""
 
     def gradient(*args: Any) -> list[Any]:
-        with scoped(handler=_Substituting(current_handler(), known)):
+        with scoped(handler=_Substituting(known)):
             found = rule(*args)
         return [
             wrap(known.get(x._handle, x._handle)) if isinstance(x, Tensor) else x for x in found

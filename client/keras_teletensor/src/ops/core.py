@@ -9,6 +9,7 @@ from typing import Any
 from keras.src import tree
 from keras.src.backend.common import KerasVariable
 from keras.src.backend.common.backend_utils import standardize_argnums
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 import teletensor as tt
 from keras_teletensor.src.tensors import (
@@ -217,7 +218,32 @@ def grad(f: Function, argnums: int | Sequence[int] = 0) -> Function:
 
 
 def remat(f: Function) -> Function:
-    return tt.remat(f)
+    # A mask is an attribute of its tensor, and `tt.remat` gives new tensors both ways.
+    @tt.remat
+    def masked(given: Any, masks: list[Any]) -> Any:
+        _set_masks(given, masks)
+        args, kwargs = given
+        returned = f(*args, **kwargs)
+        return returned, _masks_of((given, returned))  # Attention removes its inputs' masks.
+
+    @wraps(f)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        given = args, kwargs
+        returned, masks = masked(given, _masks_of(given))
+        _set_masks((given, returned), masks)
+        return returned
+
+    return run
+
+
+def _masks_of(nest: Any) -> list[Any]:
+    return [get_keras_mask(each) for each in tree.flatten(nest)]
+
+
+def _set_masks(nest: Any, masks: list[Any]) -> None:
+    for each, mask in zip(tree.flatten(nest), masks, strict=True):
+        if mask is not get_keras_mask(each):
+            set_keras_mask(each, mask)
 
 
 __all__ = [
