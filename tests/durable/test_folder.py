@@ -52,11 +52,16 @@ def test_it_is_private_locked_and_in_open_formats_with_no_secret(start, tmp_path
 
 
 def test_a_folder_that_cannot_be_used_is_refused_with_the_reason(tmp_path):
-    for name, file, text in [("busy", "notes.txt", ""), ("newer", "format.json", '{"version": 2}')]:
+    for name, file, text in [
+        ("busy", "notes.txt", ""),
+        ("newer", "format.json", '{"format": "teletensor state", "version": 2}'),
+        ("alike", "format.json", '{"indent": 2}'),
+    ]:
         (tmp_path / name).mkdir()
         (tmp_path / name / file).write_text(text)
     for flags, message in {
         ("--state-dir", "busy"): "has other files, such as 'notes.txt'",
+        ("--state-dir", "alike"): "has other files, such as 'format.json'",
         ("--state-dir", "newer"): "has format version 2, and this release reads 1",
         ("--state-dir", "busy/notes.txt"): "is not a folder",
         ("--state-dir", "busy/state", "--data-root", "busy"): "where clients can reach it",
@@ -126,6 +131,57 @@ def test_a_damaged_context_is_lost_with_what_it_changed_and_no_more(start, harm)
             theirs.numpy()
 
 
+def test_shared_state_whose_log_has_lost_its_end_is_not_stale(start):
+    worker = start()
+    with connect(worker) as bystander, connect(worker) as ctx:
+        with bystander.as_default():
+            x = tt.arange(5) * 2
+        ctx.publish("count", count := tt.Variable(0))
+        assert count.assign_add(1) == 1
+        worker.stop(signal.SIGKILL)
+        logs = [each for each in worker.folder.glob("shared/*/log-*") if each.stat().st_size]
+        if not logs:
+            pytest.skip("a snapshot was quicker than the kill")
+        for each in logs:
+            each.write_bytes(b"")
+        worker.start()
+        with pytest.raises(WorkerLostError, match="missing|damaged"):
+            count.numpy()
+        assert x[-1] == 8
+
+
+def test_a_write_that_cannot_be_made_again_is_not_undone(start):
+    worker = start()
+    with connect(worker) as ctx:
+        large, small, index = tt.zeros(20 << 20) + 0, tt.zeros(4) + 0, tt.arange(100_000) + 1
+        ctx.sync()
+        worker.await_snapshot()
+        large[0] = small[index[:1]] = 5
+        ctx.sync()
+        worker.stop(signal.SIGKILL)
+        if not any(each.stat().st_size for each in worker.folder.glob("contexts/*/log-*")):
+            pytest.skip("a snapshot was quicker than the kill")
+        spoil(worker.blocks()[-1])
+        worker.flags += ["--context-memory", "64MiB"]
+        worker.start()
+        for _ in range(2):  # An undone write would raise only once.
+            with pytest.raises(WorkerLostError, match="could not compute it again.*memory"):
+                large.numpy()
+            with pytest.raises(WorkerLostError, match="is damaged"):
+                small.numpy()
+
+
+def test_what_is_shared_outlives_its_device(start):
+    worker = start("--cpu-devices", 2)
+    with connect(worker) as ctx, tt.device(ctx.devices[1]):
+        ctx.publish("pair", (tt.Variable([1, 2]), tt.arange(3) + 1))
+    worker.flags = []
+    worker.restart("stop")
+    with connect(worker) as ctx:
+        variable, x = ctx.lookup("pair")
+        assert (variable.assign_add(1).sum(), x.sum()) == (5, 6)
+
+
 def test_what_had_no_room_on_the_disk_is_lost_in_a_crash_and_no_more(start):
     worker = start("--max-disk", "8MiB")
     with connect(worker):
@@ -169,3 +225,9 @@ def test_local_workers_keep_what_is_published_for_the_next_program(tmp_path):
     for count in (1, 2):
         done = run_python(LOCAL, tmp_path / "new" / "state")
         assert done.stdout == f"{count}\n", done.stderr
+
+
+def test_a_local_worker_leaves_no_files_of_a_closed_context(tmp_path):
+    with tt.local(state_dir=tmp_path) as ctx:
+        ctx.kv.set("total", int(tt.asarray(np.ones(1 << 20)).sum()))
+    assert not [*tmp_path.glob("*/contexts/*"), *tmp_path.glob("*/blocks/*")]

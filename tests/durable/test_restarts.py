@@ -297,6 +297,23 @@ def test_an_op_that_ends_the_engine_three_times_fails_alone(start):
         assert (int(count), worker.status()["restarts"]) == (2, 4)
 
 
+def test_a_fatal_op_is_found_beside_a_loop_that_never_ends(start):
+    worker = start("--allow-op", "Abort")
+    with connect(worker) as bystander, connect(worker) as ctx:
+        with bystander.as_default():
+            endless = tt.function(lambda: tt.while_loop(lambda i: i >= 0, lambda i: i * 1, (0,)))()
+        eventually(lambda: worker.status()["functions"], 60)
+        x = tt.ones((900, 900))
+        for _ in range(8):  # So that in a replay, the loop starts first.
+            x = x @ x / 900
+        tt.raw_ops.Abort()
+        with pytest.raises(AbortedError, match="engine 3 times"):
+            ctx.sync()
+        bystander.cancel()
+        with pytest.raises(CancelledError):
+            tt.fetch(endless)
+
+
 @pytest.mark.timeout(900)
 def test_random_programs_give_the_same_bits_through_kills():
     assert not kills.check(kills=8, seed=0)

@@ -97,7 +97,7 @@ def test_every_kind_of_holder_spills_and_only_what_cannot_fit_is_refused(start):
             assert "shape=(1000, 1000)" in repr(uploaded[number - 3])
         assert [each[0] for each in tt.fetch(small)] == [*range(3000)]
         assert tt.raw_ops.StringLength(input=texts).numpy()[-1] == 400
-        with pytest.raises(ResourceExhaustedError, match="--max-memory"):
+        with pytest.raises(ResourceExhaustedError, match="--max-memory.* must fit together"):
             tt.stack(uploaded[:3]).numpy()
         np.testing.assert_array_equal((uploaded[0] + uploaded[1]).numpy(), arrays[0] + arrays[1])
 
@@ -146,7 +146,7 @@ def test_a_full_disk_refuses_and_loses_nothing_while_the_worker_runs(start):
     worker = start("--max-memory", "32MiB", "--max-disk", "48MiB")
     with connect(worker):
         tensors = []
-        with pytest.raises(ResourceExhaustedError):
+        with pytest.raises(ResourceExhaustedError, match="--max-memory.*--max-disk"):
             for number in range(20):
                 x = filled(number)
                 assert x[0] == number
@@ -158,3 +158,41 @@ def test_a_full_disk_refuses_and_loses_nothing_while_the_worker_runs(start):
         del tensors[2:], x
         tensors += [filled(number) for number in range(2, 6)]
         assert [each.max() for each in tensors] == [*range(6)]
+
+
+@pytest.mark.parametrize("file", ["all.safetensors", "all.npz", "checkpoint"])
+def test_a_nest_beyond_the_limit_is_saved_loaded_and_shared(start, tmp_path, file):
+    (root := tmp_path / "root").mkdir()
+    worker = start("--max-memory", "32MiB", "--data-root", root)
+    with connect(worker) as ctx:
+        tt.save(file, {f"w{n}": tt.Variable(filled(n, 4)) for n in range(24)}, remote=True)
+        ctx.publish("all", tt.load(file, remote=True))
+    if file == "checkpoint":
+        worker.kill_engine()
+    with connect(worker) as ctx:
+        found = ctx.lookup("all")
+        assert [found[f"w{n}"].max() for n in range(24)] == [*range(24)]
+        # They come back within the limit, although the context that spilled them has gone.
+        assert worker.status()["spilled_bytes"] >= 64 * MIB
+
+
+def test_too_many_small_tensors_are_refused_with_the_reason(start):
+    with connect(start("--context-memory", "8MiB")) as ctx:
+        base = tt.zeros(200)
+        kept = [base + number for number in range(30_000)]
+        with pytest.raises(ResourceExhaustedError, match="1 KiB even when it is spilled"):
+            ctx.sync()
+        assert kept[5][0] == 5
+
+
+def test_a_clean_stop_needs_room_for_only_one_copy(start):
+    worker = start("--max-disk", "64MiB")
+    with connect(worker) as ctx:
+        variables = [tt.Variable(filled(number, 4)) for number in range(12)]
+        ctx.sync()
+        worker.await_snapshot()
+        for each in variables:
+            each.assign_add(1)
+        ctx.sync()
+        worker.restart("stop")
+        assert [each.min() for each in variables] == [*range(1, 13)]

@@ -58,6 +58,7 @@ class WorkerProcess:
 
     def __init__(self, token: str, *flags: str) -> None:
         self._ready = False
+        self._has_state = any(each.startswith("--state-dir") for each in flags)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  `stop` closes it.
         ours = ["--max-lease", "0", "--give-way-after", "0", "--parent", str(os.getpid())]
         self._process = subprocess.Popen(
@@ -107,10 +108,11 @@ class WorkerProcess:
 
     def stop(self) -> None:
         """Ends the process, and waits for that."""
-        # It holds nothing that outlives its context, so it gets no time to finish.
-        self._process.send_signal(signal.SIGQUIT if self._ready else signal.SIGTERM)
+        # It needs time only for a last snapshot, which deletes the files of its closed context.
+        is_abrupt = self._ready and not self._has_state
+        self._process.send_signal(signal.SIGQUIT if is_abrupt else signal.SIGTERM)
         try:
-            self._process.wait(timeout=5)
+            self._process.wait(timeout=60 if self._has_state else 5)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

@@ -64,9 +64,11 @@ def unpack_nest(description: Any, bundle: Handle, home: RemoteDevice) -> Any:
             return number
         code, dims, trainable, index = description["leaves"][number]
         dtype, shape = dtypes.from_code(code), None if dims is None else tuple(dims)
+        # A worker with a state folder may have come back with fewer devices.
+        device = devices[index if index < len(devices) else 0]
         if trainable is None:
-            return wrap(pick(devices[index], bundle, number, dtype, shape))
-        resource = pick(devices[index], bundle, number, dtypes.resource, ())
+            return wrap(pick(device, bundle, number, dtype, shape))
+        resource = pick(device, bundle, number, dtypes.resource, ())
         return variable_of(resource, VariableInfo(dtype, shape, trainable, shared=True))
 
     return decode_nest(description["nest"], leaf)

@@ -1,6 +1,7 @@
 """A context that a state folder keeps."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from teletensor._wire import worker_pb2 as pb
@@ -22,6 +23,7 @@ from teletensor_server.state.memory.slots import Slot
 from teletensor_server.state.resource_table import ResourceTable
 
 _VARIABLE = "VarHandleOp"
+_LOAD_STEPS = 4  # To a memory limit.
 
 
 class _Resources(ResourceTable):
@@ -66,6 +68,7 @@ class DurableContext(Context):
         self.ledger = Ledger(self, history, loader, services)
         self.resource_table = _Resources(self.ledger)
         self._restored_executors: list[ReplayingExecutor] = []
+        self._loads: dict[object, list[Slot]] = {}  # What each unfinished one has read.
 
     def _new_executor(self, id: int, listener: Listener) -> Executor:
         if not self.ledger.is_loading:
@@ -86,14 +89,28 @@ class DurableContext(Context):
         return self.ledger.is_loading or any(x.is_replaying for x in self._restored_executors)
 
     def holdings(self) -> Iterator[Slot]:
-        """Yields the slots that its handles and queued ops hold. It takes no lock."""
+        """Yields the slots that its handles, loads and queued ops hold. It takes no lock."""
         yield from self.handles.slots.copy().values()
+        for slots in self._loads.copy().values():
+            yield from slots.copy()
         for executor in self.ledger.executors.members():
             for step in executor.unfinished():
                 if not isinstance(step, Marker):
                     yield from inputs_of(step)
 
     # ---- Transfers ----
+
+    def load_step(self, memory: int) -> float:
+        pools = (*self.meter.account.pools(0), *self.meter.account.pools(memory))
+        return min(each.limit for each in pools) / _LOAD_STEPS
+
+    @contextmanager
+    def loading(self, slots: list[Slot]) -> Iterator[None]:
+        self._loads[key := object()] = slots
+        try:
+            yield
+        finally:
+            del self._loads[key]
 
     def finish_upload(self, first: int, arrived: Sequence[Slot], *, relayed: bool) -> None:
         if relayed:  # It is logged as the import that it is.

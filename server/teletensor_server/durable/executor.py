@@ -110,7 +110,7 @@ class DurableExecutor(Executor):
             return []
         slots = list(self._also_pinned)
         for each in (op, *self._window.seen):
-            slots += (*inputs_of(each), *outputs_of(target_of(each)))
+            slots += (*_needed_in_memory(each), *outputs_of(target_of(each)))
         return slots
 
     # ---- The gate ----
@@ -223,7 +223,9 @@ class DurableExecutor(Executor):
             if disk.refusals != self._disk_refusals:
                 self._services.reclaim_disk()
                 self._disk_refusals = disk.refusals
-            time.sleep(_GIVE_WAY_SECONDS)
+            if self.must_give_way:
+                self.must_give_way = False
+                time.sleep(_GIVE_WAY_SECONDS)
 
     def _new_aside(self, listener: Listener) -> Executor:
         aside = DurableExecutor(self.id, self._owner, listener, self._ledger)
@@ -240,7 +242,7 @@ class DurableExecutor(Executor):
         blocked_at = self._await(op, op_label)
         if self._halt is None and not token_of(op).cancelled:
             self.can_give_way = True
-            self._spiller.bring_back(inputs_of(op))
+            self._spiller.bring_back(_needed_in_memory(op))
         return blocked_at
 
     def _await(self, op: Op, op_label: memoryview) -> int:
@@ -369,7 +371,7 @@ class DurableExecutor(Executor):
         is_refusal = isinstance(raised, ResourceExhaustedError) and self.can_give_way
         if is_refusal and not token_of(op).cancelled and (self.must_give_way or self._tries < 1):
             self._tries += not self.must_give_way
-            self.must_give_way, self._tries_again, raised.__traceback__ = False, True, None
+            self._tries_again, raised.__traceback__ = True, None
         else:
             super()._fail_with(op, raised)
 
@@ -399,6 +401,10 @@ class DurableExecutor(Executor):
         cancel = sp.Cancel(executor=self.id, dropped=dropped, running=current and id_of(current))
         self._ledger.history.append(sp.Record(cancel=cancel))
         return dropped
+
+
+def _needed_in_memory(op: Op) -> Sequence[Slot]:
+    return inputs_of(op)[:1] if kernel_of(op).traits.takes_spilled else inputs_of(op)
 
 
 def _is_row_major(slot: Slot) -> bool:

@@ -15,8 +15,7 @@ _log = logging.getLogger(__name__)
 
 FORMAT = 1
 BLOCKS, CONTEXTS, SHARED, PROGRESS = "blocks", "contexts", "shared", "progress"
-_FORMAT_FILE = "format.json"
-_OURS = {BLOCKS, CONTEXTS, SHARED, PROGRESS, _FORMAT_FILE, "lost+found"}
+_FORMAT_FILE, _FORMAT_NAME = "format.json", "teletensor state"
 _LOCK_SECONDS = 3.0  # A worker that has just been killed may take a moment to let go.
 
 
@@ -60,11 +59,15 @@ def _lock(folder: Path, descriptor: int) -> None:
 
 def _check_contents(folder: Path) -> None:
     """Refuses a folder of other files, since a worker deletes what it does not need."""
-    names = set(os.listdir(folder))
-    if others := sorted(names - (_OURS if _FORMAT_FILE in names else {"lost+found"})):
-        is_ours = names >= {BLOCKS, CONTEXTS, SHARED, PROGRESS}
-        if not is_ours:
-            raise _refusal(folder, f"has other files, such as {others[0]!r}. Name an empty folder")
+    names = set(os.listdir(folder)) - {"lost+found"}
+    if not names or names >= {BLOCKS, CONTEXTS, SHARED}:
+        return
+    if _FORMAT_FILE in names:
+        text = (folder / _FORMAT_FILE).read_bytes()
+        # An empty one is left by a crash at the very first start.
+        if _FORMAT_NAME.encode() in text or (not text and len(names) == 1):
+            return
+    raise _refusal(folder, f"has other files, such as {min(names)!r}. Name an empty folder")
 
 
 def _check_format(folder: Path) -> None:
@@ -75,7 +78,7 @@ def _check_format(folder: Path) -> None:
         if (folder / BLOCKS).exists():  # Each snapshot has its version too.
             _log.warning("%s was missing or damaged, and has been written again", file)
         with open(file, "w", opener=private_file) as new:
-            json.dump({"format": "teletensor state", "version": FORMAT}, new)
+            json.dump({"format": _FORMAT_NAME, "version": FORMAT}, new)
         return
     if version != FORMAT:
         raise _refusal(

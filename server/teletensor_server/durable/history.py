@@ -23,6 +23,7 @@ from teletensor_server.durable.folder import FORMAT, flush_to_disk, private_file
 from teletensor_server.durable.records import framed, read_records
 
 _NAME = re.compile(r"(snapshot|log)-(\d+)\.(tfrecord|short|new)")
+_SIZE_BITS = 36
 
 
 class History:
@@ -47,6 +48,12 @@ class History:
 
     def _path(self, kind: str, generation: int, suffix: str = "tfrecord") -> Path:
         return self.folder / f"{kind}-{generation}.{suffix}"
+
+    @property
+    def position(self) -> int:
+        """The generation and the size of its log, as one number that only grows."""
+        with self._lock:
+            return self.generation << _SIZE_BITS | self._sizes[self._log_name]
 
     # ---- Writing ----
 

@@ -53,6 +53,7 @@ class Ledger:
         self.imports: dict[int, sp.Record] = {}  # By handle.
         self.interrupted: Counter[int] = Counter()  # By op, the engines that died during it.
         self.interrupted_alone: Counter[int] = Counter()
+        self.crowded: Counter[int] = Counter()  # By op, the replays in which it was not alone.
 
     def join_shared(self) -> None:
         if not self.is_member:

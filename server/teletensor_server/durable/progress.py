@@ -7,6 +7,7 @@ repeating, and which were running when this one died. A store here costs next to
 import mmap
 import os
 from collections import deque
+from pathlib import Path
 from typing import NamedTuple
 
 from teletensor_server.durable.disk import Disk
@@ -30,6 +31,11 @@ class Place(NamedTuple):
 def mark_of(fingerprint: str) -> int:
     """Shortens a context's fingerprint to a word."""
     return int(fingerprint[:15], 16) + 1
+
+
+def place_of_shared(folder: Path) -> Place:
+    """Names the row of what a user shares, whose `FINISHED` is how far its log has been written."""
+    return Place(mark_of(folder.name), 0)
 
 
 class ProgressTable:

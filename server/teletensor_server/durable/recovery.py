@@ -11,7 +11,7 @@ from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.disk import DamageError
 from teletensor_server.durable.folder import CONTEXTS, SHARED
 from teletensor_server.durable.history import History
-from teletensor_server.durable.progress import Place, mark_of
+from teletensor_server.durable.progress import FINISHED, Place, mark_of, place_of_shared
 from teletensor_server.durable.replaying import ReplayingExecutor
 from teletensor_server.durable.services import Services
 from teletensor_server.durable.sharing import DurableShared, OpKey
@@ -92,6 +92,9 @@ class Recovery:
         history = History(self._disk, folder, "what a user shares")
         try:
             files = _Files(history, *history.load())
+            # No client can tell that turns are missing, as it can of its own log.
+            if history.position < self._progress.row(place_of_shared(folder))[FINISHED]:
+                raise DamageError(f"the end of the log in {SHARED}/{folder.name} is missing")
         except DamageError as error:
             self._damaged_shared[folder] = str(error)
             self._disk.report(f"a user's published tensors, queues and keys are lost: {error}")
@@ -136,8 +139,9 @@ class Recovery:
                 files.history.append(record)
                 files.records.append(record)
         progress.forget_interruptions()
+        shared = {place_of_shared(each.history.folder) for each in self._shared_files.values()}
         for place in progress.places():
-            if place.context not in by_mark:
+            if place.context not in by_mark and place not in shared:
                 progress.release(place)
 
     # ---- Making the state ----
@@ -221,6 +225,8 @@ def _apply(member: Member, snapshot: sp.Snapshot, records: list[sp.Record]) -> N
                 ledger.outcomes[record.outcome.op] = record
             case "imported":
                 ledger.imports[record.imported.handle] = record
+            case "interruption" if record.interruption.crowded:
+                ledger.crowded[record.interruption.op] += 1
             case "interruption":
                 ledger.interrupted[record.interruption.op] += 1
                 ledger.interrupted_alone[record.interruption.op] += record.interruption.alone

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.bell import Bell
-from teletensor._wire.errors import AbortedError, encode_error
+from teletensor._wire.errors import AbortedError, WorkerLostError, decode_error, encode_error
 from teletensor_server.durable import outcomes, state_pb2 as sp, updates
 from teletensor_server.durable.executor import DurableExecutor
 from teletensor_server.durable.gate import Pause
@@ -37,6 +37,8 @@ class ReplayingExecutor(DurableExecutor):
     def __init__(self, id: int, owner: Owner, listener: Listener, ledger: Ledger) -> None:
         super().__init__(id, owner, listener, ledger)
         self._lasting_token = CancelToken()
+        # Such a write may have succeeded before, so to undo it would bring back a stale value.
+        self.writes.is_final = _is_loss
         self._left: set[int] = set()  # The ops that need more than `DurableExecutor` does.
         self._finished_before: set[int] = set()
         self._reached_by_cancel: set[int] = set()  # They count as cancelled, unless they finished.
@@ -95,6 +97,8 @@ class ReplayingExecutor(DurableExecutor):
             ledger.history.append(sp.Record(cancel=cancel))
         hidden = {id for id in ids if id in ledger.outcomes or id in ledger.interrupted}
         self._window.hidden = hidden
+        for id in hidden & ledger.crowded.keys():
+            self._services.isolation.expect(OpKey(ledger.fingerprint, id), ledger.crowded[id])
         self._left = self._finished_before | hidden | {key.op for key in claimed}
         steps, token = list(self.queue), self._lasting_token
         self.queue.clear()
@@ -147,7 +151,8 @@ class ReplayingExecutor(DurableExecutor):
                 ledger.shared.give_up_turn(OpKey(ledger.fingerprint, id))
             if id in self._window.hidden:
                 ledger.outcomes.pop(id, None)
-                del ledger.interrupted[id], ledger.interrupted_alone[id]
+                del ledger.interrupted[id], ledger.interrupted_alone[id], ledger.crowded[id]
+                self._services.isolation.forget(OpKey(ledger.fingerprint, id))
             self._left.discard(id)
         if not self._left:
             self._finished_before, self._window.hidden = set(), set()
@@ -190,7 +195,10 @@ class ReplayingExecutor(DurableExecutor):
         """Keeps other ops waiting for a while, so that another death shows which is to blame."""
         services = self._services
         with self.waiting():
-            has_lock = services.isolating.acquire(timeout=seconds)
+            has_turn = services.isolation.take_turn(self.key, seconds)
+        if not has_turn:
+            crowded = sp.Interruption(op=self.key.op, crowded=True)
+            self._ledger.history.append(sp.Record(interruption=crowded))
 
         def others() -> list[DurableExecutor]:
             return [each for each in services.executors.members() if each is not self]
@@ -203,8 +211,15 @@ class ReplayingExecutor(DurableExecutor):
             yield
         finally:
             services.gate.end(pause)
-            if has_lock:
-                services.isolating.release()
+
+    def _fail(self, op: Op, error: pb.Error) -> None:
+        """An op that had succeeded, and now fails by itself, has lost its results."""
+        id = id_of(op)
+        is_new = error.origin == id and id in self._finished_before and not self._is_logged
+        if is_new and not _is_loss(error):
+            why = f"it restarted, and could not compute it again: {error.message}"
+            error = blame(self._ledger.loader.loss(why), op)
+        super()._fail(op, error)
 
     def _log_failure(self, op: Op, error: pb.Error, changed: Sequence[Variable]) -> None:
         """If the op had succeeded before, the variables that it updated are now out of date."""
@@ -221,6 +236,10 @@ class ReplayingExecutor(DurableExecutor):
         dropped = super().cancel(reason)
         self._forget([id for id in dropped if id in self._left])
         return dropped
+
+
+def _is_loss(error: pb.Error) -> bool:
+    return isinstance(decode_error(error), WorkerLostError)
 
 
 def _awaits_import(op: Op) -> bool:

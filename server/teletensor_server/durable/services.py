@@ -1,12 +1,12 @@
 """What all the contexts of a worker with a state folder have in common."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from teletensor_server.durable.disk import Disk
 from teletensor_server.durable.gate import Gate
+from teletensor_server.durable.isolation import Isolation
 from teletensor_server.durable.progress import ProgressTable
 from teletensor_server.durable.spilling import Spiller
 from teletensor_server.durable.variables import Variables
@@ -23,4 +23,4 @@ class Services:
     # Takes snapshots now and waits for them, as they let go of freed tensors' blocks.
     reclaim_disk: Callable[[], None]
     gate: Gate = field(default_factory=Gate)
-    isolating: threading.Lock = field(default_factory=threading.Lock)  # For an op to run alone.
+    isolation: Isolation = field(default_factory=Isolation)

@@ -19,10 +19,11 @@ from teletensor._wire.bell import Bell
 from teletensor._wire.errors import CancelledError, Error
 from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.history import History
+from teletensor_server.durable.progress import FINISHED, place_of_shared
+from teletensor_server.durable.services import Services
 from teletensor_server.durable.slot_graphs import Decoder, Encoder
 from teletensor_server.durable.spilling import running
 from teletensor_server.durable.stored import Loader
-from teletensor_server.durable.variables import Variables
 from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.memory.quotas import SMALL_BYTES
 from teletensor_server.state.memory.slots import Slot
@@ -74,12 +75,13 @@ class _Nobody:
 class DurableShared(Shared):
     """Logs each turn before others see its effect. `members` are the contexts that take any."""
 
-    def __init__(self, user: str, history: History, loader: Loader, variables: Variables) -> None:
+    def __init__(self, user: str, history: History, loader: Loader, services: Services) -> None:
         super().__init__(loader.account)
-        self.user, self.history, self.loader, self._variables = user, history, loader, variables
-        self.members: dict[
-            str, Client
-        ] = {}  # By fingerprint. One that ends stays until a snapshot.
+        self.user, self.history, self.loader = user, history, loader
+        self._variables, self._spiller = services.variables, services.spiller
+        self._progress = services.progress.row(place_of_shared(history.folder))
+        # By fingerprint. One that ends stays until a snapshot.
+        self.members: dict[str, Client] = {}
         self.joining = threading.Lock()
         self._clock_start = time.monotonic()
         self._time = 0.0  # The clock, as the present turn sees it.
@@ -151,10 +153,16 @@ class DurableShared(Shared):
     def _log(self, turn: sp.Turn) -> None:
         turn.clock = self._time
         self.history.append(sp.Record(turn=turn))
+        self._progress[FINISHED] = self.history.position
 
     def log_access(self, key: OpKey, updated: Iterable[str]) -> None:
         """Logs the turn of an op that has just locked shared variables."""
         self._log(sp.Turn(op=key.message, variables=sp.Turn.Access(updated=updated)))
+
+    def _keep(self, call: Call, description: Any, ttl: float | None = None) -> SharedItem:
+        item = super()._keep(call, description, ttl)
+        self._spiller.hand_over(item.slots, self.loader)
+        return item
 
     def _sleep(self, bell: Bell, seconds: float) -> None:
         with running.executor.waiting():

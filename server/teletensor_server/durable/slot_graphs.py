@@ -210,7 +210,10 @@ class Decoder:
         if (variable := self._variables.find(message.id)) is None:
             signature = pb.Signature.FromString(message.signature.SerializeToString())
             contents = Contents(message.declared)
-            variable = self._variables.add(contents, message.id, signature, message.device)
+            # A shared one outlives the contexts that knew a device which has gone.
+            engine = loader.engine
+            device = message.device if message.device in engine.devices else engine.devices[0]
+            variable = self._variables.add(contents, message.id, signature, device)
             if state is None:
                 variable.lose(loader.loss("what its user shared was not restored", "a variable"))
         if message.made and variable.handle is None:

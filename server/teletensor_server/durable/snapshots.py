@@ -40,6 +40,7 @@ _LONG_LOG_BYTES, _LOG_TO_SNAPSHOT = 64 << 20, 8
 _INLINE_BYTES = 16 << 10
 _LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.02, 5.0
 _RECLAIM_SECONDS = 10.0
+_MOST_RETAKES = 8
 
 
 class Member(NamedTuple):
@@ -134,9 +135,24 @@ class Snapshots:
             self._bell.wait(_TICK_SECONDS)
             urgent, self._urgent = self._urgent, []
             self._consider_all(is_urgent=bool(urgent))
-            self._services.disk.delete_unused()
+            for _ in range(_MOST_RETAKES):
+                if not self._make_room_for_the_rest():
+                    break
+                self._consider_all(is_urgent=True)
             for each in urgent:
                 each.set()
+
+    def _make_room_for_the_rest(self) -> bool:
+        """Deletes what snapshots have replaced. Says whether one that lacked room now has more."""
+        disk = self._services.disk
+        used = disk.used
+        disk.delete_unused()
+        return disk.used < used and self.is_incomplete
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Whether the last snapshot of some group lacks anything."""
+        return any(each.is_incomplete for each in list(self._schedules.values()))
 
     def _consider_all(self, is_urgent: bool) -> None:
         groups = {group.histories[-1]: group for group in self._groups()}

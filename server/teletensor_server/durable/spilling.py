@@ -8,7 +8,7 @@ import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -88,7 +88,7 @@ class Spiller:
 
     def make_room(self, asker: Account | None, pool: Pool, needed: float) -> bool:
         """Frees some of `pool`, if need be once other ops end. Says whether to look again."""
-        if needed > pool.used:
+        if needed > self.most_to_spill(pool):
             return False
         me: User | None = getattr(running, "executor", None)
         goal, began = pool.used - needed, time.monotonic()
@@ -103,6 +103,11 @@ class Spiller:
         finally:
             if me is not None:
                 me.short_since = None
+
+    def most_to_spill(self, pool: Pool) -> int:
+        """Bounds what spilling could free, without the slow search for it."""
+        accounts = {user.account for user in self._users()}
+        return pool.used - sum(x.handle_bytes for x in accounts if pool in x.pools(0))
 
     @property
     def is_giving_way(self) -> bool:
@@ -192,6 +197,8 @@ class Spiller:
             try:
                 if charge in self._pinned() or versions != [x.version for x in group.variables]:
                     return False
+                if charge.account is not loader.account:  # It has been shared meanwhile.
+                    return False
                 for slot, place in places.items():
                     place.attach(slot)
                 for variable, value in zip(group.variables, values, strict=True):
@@ -230,6 +237,15 @@ class Spiller:
         if host.used > host.limit:
             self._spill(host, host.limit)
 
+    def hand_over(self, slots: Sequence[Slot], loader: Loader) -> None:
+        """Has those of these values that are spilled come back at the cost of another account."""
+        with self.emptying:
+            away = filter(None, (each.away for each in variables_in(slots)))
+            for slot in _with_members([*slots, *away]):
+                loader.account.adopt(slot.charge)
+                if isinstance(stored := slot.stored, OnDisk | OnHost):
+                    stored.loader = loader
+
     # ---- Back ----
 
     def bring_back(self, slots: Iterable[Slot]) -> None:
@@ -265,5 +281,4 @@ def _charges_of(slots: list[Slot]) -> set[Charge]:
 
 
 def _counts_in(charge: Charge, pool: Pool) -> bool:
-    account = charge.account
-    return pool in (account.own, account.user, account.total, account.memories[charge.memory])
+    return pool in charge.account.pools(charge.memory)

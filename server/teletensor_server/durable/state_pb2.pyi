@@ -433,12 +433,14 @@ class Cancel(_message.Message):
     def __init__(self, executor: _Optional[int] = ..., dropped: _Optional[_Iterable[int]] = ..., running: _Optional[int] = ...) -> None: ...
 
 class Interruption(_message.Message):
-    __slots__ = ("op", "alone")
+    __slots__ = ("op", "alone", "crowded")
     OP_FIELD_NUMBER: _ClassVar[int]
     ALONE_FIELD_NUMBER: _ClassVar[int]
+    CROWDED_FIELD_NUMBER: _ClassVar[int]
     op: int
     alone: bool
-    def __init__(self, op: _Optional[int] = ..., alone: bool = ...) -> None: ...
+    crowded: bool
+    def __init__(self, op: _Optional[int] = ..., alone: bool = ..., crowded: bool = ...) -> None: ...
 
 class Turn(_message.Message):
     __slots__ = ("op", "clock", "call", "variables", "barrier", "dropped_queue")

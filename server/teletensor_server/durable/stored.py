@@ -43,8 +43,11 @@ class Loader(NamedTuple):
         if kind == "lost":
             is_opaque = dtypes.from_code(message.dtype)._kind == "opaque"
             slot.fail(self.loss(message.lost, "an object" if is_opaque else "a tensor"))
+            if not is_opaque:
+                self.disk.report(f"a tensor is lost: {message.lost}")
             return
-        held = Slot() if message.memory else slot
+        is_for_gpu = 0 < message.memory <= len(self.engine.gpus.all)  # It may have fewer by now.
+        held = Slot() if is_for_gpu else slot
         if kind == "block":
             held.saved = Saved(sp.Value(), self.disk.block(message.block))
             held.saved.message.CopyFrom(message)
@@ -54,7 +57,7 @@ class Loader(NamedTuple):
             memory[:] = np.frombuffer(message.data, np.uint8)
             charge = self.account.take(size, force=True) if size > SMALL_BYTES else None
             self.fill(held, message, memory, charge, _buffer_for(size))
-        if message.memory:
+        if is_for_gpu:
             OnHost(self, held, message.memory).attach(slot)
         slot.notify()
 
@@ -105,7 +108,7 @@ class OnDisk:
 
     def __init__(self, loader: Loader, saved: Saved) -> None:
         assert saved.block is not None
-        self._loader, self.saved, self._block = loader, saved, saved.block
+        self.loader, self.saved, self._block = loader, saved, saved.block
         self.size = self.disk_bytes = min(
             self._block.size, codec.least_size(*self.describe()) or self._block.size
         )
@@ -120,20 +123,20 @@ class OnDisk:
     def read(self) -> Slot:
         if self._block.size > CHUNK_BYTES:
             with suppress(MemoryError):  # The system counts mapped pages, so leave room for them.
-                self._loader.account.take(self._block.size)
+                self.loader.account.take(self._block.size)
         try:
             memory = self._block.mapped()
         except DamageError as error:
             raise self._raised(error) from None
-        self._loader.fill(slot := Slot(), self.saved.message, memory, None, None)
+        self.loader.fill(slot := Slot(), self.saved.message, memory, None, None)
         return slot
 
     def _raised(self, error: DamageError) -> WorkerLostError:
-        return WorkerLostError(self._loader.loss(str(error)).message, self._loader.address)
+        return WorkerLostError(self.loader.loss(str(error)).message, self.loader.address)
 
     def bring_back(self, slot: Slot) -> None:
         """The other views of the block come with it, since nothing may be read in over one."""
-        loader, block = self._loader, self._block
+        loader, block = self.loader, self._block
         charge = loader.account.take(block.size)
         with block.loading:
             if slot.stored is not self:
@@ -148,7 +151,7 @@ class OnDisk:
             buffer = _buffer_for(block.size)
             for each in block.spilled.members():
                 stored = each.stored
-                if isinstance(stored, OnDisk) and stored._loader.account is loader.account:
+                if isinstance(stored, OnDisk) and stored.loader.account is self.loader.account:
                     block.spilled.discard(each)
                     each.used_at = max(each.used_at, slot.used_at)
                     loader.fill(each, stored.saved.message, memory, charge, buffer)
@@ -158,7 +161,7 @@ class OnHost:
     """A GPU's value that is in `held`, a slot on the host, which may be spilled in its turn."""
 
     def __init__(self, loader: Loader, held: Slot, memory: int) -> None:
-        self._loader, self.held, self.memory = loader, held, memory
+        self.loader, self.held, self.memory = loader, held, memory
         self.size = codec.least_size(*held.describe())
 
     @property
@@ -180,7 +183,7 @@ class OnHost:
         return self.held.readable()
 
     def bring_back(self, slot: Slot) -> None:
-        engine, account = self._loader.engine, self._loader.account
+        engine, account = self.loader.engine, self.loader.account
         charge = account.take(self.size, self.memory)
         try:
             value = self.read().value

@@ -21,6 +21,7 @@ _DETERMINISTIC = re.compile(
     r"Empty|GuaranteeConst|DeviceIndex|SyncDevice|StatelessRandomGetAlg"
 )
 _OWN_DETERMINISTIC = ("Array.", "Bundle.", "Shared.")  # The last keep their order by turns.
+_TAKE_SPILLED = ("File.Save", "Shared.Publish", "Shared.Put")
 _PIPELINES = re.compile("Dataset|Iterator")
 
 
@@ -33,12 +34,15 @@ class Traits(NamedTuple):
     has_updates: bool  # It or its function has an op that changes a variable.
     # If it names a table or the like, which would come back empty, a digest of the signature.
     maker: bytes
+    # It reads its inputs after the first wherever they are, so they need not fit in memory.
+    takes_spilled: bool = False
 
 
 def traits_of(engine: Engine, signature: pb.Signature) -> Traits:
     kept = pb.Signature.FromString(signature.SerializeToString())  # Apart from its batch.
     if is_native(signature.op):
-        return Traits(kept, not signature.op.startswith(_OWN_DETERMINISTIC), False, b"")
+        is_recorded = not signature.op.startswith(_OWN_DETERMINISTIC)
+        return Traits(kept, is_recorded, False, b"", signature.op in _TAKE_SPILLED)
     inner = list(_nodes_in(signature.attrs))
     ops = {signature.op, *(node.op for node in inner)}
     # We keep track of an eager variable, whether or not it has a name.

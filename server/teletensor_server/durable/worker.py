@@ -108,6 +108,10 @@ class DurableWorker(Worker):
         self._snapshots.flush()
         self._snapshots.take_all(FINAL_SNAPSHOT_SECONDS)
         self._snapshots.flush()
+        if self._snapshots.is_incomplete:
+            self.services.disk.report(
+                "the last snapshot is incomplete, so some tensors may be lost"
+            )
         for context in self.contexts():
             if not isinstance(context, DurableContext):
                 self.end(context, why)
@@ -154,7 +158,7 @@ class DurableWorker(Worker):
     def _new_shared(self, user: str, account: Account) -> Shared:
         disk = self.services.disk
         history = History(disk, shared_folder(disk.folder, user), f"what {user} shares")
-        return DurableShared(user, history, self._loader_for(account), self.services.variables)
+        return DurableShared(user, history, self._loader_for(account), self.services)
 
     def link_for(self, context: Context) -> Link:
         member = self._members.get(context.identity.fingerprint)
@@ -249,11 +253,23 @@ class DurableWorker(Worker):
     def _make_room(self, asker: str, pool: Pool, needed: float) -> bool:
         """Spills. Only if that cannot be done does a silent client lose its context."""
         spiller, member = self.services.spiller, self._members.get(asker)
+        refusals = self.services.disk.refusals
         if not spiller.make_room(member and member.context.meter.account, pool, needed):
+            pool.note = self._why_not_spilled(pool, needed, refusals)
             return not spiller.is_giving_way and super()._make_room(asker, pool, needed)
         if pool in self.gpu_memories:
             spiller.relieve_host(self._memories[0])
         return True
+
+    def _why_not_spilled(self, pool: Pool, needed: float, refusals_before: int) -> str:
+        disk = self.services.disk
+        if disk.refusals != refusals_before:
+            return f"; nothing more can be spilled, since {disk.problem}"
+        if needed > pool.used:
+            return ""
+        if needed > self.services.spiller.most_to_spill(pool):
+            return "; each tensor counts as 1 KiB even when it is spilled"
+        return "; that cannot be spilled, since an op's inputs and results must fit together"
 
     def _reclaim_disk(self) -> None:
         self._snapshots.take_all()

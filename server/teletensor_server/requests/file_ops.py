@@ -1,6 +1,7 @@
 """The requests that read and write files of tensors: `Folder.*` and `File.*`."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -118,18 +119,23 @@ def save(context: Context, request: Request) -> str:
     With `into_folder`, it writes a checkpoint in its last input, for the client to read.
     """
     engine, path, names = context.engine, request.fields["path"], request.fields["names"]
-    tensors = {name: request.inputs[index].value for index, name in enumerate(names)}
-    entries = {name: Entry(*describe(tensor)) for name, tensor in tensors.items()}
+    slots = {name: request.inputs[index] for index, name in enumerate(names)}
+    entries = {name: Entry(*slot.describe()) for name, slot in slots.items()}
     checkpoints.check_only_data(entries, path)
+
+    def write_checkpoint(prefix: Path) -> None:
+        held = [each.readable() for each in slots.values()]
+        checkpoints.write(engine, prefix, path, names, [each.value for each in held])
+
     if request.fields.get("into_folder"):
-        folder = open_upload(request.inputs[-1])
-        checkpoints.write(engine, folder.path / PREFIX, path, names, list(tensors.values()))
+        write_checkpoint(open_upload(request.inputs[-1]).path / PREFIX)
         return "checkpoint"
 
     def arrays(wanted: list[str]) -> Iterator[Array]:
         for name in wanted:
             request.check()
-            yield engine.elements(tensors[name], entries[name].dtype)
+            held = slots[name].readable()
+            yield engine.elements(held.value, entries[name].dtype)
 
     location = engine.places.find(path)
     format = format_to_write(location, newer=request.fields.get("newer_formats", False))
@@ -137,7 +143,7 @@ def save(context: Context, request: Request) -> str:
         array_io.save_arrays(location, format, entries, arrays)
         return format
     with location.parent.staging() as staged:
-        checkpoints.write(engine, staged / PREFIX, path, names, list(tensors.values()))
+        write_checkpoint(staged / PREFIX)
         request.check()
         replace_checkpoint(location, staged)
     return format

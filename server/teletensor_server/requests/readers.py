@@ -23,6 +23,7 @@ from teletensor_server.engine.private import EagerTensor
 from teletensor_server.requests.folders import Folder
 from teletensor_server.requests.request import Request, charged_slot
 from teletensor_server.state.context import Context
+from teletensor_server.state.memory.slots import Slot
 
 
 class RequestBudget(Budget):
@@ -54,13 +55,20 @@ class Reader:
         """Reads tensors into a request's bundle. They are charged before they are read."""
         for each in selections:
             each.check(self.entries[each.name].shape)
+        memory, slots = context.engine.gpus.memory_at(request.device), list[Slot]()
+        with context.loading(slots):
+            for step in _in_steps(selections, context.load_step(memory)):
+                slots += self._charged(context, request, step, memory)
+        request.bundle = slots
+
+    def _charged(
+        self, context: Context, request: Request, selections: Sequence[Selection], memory: int
+    ) -> list[Slot]:
         self._prepare(selections)
-        memory = context.engine.gpus.memory_at(request.device)
         reserved = context.meter.admit(sum(each.size for each in selections), memory)
-        budget = RequestBudget(context, request)
-        tensors = self._read(selections, request.device, budget) if selections else []
+        tensors = self._read(selections, request.device, RequestBudget(context, request))
         del reserved
-        request.bundle = [charged_slot(context, each, request.device) for each in tensors]
+        return [charged_slot(context, each, request.device) for each in tensors]
 
     def _prepare(self, selections: Sequence[Selection]) -> None:
         """Gives up the charges that the results of a read will replace."""
@@ -77,6 +85,19 @@ class Reader:
     def checksum(self, name: str, start: int, stop: int) -> int:
         """Returns the checksum of some of the bytes of a tensor that has a `stored_checksum`."""
         raise NotImplementedError
+
+
+def _in_steps(selections: Sequence[Selection], most: float) -> Iterator[list[Selection]]:
+    """Cuts them into runs of at most `most` bytes, or else of one."""
+    step, size = list[Selection](), 0
+    for each in selections:
+        if step and size + each.size > most:
+            yield step
+            step, size = [], 0
+        step.append(each)
+        size += each.size
+    if step:
+        yield step
 
 
 class ArrayReader(Reader):

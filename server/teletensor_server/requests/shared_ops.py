@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from teletensor._wire import dtypes
 from teletensor._wire.errors import PermissionDeniedError
-from teletensor_server.engine import private
 from teletensor_server.requests.request import Request
 from teletensor_server.state.context import Context
 from teletensor_server.state.shared import Call, SharedItem
@@ -30,7 +28,7 @@ METHODS = {
 def share(method: str, context: Context, request: Request) -> Any:
     """Serves a `Shared.*` request by the named method of `Shared`, once its inputs are checked."""
     for slot in request.inputs:
-        kind = dtypes.from_code(private.dtype_code(slot.value))._kind
+        kind = slot.describe()[0]._kind
         # Any other resource, and a variable with a name, ends with its context.
         if kind == "opaque" and not (slot.variable is not None and slot.variable.anonymous):
             raise PermissionDeniedError("only tensors and unnamed variables can be shared")

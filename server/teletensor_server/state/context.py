@@ -1,9 +1,10 @@
 """All that a worker holds for one client."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 from teletensor._wire import worker_pb2 as pb
@@ -94,6 +95,14 @@ class Context:
 
     def _new_executor(self, id: int, listener: Listener) -> Executor:
         return Executor(id, self, listener)
+
+    def load_step(self, memory: int) -> float:
+        """The most bytes that a load should read into this memory at once."""
+        return math.inf
+
+    def loading(self, slots: list[Slot]) -> AbstractContextManager[None]:
+        """Returns a block in which a load adds to `slots`. A state folder may spill them."""
+        return nullcontext()
 
     def finish_upload(self, first: int, arrived: Sequence[Slot], *, relayed: bool) -> None:
         """Gives the handles from `first` on their uploaded values."""

@@ -46,5 +46,8 @@ def _locate(error: pb.Error, op: Op) -> pb.Error:
 def _describe_briefly(slot: Slot) -> str:
     if slot.array is not None:
         return f"{slot.array.dtype.name} {slot.array.shape}"
+    if (stored := slot.stored) is not None:
+        dtype, shape = stored.describe()
+        return f"{dtype.name} {shape}"
     tensor = slot.tensor
     return "?" if tensor is None else f"{tensor.dtype.name} {private.shape_of(tensor)}"

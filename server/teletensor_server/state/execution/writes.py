@@ -35,6 +35,8 @@ class Writes:
         self.unfinished: set[Slot] = set()
         # The result of the last op that is a write by itself. Such a one begins only if it fails.
         self.last: Callable[[], Slot | None] = lambda: None
+        # Whether an error fails the tensor too, so that the write is not undone.
+        self.is_final: Callable[[pb.Error], bool] = lambda _: False
         self._report = report
 
     def begin(self, new: Slot, old: Slot, operand: Slot | None, handle: int, began: int) -> None:
@@ -48,12 +50,14 @@ class Writes:
 
     def finish(self, new: Slot, write: Write) -> None:
         """Lets go of the old value if the write succeeded, or else sets the fallback."""
-        if new.error is not None:
+        if new.error is None:
+            write.old.holds -= 1
+        elif self.is_final(new.error):
+            new.fallback = None
+        else:
             new.fallback, problem = _outcome(new.error, new.fallback, write)
             if problem is not None:
                 self._report(write.handle, problem)
-        else:
-            write.old.holds -= 1
         new.restorable = new.fallback is not None
         self.unfinished.discard(new)
 

@@ -29,13 +29,14 @@ class Early(Protocol):
 class Pool:
     """A count of bytes, and its limit. `holder` and `flag` name it in a refusal."""
 
-    __slots__ = ("__weakref__", "early", "flag", "holder", "limit", "used")
+    __slots__ = ("__weakref__", "early", "flag", "holder", "limit", "note", "used")
 
     def __init__(self, holder: str, flag: str, limit: int) -> None:
         self.holder = holder
         self.flag = flag
         self.limit = limit or math.inf
         self.used = 0
+        self.note = ""  # Ends a refusal, with why `make_room` could not help.
         self.early: dict[Early, Account] = {}  # Only the whole worker's has any. Oldest first.
 
 
@@ -79,7 +80,7 @@ class Account:
         self.used_of = [0] * len(memories)  # Its own share of each.
         self.early = total.early
         self.make_room = make_room
-        tightest = min(pool.limit for pool in self._pools(0))
+        tightest = min(pool.limit for pool in self.pools(0))
         self.limit = 0 if tightest == math.inf else int(tightest)  # On the host.
         smallest = min(tightest, 1 << 40, *(pool.limit for pool in memories))
         self._usual_quick = int(smallest) // _QUICK_SHARE
@@ -87,7 +88,7 @@ class Account:
         self._handles = 0
         self._handles_charge: Charge | None = None
 
-    def _pools(self, memory: int) -> tuple[Pool, ...]:
+    def pools(self, memory: int) -> tuple[Pool, ...]:
         return self.own, self.user, self.total, self.memories[memory]
 
     def used_in(self, pool: Pool) -> int:
@@ -103,7 +104,7 @@ class Account:
 
     def room_in(self, memory: int) -> float:
         """The bytes that are left in the fullest of the pools that count this memory."""
-        return min(pool.limit - pool.used for pool in self._pools(memory))
+        return min(pool.limit - pool.used for pool in self.pools(memory))
 
     def take(self, size: int, memory: int = 0, *, force: bool = False) -> Charge:
         """Charges `size` bytes. If they do not fit it raises, unless `force` is set."""
@@ -116,7 +117,7 @@ class Account:
             or total.used + size > total.limit
             or place.used + size > place.limit
         ):
-            self._find_room(size, self._pools(memory))
+            self._find_room(size, self.pools(memory))
         charge.size = size
         self.own.used += size
         self.user.used += size
@@ -161,7 +162,7 @@ class Account:
                 raise ResourceExhaustedError(
                     f"the context has {self._handles} handles, over the limit of {MAX_HANDLES}"
                 )
-            self._find_room(max(size, SMALL_BYTES), self._pools(memory))
+            self._find_room(max(size, SMALL_BYTES), self.pools(memory))
         return self.take(size, memory) if size > SMALL_BYTES else None
 
     def count_handles(self, handles: int) -> None:
@@ -174,6 +175,11 @@ class Account:
             crowded = size and (handles > MAX_HANDLES or self.room < 0)
             self.quick = 0 if crowded else self._usual_quick
 
+    @property
+    def handle_bytes(self) -> int:
+        """The bytes that its handles count as, wherever their values are."""
+        return 0 if (charge := self._handles_charge) is None else charge.size
+
     def _find_room(self, size: int, pools: Sequence[Pool]) -> None:
         """Raises unless `size` bytes fit in each pool, if need be once others have given way."""
         for pool in pools:
@@ -185,14 +191,14 @@ class Account:
                 raise ResourceExhaustedError(
                     f"it needs {format_bytes(size)}, but {pool.holder} already holds "
                     f"{format_bytes(pool.used)} of the {format_bytes(pool.limit)} that "
-                    f"{pool.flag} allows"
+                    f"{pool.flag} allows{pool.note}"
                 )
 
     def _drop_early(self, pool: Pool, size: int) -> bool:
         """Drops early values, the newest first, until `size` bytes fit. Says whether it did any."""
         has_dropped = False
         for value, account in reversed(self.early.copy().items()):
-            if pool.used + size > pool.limit and pool in account._pools(0):
+            if pool.used + size > pool.limit and pool in account.pools(0):
                 has_dropped |= value.give_up_memory()
         return has_dropped
 
