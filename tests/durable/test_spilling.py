@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import teletensor as tt
-from teletensor.errors import ResourceExhaustedError
+from teletensor.errors import CancelledError, ResourceExhaustedError
 from tests.support.durable import MARKS, connect
 from tests.support.proxy import Proxy
 from tests.support.web import get
@@ -118,7 +118,7 @@ def test_clients_whose_ops_fit_only_one_at_a_time_all_finish(start):
     worker = start("--max-memory", "32MiB")
 
     def program(number):
-        with connect(worker):
+        with connect(worker) as ctx, ctx.as_default():
             x, y = filled(number), filled(1)
             for _ in range(25):
                 x, y = y, tt.flip(x + y)
@@ -179,10 +179,10 @@ def test_a_nest_beyond_the_limit_is_saved_loaded_and_shared(start, tmp_path, fil
 def test_too_many_small_tensors_are_refused_with_the_reason(start):
     with connect(start("--context-memory", "8MiB")) as ctx:
         base = tt.zeros(200)
-        kept = [base + number for number in range(30_000)]
+        kept = [base + number for number in range(16_000)]
         with pytest.raises(ResourceExhaustedError, match="1 KiB even when it is spilled"):
             ctx.sync()
-        assert kept[5][0] == 5
+        assert kept[5].numpy()[0] == 5
 
 
 def test_a_clean_stop_needs_room_for_only_one_copy(start):
@@ -196,3 +196,23 @@ def test_a_clean_stop_needs_room_for_only_one_copy(start):
         ctx.sync()
         worker.restart("stop")
         assert [each.min() for each in variables] == [*range(1, 13)]
+
+
+def test_a_long_loop_keeps_no_files_of_a_client_that_only_uses_keys(start):
+    worker = start()
+    with connect(worker) as looping, connect(worker) as ctx:
+        with looping.as_default():
+            looping.publish("x", tt.arange(3) + 1)
+            endless = tt.function(lambda: tt.while_loop(lambda i: i >= 0, lambda i: i * 1, (0,)))()
+        eventually(lambda: worker.status()["functions"], 60)
+        found = ctx.lookup("x")
+        for number in range(10):
+            ctx.kv.set("last", number)
+            x = tt.asarray(np.full(MIB, number))
+            assert x[0] == number
+        eventually(lambda: len(worker.blocks()) == 1, 60)
+        worker.kill_engine()
+        assert (x[-1], found[-1], ctx.kv.get("last")) == (9, 3, 9)
+        looping.cancel()
+        with pytest.raises(CancelledError):
+            tt.fetch(endless)

@@ -36,6 +36,7 @@ class History:
     def __init__(self, disk: Disk, folder: Path, owner: str) -> None:
         self._disk, self.folder, self.owner = disk, folder, owner
         self.generation = 0
+        self.first_generation = 0  # That of the snapshot from which a restart would begin.
         self.logged_bytes = 0  # In this generation, with the blocks that its records name.
         self.is_short = False  # A restart would find some of the log missing.
         self._log: int | None = None  # Its descriptor.
@@ -128,6 +129,7 @@ class History:
             # Under another name until it is whole, or a crash would leave what looks like damage.
             folder, self.folder = self.folder, self.folder.with_suffix(".new")
             generation, snapshot.format = self.next_generation(), FORMAT
+            self.first_generation = generation
             try:
                 try:
                     self._write_file(self._path("snapshot", generation), snapshot)
@@ -168,7 +170,7 @@ class History:
         """Deletes what this generation's snapshot has replaced."""
         with self._lock:
             self._blocks = {self.generation: self._blocks.get(self.generation, set())}
-            self.is_short = self._log is None
+            self.is_short, self.first_generation = self._log is None, self.generation
         self._delete(lambda generation, _: generation < self.generation)
 
     def _delete(self, is_chosen: Callable[[int, str], bool]) -> None:
@@ -237,6 +239,7 @@ class History:
             self._disk.count(self._sizes.setdefault(path.name, path.stat().st_size))
         written_at = self._path("snapshot", first).stat().st_mtime
         self._disk.last_snapshot_at = max(self._disk.last_snapshot_at or 0, written_at)
+        self.first_generation = first
         self._open_log()
         return first, snapshot, records
 

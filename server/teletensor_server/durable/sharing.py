@@ -10,7 +10,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -24,12 +24,14 @@ from teletensor_server.durable.services import Services
 from teletensor_server.durable.slot_graphs import Decoder, Encoder
 from teletensor_server.durable.spilling import running
 from teletensor_server.durable.stored import Loader
+from teletensor_server.durable.variables import variables_in
 from teletensor_server.state.cancelling import CancelToken
 from teletensor_server.state.memory.quotas import SMALL_BYTES
 from teletensor_server.state.memory.slots import Slot
 from teletensor_server.state.shared import Call, Client, Queue, Shared, SharedItem
 
 _READS = {"lookup", "get", "names", "size", "await_", "barrier"}
+_SELF_CONTAINED = {"lookup", "get", "set", "delete", "names"}
 _RETURN_SECONDS = 60.0  # After a restart, clients count as connected for this long.
 _NOT_REPLAYED = "the context that last changed it could not be restored"
 
@@ -83,6 +85,7 @@ class DurableShared(Shared):
         # By fingerprint. One that ends stays until a snapshot.
         self.members: dict[str, Client] = {}
         self.joining = threading.Lock()
+        self._bound_in: dict[str, int] = {}  # By member, the last generation that `is_bound` it.
         self._clock_start = time.monotonic()
         self._time = 0.0  # The clock, as the present turn sees it.
         self._restored_at = -math.inf
@@ -97,6 +100,20 @@ class DurableShared(Shared):
             if not self.history.generation:
                 self.history.begin(sp.Snapshot(user=self.user, shared=sp.Shared()))
             self.members[fingerprint] = context
+
+    def leave(self, fingerprint: str) -> None:
+        self.members.pop(fingerprint, None)
+        self._bound_in.pop(fingerprint, None)
+
+    def is_bound(self, fingerprint: str) -> bool:
+        """Whether a member's snapshot has to be taken with the others'.
+
+        It need not be if the log can repeat all its turns without it, and gave it no variable.
+        """
+        return self._bound_in.get(fingerprint, -1) >= self.history.first_generation
+
+    def _bind(self, fingerprint: str) -> None:
+        self._bound_in[fingerprint] = self.history.generation
 
     @property
     def is_replaying(self) -> bool:
@@ -135,6 +152,9 @@ class DurableShared(Shared):
                     return self._repeat(turn, verb, call, request)
                 self._read_clock()
                 answer = getattr(self, verb)(call, **request)
+                given = answer.slots if isinstance(answer, SharedItem) else ()
+                if verb not in _SELF_CONTAINED or variables_in(given):
+                    self._bind(call.key.context)
                 text = "" if verb in _READS else json.dumps(request)
                 done = sp.Turn.Call(verb=verb, request=text, tensors=len(call.slots))
                 self._log(sp.Turn(op=call.key.message, call=done))
@@ -155,8 +175,10 @@ class DurableShared(Shared):
         self.history.append(sp.Record(turn=turn))
         self._progress[FINISHED] = self.history.position
 
-    def log_access(self, key: OpKey, updated: Iterable[str]) -> None:
+    def log_access(self, key: OpKey, updated: Sequence[str]) -> None:
         """Logs the turn of an op that has just locked shared variables."""
+        if updated:
+            self._bind(key.context)
         self._log(sp.Turn(op=key.message, variables=sp.Turn.Access(updated=updated)))
 
     def _keep(self, call: Call, description: Any, ttl: float | None = None) -> SharedItem:
@@ -318,6 +340,8 @@ class DurableShared(Shared):
         """Starts the turns, once the members have been restored with these ops in their queues."""
         self._restored_at = time.monotonic()
         self._clock_start = self._restored_at - self._time
+        for fingerprint in self.members:
+            self._bind(fingerprint)
         while self._queue_clients:
             name, clients = self._queue_clients.popitem()
             self._queues[name].clients.update(filter(None, map(self.members.get, clients)))

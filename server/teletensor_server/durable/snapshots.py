@@ -9,6 +9,7 @@ import logging
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -58,6 +59,13 @@ class Group(NamedTuple):
         own = [each.context.ledger.history for each in self.members]
         return [*own, self.shared.history] if self.shared else own
 
+    def apart(self) -> list["Group"]:
+        """Returns a group for each member whose snapshot does not need the others'."""
+        if (shared := self.shared) is None:
+            return []
+        free = (x for x in self.members if not shared.is_bound(x.context.ledger.fingerprint))
+        return [Group([each], None) for each in free]
+
     def executors(self) -> list[DurableExecutor]:
         return [each for x in self.members for each in x.context.ledger.executors.members()]
 
@@ -78,6 +86,7 @@ class _Schedule:
     not_before: float = 0.0  # The next try.
     paid_at: float = 0.0  # Until then, one that has much to write would be too soon.
     is_incomplete: bool = False  # The last had no room for some value.
+    is_held_up: bool = False  # One is overdue, because of a long op.
     pause: Pause | None = None
 
 
@@ -155,10 +164,10 @@ class Snapshots:
         return any(each.is_incomplete for each in list(self._schedules.values()))
 
     def _consider_all(self, is_urgent: bool) -> None:
-        groups = {group.histories[-1]: group for group in self._groups()}
-        for history in self._schedules.keys() - groups.keys():
-            self._end_pause(self._schedules.pop(history))
-        for history, group in groups.items():
+        groups, gone = deque(self._groups()), set(self._schedules)
+        while groups:
+            group = groups.popleft()
+            gone.discard(history := group.histories[-1])
             schedule = self._schedules.setdefault(history, _Schedule())
             try:
                 self._consider(group, schedule, is_urgent)
@@ -171,12 +180,19 @@ class Snapshots:
             except Exception:  # The log still has all that is needed.
                 _log.exception("a snapshot of %s failed", history.owner)
                 schedule.not_before, schedule.is_incomplete = time.monotonic() + 30, True
+            if (
+                schedule.is_held_up
+            ):  # One client's long loop must not fill the disk with others' logs.
+                groups += group.apart()
+        for history in gone:
+            self._end_pause(self._schedules.pop(history))
 
     def _consider(self, group: Group, schedule: _Schedule, is_urgent: bool) -> None:
         now, logged = time.monotonic(), sum(each.logged_bytes for each in group.histories)
         if not (logged or schedule.is_incomplete or any(map(_has_changed, group.members))):
             return
         if group.is_replaying:
+            schedule.is_held_up = True
             return
         if schedule.changed_since is None:
             schedule.changed_since = schedule.busy_at = now
@@ -188,7 +204,9 @@ class Snapshots:
         age = now - schedule.changed_since
         if not (is_urgent or (now >= schedule.not_before and (is_needed or age >= _BUSY_SECONDS))):
             return
-        if not self._stop(group, schedule, age, is_urgent):
+        has_stopped = self._stop(group, schedule, age, is_urgent)
+        schedule.is_held_up = not has_stopped and (is_urgent or age >= _BUSY_SECONDS)
+        if not has_stopped:
             return
         # A costly one may be taken at once, and is then paid off before the next.
         affordable = math.inf if is_needed or now >= schedule.paid_at else age * _TIME_SHARE
@@ -239,7 +257,7 @@ class Snapshots:
                 drafts, ended = self._capture(group, schedule, most_bytes)
                 listed = time.monotonic() - began
                 schedule.not_before = began + listed / _TIME_SHARE
-                if not drafts:
+                if not (drafts or ended):
                     schedule.not_before = max(schedule.not_before, began + _BUSY_SECONDS)
                     return
                 schedule.changed_since, schedule.logged_bytes = None, 0
@@ -254,6 +272,8 @@ class Snapshots:
         finally:
             self._end_pause(schedule)
         self._engine.release_arrays()
+        for member in group.members:  # Turns that it has passed must not be lost in a power cut.
+            member.context.ledger.shared.history.flush()
         self._commit(drafts)
         for context in ended:
             self._forget(context)
@@ -301,6 +321,8 @@ class Snapshots:
         snapshot = context.describe(self._incarnation())
         if shared is not None:
             snapshot.context.shared_generation = shared.history.generation + 1
+        elif context.ledger.is_member:
+            snapshot.context.shared_generation = context.ledger.shared.history.first_generation
         saver = Saver(self._engine, self._services.disk, _INLINE_BYTES)
         encoder = Encoder(saver, snapshot.slots, lambda variable: not variable.is_shared)
         context.save(snapshot.context, encoder)
@@ -340,4 +362,7 @@ def _has_changed(member: Member) -> bool:
 def _is_out_of_date(group: Group) -> bool:
     if group.shared is not None:
         return len(group.shared.members) != len(group.members)
-    return any(each.context.ledger.is_member or each.context.ended for each in group.members)
+    ((context, _),) = group.members
+    if context.ledger.is_member:
+        return context.ledger.shared.is_bound(context.ledger.fingerprint)
+    return context.ended is not None

@@ -213,7 +213,7 @@ class DurableWorker(Worker):
         """Deletes the files of a context that has ended."""
         ledger, progress = context.ledger, self.services.progress
         self._members.pop(ledger.fingerprint, None)
-        ledger.shared.members.pop(ledger.fingerprint, None)
+        ledger.shared.leave(ledger.fingerprint)
         ledger.history.remove()
         mark = mark_of(ledger.fingerprint)
         for executor in ledger.executors.members():
