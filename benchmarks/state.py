@@ -1,6 +1,6 @@
 """What `--state-dir` costs, how soon a crash is over, and how fast tensors spill.
 
-    python -m benchmarks.state [--rounds 5] [--folder DIR] [--parts cost,recovery,spilling,growth]
+    python -m benchmarks.state [--rounds 9] [--folder DIR] [--parts cost,recovery,spilling,growth]
 
 `--folder` is where the state folders go, and so chooses the disk. It needs Linux, and psutil.
 """
@@ -14,6 +14,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -59,24 +60,32 @@ def wide_step(_: object) -> float:
     return timed(lambda: [float(step()) for _ in range(100)])
 
 
+def mean_time(worker: RestartableWorker, run: Callable[[Any], float]) -> float:
+    with connect(worker) as context:
+        contestant, deadline = Teletensor(context), time.monotonic() + TURN_SECONDS
+        contestant.name, times = "Teletensor", []
+        while time.monotonic() < deadline:
+            times.append(run(contestant))
+        return statistics.mean(times)
+
+
 def cost(folder: Path, rounds: int) -> None:
     """Runs the cases of `teletensor bench` in turn on a worker with a folder and one without."""
-    cases = {CASES[x].title: CASES[x].run for x in ("chain", "fetch", "step", "traced", "upload")}
-    with RestartableWorker(None) as plain, RestartableWorker(folder) as durable:
-        for title, run in {**cases, "traced Adam, 12M weights": wide_step}.items():
-            ratios = []
-            for _ in range(rounds):
-                means = []
-                for worker in (plain, durable):
-                    with connect(worker) as context:
-                        contestant, deadline = Teletensor(context), time.monotonic() + TURN_SECONDS
-                        contestant.name, times = "Teletensor", []
-                        while time.monotonic() < deadline:
-                            times.append(run(contestant))
-                        means.append(statistics.mean(times))
-                ratios.append(means[1] / means[0])
-            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            print(f"{title}: {statistics.median(ratios):.2f}x the time with no folder ({spread})")
+    cases = {CASES[x].title: CASES[x].run for x in ("chain", "fetch", "step", "traced")}
+    cases |= {"traced Adam, 12M weights": wide_step, CASES["upload"].title: CASES["upload"].run}
+    ratios: dict[str, list[float]] = {title: [] for title in cases}
+    for number in range(rounds):
+        # New ones each time, as two processes differ by a tenth even with the same flags.
+        with RestartableWorker(None) as plain, RestartableWorker(folder / str(number)) as durable:
+            order = (plain, durable) if number % 2 else (durable, plain)
+            for worker in order:
+                mean_time(worker, CASES["step"].run)  # To warm up.
+            for title, run in cases.items():
+                times = {worker: mean_time(worker, run) for worker in order}
+                ratios[title].append(times[durable] / times[plain])
+    for title, found in ratios.items():
+        spread = f"{min(found):.2f} to {max(found):.2f}"
+        print(f"{title}: {statistics.median(found):.2f}x the time with no folder ({spread})")
 
 
 def recovery(folder: Path, rounds: int) -> None:
@@ -182,7 +191,7 @@ PARTS = {each.__name__: each for each in (cost, recovery, spilling, growth)}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--folder", help="default: the system's temporary folder")
     parser.add_argument("--parts", default=",".join(PARTS))
     options = parser.parse_args()

@@ -118,6 +118,10 @@ def _print_table(columns: list[str], rows: list[list[Any]]) -> None:
     Console().print(table)
 
 
+def _in_memory(holder: dict[str, Any]) -> str:
+    return format_bytes(max(holder["live_bytes"] - holder["spilled_bytes"], 0))
+
+
 def _print_workers(workers: list[dict[str, Any]]) -> None:
     rows = [
         [
@@ -125,7 +129,7 @@ def _print_workers(workers: list[dict[str, Any]]) -> None:
             worker["pid"],
             worker["contexts"],
             worker["live_tensors"],
-            format_bytes(worker["live_bytes"]),
+            _in_memory(worker),
             " ".join(worker["devices"]),
         ]
         for worker in workers
@@ -178,7 +182,7 @@ def _print_contexts(workers: list[dict[str, Any]]) -> None:
             each["context"],
             each["user"],
             each["client"],
-            format_bytes(each["live_bytes"]),
+            _in_memory(each),
             "connected" if each["connected"] else f"gone for {each['silent_seconds']:.0f} s",
             each["path"] if each["connected"] else "",
         ]

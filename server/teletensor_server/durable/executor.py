@@ -163,7 +163,7 @@ class DurableExecutor(Executor):
         if self._gate.pauses or self._spiller.is_emptying:
             self._step_inside()
         kernel, _, inputs, target, id, _, _ = op
-        if kernel.uses and self._may_need_turn(op):
+        if kernel.uses and self._ledger.is_member and self._may_need_turn(op):
             self._run_in_turn(op, op_label, self._try)
             self._finish(op, is_new=True)
             return True
@@ -171,31 +171,37 @@ class DurableExecutor(Executor):
         has_run = Executor._run(self, op, op_label)
         if self._tries_again:
             self._try(op, op_label)
-        is_simple = kernel.plain and target.charge is None and not self._window.seen
+        if not kernel.plain or self._planner.companions:
+            self._finish(op, is_new=True)
+            return has_run
+        # All that `_finish` would do for most ops, without the call.
         for slot in inputs:
             if slot.charge is not None:
-                is_simple = False
-        if is_simple:  # All that `_finish` would do for a small op, without the call.
-            self._progress[FINISHED], self._progress[RUNNING], self.current = id, 0, None
-        else:
-            self._finish(op, is_new=True)
+                slot.used_at = self._spiller.tick()
+        if target.charge is not None:
+            target.used_at = self._spiller.tick()
+        self._window.seen.clear()
+        self._progress[FINISHED], self.current = id, None
         return has_run
 
     def _finish(self, op: Op, *, is_new: bool) -> None:
         """Notes that an op and its companions have ended, and that their values were used."""
-        progress, companions, seen = self._progress, self._planner.companions, self._window.seen
-        if is_new:
-            ids = [id_of(each.op) for each in companions] if companions else ()
-            progress[FINISHED] = max(ids, default=id_of(op))
-        progress[RUNNING] = 0
         now = self._spiller.tick()
-        for _, _, inputs, target, _, _, _ in (op, *seen):
-            for slot in (*inputs, *outputs_of(target)):
+        ops, last = [each.op for each in self._planner.companions], 0
+        for kernel, _, inputs, target, id, _, _ in (op, *ops):
+            for slot in inputs:
                 if slot.charge is not None:
                     slot.used_at = now
-                for member in slot.bundle:
-                    member.used_at = now
-        seen.clear()
+            if not kernel.plain:
+                _note_made(target.outputs, now)
+            elif target.charge is not None:
+                target.used_at = now
+            if id > last:
+                last = id
+        if is_new:
+            self._progress[FINISHED] = last
+        self._progress[RUNNING] = 0
+        self._window.seen.clear()
         self.current = None
 
     def _try(self, op: Op, op_label: memoryview) -> None:
@@ -277,8 +283,10 @@ class DurableExecutor(Executor):
         try:
             if is_recorded:
                 how = self._run_and_record(op, changed)
-            else:
+            elif changed:
                 how = self._run_updating(op, changed, alone=False)
+            else:
+                how = self._planner.run(op)
         finally:
             self._has_inputs = False
         self.can_give_way, self._changed = True, ()
@@ -401,6 +409,13 @@ class DurableExecutor(Executor):
         cancel = sp.Cancel(executor=self.id, dropped=dropped, running=current and id_of(current))
         self._ledger.history.append(sp.Record(cancel=cancel))
         return dropped
+
+
+def _note_made(slots: Sequence[Slot], now: int) -> None:
+    for slot in slots:
+        slot.used_at = now
+        for member in slot.bundle:
+            member.used_at = now
 
 
 def _needed_in_memory(op: Op) -> Sequence[Slot]:

@@ -60,7 +60,7 @@ class ProgressTable:
         self.interrupted = {
             place: row[RUNNING]
             for place, row in self._rows.items()
-            if row[RUNNING] and not was_stopped
+            if row[RUNNING] not in (0, row[FINISHED]) and not was_stopped
         }
         self.interrupted_restore = self._own[_RESTORING]
         self._own[_RESTORING] = 0

@@ -22,6 +22,7 @@ def usage_of(engine: Engine, slots: Iterable[Slot]) -> Usage:
     """Measures the values in `slots`. One that is in several of them counts once."""
     done = {id(_value_of(slot)): slot for slot in slots if slot.ok or slot.stored}.values()
     held = {slot.contents for slot in done if slot.contents is not None}
+    held = {each for each in held if each.kept is None or each.kept.lost is None}
     inside = sum(each.charge.size if each.charge else each.declared for each in held)
     away = [each.kept.away for each in held if each.kept is not None]
     stored = [slot.stored for slot in filter(None, (*done, *away))]
