@@ -176,6 +176,16 @@ def test_a_nest_beyond_the_limit_is_saved_loaded_and_shared(start, tmp_path, fil
         assert worker.status()["spilled_bytes"] >= 64 * MIB
 
 
+def test_sharded_tensors_beyond_the_limit_are_saved_and_loaded(start, tmp_path):
+    (root := tmp_path / "root").mkdir()
+    with connect(start("--max-memory", "32MiB", "--data-root", root, "--cpu-devices", 2)) as ctx:
+        rows = tt.Mesh(ctx.devices).layout("x")
+        tensors = {f"w{n}": filled(n, 4).to_device(rows) + 0 for n in range(24)}
+        tt.save("all.safetensors", tensors, remote=True)
+        found = tt.load("all.safetensors", remote=True, device=rows)
+        assert [float(found[name].mean()) for name in tensors] == [*range(24)]
+
+
 def test_too_many_small_tensors_are_refused_with_the_reason(start):
     with connect(start("--context-memory", "8MiB")) as ctx:
         base = tt.zeros(200)

@@ -21,7 +21,7 @@ _DETERMINISTIC = re.compile(
     r"Empty|GuaranteeConst|DeviceIndex|SyncDevice|StatelessRandomGetAlg"
 )
 _OWN_DETERMINISTIC = ("Array.", "Bundle.", "Shared.")  # The last keep their order by turns.
-_TAKE_SPILLED = ("File.Save", "Shared.Publish", "Shared.Put")
+_TAKE_SPILLED = ("File.Save", "File.WriteParts", "Shared.Publish", "Shared.Put")
 _PIPELINES = re.compile("Dataset|Iterator")
 
 

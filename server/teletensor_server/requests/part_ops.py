@@ -136,7 +136,8 @@ def write_parts(context: Context, request: Request) -> None:
             end = start + Entry(dtype, tuple(shape)).size
             if own != part_shape(shape, part) or not 0 <= start <= end <= path.stat().st_size:
                 raise InvalidArgumentError(f"{location}: a part does not fit its place")
-            write_part(file, start, shape, part, _elements(context.engine, slot), dtype)
+            held = slot.readable()
+            write_part(file, start, shape, part, _elements(context.engine, held), dtype)
         file.flush()
         os.fsync(file.fileno())
 
