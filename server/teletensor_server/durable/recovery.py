@@ -10,13 +10,13 @@ from teletensor._wire.errors import Error
 from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.disk import DamageError
 from teletensor_server.durable.folder import CONTEXTS, SHARED
+from teletensor_server.durable.groups import Member
 from teletensor_server.durable.history import History
 from teletensor_server.durable.progress import FINISHED, Place, mark_of, place_of_shared
 from teletensor_server.durable.replaying import ReplayingExecutor
 from teletensor_server.durable.services import Services
 from teletensor_server.durable.sharing import DurableShared, OpKey
 from teletensor_server.durable.slot_graphs import Decoder
-from teletensor_server.durable.snapshots import Member
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.resources import Resources
 from teletensor_server.state.context import Context

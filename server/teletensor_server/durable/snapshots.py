@@ -1,8 +1,7 @@
 """Takes snapshots in the background, so that logs stay short and freed tensors' files can go.
 
-A *group* is one context, or all those that share things together with what they share. Its
-executors stop between two ops while its slots are listed. Values never change, so they are written
-while work goes on, and only if the folder does not have them yet.
+A group's executors stop between two ops while its slots are listed. Values never change, so they
+are written while work goes on, and only if the folder does not have them yet.
 """
 
 import logging
@@ -19,10 +18,10 @@ from teletensor._wire.bell import Bell
 from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.context import DurableContext
 from teletensor_server.durable.disk import reason_of
-from teletensor_server.durable.executor import DurableExecutor
 from teletensor_server.durable.gate import Pause
+from teletensor_server.durable.groups import Group, Member
 from teletensor_server.durable.history import History
-from teletensor_server.durable.link import DurableLink, locked
+from teletensor_server.durable.link import locked
 from teletensor_server.durable.progress import Place, mark_of
 from teletensor_server.durable.queued_work import NotNow
 from teletensor_server.durable.saving import Saver
@@ -42,37 +41,6 @@ _INLINE_BYTES = 16 << 10
 _LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.02, 5.0
 _RECLAIM_SECONDS = 10.0
 _MOST_RETAKES = 8
-
-
-class Member(NamedTuple):
-    context: DurableContext
-    link: DurableLink
-
-
-class Group(NamedTuple):
-    members: Sequence[Member]
-    shared: DurableShared | None
-
-    @property
-    def histories(self) -> list[History]:
-        """Its members', and then that of what they share."""
-        own = [each.context.ledger.history for each in self.members]
-        return [*own, self.shared.history] if self.shared else own
-
-    def apart(self) -> list["Group"]:
-        """Returns a group for each member whose snapshot does not need the others'."""
-        if (shared := self.shared) is None:
-            return []
-        free = (x for x in self.members if not shared.is_bound(x.context.ledger.fingerprint))
-        return [Group([each], None) for each in free]
-
-    def executors(self) -> list[DurableExecutor]:
-        return [each for x in self.members for each in x.context.ledger.executors.members()]
-
-    @property
-    def is_replaying(self) -> bool:
-        is_any = any(each.context.is_replaying for each in self.members)
-        return is_any or (self.shared is not None and self.shared.is_replaying)
 
 
 @dataclass
@@ -189,7 +157,7 @@ class Snapshots:
 
     def _consider(self, group: Group, schedule: _Schedule, is_urgent: bool) -> None:
         now, logged = time.monotonic(), sum(each.logged_bytes for each in group.histories)
-        if not (logged or schedule.is_incomplete or any(map(_has_changed, group.members))):
+        if not (logged or schedule.is_incomplete or any(x.has_changed for x in group.members)):
             return
         if group.is_replaying:
             schedule.is_held_up = True
@@ -295,7 +263,7 @@ class Snapshots:
             if shared is not None:
                 for lock in (shared.locked, shared.joining):
                     stack.enter_context(locked(lock))
-            if _is_out_of_date(group):
+            if group.is_out_of_date:
                 raise NotNow("a context has begun to share, or has ended")
             stack.enter_context(locked(self._services.spiller.emptying))
             for member in group.members:
@@ -304,7 +272,7 @@ class Snapshots:
                     if not all(x.idle for x in context.ledger.executors.members()):
                         raise NotNow("a context that has ended is finishing an op")
                     ended.append(context)
-                elif shared is None or schedule.is_incomplete or _has_changed(member):
+                elif shared is None or schedule.is_incomplete or member.has_changed:
                     drafts.append(self._draft_of(member, shared))
             if shared is not None:
                 drafts.append(self._draft_of_shared(shared))
@@ -352,17 +320,3 @@ class Snapshots:
             draft.history.drop_earlier()
             for place in draft.finished_executors:
                 self._services.progress.release(place)
-
-
-def _has_changed(member: Member) -> bool:
-    ledger = member.context.ledger
-    return ledger.has_run or ledger.history.is_short or bool(ledger.history.logged_bytes)
-
-
-def _is_out_of_date(group: Group) -> bool:
-    if group.shared is not None:
-        return len(group.shared.members) != len(group.members)
-    ((context, _),) = group.members
-    if context.ledger.is_member:
-        return context.ledger.shared.is_bound(context.ledger.fingerprint)
-    return context.ended is not None

@@ -15,13 +15,14 @@ from teletensor_server.durable.context import DurableContext
 from teletensor_server.durable.disk import Disk
 from teletensor_server.durable.folder import CONTEXTS
 from teletensor_server.durable.gate import Pause
+from teletensor_server.durable.groups import Group, Member
 from teletensor_server.durable.history import History
 from teletensor_server.durable.link import DurableLink
 from teletensor_server.durable.progress import ProgressTable, mark_of
 from teletensor_server.durable.recovery import Recovery, shared_folder
 from teletensor_server.durable.services import Services
 from teletensor_server.durable.sharing import DurableShared
-from teletensor_server.durable.snapshots import Group, Member, Snapshots
+from teletensor_server.durable.snapshots import Snapshots
 from teletensor_server.durable.spilling import Spiller
 from teletensor_server.durable.stored import Loader
 from teletensor_server.durable.variables import Variables
