@@ -99,7 +99,10 @@ def test_a_damaged_tensor_loses_what_needs_it_and_leaves_nothing_stale(start):
         with pytest.raises(WorkerLostError, match="checksum does not match"):
             (damaged + 1).numpy()
         assert (whole.sum(), untouched.assign_add(1), updated.assign(2)) == (5_000_050_000, 6, 2)
-        assert "damaged" in worker.status()["state_problem"]
+        found = worker.status()
+        assert "damaged" in found["state_problem"]
+        assert 0 <= found["state_problem_age_seconds"] <= found["uptime_seconds"]
+        eventually(lambda: worker.status()["state_problem_age_seconds"] > 1, 60)
 
 
 @pytest.mark.parametrize("harm", ["snapshot", "log", "end of log"])

@@ -261,6 +261,32 @@ def test_what_cannot_be_restored_says_so_and_the_rest_lives(start, tf, tmp_path,
         np.testing.assert_array_equal((drawn * 1).numpy(), seen)
 
 
+@pytest.mark.parametrize("how", ["log", "snapshot"])
+def test_random_ops_of_tensorflow_neither_repeat_nor_change_their_numbers(start, tf, how):
+    def draw(seed):
+        return tt.raw_ops.RandomUniform(shape=[5], dtype=tt.float32, seed=seed)
+
+    worker = start()
+    with connect(worker):
+        seeded = [
+            lambda: draw(1),
+            tt.function(lambda: draw(2) * 2),
+            tt.from_tf(tf.function(lambda: tf.random.uniform([5], seed=3))),
+        ]
+        _, rows, _ = tt.raw_ops.FractionalMaxPool(
+            value=tt.ones((1, 300, 3, 1), dtype=tt.float32), pooling_ratio=[1, 1.5, 1, 1]
+        )
+        drawn = [rows, draw(0), *(each() for each in seeded)]
+        seen = [each.numpy().tolist() for each in drawn]
+        worker.restart(how)
+        assert [(each * 1).numpy().tolist() for each in drawn] == seen
+        for each in seeded:
+            with pytest.raises(WorkerLostError, match="seeded"):
+                each().numpy()
+        for seed in (0, 4):
+            assert draw(seed).numpy().tolist() not in seen
+
+
 def test_a_replay_neither_writes_a_file_again_nor_reads_one_that_has_changed(start, tmp_path):
     (root := tmp_path / "data").mkdir()
     for name in ("loaded", "same", "changed"):

@@ -80,6 +80,7 @@ def status_fields(reply: pb.StatusReply) -> dict[str, Any]:
         "snapshot_age_seconds": round(state.snapshot_age_seconds, 1) if has_snapshot else None,
         "recovering": state.recovering,
         "state_problem": state.problem or None,
+        "state_problem_age_seconds": round(state.problem_age_seconds, 1) if state.problem else None,
         "context_list": [
             {
                 "context": each.context,
@@ -165,7 +166,10 @@ def _describe_state(worker: dict[str, Any]) -> list[str]:
         "no snapshot yet" if age is None else f"last snapshot {age:.0f} s ago",
         *(["recovering"] if worker["recovering"] else []),
     ]
-    return list(filter(None, [", ".join(parts), worker["state_problem"]]))
+    lines = [", ".join(parts)]
+    if problem := worker["state_problem"]:
+        lines.append(f"{worker['state_problem_age_seconds']:.0f} s ago, {problem}")
+    return lines
 
 
 def _describe_path(worker: dict[str, Any]) -> str:

@@ -179,20 +179,22 @@ class StatusReply(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., contexts: _Optional[int] = ..., live_tensors: _Optional[int] = ..., live_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., release: _Optional[str] = ..., tensorflow: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., functions: _Optional[int] = ..., context_list: _Optional[_Iterable[_Union[ContextStatus, _Mapping]]] = ..., max_memory: _Optional[int] = ..., restarts: _Optional[int] = ..., fused_ops: _Optional[int] = ..., failed_fusions: _Optional[int] = ..., machine: _Optional[str] = ..., listen: _Optional[str] = ..., gpus: _Optional[_Iterable[_Union[GpuStatus, _Mapping]]] = ..., gpu_problem: _Optional[str] = ..., tf32: bool = ..., state: _Optional[_Union[StateStatus, _Mapping]] = ...) -> None: ...
 
 class StateStatus(_message.Message):
-    __slots__ = ("spilled_bytes", "disk_bytes", "max_disk", "snapshot_age_seconds", "recovering", "problem")
+    __slots__ = ("spilled_bytes", "disk_bytes", "max_disk", "snapshot_age_seconds", "recovering", "problem", "problem_age_seconds")
     SPILLED_BYTES_FIELD_NUMBER: _ClassVar[int]
     DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_DISK_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RECOVERING_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     spilled_bytes: int
     disk_bytes: int
     max_disk: int
     snapshot_age_seconds: float
     recovering: bool
     problem: str
-    def __init__(self, spilled_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., max_disk: _Optional[int] = ..., snapshot_age_seconds: _Optional[float] = ..., recovering: bool = ..., problem: _Optional[str] = ...) -> None: ...
+    problem_age_seconds: float
+    def __init__(self, spilled_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., max_disk: _Optional[int] = ..., snapshot_age_seconds: _Optional[float] = ..., recovering: bool = ..., problem: _Optional[str] = ..., problem_age_seconds: _Optional[float] = ...) -> None: ...
 
 class GpuStatus(_message.Message):
     __slots__ = ("device", "model", "used_bytes", "limit")

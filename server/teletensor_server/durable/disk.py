@@ -99,7 +99,7 @@ class Disk:
         self.folder, self.limit = folder, limit
         self.used = 0
         self.unused: deque[tuple[Path, int]] = deque()  # Blocks to delete, with their sizes.
-        self.problem = ""  # The latest, for the status.
+        self.problem, self.problem_at = "", 0.0  # The latest, for the status.
         self.refusals = 0  # Of blocks.
         self.last_snapshot_at: float | None = None  # By the wall clock.
         self._reported_at = -_WARN_EVERY_SECONDS
@@ -113,7 +113,7 @@ class Disk:
 
     def report(self, problem: str) -> None:
         """Tells the operator of a full disk or a damaged file."""
-        now = time.monotonic()
+        self.problem_at = now = time.monotonic()
         if problem != self.problem or now > self._reported_at + _WARN_EVERY_SECONDS:
             self.problem, self._reported_at = problem, now
             _log.error("%s", problem)

@@ -33,6 +33,12 @@ from teletensor_server.state.execution.writes import fallback_inputs
 from teletensor_server.state.memory.slots import Slot
 
 _GIVE_WAY_SECONDS = 0.005
+_LOST_RESOURCE = "an object", f"{NOT_RESTORED}, with a new name"
+_LOST_SEQUENCE = (
+    "a seeded op's place in its sequence",
+    "it restarted, and cannot restore that, so the op would repeat its numbers. Give it another "
+    "seed, or use tt.random",
+)
 
 
 class DurableExecutor(Executor):
@@ -276,7 +282,7 @@ class DurableExecutor(Executor):
         changed = updates.prepare_variables(self._spiller, op) if kernel.uses else []
         is_recorded = outcomes.must_be_recorded(op)
         if is_recorded:
-            self._check_name(op)
+            self._check_state(op)
             if updates.may_update_any(op):
                 changed += updates.own_variables(self._ledger)
         self.can_give_way, self._changed, self._has_inputs = has_no_effect(kernel), changed, True
@@ -304,14 +310,14 @@ class DurableExecutor(Executor):
             for variable in variables:
                 variable.note_update()
 
-    def _check_name(self, op: Op) -> None:
-        """Refuses to make again, and so empty, a named resource that went with the last engine."""
-        if maker := kernel_of(op).traits.maker:
-            if maker in self._ledger.lost_makers:
-                raise decode_error(
-                    self._ledger.loader.loss(f"{NOT_RESTORED}, with a new name", "an object")
-                )
-            self._ledger.makers.add(maker)
+    def _check_state(self, op: Op) -> None:
+        """Refuses an op whose named resource, or place in a sequence, went with the last engine."""
+        traits, ledger = kernel_of(op).traits, self._ledger
+        if traits.maker in ledger.lost_makers:
+            what, why = _LOST_RESOURCE if traits.has_name else _LOST_SEQUENCE
+            raise decode_error(ledger.loader.loss(why, what))
+        if traits.maker:
+            ledger.makers.add(traits.maker)
 
     def _run_and_record(self, op: Op, changed: list[Variable]) -> str:
         """Runs an op into slots of its own, so that nothing sees a result before the log has it."""

@@ -44,7 +44,7 @@ class Ledger:
         self.executors: WeakGroup[Any] = WeakGroup()  # Even those that are freed, and finishing.
         self.is_member = False  # Of `shared`.
         self.has_run = False  # An executor has been at work since the last snapshot.
-        self.makers: set[bytes] = set()  # Of the kernels that have made a resource with a name.
+        self.makers: set[bytes] = set()  # The `Traits.maker` of each kernel that has run.
         # The rest is for a context that has been restored.
         self.lost_makers: frozenset[bytes] = frozenset()
         self.is_loading = False  # Its log is being applied, and no executor runs yet.

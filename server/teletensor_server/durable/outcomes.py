@@ -68,14 +68,17 @@ def _recipe_for(op: Op, answer: Slot, bundle: Slot) -> Recipe | None:
     """Returns how to get a payload again, if that is a file or a function with no state."""
     kernel, place, inputs, *_ = op
     is_file = kernel.op == "File.Open" and len(inputs) == 1
-    is_function = kernel.op == "Model.Function" and not any(
-        map(_HAS_OWN_STATE.search, payload_of(bundle, Function).call().ops)
-    )
+    is_function = kernel.op == "Model.Function" and not _has_state(payload_of(bundle, Function))
     if not (is_file or is_function):
         return None
     return Recipe(
         kernel.op, place.local, [x.readable() for x in inputs], private.view(answer.value)
     )
+
+
+def _has_state(function: Function) -> bool:
+    call = function.call()
+    return call.has_seeded_op or any(map(_HAS_OWN_STATE.search, call.ops))
 
 
 def hand_over(results: Sequence[Slot], outputs: Sequence[Slot]) -> None:

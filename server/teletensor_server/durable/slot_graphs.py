@@ -17,8 +17,9 @@ from teletensor_server.state.memory.quotas import Contents
 from teletensor_server.state.memory.slots import Slot, VariableOrder
 
 _NO_PAYLOAD = (
-    "it restarted, and cannot restore a loaded model's functions, or a file that was crossing the "
-    "network or being saved in parts. Load or save it again"
+    "it restarted, and cannot restore a loaded model's functions, a function that has a table or a "
+    "seeded random op, or a file that was crossing the network or being saved in parts. Load or "
+    "save it again"
 )
 
 

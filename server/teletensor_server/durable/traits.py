@@ -22,7 +22,8 @@ _DETERMINISTIC = re.compile(
 )
 _OWN_DETERMINISTIC = ("Array.", "Bundle.", "Shared.")  # The last keep their order by turns.
 _TAKE_SPILLED = ("File.Save", "File.WriteParts", "Shared.Publish", "Shared.Put")
-_PIPELINES = re.compile("Dataset|Iterator")
+# TensorFlow calls some of these stateless, although they have state or draw random numbers.
+_NOT_DETERMINISTIC = re.compile("Dataset|Iterator|^Fractional(Max|Avg)Pool$")
 
 
 class Traits(NamedTuple):
@@ -32,8 +33,10 @@ class Traits(NamedTuple):
     # A second run might differ, touch a file, or need an object that cannot be restored.
     is_recorded: bool
     has_updates: bool  # It or its function has an op that changes a variable.
-    # If it names a table or the like, which would come back empty, a digest of the signature.
+    # A digest of the signature, if it has state that a new engine would silently begin afresh:
+    # a table or the like that it names, or its place in a seed's sequence.
     maker: bytes
+    has_name: bool = False  # It is the first of those.
     # It reads its inputs after the first wherever they are, so they need not fit in memory.
     takes_spilled: bool = False
 
@@ -42,17 +45,18 @@ def traits_of(engine: Engine, signature: pb.Signature) -> Traits:
     kept = pb.Signature.FromString(signature.SerializeToString())  # Apart from its batch.
     if is_native(signature.op):
         is_recorded = not signature.op.startswith(_OWN_DETERMINISTIC)
-        return Traits(kept, is_recorded, False, b"", signature.op in _TAKE_SPILLED)
+        return Traits(kept, is_recorded, False, b"", takes_spilled=signature.op in _TAKE_SPILLED)
     inner = list(_nodes_in(signature.attrs))
     ops = {signature.op, *(node.op for node in inner)}
     # We keep track of an eager variable, whether or not it has a name.
     own: list[pb.Node | pb.Signature] = [] if signature.op == "VarHandleOp" else [signature]
-    maker = b""
-    if any(_has_name(each.attrs) for each in (*own, *inner)):
+    nodes, maker = (*own, *inner), b""
+    has_name = any(_has_name(each.attrs) for each in nodes)
+    if has_name or any(_is_seeded(engine, each) for each in nodes):
         attrs = pb.Signature(op=signature.op, attrs=signature.attrs)
         maker = hashlib.sha256(attrs.SerializeToString(deterministic=True)).digest()[:16]
     is_recorded = bool(maker) or not all(_is_deterministic(engine, op) for op in ops)
-    return Traits(kept, is_recorded, has_updates(ops), maker)
+    return Traits(kept, is_recorded, has_updates(ops), maker, has_name)
 
 
 def has_updates(ops: Iterable[str]) -> bool:
@@ -64,7 +68,7 @@ def _is_deterministic(engine: Engine, op: str) -> bool:
     definition = engine.catalog.registered.get(op)
     if definition is None or _UPDATES.fullmatch(op) or _DETERMINISTIC.fullmatch(op):
         return True
-    return not (definition.is_stateful or _PIPELINES.search(op))
+    return not (definition.is_stateful or _NOT_DETERMINISTIC.search(op))
 
 
 def _nodes_in(attrs: Iterable[pb.Attr]) -> Iterator[pb.Node]:
@@ -72,6 +76,12 @@ def _nodes_in(attrs: Iterable[pb.Attr]) -> Iterator[pb.Node]:
         for node in graph.nodes:
             yield node
             yield from _nodes_in(node.attrs)
+
+
+def _is_seeded(engine: Engine, node: pb.Node | pb.Signature) -> bool:
+    has_seed = any(any(each.ints) for each in node.attrs if each.name in ("seed", "seed2"))
+    definition = engine.catalog.registered.get(node.op)
+    return has_seed and definition is not None and bool(definition.is_stateful)
 
 
 def _has_name(attrs: Iterable[pb.Attr]) -> bool:

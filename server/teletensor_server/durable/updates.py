@@ -48,7 +48,7 @@ def may_update_any(op: Op) -> bool:
     traits: Traits = kernel_of(op).traits
     if not traits.has_updates:
         return False
-    return bool(traits.maker) or any(map(is_other_resource, inputs_of(op)))
+    return traits.has_name or any(map(is_other_resource, inputs_of(op)))
 
 
 def prepare_variables(spiller: Spiller, op: Op) -> list[Variable]:

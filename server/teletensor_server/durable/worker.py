@@ -285,6 +285,7 @@ class DurableWorker(Worker):
             snapshot_age_seconds=None if last is None else max(time.time() - last, 0),
             recovering=is_replaying,
             problem=disk.problem,
+            problem_age_seconds=time.monotonic() - disk.problem_at if disk.problem else 0,
         )
 
 

@@ -24,6 +24,12 @@ def control_inputs(node: Any) -> list[str]:
     return [each for each in node.input if each.startswith("^")]
 
 
+def is_seeded(node: Any, definition: Any) -> bool:
+    """Whether it is a random op with a seed, whose kernel knows how far its sequence has got."""
+    has_seed = any(node.attr[name].i for name in ("seed", "seed2") if name in node.attr)
+    return has_seed and definition is not None and bool(definition.is_stateful)
+
+
 def function_attrs(attrs: Mapping[str, Any]) -> Iterator[Any]:
     """Yields the NameAttrLists by which `attrs` name functions, at any depth."""
     for attr in attrs.values():

@@ -28,7 +28,7 @@ from teletensor_server.engine.calls import Call
 from teletensor_server.engine.catalog import convert_attr
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.kernels import Kernel, prepare
-from teletensor_server.engine.nodes import Builder, node_of, outputs_of, redirect
+from teletensor_server.engine.nodes import Builder, is_seeded, node_of, outputs_of, redirect
 from teletensor_server.engine.private import EagerTensor
 from teletensor_server.engine.resources import Resources
 from teletensor_server.engine.stock.channels import RECEIVES, SENDS, Channels, Mailboxes
@@ -174,7 +174,7 @@ class Library:
                 node.attr[attr.name].CopyFrom(attrs[attr.name])
         outputs = list(outputs_of(node, definition))
         # A seeded op's counter is in its kernel, and only a function's kernels are its own.
-        seeded = definition.is_stateful and any(attrs[n].i for n in ("seed", "seed2") if n in attrs)
+        seeded = is_seeded(node, definition)
         if seeded or op in _GUARDED or any(True for _ in foreign.references(node.attr)):
             function = _function_of(node, types, outputs)
             callees = foreign.needed_functions(self._functions, [node])

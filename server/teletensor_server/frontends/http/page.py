@@ -97,12 +97,13 @@ def _state(state: pb.StateStatus) -> _Markup:
     snapshot = "no snapshot yet"
     if state.HasField("snapshot_age_seconds"):
         snapshot = f"last snapshot {_span(state.snapshot_age_seconds)} ago"
+    problem = f"{_span(state.problem_age_seconds)} ago, {state.problem}"
     return _section(
         "Spilled",
         _tag("p", format_bytes(state.spilled_bytes), class_="figure", id="spilled"),
         _tag("p", f"{format_bytes(state.disk_bytes)}{limit} on disk · {snapshot}", class_="faint"),
         _tag("p", "recovering from a restart", class_="bad") if state.recovering else "",
-        _tag("p", state.problem, class_="bad") if state.problem else "",
+        _tag("p", problem, class_="bad") if state.problem else "",
     )
 
 
