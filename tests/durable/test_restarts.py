@@ -291,12 +291,22 @@ def test_a_replay_neither_writes_a_file_again_nor_reads_one_that_has_changed(sta
     (root := tmp_path / "data").mkdir()
     for name in ("loaded", "same", "changed"):
         np.save(root / f"{name}.npy", np.arange(300_000))
+    (root / "text").write_text("first")
     worker = start("--data-root", root)
     with connect(worker):
         same, changed = (tt.open_array(f"{x}.npy", remote=True) for x in ("same", "changed"))
         doubled = tt.load("loaded.npy", remote=True) * 2
+        raw = [
+            tt.raw_ops.ReadFile(filename="text"),
+            tt.function(lambda: tt.raw_ops.ReadFile(filename="text"))(),
+            tt.raw_ops.MatchingFiles(pattern="text*"),
+        ]
+        tt.raw_ops.WriteFile(filename="written", contents="first")
+        seen = [each.numpy().tolist() for each in raw]
         tt.save("saved.npy", doubled, remote=True)
         worker.stop(signal.SIGKILL)
+        for name in ("text", "text2", "written"):
+            (root / name).write_text("second")
         for name in ("loaded", "saved", "changed"):
             np.save(root / f"{name}.npy", np.zeros(300_000, int))
         worker.start()
@@ -305,6 +315,8 @@ def test_a_replay_neither_writes_a_file_again_nor_reads_one_that_has_changed(sta
         with pytest.raises(WorkerLostError, match="the file has changed"):
             changed[7:9].numpy()
         assert not np.load(root / "saved.npy").any()
+        assert [each.numpy().tolist() for each in raw] == seen
+        assert (seen[0], (root / "written").read_text()) == (b"first", "second")
 
 
 def test_an_op_that_ends_the_engine_three_times_fails_alone(start):

@@ -9,6 +9,7 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.protocol import is_native
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine
+from teletensor_server.policy.ops import PATH_ATTRS, PATH_INPUTS
 
 _UPDATES = re.compile(
     r"Assign\w*Variable\w*|Resource(Apply|SparseApply|Scatter|StridedSlice|CountUpTo)\w*|Rng\w*Skip|"
@@ -23,7 +24,7 @@ _DETERMINISTIC = re.compile(
 _OWN_DETERMINISTIC = ("Array.", "Bundle.", "Shared.")  # The last keep their order by turns.
 _TAKE_SPILLED = ("File.Save", "File.WriteParts", "Shared.Publish", "Shared.Put")
 # TensorFlow calls some of these stateless, although they have state or draw random numbers.
-_NOT_DETERMINISTIC = re.compile("Dataset|Iterator|^Fractional(Max|Avg)Pool$")
+_NOT_DETERMINISTIC = re.compile("Dataset|Iterator|^Fractional(Max|Avg)Pool$|^SdcaOptimizer")
 
 
 class Traits(NamedTuple):
@@ -68,6 +69,8 @@ def _is_deterministic(engine: Engine, op: str) -> bool:
     definition = engine.catalog.registered.get(op)
     if definition is None or _UPDATES.fullmatch(op) or _DETERMINISTIC.fullmatch(op):
         return True
+    if op in PATH_INPUTS or op in PATH_ATTRS:  # TensorFlow calls even `ReadFile` stateless.
+        return False
     return not (definition.is_stateful or _NOT_DETERMINISTIC.search(op))
 
 
