@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 
 import pytest
@@ -17,6 +18,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it when it is imported.
 for name in [name for name in os.environ if name.startswith("TELETENSOR_")]:
     del os.environ[name]
+# A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
