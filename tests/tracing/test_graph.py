@@ -59,6 +59,16 @@ def test_it_reads_a_frozen_graph(tf):
         tt.Graph.from_graph_def(b"\xff rubbish")
 
 
+def test_a_frozen_graph_can_sum_and_transpose(tf):
+    with tf.Graph().as_default() as theirs:
+        x = tf.compat.v1.placeholder(tf.float32, (100_000, 2), "x")
+        tf.reduce_sum(x, axis=0, name="sums")
+        tf.matmul(tf.transpose(x, [1, 0]), x, name="products")
+    graph, feeds = tt.Graph.from_graph_def(theirs.as_graph_def()), {"x": np.ones((100_000, 2))}
+    assert graph.run("sums", feeds).tolist() == [100_000] * 2
+    assert graph.run("products", feeds).tolist() == [[100_000] * 2] * 2
+
+
 def test_raw_ops_have_shapes_too():
     with tt.Graph() as graph:
         x = graph.placeholder(tt.float32, (None, 3))

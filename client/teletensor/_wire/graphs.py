@@ -33,8 +33,14 @@ def constant_node(array: codec.Array, dtype: DType) -> pb.Node:
     return pb.Node(op="Const", attrs=[encode_attr("dtype", dtype), value], outputs=outputs)
 
 
+def is_readable_constant(node: pb.Node) -> bool:
+    """Whether it is a `Const` in our own encoding. An imported graph's are in TensorFlow's."""
+    tensors = (each for attr in node.attrs for each in attr.tensors)
+    return node.op == "Const" and all(each.HasField("value") for each in tensors)
+
+
 def constant_value(node: pb.Node) -> tuple[codec.Array, DType]:
-    """Returns the array that a `Const` node holds, and its dtype."""
+    """Returns the array that a readable `Const` node holds, and its dtype."""
     value = next(attr for attr in node.attrs if attr.name == "value").tensors[0].value
     dtype = dtypes.from_code(value.dtype)
     return codec.decode(value.data, dtype, value.shape), dtype

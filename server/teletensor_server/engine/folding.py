@@ -37,7 +37,7 @@ def with_folded_transposes(original: pb.Graph) -> pb.Graph:
 def _swaps_last_axes(graph: graphs.Rewriter, node: pb.Node) -> bool:
     if node.op != "Transpose" or len(node.inputs) != 2:
         return False
-    if (order := graph.makers[node.inputs[1]]).op != "Const":
+    if not graphs.is_readable_constant(order := graph.makers[node.inputs[1]]):
         return False
     axes = graphs.constant_value(order)[0].ravel().tolist()
     rank = len(axes)

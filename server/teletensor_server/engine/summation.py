@@ -255,7 +255,7 @@ def with_accurate_sums(original: pb.Graph) -> pb.Graph:
             return None
         x, axes = inputs
         shape, maker = decode_shape(graph.types[x].shape), graph.makers[axes]
-        if shape is not None and maker.op == "Const":
+        if shape is not None and graphs.is_readable_constant(maker):
             given = tuple(graphs.constant_value(maker)[0].ravel().tolist())
             # An unknown size is taken to be large, which matters only if it is summed.
             plan = long_sum(tuple(1 << 20 if n is None else n for n in shape), given)
