@@ -125,6 +125,15 @@ def test_signatures_variables_and_tracing(ctx, folder, convolutional):
     np.testing.assert_allclose(model(IMAGES).numpy(), 1 / 3)
 
 
+def test_a_models_variables_can_be_published(ctx, folder, convolutional):
+    model = tt.load_model(folder / "cnn")
+    ctx.publish("weights", list(model.variables))
+    for each in ctx.lookup("weights"):
+        each.assign(tt.zeros_like(each))
+    ctx.unpublish("weights")
+    np.testing.assert_allclose(model(IMAGES).numpy(), 1 / 3)
+
+
 def test_wrong_inputs(ctx, folder, convolutional):
     model = tt.load_model(folder / "cnn/saved_model.pb")
     signature, takes = model.signatures["serve"], r"It takes \(image: float32 \(None, 8, 8, 1\)\)"

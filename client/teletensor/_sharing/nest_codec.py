@@ -4,6 +4,7 @@ from typing import Any
 
 from teletensor._array.rules.conversion import asarray
 from teletensor._array.variable import Variable, variable_of
+from teletensor._core.dispatch import VariableHandle
 from teletensor._core.handle import Handle, VariableInfo
 from teletensor._core.nest_json import decode_nest, encode_nest
 from teletensor._core.scope import scoped
@@ -30,7 +31,7 @@ def pack_nest(what: str, nest: Any, home: RemoteDevice) -> tuple[Any, list[Handl
                 raise InvalidArgumentError(f"{what}: a variable on a mesh cannot be shared")
             value.device._before_leaving(value._handle, what)
         if isinstance(value, Variable):
-            if not _is_beside(value, home) or type(value) is not Variable:
+            if not _is_beside(value, home) or type(value._stand_in) is not VariableHandle:
                 raise InvalidArgumentError(
                     f"{what}: a variable on {value.device} cannot be kept on {home.address_space}"
                 )
