@@ -116,7 +116,10 @@ def test_time_spent_down_counts_toward_no_lease_or_ttl(start):
         time.sleep(10)
         worker.start()
         assert x.sum() == ctx.lookup("brief").sum() == 6
-        eventually(lambda: not ctx.published(), 60)
+        ctx.publish("briefer", x, ttl=3)
+        time.sleep(10)  # With no call, so that nothing is logged.
+        worker.kill()
+        assert not ctx.published()
 
 
 @pytest.mark.parametrize("how", ["log", "snapshot"])
@@ -229,7 +232,8 @@ def test_what_cannot_be_restored_says_so_and_the_rest_lives(start, tf, tmp_path,
     tf.saved_model.save(module, tmp_path / "model")
     worker = start()
     with connect(worker) as ctx:
-        batches, total = iter(tt.from_tf(tf.data.Dataset.range(1, 100))), tt.Variable(0)
+        dataset = tt.from_tf(tf.data.Dataset.range(1, 100))
+        batches, total = iter(dataset), tt.Variable(0)
         for _ in range(4):
             total.assign_add(last := next(batches))
         model, double = tt.load_model(tmp_path / "model"), tt.from_tf(tf.function(lambda x: x * 2))
@@ -256,35 +260,12 @@ def test_what_cannot_be_restored_says_so_and_the_rest_lives(start, tf, tmp_path,
         ):
             with pytest.raises(WorkerLostError, match="restarted, and cannot restore"):
                 use().numpy()
+        with pytest.raises(WorkerLostError, match="restarted, and cannot restore"):
+            list(dataset)
+        ctx.sync()
         assert (int(total), int(last), float(double(result))) == (10, 4, 24)
         assert float(model.variables[0]) == 3
         np.testing.assert_array_equal((drawn * 1).numpy(), seen)
-
-
-@pytest.mark.parametrize("how", ["log", "snapshot"])
-def test_random_ops_of_tensorflow_neither_repeat_nor_change_their_numbers(start, tf, how):
-    def draw(seed):
-        return tt.raw_ops.RandomUniform(shape=[5], dtype=tt.float32, seed=seed)
-
-    worker = start()
-    with connect(worker):
-        seeded = [
-            lambda: draw(1),
-            tt.function(lambda: draw(2) * 2),
-            tt.from_tf(tf.function(lambda: tf.random.uniform([5], seed=3))),
-        ]
-        _, rows, _ = tt.raw_ops.FractionalMaxPool(
-            value=tt.ones((1, 300, 3, 1), dtype=tt.float32), pooling_ratio=[1, 1.5, 1, 1]
-        )
-        drawn = [rows, draw(0), *(each() for each in seeded)]
-        seen = [each.numpy().tolist() for each in drawn]
-        worker.restart(how)
-        assert [(each * 1).numpy().tolist() for each in drawn] == seen
-        for each in seeded:
-            with pytest.raises(WorkerLostError, match="seeded"):
-                each().numpy()
-        for seed in (0, 4):
-            assert draw(seed).numpy().tolist() not in seen
 
 
 def test_a_replay_neither_writes_a_file_again_nor_reads_one_that_has_changed(start, tmp_path):

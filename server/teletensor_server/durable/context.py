@@ -8,6 +8,7 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import WorkerLostError, encode_error
 from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.executor import DurableExecutor
+from teletensor_server.durable.hidden_state import VARIABLE
 from teletensor_server.durable.history import History
 from teletensor_server.durable.ledger import Ledger
 from teletensor_server.durable.replaying import ReplayingExecutor
@@ -22,7 +23,6 @@ from teletensor_server.state.identity import Identity, Lease
 from teletensor_server.state.memory.slots import Slot
 from teletensor_server.state.resource_table import ResourceTable
 
-_VARIABLE = "VarHandleOp"
 _LOAD_STEPS = 4  # To a memory limit.
 
 
@@ -37,7 +37,7 @@ class _Resources(ResourceTable):
         self, kernel: Kernel, device: str, inputs: Sequence[Slot], id: Hashable
     ) -> list[Slot]:
         outputs = super().outputs_for(kernel, device, inputs, id)
-        contents = outputs[0].contents if kernel.op == _VARIABLE and outputs else None
+        contents = outputs[0].contents if kernel.op == VARIABLE and outputs else None
         if contents is not None and contents.kept is None:
             name, signature = f"{self._ledger.fingerprint}.{id}", kernel.traits.signature
             self._ledger.services.variables.add(contents, name, signature, device)
@@ -166,13 +166,13 @@ class DurableContext(Context):
             into.handles[handle] = encoder.with_order(slot)
         into.exports.update(handles.secrets)
         into.refused_uploads.extend(handles.freed_early)
-        into.makers.extend(self.ledger.makers)
+        into.hidden_state.extend(self.ledger.hidden_state)
         for (device, name), order in table.orders.items():
             slot = Slot()
             slot.ok, slot.variable, slot.contents = (
                 True,
                 order,
-                table.contents[device, _VARIABLE, name],
+                table.contents[device, VARIABLE, name],
             )
             into.named_variables.add(device=device, name=name, slot=encoder.with_order(slot))
 
@@ -186,9 +186,10 @@ class DurableContext(Context):
         handles.constants += (handle for handle in saved.handles if handle < 0)
         handles.freed_early.extend(saved.refused_uploads)
         self.meter.account.count_handles(len(handles.slots))
-        self.ledger.makers, self.ledger.lost_makers = set(saved.makers), frozenset(saved.makers)
+        self.ledger.hidden_state = set(saved.hidden_state)
+        self.ledger.lost_state = frozenset(saved.hidden_state)
         for each in saved.named_variables:
             slot = slots[each.slot]
             assert slot.variable is not None and slot.contents is not None
             table.orders[each.device, each.name] = slot.variable
-            table.contents[each.device, _VARIABLE, each.name] = slot.contents
+            table.contents[each.device, VARIABLE, each.name] = slot.contents

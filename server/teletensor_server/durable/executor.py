@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from teletensor._wire import worker_pb2 as pb
-from teletensor._wire.errors import CancelledError, ResourceExhaustedError, decode_error
+from teletensor._wire.errors import CancelledError, ResourceExhaustedError
 from teletensor_server.durable import outcomes, state_pb2 as sp, updates
 from teletensor_server.durable.ledger import Ledger
 from teletensor_server.durable.progress import FINISHED, RUNNING, Place, mark_of
-from teletensor_server.durable.saving import NOT_RESTORED
 from teletensor_server.durable.sharing import OpKey
 from teletensor_server.durable.spilling import running
 from teletensor_server.durable.variables import Variable
@@ -33,12 +32,6 @@ from teletensor_server.state.execution.writes import fallback_inputs
 from teletensor_server.state.memory.slots import Slot
 
 _GIVE_WAY_SECONDS = 0.005
-_LOST_RESOURCE = "an object", f"{NOT_RESTORED}, with a new name"
-_LOST_SEQUENCE = (
-    "a seeded op's place in its sequence",
-    "it restarted, and cannot restore that, so the op would repeat its numbers. Give it another "
-    "seed, or use tt.random",
-)
 
 
 class DurableExecutor(Executor):
@@ -281,10 +274,12 @@ class DurableExecutor(Executor):
         kernel, _, inputs, _, _, _, _ = op
         changed = updates.prepare_variables(self._spiller, op) if kernel.uses else []
         is_recorded = outcomes.must_be_recorded(op)
+        if kernel.traits.hidden_state:
+            updates.check_hidden_state(self._ledger, op)
+        if kernel.traits.hides_handles:
+            updates.note_hidden_handles(self._spiller, op)
         if is_recorded:
-            self._check_state(op)
-            if updates.may_update_any(op):
-                changed += updates.own_variables(self._ledger)
+            changed += updates.prepare_unseen_variables(self._ledger, op)
         self.can_give_way, self._changed, self._has_inputs = has_no_effect(kernel), changed, True
         try:
             if is_recorded:
@@ -295,6 +290,8 @@ class DurableExecutor(Executor):
                 how = self._planner.run(op)
         finally:
             self._has_inputs = False
+        if kernel.traits.may_give_handles and not is_recorded:
+            updates.follow_handles(op)
         self.can_give_way, self._changed = True, ()
         if changed and kernel.op == "AssignVariableOp":
             changed[0].saved = inputs[1].saved if _is_row_major(inputs[1]) else None
@@ -309,15 +306,6 @@ class DurableExecutor(Executor):
         finally:
             for variable in variables:
                 variable.note_update()
-
-    def _check_state(self, op: Op) -> None:
-        """Refuses an op whose named resource, or place in a sequence, went with the last engine."""
-        traits, ledger = kernel_of(op).traits, self._ledger
-        if traits.maker in ledger.lost_makers:
-            what, why = _LOST_RESOURCE if traits.has_name else _LOST_SEQUENCE
-            raise decode_error(ledger.loader.loss(why, what))
-        if traits.maker:
-            ledger.makers.add(traits.maker)
 
     def _run_and_record(self, op: Op, changed: list[Variable]) -> str:
         """Runs an op into slots of its own, so that nothing sees a result before the log has it."""
@@ -334,6 +322,8 @@ class DurableExecutor(Executor):
             finally:
                 if not changed:
                     self._step_inside()
+            if kernel.traits.may_give_handles:
+                updates.follow_handles(apart)
             outcomes.log_results(self._ledger, op, results, changed)
             outcomes.hand_over(results, target.outputs)
         finally:
@@ -398,7 +388,7 @@ class DurableExecutor(Executor):
     def _log_failure(self, op: Op, error: pb.Error, changed: Sequence[Variable]) -> None:
         """Logs an op's own failure, and any that has kept it from updating a variable."""
         outcome = sp.Outcome(op=id_of(op), error=error)
-        if changed and not (outcomes.is_shortage(error) or outcomes.must_be_recorded(op)):
+        if changed and outcomes.fails_the_same_again(op, error):
             outcome.repeat, changed = True, ()  # That is less to write than the variables.
         if error.origin == id_of(op) or not has_no_effect(kernel_of(op)):
             outcomes.log_failure(self._ledger, outcome, changed)

@@ -10,6 +10,7 @@ from teletensor._wire.errors import Error, decode_error
 from teletensor._wire.protocol import CHUNK_BYTES
 from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.disk import Block
+from teletensor_server.durable.hidden_state import VARIABLE
 from teletensor_server.durable.history import History
 from teletensor_server.durable.saving import Saver
 from teletensor_server.durable.services import Services
@@ -44,9 +45,9 @@ class Ledger:
         self.executors: WeakGroup[Any] = WeakGroup()  # Even those that are freed, and finishing.
         self.is_member = False  # Of `shared`.
         self.has_run = False  # An executor has been at work since the last snapshot.
-        self.makers: set[bytes] = set()  # The `Traits.maker` of each kernel that has run.
+        self.hidden_state: set[bytes] = set()  # The keys of all that its ops have made.
         # The rest is for a context that has been restored.
-        self.lost_makers: frozenset[bytes] = frozenset()
+        self.lost_state: frozenset[bytes] = frozenset()
         self.is_loading = False  # Its log is being applied, and no executor runs yet.
         self.has_client = threading.Event()  # Only that has the token to show to other workers.
         self.outcomes: dict[int, sp.Record] = {}  # By op. Each is used in place of running that.
@@ -59,6 +60,12 @@ class Ledger:
         if not self.is_member:
             self.shared.join(self.fingerprint, self._context)
             self.is_member = True
+
+    def variables_named(self, name: bytes) -> list[Variable]:
+        """Returns the context's variables that have this `shared_name`, one at most per device."""
+        table, devices = self._context.resource_table.contents, self.loader.engine.devices
+        found = (table.get((device, VARIABLE, name)) for device in devices if name)
+        return [x.kept for x in found if x and x.kept is not None and x.kept.handle is not None]
 
     def entry(
         self,

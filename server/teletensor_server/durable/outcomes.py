@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import error_class
 from teletensor_server.durable import state_pb2 as sp
+from teletensor_server.durable.hidden_state import LEARNING_OPS
 from teletensor_server.durable.ledger import Ledger
 from teletensor_server.durable.slot_graphs import Recipe
 from teletensor_server.durable.updates import is_other_resource
@@ -16,7 +17,7 @@ from teletensor_server.requests.request import payload_of
 from teletensor_server.state.execution.ops import Op, id_of, inputs_of, kernel_of
 from teletensor_server.state.memory.slots import Slot
 
-_HAS_OWN_STATE = re.compile("Table|Iterator|Queue|VarHandleOp")
+_HAS_OWN_STATE = re.compile(f"Table|Iterator|Queue|TensorsMap|VarHandleOp|{LEARNING_OPS.pattern}")
 
 
 def must_be_recorded(op: Op) -> bool:
@@ -85,6 +86,7 @@ def hand_over(results: Sequence[Slot], outputs: Sequence[Slot]) -> None:
     """Gives an op's outputs the results that were made, or restored, in other slots."""
     for made, output in zip(results, outputs, strict=True):
         output.bundle, output.payload, output.recipe = made.bundle, made.payload, made.recipe
+        output.contents = made.contents or output.contents
         output.take_value(made)
 
 
@@ -93,6 +95,7 @@ def cancellation(id: int) -> sp.Record:
     return sp.Record(outcome=sp.Outcome(op=id, cancelled=True))
 
 
-def is_shortage(error: pb.Error) -> bool:
-    """Whether an op failed for want of memory, which depends on more than its inputs."""
-    return issubclass(error_class(error.code), MemoryError)
+def fails_the_same_again(op: Op, error: pb.Error) -> bool:
+    """Whether a replay of an op that has failed would leave its variables as they are now."""
+    is_shortage = issubclass(error_class(error.code), MemoryError)
+    return not (is_shortage or kernel_of(op).traits.is_function or must_be_recorded(op))

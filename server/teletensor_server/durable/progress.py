@@ -38,6 +38,11 @@ def place_of_shared(folder: Path) -> Place:
     return Place(mark_of(folder.name), 0)
 
 
+def place_of_clock(folder: Path) -> Place:
+    """Names its second row, whose `FINISHED` is its clock in milliseconds."""
+    return Place(mark_of(folder.name), 1)
+
+
 class ProgressTable:
     """Has a row for each executor, with the ids of its last finished op and its running one."""
 

@@ -139,9 +139,9 @@ class Recovery:
                 files.history.append(record)
                 files.records.append(record)
         progress.forget_interruptions()
-        shared = {place_of_shared(each.history.folder) for each in self._shared_files.values()}
+        shared = {mark_of(each.history.folder.name) for each in self._shared_files.values()}
         for place in progress.places():
-            if place.context not in by_mark and place not in shared:
+            if place.context not in by_mark and place.context not in shared:
                 progress.release(place)
 
     # ---- Making the state ----

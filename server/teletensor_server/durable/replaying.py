@@ -178,9 +178,9 @@ class ReplayingExecutor(DurableExecutor):
         updates.uses_of(op)  # So that its variables have their handles.
         with self._spiller.emptying:
             slots = ledger.decoder(record.slots)
-        if maker := kernel_of(op).traits.maker:
-            ledger.makers.add(maker)
-            ledger.lost_makers |= {maker}
+        if made := updates.made_state(ledger, op):
+            ledger.hidden_state |= made
+            ledger.lost_state |= made
         if outcome.cancelled:
             self._cancel(op)
         elif outcome.HasField("error"):

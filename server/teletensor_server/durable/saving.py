@@ -18,8 +18,8 @@ from teletensor_server.state.memory.slots import Slot
 _MOST_INLINE_BYTES = 16 << 20  # In one record.
 _SMALLEST_BLOCK = 1024
 NOT_RESTORED = (
-    "it restarted, and cannot restore datasets, iterators, tables or TensorFlow's queues. "
-    "Make it again"
+    "it restarted, and cannot restore datasets, iterators, tables, TensorFlow's queues or other "
+    "resources of raw ops. Make it again"
 )
 
 

@@ -19,7 +19,7 @@ from teletensor._wire.bell import Bell
 from teletensor._wire.errors import CancelledError, Error
 from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.history import History
-from teletensor_server.durable.progress import FINISHED, place_of_shared
+from teletensor_server.durable.progress import FINISHED, place_of_clock, place_of_shared
 from teletensor_server.durable.services import Services
 from teletensor_server.durable.slot_graphs import Decoder, Encoder
 from teletensor_server.durable.spilling import running
@@ -82,6 +82,7 @@ class DurableShared(Shared):
         self.user, self.history, self.loader = user, history, loader
         self._variables, self._spiller = services.variables, services.spiller
         self._progress = services.progress.row(place_of_shared(history.folder))
+        self._clock = services.progress.row(place_of_clock(history.folder))
         # By fingerprint. One that ends stays until a snapshot.
         self.members: dict[str, Client] = {}
         self.joining = threading.Lock()
@@ -136,6 +137,7 @@ class DurableShared(Shared):
 
     def _read_clock(self) -> float:
         self._time = time.monotonic() - self._clock_start
+        self._clock[FINISHED] = math.ceil(self._time * 1000)  # Nothing is logged while all is idle.
         return self._time
 
     # ---- Taking turns ----
@@ -330,7 +332,7 @@ class DurableShared(Shared):
         self._turns.extend(
             x.turn for x in records if not x.turn.op.op or last[OpKey.of(x.turn.op)] is x
         )
-        self._time = max([saved.clock, *(each.clock for each in self._turns)])
+        self._time = max(saved.clock, self._clock[FINISHED] / 1000, *(x.clock for x in self._turns))
 
     def logged_turns(self) -> dict[OpKey, sp.Turn]:
         """Returns the turns that are still to be replayed, by their ops."""

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from teletensor._wire.errors import ResourceExhaustedError
 from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.disk import Disk
 from teletensor_server.durable.saving import Saver
@@ -165,7 +166,9 @@ class Spiller:
         slots = set(_with_members(self._holdings()))
         for variable in set(variables_in(slots)):
             charge = variable.contents.charge
-            if charge is not None and variable.may_spill and variable.handle is not None:
+            if not variable.may_spill:
+                continue
+            if charge is not None and variable.handle is not None:
                 groups[charge].variables.append(variable)
             elif variable.away is not None:
                 slots.update(_with_members([variable.away]))
@@ -196,6 +199,8 @@ class Spiller:
             self.is_emptying = True
             try:
                 if charge in self._pinned() or versions != [x.version for x in group.variables]:
+                    return False
+                if not all(each.may_spill for each in group.variables):
                     return False
                 if charge.account is not loader.account:  # It has been shared meanwhile.
                     return False
@@ -262,6 +267,16 @@ class Spiller:
             with self.emptying:  # Another reader of it may be here too.
                 if variable.away is away:
                     variable.set(away)
+
+    def keep_in_memory(self, variable: Variable) -> None:
+        """Brings a variable back for good, unless it does not fit."""
+        with self.emptying:
+            could_spill, variable.may_spill = variable.may_spill, False
+        try:
+            self.bring_back_variable(variable)
+        except ResourceExhaustedError:
+            variable.may_spill = could_spill
+            raise
 
 
 def _with_members(slots: Iterable[Slot]) -> Iterator[Slot]:

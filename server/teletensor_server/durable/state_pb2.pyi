@@ -143,7 +143,7 @@ class Snapshot(_message.Message):
     def __init__(self, format: _Optional[int] = ..., user: _Optional[str] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., slots: _Optional[_Union[Slots, _Mapping]] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., shared: _Optional[_Union[Shared, _Mapping]] = ...) -> None: ...
 
 class Context(_message.Message):
-    __slots__ = ("incarnation", "number", "opened", "gives_way", "devices", "shared_generation", "definitions", "handles", "exports", "refused_uploads", "named_variables", "makers", "executors", "signatures", "sites", "copies", "questions", "timed", "received", "acknowledged", "replies", "untold")
+    __slots__ = ("incarnation", "number", "opened", "gives_way", "devices", "shared_generation", "definitions", "handles", "exports", "refused_uploads", "named_variables", "hidden_state", "executors", "signatures", "sites", "copies", "questions", "timed", "received", "acknowledged", "replies", "untold")
     class HandlesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -169,7 +169,7 @@ class Context(_message.Message):
     EXPORTS_FIELD_NUMBER: _ClassVar[int]
     REFUSED_UPLOADS_FIELD_NUMBER: _ClassVar[int]
     NAMED_VARIABLES_FIELD_NUMBER: _ClassVar[int]
-    MAKERS_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_STATE_FIELD_NUMBER: _ClassVar[int]
     EXECUTORS_FIELD_NUMBER: _ClassVar[int]
     SIGNATURES_FIELD_NUMBER: _ClassVar[int]
     SITES_FIELD_NUMBER: _ClassVar[int]
@@ -191,7 +191,7 @@ class Context(_message.Message):
     exports: _containers.ScalarMap[int, bytes]
     refused_uploads: _containers.RepeatedScalarFieldContainer[int]
     named_variables: _containers.RepeatedCompositeFieldContainer[NamedVariable]
-    makers: _containers.RepeatedScalarFieldContainer[bytes]
+    hidden_state: _containers.RepeatedScalarFieldContainer[bytes]
     executors: _containers.RepeatedCompositeFieldContainer[Executor]
     signatures: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Signature]
     sites: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Site]
@@ -202,7 +202,7 @@ class Context(_message.Message):
     acknowledged: int
     replies: _containers.RepeatedScalarFieldContainer[bytes]
     untold: _worker_pb2.Reply
-    def __init__(self, incarnation: _Optional[int] = ..., number: _Optional[int] = ..., opened: _Optional[_Union[_worker_pb2.OpenRequest, _Mapping]] = ..., gives_way: bool = ..., devices: _Optional[_Iterable[str]] = ..., shared_generation: _Optional[int] = ..., definitions: _Optional[_Union[_worker_pb2.Batch, _Mapping]] = ..., handles: _Optional[_Mapping[int, int]] = ..., exports: _Optional[_Mapping[int, bytes]] = ..., refused_uploads: _Optional[_Iterable[int]] = ..., named_variables: _Optional[_Iterable[_Union[NamedVariable, _Mapping]]] = ..., makers: _Optional[_Iterable[bytes]] = ..., executors: _Optional[_Iterable[_Union[Executor, _Mapping]]] = ..., signatures: _Optional[_Iterable[_Union[_worker_pb2.Signature, _Mapping]]] = ..., sites: _Optional[_Iterable[_Union[_worker_pb2.Site, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., timed: bool = ..., received: _Optional[int] = ..., acknowledged: _Optional[int] = ..., replies: _Optional[_Iterable[bytes]] = ..., untold: _Optional[_Union[_worker_pb2.Reply, _Mapping]] = ...) -> None: ...
+    def __init__(self, incarnation: _Optional[int] = ..., number: _Optional[int] = ..., opened: _Optional[_Union[_worker_pb2.OpenRequest, _Mapping]] = ..., gives_way: bool = ..., devices: _Optional[_Iterable[str]] = ..., shared_generation: _Optional[int] = ..., definitions: _Optional[_Union[_worker_pb2.Batch, _Mapping]] = ..., handles: _Optional[_Mapping[int, int]] = ..., exports: _Optional[_Mapping[int, bytes]] = ..., refused_uploads: _Optional[_Iterable[int]] = ..., named_variables: _Optional[_Iterable[_Union[NamedVariable, _Mapping]]] = ..., hidden_state: _Optional[_Iterable[bytes]] = ..., executors: _Optional[_Iterable[_Union[Executor, _Mapping]]] = ..., signatures: _Optional[_Iterable[_Union[_worker_pb2.Signature, _Mapping]]] = ..., sites: _Optional[_Iterable[_Union[_worker_pb2.Site, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., timed: bool = ..., received: _Optional[int] = ..., acknowledged: _Optional[int] = ..., replies: _Optional[_Iterable[bytes]] = ..., untold: _Optional[_Union[_worker_pb2.Reply, _Mapping]] = ...) -> None: ...
 
 class NamedVariable(_message.Message):
     __slots__ = ("device", "name", "slot")

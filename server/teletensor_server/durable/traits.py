@@ -1,13 +1,12 @@
 """Which ops can be run again after a crash, and which must have their results logged instead."""
 
-import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from teletensor._wire import worker_pb2 as pb
+from teletensor._wire import dtypes, worker_pb2 as pb
 from teletensor._wire.protocol import is_native
-from teletensor_server.engine import private
+from teletensor_server.durable.hidden_state import VARIABLE, HiddenState, Node, hidden_state_in
 from teletensor_server.engine.engine import Engine
 from teletensor_server.policy.ops import PATH_ATTRS, PATH_INPUTS
 
@@ -19,12 +18,19 @@ _UPDATES = re.compile(
 _DETERMINISTIC = re.compile(
     r"ReadVariable\w*|ResourceGather\w*|VarHandleOp|VariableShape|VarIsInitializedOp|"
     r"DisableCopyOnRead|StatefulPartitionedCall|If|Case|While|For|Assert|CheckNumerics\w*|DeepCopy|"
-    r"Empty|GuaranteeConst|DeviceIndex|SyncDevice|StatelessRandomGetAlg"
+    r"GuaranteeConst|DeviceIndex|SyncDevice|StatelessRandomGetAlg"
+)
+# These draw random numbers although they are called stateless, or let threads race for a row.
+_UNREPEATABLE = re.compile(
+    r"Fractional(Max|Avg)Pool|SdcaOptimizer\w*|ResourceScatter(Add|Sub|Mul|Div|Update)"
 )
 _OWN_DETERMINISTIC = ("Array.", "Bundle.", "Shared.")  # The last keep their order by turns.
 _TAKE_SPILLED = ("File.Save", "File.WriteParts", "Shared.Publish", "Shared.Put")
-# TensorFlow calls some of these stateless, although they have state or draw random numbers.
-_NOT_DETERMINISTIC = re.compile("Dataset|Iterator|^Fractional(Max|Avg)Pool$|^SdcaOptimizer")
+_PIPELINES = re.compile("Dataset|Iterator")
+# A handle that these are given comes out as itself, if at all.
+_PASS_HANDLES_ON = re.compile(
+    r"Placeholder|IdentityN?|(Stateless)?(If|Case|While)|(Stateful)?PartitionedCall"
+)
 
 
 class Traits(NamedTuple):
@@ -33,11 +39,14 @@ class Traits(NamedTuple):
     signature: pb.Signature
     # A second run might differ, touch a file, or need an object that cannot be restored.
     is_recorded: bool
-    has_updates: bool  # It or its function has an op that changes a variable.
-    # A digest of the signature, if it has state that a new engine would silently begin afresh:
-    # a table or the like that it names, or its place in a seed's sequence.
-    maker: bytes
-    has_name: bool = False  # It is the first of those.
+    has_updates: bool = False  # It, or a function that it runs, may change a variable.
+    # Its ops run side by side, so when one fails, it is chance which of the others have run.
+    is_function: bool = False
+    hidden_state: Sequence[HiddenState] = ()
+    may_give_handles: bool = (
+        False  # A result may be the handle of a variable that it takes or names.
+    )
+    hides_handles: bool = False  # It treats handles as data, as by putting one in a list.
     # It reads its inputs after the first wherever they are, so they need not fit in memory.
     takes_spilled: bool = False
 
@@ -45,19 +54,28 @@ class Traits(NamedTuple):
 def traits_of(engine: Engine, signature: pb.Signature) -> Traits:
     kept = pb.Signature.FromString(signature.SerializeToString())  # Apart from its batch.
     if is_native(signature.op):
-        is_recorded = not signature.op.startswith(_OWN_DETERMINISTIC)
-        return Traits(kept, is_recorded, False, b"", takes_spilled=signature.op in _TAKE_SPILLED)
+        return Traits(
+            kept,
+            is_recorded=not signature.op.startswith(_OWN_DETERMINISTIC),
+            may_give_handles=signature.op == "Model.Call",
+            takes_spilled=signature.op in _TAKE_SPILLED,
+        )
     inner = list(_nodes_in(signature.attrs))
-    ops = {signature.op, *(node.op for node in inner)}
-    # We keep track of an eager variable, whether or not it has a name.
-    own: list[pb.Node | pb.Signature] = [] if signature.op == "VarHandleOp" else [signature]
-    nodes, maker = (*own, *inner), b""
-    has_name = any(_has_name(each.attrs) for each in nodes)
-    if has_name or any(_is_seeded(engine, each) for each in nodes):
-        attrs = pb.Signature(op=signature.op, attrs=signature.attrs)
-        maker = hashlib.sha256(attrs.SerializeToString(deterministic=True)).digest()[:16]
-    is_recorded = bool(maker) or not all(_is_deterministic(engine, op) for op in ops)
-    return Traits(kept, is_recorded, has_updates(ops), maker, has_name)
+    nodes: list[Node] = [signature, *inner]
+    ops, hidden = {node.op for node in nodes}, hidden_state_in(engine, signature, inner)
+    is_repeatable = all(_is_deterministic(engine, op) for op in ops)
+    return Traits(
+        kept,
+        is_recorded=not is_repeatable or any(each.is_made_here for each in hidden),
+        has_updates=has_updates(ops) or any(map(_PIPELINES.search, ops)),
+        is_function=bool(inner),
+        hidden_state=hidden,
+        may_give_handles=(signature.op == VARIABLE and bool(hidden))
+        or _has_handle_type(each for each in signature.attrs if each.name != "Tin"),
+        hides_handles=any(
+            _has_handle_type(x.attrs) and not _PASS_HANDLES_ON.fullmatch(x.op) for x in nodes
+        ),
+    )
 
 
 def has_updates(ops: Iterable[str]) -> bool:
@@ -66,12 +84,13 @@ def has_updates(ops: Iterable[str]) -> bool:
 
 
 def _is_deterministic(engine: Engine, op: str) -> bool:
+    # TensorFlow calls even `ReadFile` stateless.
+    if op in PATH_INPUTS or op in PATH_ATTRS or _UNREPEATABLE.fullmatch(op):
+        return False
     definition = engine.catalog.registered.get(op)
     if definition is None or _UPDATES.fullmatch(op) or _DETERMINISTIC.fullmatch(op):
         return True
-    if op in PATH_INPUTS or op in PATH_ATTRS:  # TensorFlow calls even `ReadFile` stateless.
-        return False
-    return not (definition.is_stateful or _NOT_DETERMINISTIC.search(op))
+    return not (definition.is_stateful or _PIPELINES.search(op))
 
 
 def _nodes_in(attrs: Iterable[pb.Attr]) -> Iterator[pb.Node]:
@@ -81,12 +100,5 @@ def _nodes_in(attrs: Iterable[pb.Attr]) -> Iterator[pb.Node]:
             yield from _nodes_in(node.attrs)
 
 
-def _is_seeded(engine: Engine, node: pb.Node | pb.Signature) -> bool:
-    has_seed = any(any(each.ints) for each in node.attrs if each.name in ("seed", "seed2"))
-    definition = engine.catalog.registered.get(node.op)
-    return has_seed and definition is not None and bool(definition.is_stateful)
-
-
-def _has_name(attrs: Iterable[pb.Attr]) -> bool:
-    names = (name for each in attrs if each.name == "shared_name" for name in each.strings)
-    return any(name not in (b"", private.ANONYMOUS_NAME) for name in names)
+def _has_handle_type(attrs: Iterable[pb.Attr]) -> bool:
+    return any(dtypes.resource._code in each.types for each in attrs)

@@ -33,6 +33,7 @@ class Variable:
         self.away: Slot | None = None  # Its value, while that is not in TensorFlow's variable.
         self.lost: pb.Error | None = None  # Why it has no value that can be trusted.
         self.may_spill = True
+        self.is_loose = False  # Its handle has gone where we cannot follow it.
         self.used_at = 0
         contents.kept = self
 

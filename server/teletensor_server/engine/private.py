@@ -222,6 +222,12 @@ def dtype_code(tensor: EagerTensor) -> int:
     return code
 
 
+def resource_of(handle: EagerTensor) -> str:
+    """Returns a text that is the same for two handles only if they are to the same resource."""
+    text: str = handle._summarize_value()
+    return text
+
+
 def shape_of(tensor: EagerTensor) -> tuple[int, ...]:
     shape: tuple[int, ...] = tensor._shape_tuple()
     return shape

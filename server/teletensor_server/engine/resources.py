@@ -44,7 +44,7 @@ class Resources:
         if op == "VarHandleOp":
             return private.ANONYMOUS_NAME
         # Ops that share a store, and make no handle to it, find it by an empty name too.
-        return self.fresh_name() if _makes_resource(self._engine, op) else self.scoped(b"")
+        return self.fresh_name() if makes_resource(self._engine, op) else self.scoped(b"")
 
     def track_handle(self, key: Hashable, handle: EagerTensor) -> None:
         """Keeps a resource's handle, so that `destroy` can delete the resource."""
@@ -82,11 +82,12 @@ def named_makers(engine: Engine, nodes: Iterable[Any]) -> list[Any]:
         for node in nodes
         if "shared_name" in node.attr
         and node.attr["shared_name"].s != private.ANONYMOUS_NAME
-        and _makes_resource(engine, node.op)
+        and makes_resource(engine, node.op)
     ]
 
 
-def _makes_resource(engine: Engine, op: str) -> bool:
+def makes_resource(engine: Engine, op: str) -> bool:
+    """Whether an op gives the handle of a resource."""
     definition = engine.catalog.definitions.get(op)
     return definition is not None and any(
         arg.type == dtypes.resource._code for arg in definition.output_arg
