@@ -16,13 +16,14 @@ pytestmark = pytest.mark.long
 SIZE = 192 << 20
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def root(tmp_path_factory):
     return tmp_path_factory.mktemp("root")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def worker(root):
+    """A new one for each test, since memory that the last had yet to free would hide a peak."""
     with Daemon("--data-root", root, "--context-memory", "512MiB") as daemon:
         yield daemon.address
 
