@@ -271,6 +271,24 @@ class DurableExecutor(Executor):
     # ---- Ops that are not plain ----
 
     def _run_with_state(self, op: Op) -> str:
+        """Takes a short way for the ops of a training step, where the long one would cost 4%."""
+        kernel, _, inputs, _, _, _, _ = op
+        variable = kernel.traits.is_simple and inputs[0].contents and inputs[0].contents.kept
+        if not variable or variable.handle is None or (variable.away or variable.lost) is not None:
+            return self._prepare_and_run(op)
+        for slot in inputs:
+            if slot.saved is not None and slot.saved.block is None:  # See `must_be_recorded`.
+                return self._prepare_and_run(op)
+        variable.used_at = self._spiller.tick()
+        if not kernel.traits.has_updates:
+            return self._planner.run(op)
+        self.can_give_way, self._changed = False, (variable,)
+        how = self._run_updating(op, self._changed, alone=False)
+        self.can_give_way, self._changed = True, ()
+        return how
+
+    def _prepare_and_run(self, op: Op) -> str:
+        """Gets all that an op reaches ready, and logs its results if a replay could not do it."""
         kernel, _, inputs, _, _, _, _ = op
         changed = updates.prepare_variables(self._spiller, op) if kernel.uses else []
         is_recorded = outcomes.must_be_recorded(op)

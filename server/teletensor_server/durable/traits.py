@@ -24,6 +24,7 @@ _DETERMINISTIC = re.compile(
 _UNREPEATABLE = re.compile(
     r"Fractional(Max|Avg)Pool|SdcaOptimizer\w*|ResourceScatter(Add|Sub|Mul|Div|Update)"
 )
+_SIMPLE = re.compile("ReadVariableOp|Assign(Add|Sub)VariableOp|ResourceApplyGradientDescent")
 _OWN_DETERMINISTIC = ("Array.", "Bundle.", "Shared.")  # The last keep their order by turns.
 _TAKE_SPILLED = ("File.Save", "File.WriteParts", "Shared.Publish", "Shared.Put")
 _PIPELINES = re.compile("Dataset|Iterator")
@@ -49,6 +50,7 @@ class Traits(NamedTuple):
     hides_handles: bool = False  # It treats handles as data, as by putting one in a list.
     # It reads its inputs after the first wherever they are, so they need not fit in memory.
     takes_spilled: bool = False
+    is_simple: bool = False  # It only reads or updates the variable that is its first input.
 
 
 def traits_of(engine: Engine, signature: pb.Signature) -> Traits:
@@ -69,6 +71,7 @@ def traits_of(engine: Engine, signature: pb.Signature) -> Traits:
         is_recorded=not is_repeatable or any(each.is_made_here for each in hidden),
         has_updates=has_updates(ops) or any(map(_PIPELINES.search, ops)),
         is_function=bool(inner),
+        is_simple=bool(_SIMPLE.fullmatch(signature.op)),
         hidden_state=hidden,
         may_give_handles=(signature.op == VARIABLE and bool(hidden))
         or _has_handle_type(each for each in signature.attrs if each.name != "Tin"),
