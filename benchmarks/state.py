@@ -119,6 +119,24 @@ def recovery(folder: Path, rounds: int) -> None:
     print(f"the first result takes {first:.1f} s, and one that reads it all {whole:.1f} s")
 
 
+def replay(folder: Path, _: int) -> None:
+    """Kills a worker that keeps changing all of its 1 GiB, which makes for the longest replays."""
+    with RestartableWorker(folder) as worker, connect(worker):
+        held, passes = pieces(1024 * MIB), 0
+        for seconds in (15, 40, 70):
+            deadline = time.monotonic() + seconds
+            while time.monotonic() < deadline:
+                for x in held:
+                    x += 1
+                passes += 1
+                assert float(held[0][0]) == passes
+            started = time.perf_counter()
+            worker.kill()
+            assert float(held[0][0]) == passes
+            waited = time.perf_counter() - started
+            print(f"killed after {seconds} s of changing 1 GiB, it answers in {waited:.1f} s")
+
+
 def disk_seconds(folder: Path, total: int) -> float:
     """Times a plain program that reads files of so many bytes, and writes each again."""
     data, paths = np.ones(PIECE, np.uint8), [folder / f"plain{n}" for n in range(total // PIECE)]
@@ -186,7 +204,7 @@ def growth(folder: Path, rounds: int) -> None:
     print(f"a restart then takes {seconds:.1f} s")
 
 
-PARTS = {each.__name__: each for each in (cost, recovery, spilling, growth)}
+PARTS = {each.__name__: each for each in (cost, recovery, replay, spilling, growth)}
 
 
 def main() -> None:
