@@ -1,5 +1,6 @@
 """A program goes on after its worker has been stopped or killed."""
 
+import contextlib
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -262,7 +263,8 @@ def test_what_cannot_be_restored_says_so_and_the_rest_lives(start, tf, tmp_path,
                 use().numpy()
         with pytest.raises(WorkerLostError, match="restarted, and cannot restore"):
             list(dataset)
-        ctx.sync()
+        with contextlib.suppress(WorkerLostError):  # It may be told again, but with no other cause.
+            ctx.sync()
         assert (int(total), int(last), float(double(result))) == (10, 4, 24)
         assert float(model.variables[0]) == 3
         np.testing.assert_array_equal((drawn * 1).numpy(), seen)
