@@ -25,6 +25,7 @@ from teletensor_server.state.memory.slots import Slot
 _SLACK_SHARE = 32  # Of a limit. Finding what to spill is slow, so small values go many at a time.
 _POLL_SECONDS = 0.002
 _STANDOFF_SECONDS = 10.0  # For those that cannot give way, while nothing else is getting on.
+_RELEASE_SECONDS = 3.0  # For a thread that was looking at spilled values to let go of their memory.
 
 running = threading.local()  # Its `executor` is the one whose op this thread is running.
 
@@ -79,6 +80,7 @@ class Spiller:
         self.emptying = threading.RLock()
         self.snapshot_memory = threading.Lock()  # Held while a snapshot keeps values from going.
         self._choosing = threading.Lock()
+        self._released_by = 0.0  # Until then, memory that has been spilled may yet come free.
 
     def await_emptying(self) -> None:
         """Waits out a spill that may have read the pins before the caller added its own."""
@@ -119,7 +121,7 @@ class Spiller:
     def _is_worth_waiting(
         self, me: User | None, asker: Account | None, pool: Pool, began: float
     ) -> bool:
-        """Whether others' ops pin some of the pool, and will let go of it."""
+        """Whether other threads hold some of the pool, and will let go of it."""
         others = [
             user
             for user in self._users()
@@ -132,7 +134,8 @@ class Spiller:
             if any((x.short_since or 0) < began or not x.can_give_way for x in earlier):
                 me.must_give_way = True
                 return False
-        return bool(others) and time.monotonic() < began + _STANDOFF_SECONDS
+        now = time.monotonic()
+        return bool(others or now < self._released_by) and now < began + _STANDOFF_SECONDS
 
     def _spill(self, pool: Pool, goal: float) -> bool:
         """Spills until the pool is down to `goal`. Says whether it is, or is nearer."""
@@ -158,6 +161,8 @@ class Spiller:
                     )
                 del charge, group  # And with them the memory.
             self._engine.release_arrays()
+            if has_spilled and not is_disk_full and pool.used > goal:
+                self._released_by = time.monotonic() + _RELEASE_SECONDS
             return has_spilled
 
     def _groups_in(self, pool: Pool) -> dict[Charge, _Group]:
