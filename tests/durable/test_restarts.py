@@ -1,6 +1,5 @@
 """A program goes on after its worker has been stopped or killed."""
 
-import contextlib
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -233,8 +232,7 @@ def test_what_cannot_be_restored_says_so_and_the_rest_lives(start, tf, tmp_path,
     tf.saved_model.save(module, tmp_path / "model")
     worker = start()
     with connect(worker) as ctx:
-        dataset = tt.from_tf(tf.data.Dataset.range(1, 100))
-        batches, total = iter(dataset), tt.Variable(0)
+        batches, total = iter(tt.from_tf(tf.data.Dataset.range(1, 100))), tt.Variable(0)
         for _ in range(4):
             total.assign_add(last := next(batches))
         model, double = tt.load_model(tmp_path / "model"), tt.from_tf(tf.function(lambda x: x * 2))
@@ -261,10 +259,6 @@ def test_what_cannot_be_restored_says_so_and_the_rest_lives(start, tf, tmp_path,
         ):
             with pytest.raises(WorkerLostError, match="restarted, and cannot restore"):
                 use().numpy()
-        with pytest.raises(WorkerLostError, match="restarted, and cannot restore"):
-            list(dataset)
-        with contextlib.suppress(WorkerLostError):  # It may be told again, but with no other cause.
-            ctx.sync()
         assert (int(total), int(last), float(double(result))) == (10, 4, 24)
         assert float(model.variables[0]) == 3
         np.testing.assert_array_equal((drawn * 1).numpy(), seen)

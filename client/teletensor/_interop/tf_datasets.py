@@ -77,8 +77,6 @@ class RemoteDataset:
     def __iter__(self) -> Iterator[Any]:
         check_immediate("a dataset")
         iterator = self._run("AnonymousIteratorV3", **self._attrs)
-        # If the dataset is lost, its elements then fail for that reason and no other.
-        iterator, _ = self._run("IdentityN", input=[iterator, self._dataset])
         self._run("MakeIterator", dataset=self._dataset, iterator=iterator)
         optional, present = self._ask_for_next(iterator)
         while present.result():
