@@ -116,6 +116,7 @@ def test_time_spent_down_counts_toward_no_lease_or_ttl(start):
         time.sleep(10)
         worker.start()
         assert x.sum() == ctx.lookup("brief").sum() == 6
+        eventually(lambda: not ctx.published(), 60)
         ctx.publish("briefer", x, ttl=3)
         time.sleep(10)  # With no call, so that nothing is logged.
         worker.kill()

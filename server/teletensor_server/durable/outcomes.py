@@ -78,8 +78,7 @@ def _recipe_for(op: Op, answer: Slot, bundle: Slot) -> Recipe | None:
 
 
 def _has_state(function: Function) -> bool:
-    call = function.call()
-    return call.has_seeded_op or any(map(_HAS_OWN_STATE.search, call.ops))
+    return function.has_seeded_op or any(map(_HAS_OWN_STATE.search, function.call().ops))
 
 
 def hand_over(results: Sequence[Slot], outputs: Sequence[Slot]) -> None:

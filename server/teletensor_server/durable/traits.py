@@ -44,9 +44,8 @@ class Traits(NamedTuple):
     # Its ops run side by side, so when one fails, it is chance which of the others have run.
     is_function: bool = False
     hidden_state: Sequence[HiddenState] = ()
-    may_give_handles: bool = (
-        False  # A result may be the handle of a variable that it takes or names.
-    )
+    # A result may be the handle of a variable that it takes or names.
+    may_give_handles: bool = False
     hides_handles: bool = False  # It treats handles as data, as by putting one in a list.
     # It reads its inputs after the first wherever they are, so they need not fit in memory.
     takes_spilled: bool = False

@@ -21,7 +21,7 @@ from teletensor_server.engine import private, read_order, views, xla_loops, xla_
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.gpu import rewriting
 from teletensor_server.engine.guards.at_call import ArgumentChecks
-from teletensor_server.engine.nodes import callees_of, function_attrs, is_seeded
+from teletensor_server.engine.nodes import callees_of, function_attrs
 from teletensor_server.engine.private import Cancellation, EagerTensor
 from teletensor_server.engine.xla_constants import constant_arguments
 
@@ -81,9 +81,7 @@ class Call:
         self._checks = ArgumentChecks(engine.guards, functions, name, shapes or {})
         self.backing = views.backing_of_results(functions, name)
         self._may_need_copies = any(each.loose or each.sliced for each in self.backing)
-        nodes = [node for each in functions.values() for node in each.node_def]
-        self.ops = ops = {node.op for node in nodes}
-        self.has_seeded_op = any(is_seeded(x, engine.catalog.registered.get(x.op)) for x in nodes)
+        self.ops = ops = {node.op for each in functions.values() for node in each.node_def}
         self._reads_datasets = any(map(views.GIVES_ELEMENTS.fullmatch, ops))
         self._has_loop = not ops.isdisjoint(_MAY_NEVER_END)
         self._shapes, marked = shapes or {}, xla_marks.compiled_functions(functions)

@@ -29,6 +29,7 @@ class Function(NamedTuple):
     outputs: int
     keep: object  # What it needs alive.
     concrete: Any = None  # TensorFlow's own object, if it is a loaded model's.
+    has_seeded_op: bool = False  # Found only for a function that a client has sent.
 
     def check(self, values: Sequence[EagerTensor]) -> None:
         """Raises unless `values` have the shapes that the function takes."""

@@ -13,6 +13,7 @@ from teletensor._wire.errors import InvalidArgumentError
 from teletensor_server.engine import foreign, meta_graphs, private, saved_models
 from teletensor_server.engine.calls import Call, call_of_registered
 from teletensor_server.engine.model_functions import Describer, Function
+from teletensor_server.engine.nodes import is_seeded
 from teletensor_server.requests.file_ops import bytes_in, open_upload
 from teletensor_server.requests.folders import Folder
 from teletensor_server.requests.request import Request, payload_of
@@ -122,8 +123,11 @@ def define_function(context: Context, request: Request) -> None:
     signature = functions[name].signature
     inputs = [(arg.name, None) for arg in signature.input_arg]
     attrs = context.engine.runtime.call_attrs()
+    nodes = (node for each in functions.values() for node in each.node_def)
+    seeded = any(is_seeded(x, context.engine.catalog.registered.get(x.op)) for x in nodes)
     call = Call(context.engine, context.resources, functions, name, attrs=attrs)
-    request.payload = Function(lambda: call, inputs, (), len(signature.output_arg), keep)
+    outputs = len(signature.output_arg)
+    request.payload = Function(lambda: call, inputs, (), outputs, keep, has_seeded_op=seeded)
 
 
 def define_dataset(context: Context, request: Request) -> None:
