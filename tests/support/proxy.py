@@ -57,9 +57,10 @@ class Proxy:
                     _shut(client)
                     continue
                 self.connections += 1
+                for each in (client, server):  # Before a cut can close them, and so end this loop.
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets += [client, server]
                 for source, sink, up in ((client, server, True), (server, client, False)):
-                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     queue = SimpleQueue()
                     _spawn(self._read, source, queue)
                     _spawn(self._write, queue, source, sink, up)
