@@ -14,12 +14,14 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor_server.durable.saving import NOT_RESTORED
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine
+from teletensor_server.engine.model_functions import Function
 from teletensor_server.engine.resources import makes_resource
 
 Node = pb.Node | pb.Signature
 
 VARIABLE = "VarHandleOp"
-LEARNING_OPS = re.compile("(Learned|ThreadUnsafe)UnigramCandidateSampler")
+_LEARNING_OPS = re.compile("(Learned|ThreadUnsafe)UnigramCandidateSampler")
+_STATE_OPS = re.compile(f"Table|Iterator|Queue|TensorsMap|{VARIABLE}|{_LEARNING_OPS.pattern}")
 
 
 class Loss(NamedTuple):
@@ -79,11 +81,16 @@ def hidden_state_in(
                 found.append(HiddenState(_key(b"name", name), _OBJECT))
             elif is_inner:  # It lasts from one call to the next.
                 found.append(in_kernel(_OBJECT))
-        elif LEARNING_OPS.fullmatch(node.op):
+        elif _LEARNING_OPS.fullmatch(node.op):
             found.append(in_kernel(_COUNTS))
         elif definition.is_stateful and _has_seed(node):
             found.append(in_kernel(_SEQUENCE))
     return list(dict.fromkeys(found))
+
+
+def has_hidden_state(function: Function) -> bool:
+    """Whether a function from TensorFlow may have any. Of its nodes, only the ops are at hand."""
+    return function.has_seeded_op or any(map(_STATE_OPS.search, function.call().ops))
 
 
 def _key(kind: bytes, content: bytes) -> bytes:

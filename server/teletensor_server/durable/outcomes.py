@@ -1,12 +1,11 @@
 """The ops whose results are logged, since running them again might give others."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.errors import error_class
 from teletensor_server.durable import state_pb2 as sp
-from teletensor_server.durable.hidden_state import LEARNING_OPS
+from teletensor_server.durable.hidden_state import has_hidden_state
 from teletensor_server.durable.ledger import Ledger
 from teletensor_server.durable.slot_graphs import Recipe
 from teletensor_server.durable.updates import is_other_resource
@@ -16,8 +15,6 @@ from teletensor_server.engine.model_functions import Function
 from teletensor_server.requests.request import payload_of
 from teletensor_server.state.execution.ops import Op, id_of, inputs_of, kernel_of
 from teletensor_server.state.memory.slots import Slot
-
-_HAS_OWN_STATE = re.compile(f"Table|Iterator|Queue|TensorsMap|VarHandleOp|{LEARNING_OPS.pattern}")
 
 
 def must_be_recorded(op: Op) -> bool:
@@ -69,16 +66,14 @@ def _recipe_for(op: Op, answer: Slot, bundle: Slot) -> Recipe | None:
     """Returns how to get a payload again, if that is a file or a function with no state."""
     kernel, place, inputs, *_ = op
     is_file = kernel.op == "File.Open" and len(inputs) == 1
-    is_function = kernel.op == "Model.Function" and not _has_state(payload_of(bundle, Function))
+    is_function = kernel.op == "Model.Function" and not has_hidden_state(
+        payload_of(bundle, Function)
+    )
     if not (is_file or is_function):
         return None
     return Recipe(
         kernel.op, place.local, [x.readable() for x in inputs], private.view(answer.value)
     )
-
-
-def _has_state(function: Function) -> bool:
-    return function.has_seeded_op or any(map(_HAS_OWN_STATE.search, function.call().ops))
 
 
 def hand_over(results: Sequence[Slot], outputs: Sequence[Slot]) -> None:
