@@ -1,5 +1,6 @@
 """A program goes on after its worker has been stopped or killed."""
 
+import contextlib
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -233,7 +234,8 @@ def test_what_cannot_be_restored_says_so_and_the_rest_lives(start, tf, tmp_path,
     tf.saved_model.save(module, tmp_path / "model")
     worker = start()
     with connect(worker) as ctx:
-        batches, total = iter(tt.from_tf(tf.data.Dataset.range(1, 100))), tt.Variable(0)
+        dataset = tt.from_tf(tf.data.Dataset.range(1, 100))
+        batches, total = iter(dataset), tt.Variable(0)
         for _ in range(4):
             total.assign_add(last := next(batches))
         model, double = tt.load_model(tmp_path / "model"), tt.from_tf(tf.function(lambda x: x * 2))
@@ -250,6 +252,10 @@ def test_what_cannot_be_restored_says_so_and_the_rest_lives(start, tf, tmp_path,
         ctx.sync()
         worker.restart(how)
         ctx.sync()
+        with pytest.raises(WorkerLostError, match="restarted, and cannot restore"):
+            list(dataset)
+        with contextlib.suppress(WorkerLostError):  # It may be told again, but with no other cause.
+            ctx.sync()
         for use in (
             lambda: next(batches) + next(batches),  # One had been read ahead.
             lambda: model.f(1.0),

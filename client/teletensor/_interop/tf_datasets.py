@@ -78,6 +78,8 @@ class RemoteDataset:
         check_immediate("a dataset")
         iterator = self._run("AnonymousIteratorV3", **self._attrs)
         self._run("MakeIterator", dataset=self._dataset, iterator=iterator)
+        # A wait, so that a lost dataset raises its own error, and no op finds the iterator blank.
+        self._run("DatasetCardinality", input_dataset=self._dataset).numpy()
         optional, present = self._ask_for_next(iterator)
         while present.result():
             tensors = self._run("OptionalGetValue", optional=optional, **self._attrs)
