@@ -1,11 +1,12 @@
 """What `--state-dir` costs, how soon a crash is over, and how fast tensors spill.
 
-    python -m benchmarks.state [--rounds 9] [--folder DIR] [--parts cost,recovery,spilling,growth]
+    python -m benchmarks.state [--rounds 9] [--folder DIR] [--parts cost,recovery,replay,...]
 
 `--folder` is where the state folders go, and so chooses the disk. It needs Linux, and psutil.
 """
 
 import argparse
+import functools
 import os
 import re
 import statistics
@@ -27,6 +28,7 @@ from teletensor._cli.bench.ours import Teletensor
 MIB = 1 << 20
 PIECE = 32 * MIB
 TURN_SECONDS = 3.0  # Long enough to take in a snapshot.
+LONG_TURN_SECONDS = 20.0  # And several of those that have much to write.
 
 
 def connect(worker: RestartableWorker) -> tt.Context:
@@ -39,25 +41,46 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def summary(found: list[float]) -> str:
+    return f"{statistics.median(found):.2f} ({min(found):.2f} to {max(found):.2f})"
+
+
 def pieces(total: int) -> list[tt.Tensor]:
     return [tt.full(PIECE // 8, float(n), dtype=tt.float64) for n in range(total // PIECE)]
 
 
-def wide_step(_: object) -> float:
-    """Times a traced step of Adam on 12M weights, all of which each snapshot has to write."""
-    rng = tt.random.default_rng(0)
-    weights = [tt.Variable(rng.normal(size=(2048, 2048), dtype=tt.float32) / 45) for _ in range(3)]
+def adam(layers: int) -> Callable[[], float]:
+    """Returns a traced step of Adam, which changes 48 MiB for each layer and gives the loss."""
+    rng, shape = tt.random.default_rng(0), (2048, 2048)
+    weights = [tt.Variable(rng.normal(size=shape, dtype=tt.float32) / 45) for _ in range(layers)]
     x, optimizer = rng.normal(size=(64, 2048), dtype=tt.float32), tt.optim.Adam(1e-4)
 
     @tt.function
     def step() -> tt.Tensor:
         with tt.GradientTape() as tape:
-            loss = tt.mean(tt.tanh(tt.tanh(x @ weights[0]) @ weights[1]) @ weights[2])
+            loss = tt.mean(functools.reduce(lambda y, w: tt.tanh(y @ w), weights, x) ** 2)
         optimizer.apply(tape.gradient(loss, weights), weights)
         return loss
 
-    float(step())
-    return timed(lambda: [float(step()) for _ in range(100)])
+    return lambda: float(step())
+
+
+def increments() -> Callable[[], float]:
+    """Returns a step that adds 1 to all of 1 GiB, and gives one element."""
+    held = pieces(1024 * MIB)
+
+    def step() -> float:
+        for x in held:
+            x += 1
+        return float(held[0][0])
+
+    return step
+
+
+def wide_step(_: object) -> float:
+    """Times a traced step of Adam on 12M weights, all of which each snapshot has to write."""
+    (step := adam(3))()
+    return timed(lambda: [step() for _ in range(100)])
 
 
 def mean_time(worker: RestartableWorker, run: Callable[[Any], float]) -> float:
@@ -84,8 +107,7 @@ def cost(folder: Path, rounds: int) -> None:
                 times = {worker: mean_time(worker, run) for worker in order}
                 ratios[title].append(times[durable] / times[plain])
     for title, found in ratios.items():
-        spread = f"{min(found):.2f} to {max(found):.2f}"
-        print(f"{title}: {statistics.median(found):.2f}x the time with no folder ({spread})")
+        print(f"{title}: {summary(found)} times the time with no folder")
 
 
 def recovery(folder: Path, rounds: int) -> None:
@@ -119,22 +141,36 @@ def recovery(folder: Path, rounds: int) -> None:
     print(f"the first result takes {first:.1f} s, and one that reads it all {whole:.1f} s")
 
 
-def replay(folder: Path, _: int) -> None:
-    """Kills a worker that keeps changing all of its 1 GiB, which makes for the longest replays."""
-    with RestartableWorker(folder) as worker, connect(worker):
-        held, passes = pieces(1024 * MIB), 0
-        for seconds in (15, 40, 70):
-            deadline = time.monotonic() + seconds
-            while time.monotonic() < deadline:
-                for x in held:
-                    x += 1
-                passes += 1
-                assert float(held[0][0]) == passes
-            started = time.perf_counter()
-            worker.kill()
-            assert float(held[0][0]) == passes
-            waited = time.perf_counter() - started
-            print(f"killed after {seconds} s of changing 1 GiB, it answers in {waited:.1f} s")
+def steps_for(seconds: float, step: Callable[[], float]) -> tuple[list[float], float]:
+    """Takes two steps to warm up, and more for so long. Returns all results, and the mean time."""
+    results, started = [step(), step()], time.perf_counter()
+    while (elapsed := time.perf_counter() - started) < seconds:
+        results.append(step())
+    return results, elapsed / (len(results) - 2)
+
+
+def replay(folder: Path, rounds: int) -> None:
+    """Keeps changing all of 1 GiB, which makes for the dearest snapshots and the longest replays.
+
+    Each round ends with a kill, a little later between two snapshots than the last round's.
+    """
+    for title, make_step in (("x += 1", increments), ("Adam", lambda: adam(21))):
+        ratios, waits = [], []
+        for number in range(rounds):
+            seconds = LONG_TURN_SECONDS * (1 + number / rounds / 2)
+            with RestartableWorker(folder / f"{title}{number}") as worker, connect(worker):
+                found, kept = steps_for(seconds, step := make_step())
+                started = time.perf_counter()
+                worker.kill()
+                found.append(step())
+                waits.append(time.perf_counter() - started)
+            with RestartableWorker(None) as worker, connect(worker):
+                expected, plain = steps_for(seconds, step := make_step())
+                expected += (step() for _ in found[len(expected) :])
+            assert found == expected[: len(found)]
+            ratios.append(kept / plain)
+        print(f"{title} on 1 GiB: {summary(ratios)} times the time with no folder")
+        print(f"its first result after a kill takes {summary(waits)} s")
 
 
 def disk_seconds(folder: Path, total: int) -> float:

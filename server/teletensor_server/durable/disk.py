@@ -22,12 +22,18 @@ import numpy as np
 from teletensor._wire.codec import Bytes
 from teletensor._wire.summary import format_bytes
 from teletensor_server.durable import state_pb2 as sp
+from teletensor_server.durable.file_io import (
+    DIRECT_ALIGNMENT,
+    read_past_cache,
+    write_all,
+    write_past_cache,
+)
 from teletensor_server.durable.folder import BLOCKS, flush_to_disk, private_file
 from teletensor_server.durable.weak_group import WeakGroup
 
 _log = logging.getLogger(__name__)
 
-_HEADER_BYTES = 128  # Of a `.npy` file of one vector.
+HEADER_BYTES = 128  # Of a `.npy` file of one vector.
 _PIECE_BYTES = 16 << 20  # After each, the thread may wait 5 ms for the interpreter's lock.
 _PAGE_BYTES = 4096
 # Tensors leave this much for logs, as a context whose log is cut short is lost whole.
@@ -56,31 +62,33 @@ class Block:
     def read_into(self, memory: Bytes) -> None:
         """Fills `memory`, which has the block's size, and checks the checksum."""
         with self._opened() as file:
-            self._read(file, _pieces(memory))
+            self._read(file, _pieces(memory), past_cache=self.message.past_cache)
 
     def mapped(self) -> Bytes:
         """Checks the file, and returns its bytes in memory that the system can take back."""
         with self._opened() as file:
             scratch = np.empty(min(self.size, _PIECE_BYTES), np.uint8)
-            self._read(file, (scratch[: self.size - n] for n in range(0, self.size, _PIECE_BYTES)))
+            pieces = (scratch[: self.size - n] for n in range(0, self.size, _PIECE_BYTES))
+            self._read(file, pieces, past_cache=False)
             whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        return np.frombuffer(whole, np.uint8, self.size, _HEADER_BYTES)
+        return np.frombuffer(whole, np.uint8, self.size, HEADER_BYTES)
 
     @contextmanager
     def _opened(self) -> Iterator[io.FileIO]:
         try:
             with io.FileIO(self.path) as file:
-                file.seek(_HEADER_BYTES)
+                file.seek(HEADER_BYTES)
                 yield file
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # The file is well.
                 raise MemoryError(f"a spilled tensor cannot be read: {error.strerror}") from None
             raise self._damage(str(error.strerror).lower()) from None
 
-    def _read(self, file: io.FileIO, pieces: Iterable[Bytes]) -> None:
+    def _read(self, file: io.FileIO, pieces: Iterable[Bytes], *, past_cache: bool) -> None:
         checksum = 0
         for piece in pieces:
-            if file.readinto(piece.data) != piece.size:
+            count = read_past_cache(file, piece) if past_cache else file.readinto(piece.data)
+            if count != piece.size:
                 raise self._damage("it is cut short")
             checksum = google_crc32c.extend(checksum, piece)
         if checksum != self.message.crc32c:
@@ -132,23 +140,18 @@ class Disk:
                 raise OSError(errno.ENOSPC, f"it has reached the {limit} that --max-disk allows")
             self.used += size
 
-    def write_block(self, memory: Bytes) -> Block:
+    def write_block(self, memory: Bytes, *, past_cache: bool) -> Block:
         """Writes `memory` to a new block. Raises OSError if there is no room."""
-        size, checksum = memory.size, 0
+        size = memory.size
         try:
             self._reserve_for_block(size)
-            block = self._add(sp.Block(name=secrets.token_hex(12), size=size))
-            with open(block.path, "xb", opener=private_file) as file:
-                header = {"descr": "|u1", "fortran_order": False, "shape": (size,)}
-                np.lib.format.write_array_header_1_0(file, header)
-                for piece in _pieces(memory):
-                    checksum = google_crc32c.extend(checksum, piece)
-                    file.write(piece.data)
+            message = sp.Block(name=secrets.token_hex(12), size=size, past_cache=past_cache)
+            block = self._add(message)
+            message.crc32c = _write_file(block.path, memory, past_cache)
         except OSError as error:
             self.refusals += 1
             self.report(f"a tensor does not fit in the state folder: {reason_of(error)}")
             raise
-        block.message.crc32c = checksum
         return block
 
     def _reserve_for_block(self, size: int) -> None:
@@ -201,6 +204,22 @@ class Disk:
             flush_to_disk(self.folder / BLOCKS)
 
 
+def _write_file(path: Path, memory: Bytes, past_cache: bool) -> int:
+    """Writes a block's file, and returns the checksum of `memory`."""
+    checksum = 0
+    with open(path, "xb", opener=private_file) as file:
+        header = {"descr": "|u1", "fortran_order": False, "shape": (memory.size,)}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.flush()
+        for piece in _pieces(memory):
+            checksum = google_crc32c.extend(checksum, piece)
+            if past_cache:
+                write_past_cache(file.fileno(), piece)
+            else:
+                write_all(file.fileno(), piece.data)
+    return checksum
+
+
 def reason_of(error: OSError) -> str:
     """Says why a write failed, in words to follow a colon."""
     text = error.strerror or str(error)
@@ -208,8 +227,11 @@ def reason_of(error: OSError) -> str:
 
 
 def _size_on_disk(size: int) -> int:
-    return -(-(_HEADER_BYTES + size) // _PAGE_BYTES) * _PAGE_BYTES
+    return -(-(HEADER_BYTES + size) // _PAGE_BYTES) * _PAGE_BYTES
 
 
 def _pieces(memory: Bytes) -> Iterator[Bytes]:
-    return (memory[start : start + _PIECE_BYTES] for start in range(0, memory.size, _PIECE_BYTES))
+    """Cuts a block's bytes so that each piece after the first starts on a page of the file."""
+    yield memory[: (first := DIRECT_ALIGNMENT - HEADER_BYTES)]
+    for start in range(first, memory.size, _PIECE_BYTES):
+        yield memory[start : start + _PIECE_BYTES]

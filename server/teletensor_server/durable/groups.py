@@ -41,6 +41,11 @@ class Group(NamedTuple):
         free = (x for x in self.members if not shared.is_bound(x.context.ledger.fingerprint))
         return [Group([each], None) for each in free]
 
+    def has_room_for(self, size: int) -> bool:
+        """Whether each member could take so many bytes more, on any device."""
+        accounts = (each.context.meter.account for each in self.members)
+        return all(size <= x.room_in(n) for x in accounts for n in range(len(x.memories)))
+
     def executors(self) -> list[DurableExecutor]:
         return [each for x in self.members for each in x.context.ledger.executors.members()]
 

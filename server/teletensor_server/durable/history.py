@@ -19,6 +19,7 @@ from google.protobuf.message import DecodeError
 
 from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.disk import Block, DamageError, Disk, reason_of
+from teletensor_server.durable.file_io import write_all
 from teletensor_server.durable.folder import FORMAT, flush_to_disk, private_file
 from teletensor_server.durable.records import framed, read_records
 
@@ -81,9 +82,7 @@ class History:
     def _write(self, descriptor: int, name: str, data: bytes) -> None:
         self._disk.reserve(size := len(data))
         self._sizes[name] += size
-        written = os.write(descriptor, data)
-        while written < size:
-            written += os.write(descriptor, memoryview(data)[written:])
+        write_all(descriptor, data)
 
     def _fall_short(self, error: OSError) -> None:
         """Gives up the log. All the files go, as they are of no use without it and take room."""

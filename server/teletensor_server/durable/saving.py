@@ -1,7 +1,9 @@
 """Writes slots' values for the state folder: small ones into messages, and others to blocks."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +12,18 @@ from numpy.lib.array_utils import byte_bounds
 from teletensor._wire import codec, dtypes
 from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.disk import Block, Disk, reason_of
+from teletensor_server.durable.scratch import Scratch
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.serialized import clean_serialized
+from teletensor_server.state.memory.quotas import Charge
 from teletensor_server.state.memory.slots import Slot
 
 _MOST_INLINE_BYTES = 16 << 20  # In one record.
 _SMALLEST_BLOCK = 1024
+# For an update of less the allocator has used memory at hand, and the disk's delay would outweigh
+# the page cache's cost.
+_LARGE_BYTES = 1 << 20
 NOT_RESTORED = (
     "it restarted, and cannot restore datasets, iterators, tables, TensorFlow's queues or other "
     "resources of raw ops. Make it again"
@@ -45,6 +52,13 @@ class _Span(NamedTuple):
     wanted: _Wanted
 
 
+class _Unwritten(NamedTuple):
+    """The bytes of a block, with the `into` and the `remember` of each value that is in them."""
+
+    memory: codec.Bytes
+    uses: list[tuple[sp.Value, Callable[[Saved], object]]]
+
+
 class _Memory:
     """Shows NumPy the bytes between two addresses, which `owner` keeps alive."""
 
@@ -68,6 +82,7 @@ class Saver:
         self._engine, self._disk = engine, disk
         self._inline_bytes, self._inline_left = inline_bytes, _MOST_INLINE_BYTES
         self._wanted: dict[object, list[_Wanted]] = defaultdict(list)  # By charge.
+        self._copied: list[_Unwritten] = []
         self.blocks: set[Block] = set()  # That the messages name.
         self.held_bytes = 0  # Which nothing can free or write over until `write` has passed them.
         self.written_bytes = 0
@@ -87,7 +102,7 @@ class Saver:
             held = slot.readable()
             if (charge := held.charge) is not None and charge not in self._wanted:
                 self.held_bytes += charge.size
-            remember = remember or (lambda saved: setattr(slot, "saved", saved))
+            remember = remember or partial(_remember_in, weakref.ref(slot))
             into.SetInParent()
             self._wanted[charge or held].append(_Wanted(held, into, remember))
         if stored is not None:
@@ -99,21 +114,30 @@ class Saver:
         if saved.block is not None:
             self.blocks.add(saved.block)
 
-    def write(self) -> None:
+    def copy_out(self, scratch: Scratch) -> None:
+        """Copies the large values that are on the host, and lets go of those that fit."""
+        for key in list(self._wanted):
+            if isinstance(key, Charge) and not key.memory and key.size >= _LARGE_BYTES:
+                for memory, uses in self._blocks_for(self._wanted.pop(key)):
+                    self._copied.append(_Unwritten(scratch.copy(memory), uses))
+
+    def write(self, *, past_cache: bool = False) -> None:
         """Writes all that has been added. What has no room is described as lost."""
         while self._wanted:
-            self._write_together(self._wanted.popitem()[1])
+            for block in self._blocks_for(self._wanted.popitem()[1]):
+                self._write_block(block, past_cache)
+                del block  # And with it the memory.
+        while self._copied:
+            self._write_block(self._copied.pop(), past_cache)
 
-    def _write_together(self, values: list[_Wanted]) -> None:
-        """Writes values that may be in the same memory. Those that overlap go in one block."""
-        run: list[_Span] = []
+    def _blocks_for(self, values: list[_Wanted]) -> list[_Unwritten]:
+        """Describes values that may be in the same memory. Those that overlap go in one block."""
+        runs: list[list[_Span]] = []
         for span in sorted(filter(None, map(self._span_of, values)), key=lambda each: each.low):
-            if run and span.low >= max(each.high for each in run):
-                self._write_run(run)
-                run = []
-            run.append(span)
-        if run:
-            self._write_run(run)
+            if not runs or span.low >= max(each.high for each in runs[-1]):
+                runs.append([])
+            runs[-1].append(span)
+        return list(filter(None, map(self._block_for, runs)))
 
     def _span_of(self, wanted: _Wanted) -> _Span | None:
         """Describes a value, and returns where its bytes are. None if it cannot be saved."""
@@ -144,7 +168,8 @@ class Saver:
             np.frombuffer(codec.encode(array, dtype), np.uint8) if array.dtype == object else array
         )
 
-    def _write_run(self, run: list[_Span]) -> None:
+    def _block_for(self, run: list[_Span]) -> _Unwritten | None:
+        """Says where in their bytes the values of a run lie. Few bytes go in the messages."""
         low, high = run[0].low, max(each.high for each in run)
         size = high - low
         memory = np.asarray(_Memory(low, high, run)) if size else np.empty(0, np.uint8)
@@ -156,21 +181,30 @@ class Saver:
             self._inline_left -= size * len(run)
             for span in run:
                 span.wanted.into.data = memory.tobytes()
-            return
+            return None
+        return _Unwritten(memory, [(x.wanted.into, x.wanted.remember) for x in run])
+
+    def _write_block(self, unwritten: _Unwritten, past_cache: bool) -> None:
+        past_cache &= unwritten.memory.size >= _LARGE_BYTES
         try:
-            block = self._disk.write_block(memory)
+            block = self._disk.write_block(unwritten.memory, past_cache=past_cache)
         except OSError as error:
             self.has_lost = True
-            for span in run:
-                span.wanted.into.lost = (
+            for into, _ in unwritten.uses:
+                into.lost = (
                     f"it restarted, and its state folder had had no room for it: {reason_of(error)}"
                 )
             return
         self.blocks.add(block)
-        self.written_bytes += size
-        for *_, (_, into, remember) in run:
+        self.written_bytes += block.size
+        for into, remember in unwritten.uses:
             into.block = block.name
             remember(Saved(_copy_of(into), block))
+
+
+def _remember_in(reference: weakref.ref[Slot], saved: Saved) -> None:
+    if (slot := reference()) is not None:
+        slot.saved = saved
 
 
 def _copy_of(message: sp.Value) -> sp.Value:

@@ -1,7 +1,7 @@
 """Takes snapshots in the background, so that logs stay short and freed tensors' files can go.
 
-A group's executors stop between two ops while its slots are listed. Values never change, so they
-are written while work goes on, and only if the folder does not have them yet.
+A group's executors stop between two ops while its slots are listed. The values that the folder
+does not have yet are then held, or copied to scratch memory, and written while work goes on.
 """
 
 import logging
@@ -9,35 +9,32 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from teletensor._wire.bell import Bell
-from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.context import DurableContext
 from teletensor_server.durable.disk import reason_of
+from teletensor_server.durable.drafts import Drafter, TooMuch
 from teletensor_server.durable.gate import Pause
-from teletensor_server.durable.groups import Group, Member
+from teletensor_server.durable.groups import Group
 from teletensor_server.durable.history import History
-from teletensor_server.durable.link import locked
-from teletensor_server.durable.progress import Place, mark_of
 from teletensor_server.durable.queued_work import NotNow
 from teletensor_server.durable.saving import Saver
 from teletensor_server.durable.services import Services
-from teletensor_server.durable.sharing import DurableShared
-from teletensor_server.durable.slot_graphs import Encoder
 from teletensor_server.engine.engine import Engine
 
 _log = logging.getLogger(__name__)
 
 _TICK_SECONDS, _FLUSH_SECONDS = 0.1, 1.0
 _BUSY_SECONDS, _QUIET_SECONDS = 2.0, 1.0  # Between snapshots of a busy group; after its last work.
-_TIME_SHARE = 0.04  # Of its time, which a busy group may spend on snapshots.
+_TIME_SHARE = 0.04  # Of its time, which a busy group may spend on those.
+# One that has much to write waits longer, which spares the disk, and may take more of the time.
+_COSTLY_SECONDS, _COSTLY_TIME_SHARE = 5.0, 0.08
 _BYTES_PER_SECOND = 5e8  # For guessing what one will cost.
+_COPIED_PER_SECOND, _FRESH_PER_SECOND = 1e10, 1e9  # Bytes, into scratch and into fresh memory.
 _LONG_LOG_BYTES, _LOG_TO_SNAPSHOT = 64 << 20, 8
-_INLINE_BYTES = 16 << 10
 _LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.02, 5.0
 _RECLAIM_SECONDS = 10.0
 _MOST_RETAKES = 8
@@ -52,17 +49,16 @@ class _Schedule:
     logged_bytes: int = 0
     written_bytes: int = 0
     not_before: float = 0.0  # The next try.
-    paid_at: float = 0.0  # Until then, one that has much to write would be too soon.
+    paid_at: float = 0.0  # By then, those so far will have taken no more than their share.
     is_incomplete: bool = False  # The last had no room for some value.
     is_held_up: bool = False  # One is overdue, because of a long op.
+    needs_scratch: bool = False  # Much of it keeps changing.
     pause: Pause | None = None
 
-
-class _Draft(NamedTuple):
-    history: History
-    snapshot: sp.Snapshot
-    saver: Saver
-    finished_executors: Sequence[Place] = ()
+    @property
+    def costly_at(self) -> float:
+        """Until then, one that has much to write would be too soon."""
+        return max(self.paid_at, (self.changed_since or 0) + _COSTLY_SECONDS)
 
 
 class Snapshots:
@@ -79,7 +75,8 @@ class Snapshots:
         groups: Callable[[], list[Group]],
         forget: Callable[[DurableContext], None],
     ) -> None:
-        self._engine, self._services, self._incarnation = engine, services, incarnation
+        self._engine, self._services, self._spiller = engine, services, services.spiller
+        self._drafter = Drafter(engine, services, incarnation)
         self._groups, self._forget = groups, forget
         self._schedules: dict[History, _Schedule] = {}
         self._bell = Bell()
@@ -111,13 +108,21 @@ class Snapshots:
         while True:
             self._bell.wait(_TICK_SECONDS)
             urgent, self._urgent = self._urgent, []
+            began = time.monotonic()
             self._consider_all(is_urgent=bool(urgent))
+            self._free_unused_scratch(began)
             for _ in range(_MOST_RETAKES):
                 if not self._make_room_for_the_rest():
                     break
                 self._consider_all(is_urgent=True)
             for each in urgent:
                 each.set()
+
+    def _free_unused_scratch(self, looked_at: float) -> None:
+        busy = (x for x in self._schedules.values() if looked_at < x.busy_at + _COSTLY_SECONDS)
+        if self._spiller.scratch.size and not any(each.needs_scratch for each in busy):
+            with self._spiller.snapshot_memory:
+                self._spiller.scratch.free()
 
     def _make_room_for_the_rest(self) -> bool:
         """Deletes what snapshots have replaced. Says whether one that lacked room now has more."""
@@ -176,8 +181,7 @@ class Snapshots:
         schedule.is_held_up = not has_stopped and (is_urgent or age >= _BUSY_SECONDS)
         if not has_stopped:
             return
-        # A costly one may be taken at once, and is then paid off before the next.
-        affordable = math.inf if is_needed or now >= schedule.paid_at else age * _TIME_SHARE
+        affordable = math.inf if is_needed or now >= schedule.costly_at else age * _TIME_SHARE
         self._take(group, schedule, affordable * _BYTES_PER_SECOND)
 
     def _longest_log(self, schedule: _Schedule) -> float:
@@ -218,105 +222,55 @@ class Snapshots:
 
     def _take(self, group: Group, schedule: _Schedule, most_bytes: float) -> None:
         """Takes a snapshot of a group that has stopped, unless it has too much to write."""
-        began, worked = time.monotonic(), time.thread_time()
-        spiller = self._services.spiller
+        began = time.monotonic()
         try:
-            with ExitStack() as stack:
-                drafts, ended = self._capture(group, schedule, most_bytes)
-                listed = time.monotonic() - began
-                schedule.not_before = began + listed / _TIME_SHARE
-                if not (drafts or ended):
-                    schedule.not_before = max(schedule.not_before, began + _BUSY_SECONDS)
-                    return
-                schedule.changed_since, schedule.logged_bytes = None, 0
-                if held := sum(each.saver.held_bytes for each in drafts):
-                    stack.enter_context(spiller.snapshot_memory)
-                # An update of what is held needs room for a copy, so with none the ops must wait.
-                rooms = [each.context.meter.account for each in group.members]
-                if all(2 * held <= x.room_in(n) for x in rooms for n in range(len(x.memories))):
-                    self._end_pause(schedule)
-                for draft in drafts:
-                    draft.saver.write()
+            drafts, ended = self._drafter.capture(group, schedule.is_incomplete, most_bytes)
+            listed = time.monotonic() - began
+            schedule.not_before = began + listed / _TIME_SHARE
+            schedule.changed_since, schedule.logged_bytes = None, 0
+            cost = listed + self._write(group, schedule, [each.saver for each in drafts])
+        except TooMuch as refusal:
+            self._put_off(schedule, began, refusal.held_bytes)
+            return
         finally:
             self._end_pause(schedule)
-        self._engine.release_arrays()
-        for member in group.members:  # Turns that it has passed must not be lost in a power cut.
-            member.context.ledger.shared.history.flush()
-        self._commit(drafts)
+        worked = time.thread_time()
+        self._drafter.commit(group, drafts)
         for context in ended:
             self._forget(context)
         schedule.is_incomplete = any(each.saver.has_lost for each in drafts)
         if schedule.is_incomplete:
             schedule.not_before = time.monotonic() + _BUSY_SECONDS
         schedule.written_bytes = sum(each.saver.written_bytes for each in drafts)
-        cost = time.thread_time() - worked + listed
-        schedule.paid_at = max(schedule.paid_at, began) + cost / _TIME_SHARE
+        cost += time.thread_time() - worked
+        schedule.paid_at = max(schedule.paid_at, began) + cost / _COSTLY_TIME_SHARE
 
-    def _capture(
-        self, group: Group, schedule: _Schedule, most_bytes: float
-    ) -> tuple[list[_Draft], list[DurableContext]]:
-        """Lists the group's state, and starts its next logs. It also returns who has ended."""
-        shared, drafts, ended = group.shared, [], []
-        with ExitStack() as stack:
-            for member in group.members:
-                stack.enter_context(member.link.held())
-            if shared is not None:
-                for lock in (shared.locked, shared.joining):
-                    stack.enter_context(locked(lock))
-            if group.is_out_of_date:
-                raise NotNow("a context has begun to share, or has ended")
-            stack.enter_context(locked(self._services.spiller.emptying))
-            for member in group.members:
-                context = member.context
-                if context.ended is not None:
-                    if not all(x.idle for x in context.ledger.executors.members()):
-                        raise NotNow("a context that has ended is finishing an op")
-                    ended.append(context)
-                elif shared is None or schedule.is_incomplete or member.has_changed:
-                    drafts.append(self._draft_of(member, shared))
-            if shared is not None:
-                drafts.append(self._draft_of_shared(shared))
-            if sum(each.saver.held_bytes for each in drafts) > most_bytes:
-                return [], []
-            for draft in drafts:
-                draft.history.next_generation()
-            for member in group.members:
-                member.context.ledger.has_run = False
-        return drafts, ended
+    def _put_off(self, schedule: _Schedule, began: float, held: int) -> None:
+        """Lets a group go on whose snapshot would have had `held` bytes to write."""
+        self._end_pause(schedule)
+        listed, again = time.monotonic() - began, min(began + _BUSY_SECONDS, schedule.costly_at)
+        schedule.not_before = max(began + listed / _TIME_SHARE, again)
+        schedule.needs_scratch = True
+        with self._spiller.snapshot_memory:
+            self._spiller.scratch.grow(held)
 
-    def _draft_of(self, member: Member, shared: DurableShared | None) -> _Draft:
-        context, progress = member.context, self._services.progress
-        snapshot = context.describe(self._incarnation())
-        if shared is not None:
-            snapshot.context.shared_generation = shared.history.generation + 1
-        elif context.ledger.is_member:
-            snapshot.context.shared_generation = context.ledger.shared.history.first_generation
-        saver = Saver(self._engine, self._services.disk, _INLINE_BYTES)
-        encoder = Encoder(saver, snapshot.slots, lambda variable: not variable.is_shared)
-        context.save(snapshot.context, encoder)
-        member.link.save(snapshot.context, encoder)
-        encoder.finish()
-        mark = mark_of(context.identity.fingerprint)
-        finished = [
-            x
-            for x in progress.places()
-            if x.context == mark and x.executor not in context.executors
-        ]
-        return _Draft(context.ledger.history, snapshot, saver, finished)
-
-    def _draft_of_shared(self, shared: DurableShared) -> _Draft:
-        snapshot = sp.Snapshot(user=shared.user)
-        saver = Saver(self._engine, self._services.disk, _INLINE_BYTES)
-        encoder = Encoder(saver, snapshot.slots, lambda _: True)
-        shared.save(snapshot.shared, encoder)
-        encoder.finish()
-        return _Draft(shared.history, snapshot, saver)
-
-    def _commit(self, drafts: Sequence[_Draft]) -> None:
-        """Writes the snapshots. The members' count once the last, of what they share, is there."""
-        for history, snapshot, saver, _ in drafts:
-            history.write_snapshot(snapshot, saver.blocks)
-        for draft in drafts:
-            draft.history.drop_earlier()
-            for place in draft.finished_executors:
-                self._services.progress.release(place)
+    def _write(self, group: Group, schedule: _Schedule, savers: list[Saver]) -> float:
+        """Writes the values, and lets the ops go on as soon as it can. Returns what that cost."""
+        held, scratch = sum(each.held_bytes for each in savers), self._spiller.scratch
+        with self._spiller.snapshot_memory if held else nullcontext():
+            scratch.rewind()
+            for saver in savers if held and scratch.size else ():
+                saver.copy_out(scratch)
+            copied = scratch.used
+            schedule.needs_scratch = copied > scratch.size / 4
+            # An update of what is still held needs room for a copy, so with none the ops must wait.
+            if has_room := group.has_room_for(2 * (held - copied)):
+                self._end_pause(schedule)
+            worked = time.thread_time()
+            for saver in savers:
+                saver.write(past_cache=has_room)
+        self._end_pause(schedule)
+        self._engine.release_arrays()
+        # What an update pays for its copy cannot be timed from here.
+        updates = (held - copied) / _FRESH_PER_SECOND if has_room else 0
+        return time.thread_time() - worked + copied / _COPIED_PER_SECOND + updates

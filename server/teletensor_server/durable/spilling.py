@@ -16,6 +16,7 @@ from teletensor._wire.errors import ResourceExhaustedError
 from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.disk import Disk
 from teletensor_server.durable.saving import Saver
+from teletensor_server.durable.scratch import Scratch
 from teletensor_server.durable.stored import Loader, OnDisk, OnHost
 from teletensor_server.durable.variables import Variable, variables_in
 from teletensor_server.engine.engine import Engine
@@ -67,11 +68,12 @@ class Spiller:
         self,
         engine: Engine,
         disk: Disk,
+        scratch: Scratch,
         holdings: Callable[[], Iterable[Slot]],
         users: Callable[[], Collection[User]],
         loader_for: Callable[[Account], Loader],
     ) -> None:
-        self._engine, self._disk = engine, disk
+        self._engine, self._disk, self.scratch = engine, disk, scratch
         self._holdings, self._users, self._loader_for = holdings, users, loader_for
         self.tick = itertools.count(1).__next__  # The clock of `used_at`.
         # An executor pins, and then looks at `is_emptying`. If that is set it waits for the lock,
@@ -139,8 +141,8 @@ class Spiller:
 
     def _spill(self, pool: Pool, goal: float) -> bool:
         """Spills until the pool is down to `goal`. Says whether it is, or is nearer."""
-        with self.snapshot_memory:
-            pass  # What a snapshot holds would not come free.
+        with self.snapshot_memory:  # Until then, what a snapshot holds would not come free.
+            self.scratch.give_way(pool)
         with self._choosing:
             self._engine.release_arrays()
             if pool.used <= goal:

@@ -8,14 +8,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Block(_message.Message):
-    __slots__ = ("name", "size", "crc32c")
+    __slots__ = ("name", "size", "crc32c", "past_cache")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CRC32C_FIELD_NUMBER: _ClassVar[int]
+    PAST_CACHE_FIELD_NUMBER: _ClassVar[int]
     name: str
     size: int
     crc32c: int
-    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., crc32c: _Optional[int] = ...) -> None: ...
+    past_cache: bool
+    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., crc32c: _Optional[int] = ..., past_cache: bool = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("dtype", "shape", "strides", "offset", "shift", "memory", "data", "block", "lost")

@@ -20,6 +20,7 @@ from teletensor_server.durable.history import History
 from teletensor_server.durable.link import DurableLink
 from teletensor_server.durable.progress import ProgressTable, mark_of
 from teletensor_server.durable.recovery import Recovery, shared_folder
+from teletensor_server.durable.scratch import Scratch
 from teletensor_server.durable.services import Services
 from teletensor_server.durable.sharing import DurableShared
 from teletensor_server.durable.snapshots import Snapshots
@@ -55,7 +56,11 @@ class DurableWorker(Worker):
         super().__init__(settings, engine, life)
         self._peers = peers
         disk, executors = Disk(folder, settings.max_disk), WeakGroup()  # type: ignore[var-annotated]
-        spiller = Spiller(engine, disk, self._holdings, executors.members, self._loader_for)
+        no_client = Pool("", "", 0), Pool("", "", 0)
+        scratch = Scratch(Account(*no_client, self._total, self._memories, lambda *_: False))
+        spiller = Spiller(
+            engine, disk, scratch, self._holdings, executors.members, self._loader_for
+        )
         self.services = Services(
             disk, ProgressTable(disk), spiller, Variables(engine), executors, self._reclaim_disk
         )

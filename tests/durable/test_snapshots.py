@@ -1,0 +1,61 @@
+"""Snapshots of large values that keep changing while they are written."""
+
+import numpy as np
+import psutil
+
+import teletensor as tt
+from tests.support.durable import MARKS, connect
+from tests.support.workers import eventually
+
+pytestmark = MARKS
+MIB = 1 << 20
+
+
+class Counters:
+    """A variable and a tensor of 64 MiB each, to all of which each step adds 1."""
+
+    def __init__(self):
+        self.start, self.steps = np.arange(8 * MIB), 0
+        self.variable, self.tensor = tt.Variable(tt.arange(8 * MIB)), tt.arange(8 * MIB)
+        self.ones = tt.ones(8 * MIB, dtype=tt.int64) + 0
+
+    def step(self):
+        self.variable.assign_add(self.ones)
+        self.tensor += 1
+        self.steps += 1
+        assert self.tensor[0] == self.steps
+
+    def step_through(self, snapshots, worker):
+        """Steps until so many more snapshots have been finished."""
+        for _ in range(snapshots):
+            last = set(worker.folder.glob("contexts/*/snapshot-*"))
+            while any(each.exists() for each in last):
+                self.step()
+
+    def check(self):
+        for each in (self.variable, self.tensor):
+            assert np.array_equal(each.numpy(), self.start + self.steps)
+
+
+def test_updates_during_a_snapshot_take_effect_once(start):
+    worker = start()
+    with connect(worker):
+        counters = Counters()
+        for kill in (worker.kill_engine, worker.kill):
+            counters.step_through(2, worker)
+            counters.step()
+            kill()
+            counters.check()
+
+
+def test_its_copies_give_way_to_ops_and_go_when_they_are_not_needed(start):
+    worker = start("--max-memory", "1GiB")
+    with connect(worker):
+        counters, engine = Counters(), psutil.Process(worker.status()["pid"])
+        counters.step()
+        before = engine.memory_info().rss
+        counters.step_through(2, worker)
+        assert tt.arange(1000 * MIB // 8)[-1] == 1000 * MIB // 8 - 1
+        counters.step_through(2, worker)
+        eventually(lambda: engine.memory_info().rss < before + 64 * MIB, 60)
+        counters.check()
