@@ -1,5 +1,7 @@
 """Snapshots of large values that keep changing while they are written."""
 
+import time
+
 import numpy as np
 import psutil
 
@@ -59,3 +61,19 @@ def test_its_copies_give_way_to_ops_and_go_when_they_are_not_needed(start):
         counters.step_through(2, worker)
         eventually(lambda: engine.memory_info().rss < before + 64 * MIB, 60)
         counters.check()
+
+
+def test_a_long_interval_has_fewer_snapshots_and_loses_nothing(start):
+    worker = start("--snapshot-interval", "10m")
+    with connect(worker):
+        count, seen, deadline = tt.Variable(0), set(), time.monotonic() + 12
+        steps = pauses = 0
+        while (began := time.monotonic()) < deadline:
+            count.assign_add(1)
+            steps += 1
+            assert int(count) == steps
+            seen.update(worker.folder.glob("contexts/*/snapshot-*.tfrecord"))
+            pauses += time.monotonic() - began > 0.4  # The worker may take that for quiet.
+        assert len(seen) <= 2 + pauses
+        worker.kill_engine()
+        assert int(count) == steps

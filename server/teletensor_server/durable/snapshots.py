@@ -64,7 +64,8 @@ class _Schedule:
 class Snapshots:
     """The two threads that take snapshots, and that flush logs to the disk.
 
-    `forget` is given each member whose context had ended, once no replay can need it.
+    `forget` is given each member whose context had ended, once no replay can need it. A busy
+    group's snapshots are at least `interval` seconds apart.
     """
 
     def __init__(
@@ -74,10 +75,12 @@ class Snapshots:
         incarnation: Callable[[], int],
         groups: Callable[[], list[Group]],
         forget: Callable[[DurableContext], None],
+        interval: float,
     ) -> None:
         self._engine, self._services, self._spiller = engine, services, services.spiller
         self._drafter = Drafter(engine, services, incarnation)
         self._groups, self._forget = groups, forget
+        self._interval = max(interval, _BUSY_SECONDS)
         self._schedules: dict[History, _Schedule] = {}
         self._bell = Bell()
         self._urgent: list[threading.Event] = []  # Each is set when all groups have been tried.
@@ -175,7 +178,7 @@ class Snapshots:
         is_long = logged > self._longest_log(schedule)
         is_needed = is_urgent or is_long or now >= schedule.busy_at + _QUIET_SECONDS
         age = now - schedule.changed_since
-        if not (is_urgent or (now >= schedule.not_before and (is_needed or age >= _BUSY_SECONDS))):
+        if not (is_urgent or (now >= schedule.not_before and (is_needed or age >= self._interval))):
             return
         has_stopped = self._stop(group, schedule, age, is_urgent)
         schedule.is_held_up = not has_stopped and (is_urgent or age >= _BUSY_SECONDS)

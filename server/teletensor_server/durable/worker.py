@@ -65,7 +65,12 @@ class DurableWorker(Worker):
             disk, ProgressTable(disk), spiller, Variables(engine), executors, self._reclaim_disk
         )
         self._snapshots = Snapshots(
-            engine, self.services, lambda: self.incarnation, self._groups, self._forget
+            engine,
+            self.services,
+            lambda: self.incarnation,
+            self._groups,
+            self._forget,
+            settings.snapshot_interval,
         )
         # By fingerprint. One that has ended stays while a replay of what it shared may need it.
         self._members: dict[str, Member] = {}

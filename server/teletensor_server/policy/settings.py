@@ -99,6 +99,12 @@ class Settings:
         None, values.path, "DIR", "Keep tensors here, to outlive a restart and outgrow memory."
     )
     max_disk: int = setting(0, values.size, "SIZE", "For --state-dir. Default: what the disk has.")
+    snapshot_interval: float = setting(
+        0,
+        values.seconds,
+        "SECONDS",
+        "For --state-dir: the least time between a busy context's snapshots. Default: 2 to 5.",
+    )
 
     token_file: Path | None = setting(
         None, values.path, "FILE", "One name:secret or secret a line. SIGHUP reloads it."
