@@ -3,6 +3,7 @@
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import numpy as np
 import psutil
@@ -126,6 +127,40 @@ def test_clients_whose_ops_fit_only_one_at_a_time_all_finish(start):
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(program, range(3))) == [121_393 + 75_025 * n for n in range(3)]
+
+
+@pytest.mark.parametrize("kind", ["tensors", "variables", "new tensors"])
+def test_a_large_op_gets_its_turn_beside_a_client_that_never_pauses(start, kind):
+    worker, has_stepped, is_over = start("--max-memory", "512MiB"), Event(), Event()
+
+    def keep_busy():
+        with connect(worker) as ctx, ctx.as_default():
+            held, steps = [filled(0, 32) for _ in range(4)], 0
+            if kind == "variables":
+                held = list(map(tt.Variable, held))
+            while not is_over.is_set():
+                steps += 1
+                for number, x in enumerate(held):
+                    if kind == "tensors":
+                        x += 1
+                    elif kind == "variables":
+                        x.assign_add(filled(1, 32))
+                    else:
+                        held[number] = filled(steps, 32)
+                assert held[-1][0] == steps
+                has_stepped.set()
+
+    with ThreadPoolExecutor(1) as pool, connect(worker) as ctx, ctx.as_default():
+        busy = pool.submit(keep_busy)
+        try:
+            assert has_stepped.wait(60)
+            for count in [400 * MIB // 8] + [500 * MIB // 8] * 4:
+                assert tt.arange(count)[-1].numpy(timeout=100) == count - 1
+                has_stepped.clear()
+                assert has_stepped.wait(60) or busy.result()
+        finally:
+            is_over.set()
+        busy.result()
 
 
 def test_a_silent_client_spills_and_is_not_dropped(start):

@@ -52,7 +52,7 @@ class Block:
         self._disk, self.message = disk, message
         self.name, self.size = message.name, message.size
         self.path = disk.folder / BLOCKS / f"{message.name}.npy"
-        self.is_flushed = False
+        self.is_flushed = self._was_read = False
         self.spilled: WeakGroup[Any] = WeakGroup()  # The slots whose values are only here.
         self.loading = threading.Lock()
 
@@ -62,7 +62,9 @@ class Block:
     def read_into(self, memory: Bytes) -> None:
         """Fills `memory`, which has the block's size, and checks the checksum."""
         with self._opened() as file:
-            self._read(file, _pieces(memory), past_cache=self.message.past_cache)
+            # One that is read twice is being spilled, and is worth its place in the cache.
+            past_cache, self._was_read = self.message.past_cache and not self._was_read, True
+            self._read(file, _pieces(memory), past_cache=past_cache)
 
     def mapped(self) -> Bytes:
         """Checks the file, and returns its bytes in memory that the system can take back."""

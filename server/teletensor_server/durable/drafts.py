@@ -11,7 +11,7 @@ from teletensor_server.durable.history import History
 from teletensor_server.durable.link import locked
 from teletensor_server.durable.progress import Place, mark_of
 from teletensor_server.durable.queued_work import NotNow
-from teletensor_server.durable.saving import Saver
+from teletensor_server.durable.saving import Saver, Sizes
 from teletensor_server.durable.services import Services
 from teletensor_server.durable.sharing import DurableShared
 from teletensor_server.durable.slot_graphs import Encoder
@@ -21,10 +21,10 @@ _INLINE_BYTES = 16 << 10
 
 
 class TooMuch(Exception):
-    """A snapshot was not begun, as it would have had to write `held_bytes`."""
+    """A snapshot was not begun, as it would have had too much to write."""
 
-    def __init__(self, held_bytes: int) -> None:
-        self.held_bytes = held_bytes
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
 
 
 class Draft(NamedTuple):
@@ -69,8 +69,8 @@ class Drafter:
                     drafts.append(self._draft_of(member, shared))
             if shared is not None:
                 drafts.append(self._draft_of_shared(shared))
-            if (held := sum(each.saver.held_bytes for each in drafts)) > most_bytes:
-                raise TooMuch(held)
+            if (sizes := Sizes.total(x.saver.sizes() for x in drafts)).to_write > most_bytes:
+                raise TooMuch(sizes)
             for draft in drafts:
                 draft.history.next_generation()
             for member in group.members:

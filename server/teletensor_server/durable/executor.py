@@ -115,7 +115,8 @@ class DurableExecutor(Executor):
     # ---- The gate ----
 
     def run_here(self) -> bool:
-        return not (self._gate.pauses and self._gate.pause_for(self)) and super().run_here()
+        may_wait = self._spiller.starved or (self._gate.pauses and self._gate.pause_for(self))
+        return not may_wait and super().run_here()
 
     def _drain(
         self, take: Callable[[], Op | Marker], op_label: memoryview, site_label: memoryview
@@ -159,6 +160,8 @@ class DurableExecutor(Executor):
 
     def _run(self, op: Op, op_label: memoryview) -> bool:
         self.current = op
+        if self._spiller.starved:
+            self._let_starved_go_first(op)
         if self._gate.pauses or self._spiller.is_emptying:
             self._step_inside()
         kernel, _, inputs, target, id, _, _ = op
@@ -208,6 +211,7 @@ class DurableExecutor(Executor):
         while True:
             if self._tries_again:
                 self._ease_shortage()
+                self._let_starved_go_first(op)
             if self._turn is not None:
                 self._turn()
             self._progress[RUNNING] = id_of(op)
@@ -231,6 +235,12 @@ class DurableExecutor(Executor):
             if self.must_give_way:
                 self.must_give_way = False
                 time.sleep(_GIVE_WAY_SECONDS)
+
+    def _let_starved_go_first(self, op: Op) -> None:
+        """Waits for an op that needs room, as it would never get any if this kept refilling it."""
+        if pools := self._spiller.starved_by(self.account, inputs_of(op)):
+            with self.waiting():
+                self._spiller.await_fed(pools)
 
     def _new_aside(self, listener: Listener) -> Executor:
         aside = DurableExecutor(self.id, self._owner, listener, self._ledger)

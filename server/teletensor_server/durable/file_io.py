@@ -1,10 +1,10 @@
 """Moves bytes to and from a file, through the system's page cache or past it.
 
-Going past it suits a snapshot, which nothing waits for and which is seldom read. Filling the cache
-takes far more of the processor's time, and pushes out spilled tensors and files that will be read.
+Going past it suits a busy context's snapshot, which is seldom read. Filling the cache takes far
+more of the processor's time, and pushes out spilled tensors and files that will be read.
 
 That must start at an offset that is a multiple of `DIRECT_ALIGNMENT`. An uneven end goes through
-the cache, and so does everything on a file system that has no other way.
+the cache, and so does everything where there is no `O_DIRECT`.
 """
 
 import fcntl
@@ -48,7 +48,7 @@ def read_past_cache(file: io.FileIO, into: Bytes) -> int:
 
 def _aligned_for(data: Bytes) -> Bytes:
     """Returns memory that the disk can reach, for all of `data` but an uneven end."""
-    size = data.size - data.size % DIRECT_ALIGNMENT
+    size = data.size - data.size % DIRECT_ALIGNMENT if _DIRECT else 0
     if data.ctypes.data % DIRECT_ALIGNMENT or not size:
         data = np.empty(size + DIRECT_ALIGNMENT, np.uint8)
     return data[-data.ctypes.data % DIRECT_ALIGNMENT :][:size]

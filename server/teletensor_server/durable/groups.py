@@ -11,6 +11,7 @@ from teletensor_server.durable.executor import DurableExecutor
 from teletensor_server.durable.history import History
 from teletensor_server.durable.link import DurableLink
 from teletensor_server.durable.sharing import DurableShared
+from teletensor_server.state.memory.quotas import Pool
 
 
 class Member(NamedTuple):
@@ -40,6 +41,14 @@ class Group(NamedTuple):
             return []
         free = (x for x in self.members if not shared.is_bound(x.context.ledger.fingerprint))
         return [Group([each], None) for each in free]
+
+    @property
+    def pools(self) -> set[Pool]:
+        """All in which its values may count."""
+        accounts = [each.context.meter.account for each in self.members]
+        if self.shared is not None:
+            accounts.append(self.shared.account)
+        return {pool for x in accounts for pool in (x.own, x.user, x.total, *x.memories)}
 
     def has_room_for(self, size: int) -> bool:
         """Whether each member could take so many bytes more, on any device."""

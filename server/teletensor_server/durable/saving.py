@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from teletensor._wire import codec, dtypes
 from teletensor_server.durable import state_pb2 as sp
+from teletensor_server.durable.copy_buffer import CopyBuffer
 from teletensor_server.durable.disk import Block, Disk, reason_of
-from teletensor_server.durable.scratch import Scratch
 from teletensor_server.engine import private
 from teletensor_server.engine.engine import Engine
 from teletensor_server.engine.serialized import clean_serialized
@@ -21,8 +21,8 @@ from teletensor_server.state.memory.slots import Slot
 
 _MOST_INLINE_BYTES = 16 << 20  # In one record.
 _SMALLEST_BLOCK = 1024
-# For an update of less the allocator has used memory at hand, and the disk's delay would outweigh
-# the page cache's cost.
+# Smaller values gain nothing from the copy buffer, as the allocator reuses their memory, nor from
+# skipping the page cache, as each write would wait for the disk.
 _LARGE_BYTES = 1 << 20
 NOT_RESTORED = (
     "it restarted, and cannot restore datasets, iterators, tables, TensorFlow's queues or other "
@@ -35,6 +35,18 @@ class Saved(NamedTuple):
 
     message: sp.Value
     block: Block | None
+
+
+class Sizes(NamedTuple):
+    """The bytes of values that have yet to be saved."""
+
+    held: int = 0  # Which nothing can free or write over meanwhile.
+    to_write: int = 0  # Fewer than those, for a view.
+    to_copy: int = 0  # Of those, what is worth a place in the copy buffer.
+
+    @classmethod
+    def total(cls, parts: Iterable["Sizes"]) -> "Sizes":
+        return cls(*map(sum, zip(*parts, strict=True)))
 
 
 class _Wanted(NamedTuple):
@@ -84,7 +96,6 @@ class Saver:
         self._wanted: dict[object, list[_Wanted]] = defaultdict(list)  # By charge.
         self._copied: list[_Unwritten] = []
         self.blocks: set[Block] = set()  # That the messages name.
-        self.held_bytes = 0  # Which nothing can free or write over until `write` has passed them.
         self.written_bytes = 0
         self.has_lost = False  # A value did not fit on the disk.
 
@@ -100,11 +111,9 @@ class Saver:
             self.refer(saved, into)
         else:
             held = slot.readable()
-            if (charge := held.charge) is not None and charge not in self._wanted:
-                self.held_bytes += charge.size
             remember = remember or partial(_remember_in, weakref.ref(slot))
             into.SetInParent()
-            self._wanted[charge or held].append(_Wanted(held, into, remember))
+            self._wanted[held.charge or held].append(_Wanted(held, into, remember))
         if stored is not None:
             into.memory = stored.memory
 
@@ -114,12 +123,18 @@ class Saver:
         if saved.block is not None:
             self.blocks.add(saved.block)
 
-    def copy_out(self, scratch: Scratch) -> None:
-        """Copies the large values that are on the host, and lets go of those that fit."""
-        for key in list(self._wanted):
-            if isinstance(key, Charge) and not key.memory and key.size >= _LARGE_BYTES:
-                for memory, uses in self._blocks_for(self._wanted.pop(key)):
-                    self._copied.append(_Unwritten(scratch.copy(memory), uses))
+    def sizes(self) -> Sizes:
+        """Measures what has been added, and not yet copied or written."""
+        charges = (x for x in self._wanted if isinstance(x, Charge))
+        return Sizes.total(_sizes_of(x, self._wanted[x]) for x in charges)
+
+    def copy_out(self, buffer: CopyBuffer) -> None:
+        """Copies as many of the values that are worth it as fit, and lets go of those."""
+        for charge in [x for x in self._wanted if isinstance(x, Charge)]:
+            size = _sizes_of(charge, self._wanted[charge]).to_copy
+            if size and buffer.has_room_for(size):
+                for memory, uses in self._blocks_for(self._wanted.pop(charge)):
+                    self._copied.append(_Unwritten(buffer.copy(memory), uses))
 
     def write(self, *, past_cache: bool = False) -> None:
         """Writes all that has been added. What has no room is described as lost."""
@@ -200,6 +215,22 @@ class Saver:
         for into, remember in unwritten.uses:
             into.block = block.name
             remember(Saved(_copy_of(into), block))
+
+
+def _sizes_of(charge: Charge, values: list[_Wanted]) -> Sizes:
+    size, slots = charge.size, [each.held for each in values]
+    # Strings and variants must be encoded, which is too slow to do while ops wait.
+    if size < _LARGE_BYTES or slots[0].describe()[0] in (dtypes.string, dtypes.variant):
+        return Sizes(size, size)
+    spanned = min(size, sum(map(_bytes_spanned, slots)))
+    return Sizes(size, spanned, spanned if spanned >= _LARGE_BYTES and not charge.memory else 0)
+
+
+def _bytes_spanned(slot: Slot) -> int:
+    if not isinstance(slot.array, np.ndarray):
+        return codec.least_size(*slot.describe())
+    low, high = byte_bounds(slot.array)
+    return high - low
 
 
 def _remember_in(reference: weakref.ref[Slot], saved: Saved) -> None:

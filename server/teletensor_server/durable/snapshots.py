@@ -1,7 +1,7 @@
 """Takes snapshots in the background, so that logs stay short and freed tensors' files can go.
 
 A group's executors stop between two ops while its slots are listed. The values that the folder
-does not have yet are then held, or copied to scratch memory, and written while work goes on.
+does not have yet are then held, or copied to a buffer, and written while work goes on.
 """
 
 import logging
@@ -21,7 +21,7 @@ from teletensor_server.durable.gate import Pause
 from teletensor_server.durable.groups import Group
 from teletensor_server.durable.history import History
 from teletensor_server.durable.queued_work import NotNow
-from teletensor_server.durable.saving import Saver
+from teletensor_server.durable.saving import Saver, Sizes
 from teletensor_server.durable.services import Services
 from teletensor_server.engine.engine import Engine
 
@@ -33,7 +33,7 @@ _TIME_SHARE = 0.04  # Of its time, which a busy group may spend on those.
 # One that has much to write waits longer, which spares the disk, and may take more of the time.
 _COSTLY_SECONDS, _COSTLY_TIME_SHARE = 5.0, 0.08
 _BYTES_PER_SECOND = 5e8  # For guessing what one will cost.
-_COPIED_PER_SECOND, _FRESH_PER_SECOND = 1e10, 1e9  # Bytes, into scratch and into fresh memory.
+_COPIED_PER_SECOND, _FRESH_PER_SECOND = 1e10, 1e9  # Bytes, into the buffer and into fresh memory.
 _LONG_LOG_BYTES, _LOG_TO_SNAPSHOT = 64 << 20, 8
 _LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.02, 5.0
 _RECLAIM_SECONDS = 10.0
@@ -52,7 +52,7 @@ class _Schedule:
     paid_at: float = 0.0  # By then, those so far will have taken no more than their share.
     is_incomplete: bool = False  # The last had no room for some value.
     is_held_up: bool = False  # One is overdue, because of a long op.
-    needs_scratch: bool = False  # Much of it keeps changing.
+    needs_copy_buffer: bool = False  # Much of it keeps changing.
     pause: Pause | None = None
 
     @property
@@ -113,7 +113,7 @@ class Snapshots:
             urgent, self._urgent = self._urgent, []
             began = time.monotonic()
             self._consider_all(is_urgent=bool(urgent))
-            self._free_unused_scratch(began)
+            self._free_unused_copy_buffer(began)
             for _ in range(_MOST_RETAKES):
                 if not self._make_room_for_the_rest():
                     break
@@ -121,11 +121,11 @@ class Snapshots:
             for each in urgent:
                 each.set()
 
-    def _free_unused_scratch(self, looked_at: float) -> None:
+    def _free_unused_copy_buffer(self, looked_at: float) -> None:
         busy = (x for x in self._schedules.values() if looked_at < x.busy_at + _COSTLY_SECONDS)
-        if self._spiller.scratch.size and not any(each.needs_scratch for each in busy):
-            with self._spiller.snapshot_memory:
-                self._spiller.scratch.free()
+        if self._spiller.copy_buffer.size and not any(each.needs_copy_buffer for each in busy):
+            with self._spiller.keeping_memory():
+                self._spiller.copy_buffer.free()
 
     def _make_room_for_the_rest(self) -> bool:
         """Deletes what snapshots have replaced. Says whether one that lacked room now has more."""
@@ -233,7 +233,7 @@ class Snapshots:
             schedule.changed_since, schedule.logged_bytes = None, 0
             cost = listed + self._write(group, schedule, [each.saver for each in drafts])
         except TooMuch as refusal:
-            self._put_off(schedule, began, refusal.held_bytes)
+            self._put_off(schedule, began, refusal.sizes)
             return
         finally:
             self._end_pause(schedule)
@@ -248,32 +248,37 @@ class Snapshots:
         cost += time.thread_time() - worked
         schedule.paid_at = max(schedule.paid_at, began) + cost / _COSTLY_TIME_SHARE
 
-    def _put_off(self, schedule: _Schedule, began: float, held: int) -> None:
-        """Lets a group go on whose snapshot would have had `held` bytes to write."""
+    def _put_off(self, schedule: _Schedule, began: float, sizes: Sizes) -> None:
+        """Lets a group go on whose snapshot had too much to write, and prepares for that."""
         self._end_pause(schedule)
         listed, again = time.monotonic() - began, min(began + _BUSY_SECONDS, schedule.costly_at)
         schedule.not_before = max(began + listed / _TIME_SHARE, again)
-        schedule.needs_scratch = True
-        with self._spiller.snapshot_memory:
-            self._spiller.scratch.grow(held)
+        if sizes.to_copy:
+            schedule.needs_copy_buffer = True
+            with self._spiller.keeping_memory():
+                self._spiller.copy_buffer.grow(sizes.to_copy)
 
     def _write(self, group: Group, schedule: _Schedule, savers: list[Saver]) -> float:
         """Writes the values, and lets the ops go on as soon as it can. Returns what that cost."""
-        held, scratch = sum(each.held_bytes for each in savers), self._spiller.scratch
-        with self._spiller.snapshot_memory if held else nullcontext():
-            scratch.rewind()
-            for saver in savers if held and scratch.size else ():
-                saver.copy_out(scratch)
-            copied = scratch.used
-            schedule.needs_scratch = copied > scratch.size / 4
+        whole, buffer = Sizes.total(x.sizes() for x in savers), self._spiller.copy_buffer
+        is_busy = time.monotonic() < schedule.busy_at + _QUIET_SECONDS
+        with self._spiller.keeping_memory(group.pools) if whole.held else nullcontext():
+            left = whole
+            if is_busy and whole.to_copy:
+                buffer.rewind()
+                for saver in savers:
+                    saver.copy_out(buffer)
+                left = Sizes.total(x.sizes() for x in savers)
+            copied = whole.to_copy - left.to_copy
+            schedule.needs_copy_buffer = copied > buffer.size / 4
             # An update of what is still held needs room for a copy, so with none the ops must wait.
-            if has_room := group.has_room_for(2 * (held - copied)):
+            if has_room := group.has_room_for(2 * left.held):
                 self._end_pause(schedule)
             worked = time.thread_time()
             for saver in savers:
-                saver.write(past_cache=has_room)
+                saver.write(past_cache=is_busy and has_room)
         self._end_pause(schedule)
         self._engine.release_arrays()
         # What an update pays for its copy cannot be timed from here.
-        updates = (held - copied) / _FRESH_PER_SECOND if has_room else 0
+        updates = left.to_write / _FRESH_PER_SECOND if has_room else 0
         return time.thread_time() - worked + copied / _COPIED_PER_SECOND + updates

@@ -9,14 +9,15 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from teletensor._wire.errors import ResourceExhaustedError
 from teletensor_server.durable import state_pb2 as sp
+from teletensor_server.durable.copy_buffer import CopyBuffer
 from teletensor_server.durable.disk import Disk
 from teletensor_server.durable.saving import Saver
-from teletensor_server.durable.scratch import Scratch
 from teletensor_server.durable.stored import Loader, OnDisk, OnHost
 from teletensor_server.durable.variables import Variable, variables_in
 from teletensor_server.engine.engine import Engine
@@ -68,19 +69,22 @@ class Spiller:
         self,
         engine: Engine,
         disk: Disk,
-        scratch: Scratch,
+        copy_buffer: CopyBuffer,
         holdings: Callable[[], Iterable[Slot]],
         users: Callable[[], Collection[User]],
         loader_for: Callable[[Account], Loader],
     ) -> None:
-        self._engine, self._disk, self.scratch = engine, disk, scratch
+        self._engine, self._disk, self.copy_buffer = engine, disk, copy_buffer
         self._holdings, self._users, self._loader_for = holdings, users, loader_for
         self.tick = itertools.count(1).__next__  # The clock of `used_at`.
         # An executor pins, and then looks at `is_emptying`. If that is set it waits for the lock,
         # as the pins may have been read already.
         self.is_emptying = False
         self.emptying = threading.RLock()
-        self.snapshot_memory = threading.Lock()  # Held while a snapshot keeps values from going.
+        # The pools of those that one round of spilling has not satisfied. Others let them go first.
+        self.starved: list[Pool] = []
+        self._keeping = threading.Lock()
+        self._kept_in: Collection[Pool] = ()
         self._choosing = threading.Lock()
         self._released_by = 0.0  # Until then, memory that has been spilled may yet come free.
 
@@ -89,16 +93,48 @@ class Spiller:
         with self.emptying:
             pass
 
+    @contextmanager
+    def keeping_memory(self, pools: Collection[Pool] = ()) -> Iterator[None]:
+        """Has spills wait, while a snapshot uses the copy buffer or holds values in `pools`."""
+        with self._keeping:
+            self._kept_in = pools
+            try:
+                yield
+            finally:
+                self._kept_in = ()
+
+    def starved_by(self, account: Account, inputs: Sequence[Slot]) -> list[Pool]:
+        """Lists the starved pools of which an op might take back what is being freed."""
+        brings_back = any(x.stored for x in inputs) or any(x.away for x in variables_in(inputs))
+        return [
+            pool
+            for pool in self.starved.copy()
+            if pool in (account.own, account.user, account.total, *account.memories)
+            if brings_back or _uses_much_of(pool, account)
+        ]
+
+    def await_fed(self, pools: Collection[Pool]) -> None:
+        while any(pool in self.starved for pool in pools):
+            time.sleep(_POLL_SECONDS)
+
     # ---- Out ----
 
     def make_room(self, asker: Account | None, pool: Pool, needed: float) -> bool:
-        """Frees some of `pool`, if need be once other ops end. Says whether to look again."""
+        """Frees `needed` bytes of `pool`, if need be once other ops end. Says whether it did."""
         if needed > self.most_to_spill(pool):
             return False
         me: User | None = getattr(running, "executor", None)
-        goal, began = pool.used - needed, time.monotonic()
+        goal = pool.used - needed
+        self._spill(pool, goal)
+        if pool.used <= goal:
+            return True
+        began = time.monotonic()
+        self.starved.append(pool)
         try:
-            while not self._spill(pool, goal):
+            while pool.used > goal:
+                if self._spill(pool, goal):
+                    began = time.monotonic()
+                    continue
                 if me is not None:
                     me.short_since = began
                 if not self._is_worth_waiting(me, asker, pool, began):
@@ -106,6 +142,7 @@ class Spiller:
                 time.sleep(_POLL_SECONDS)
             return True
         finally:
+            self.starved.remove(pool)
             if me is not None:
                 me.short_since = None
 
@@ -129,7 +166,7 @@ class Spiller:
             for user in self._users()
             # A reader holds its context's lock, for which that context's ops may be waiting.
             if user is not me and (me is not None or user.account is not asker)
-            if any(_counts_in(each, pool) for each in _charges_of(user.pinned()))
+            if _holds_some_of(pool, user)
         ]
         if me is not None and me.can_give_way:
             earlier = (x for x in others if x.short_since is not None)
@@ -141,8 +178,10 @@ class Spiller:
 
     def _spill(self, pool: Pool, goal: float) -> bool:
         """Spills until the pool is down to `goal`. Says whether it is, or is nearer."""
-        with self.snapshot_memory:  # Until then, what a snapshot holds would not come free.
-            self.scratch.give_way(pool)
+        if pool in self._kept_in or self.copy_buffer.counts_in(pool):
+            with self._keeping:
+                if self.copy_buffer.counts_in(pool):
+                    self.copy_buffer.free()
         with self._choosing:
             self._engine.release_arrays()
             if pool.used <= goal:
@@ -300,6 +339,18 @@ def _charges_of(slots: list[Slot]) -> set[Charge]:
     inside = (each.contents.charge for each in slots if each.contents is not None)
     away = filter(None, (each.away for each in variables_in(slots)))
     return set(filter(None, (*(each.charge for each in _with_members([*slots, *away])), *inside)))
+
+
+def _holds_some_of(pool: Pool, user: User) -> bool:
+    """Whether its running op may. What that has set aside for its results is in no slot yet."""
+    pinned = user.pinned()
+    if pinned and _uses_much_of(pool, user.account):
+        return True
+    return any(_counts_in(each, pool) for each in _charges_of(pinned))
+
+
+def _uses_much_of(pool: Pool, account: Account) -> bool:
+    return account.used_in(pool) > pool.limit / _SLACK_SHARE
 
 
 def _counts_in(charge: Charge, pool: Pool) -> bool:

@@ -12,6 +12,7 @@ from teletensor._wire import worker_pb2 as pb
 from teletensor._wire.bell import Bell
 from teletensor_server.durable import state_pb2 as sp
 from teletensor_server.durable.context import DurableContext
+from teletensor_server.durable.copy_buffer import CopyBuffer
 from teletensor_server.durable.disk import Disk
 from teletensor_server.durable.folder import CONTEXTS
 from teletensor_server.durable.gate import Pause
@@ -20,7 +21,6 @@ from teletensor_server.durable.history import History
 from teletensor_server.durable.link import DurableLink
 from teletensor_server.durable.progress import ProgressTable, mark_of
 from teletensor_server.durable.recovery import Recovery, shared_folder
-from teletensor_server.durable.scratch import Scratch
 from teletensor_server.durable.services import Services
 from teletensor_server.durable.sharing import DurableShared
 from teletensor_server.durable.snapshots import Snapshots
@@ -57,10 +57,8 @@ class DurableWorker(Worker):
         self._peers = peers
         disk, executors = Disk(folder, settings.max_disk), WeakGroup()  # type: ignore[var-annotated]
         no_client = Pool("", "", 0), Pool("", "", 0)
-        scratch = Scratch(Account(*no_client, self._total, self._memories, lambda *_: False))
-        spiller = Spiller(
-            engine, disk, scratch, self._holdings, executors.members, self._loader_for
-        )
+        buffer = CopyBuffer(Account(*no_client, self._total, self._memories, lambda *_: False))
+        spiller = Spiller(engine, disk, buffer, self._holdings, executors.members, self._loader_for)
         self.services = Services(
             disk, ProgressTable(disk), spiller, Variables(engine), executors, self._reclaim_disk
         )
@@ -264,13 +262,14 @@ class DurableWorker(Worker):
     def _make_room(self, asker: str, pool: Pool, needed: float) -> bool:
         """Spills. Only if that cannot be done does a silent client lose its context."""
         spiller, member = self.services.spiller, self._members.get(asker)
-        refusals = self.services.disk.refusals
-        if not spiller.make_room(member and member.context.meter.account, pool, needed):
-            pool.note = self._why_not_spilled(pool, needed, refusals)
-            return not spiller.is_giving_way and super()._make_room(asker, pool, needed)
+        refusals, goal = self.services.disk.refusals, pool.used - needed
+        has_room = spiller.make_room(member and member.context.meter.account, pool, needed)
         if pool in self.gpu_memories:
             spiller.relieve_host(self._memories[0])
-        return True
+        if has_room:
+            return True
+        pool.note = self._why_not_spilled(pool, pool.used - goal, refusals)
+        return not spiller.is_giving_way and super()._make_room(asker, pool, pool.used - goal)
 
     def _why_not_spilled(self, pool: Pool, needed: float, refusals_before: int) -> str:
         disk = self.services.disk

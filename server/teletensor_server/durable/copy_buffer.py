@@ -17,8 +17,8 @@ _GAP_SHARE = 128  # Of the size of the copies, which aligning them may leave bet
 _MOST_BYTES = 2 << 30  # Ops wait for the copying, which is wasted on values that stay as they are.
 
 
-class Scratch:
-    """Holds one snapshot's copies at a time. Its user holds the spiller's `snapshot_memory`."""
+class CopyBuffer:
+    """Holds one snapshot's copies at a time. The spiller's `keeping_memory` guards it."""
 
     def __init__(self, account: Account) -> None:
         self._account = account
@@ -28,12 +28,13 @@ class Scratch:
         self._memory: Bytes = np.empty(0, np.uint8)
         self._charges: list[Charge] = []
         self.size = 0  # Of the part that has been touched. The rest takes no memory.
-        self.used = 0
+        self._used = 0
 
-    def give_way(self, pool: Pool) -> None:
-        """Frees the memory, if it counts in `pool`."""
-        if pool in self._account.pools(0):
-            self.free()
+    def counts_in(self, pool: Pool) -> bool:
+        return pool in self._account.pools(0)
+
+    def has_room_for(self, size: int) -> bool:
+        return self._used + DIRECT_ALIGNMENT + size <= self.size
 
     def grow(self, size: int) -> None:
         """Makes room for `size` bytes of copies, if that leaves as much free. It is slow."""
@@ -49,14 +50,14 @@ class Scratch:
 
     def rewind(self) -> None:
         """Lets new copies take the place of the last."""
-        self.used = 0
+        self._used = 0
 
     def copy(self, memory: Bytes) -> Bytes:
         """Returns a copy, or `memory` itself if there is no room."""
         # Placed as it will be in its file, so that the disk can take it from here.
-        address = self._memory.ctypes.data + self.used
-        start = self.used + (HEADER_BYTES - address) % DIRECT_ALIGNMENT
+        address = self._memory.ctypes.data + self._used
+        start = self._used + (HEADER_BYTES - address) % DIRECT_ALIGNMENT
         if (end := start + memory.size) > self.size:
             return memory
-        self._memory[start:end], self.used = memory, end
+        self._memory[start:end], self._used = memory, end
         return self._memory[start:end]
