@@ -22,7 +22,7 @@ from teletensor._wire.grpc_stub import Stub
 from tests.remote.test_faults import interrupt_in
 from tests.support.ops import Gate
 from tests.support.proxy import Proxy
-from tests.support.workers import Daemon, eventually, run, status, unused_address
+from tests.support.workers import Daemon, eventually, freeze, run, status, unused_address
 
 pytestmark = [
     pytest.mark.long,
@@ -239,7 +239,7 @@ def test_a_frozen_worker_is_noticed_and_may_thaw(pair):
     ):
         round_trip()
         x = tt.asarray(DATA)
-        os.kill(engine, signal.SIGSTOP)
+        freeze(engine)
         try:
             for wait in (x.numpy, lambda: tt.asarray(DATA), x.to_device("/task:1").numpy):
                 with pytest.raises(tt.errors.WorkerUnreachableError, match=first.address):

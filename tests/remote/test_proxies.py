@@ -12,7 +12,7 @@ import teletensor as tt
 from teletensor._wire.addresses import parse_address
 from teletensor._wire.http_proxies import proxy_variable
 from tests.support.nginx import nginx
-from tests.support.workers import Daemon, run, unused_address
+from tests.support.workers import Daemon, freeze, run, unused_address
 
 pytestmark = pytest.mark.long
 
@@ -74,7 +74,7 @@ def test_a_frozen_worker_behind_a_proxy_is_noticed(tmp_path):
         engines = psutil.Process(worker.process.pid).children()
         try:
             for each in engines:
-                each.suspend()
+                freeze(each.pid)
             with (
                 pytest.warns(RuntimeWarning, match="not answering"),
                 pytest.raises(tt.errors.WorkerUnreachableError, match="answers no calls"),

@@ -15,7 +15,7 @@ import teletensor as tt
 from teletensor._wire import worker_pb2 as pb
 from teletensor.errors import WorkerLostError
 from tests.support.ops import Gate, this_line
-from tests.support.workers import Daemon, eventually, gone, live, run, status
+from tests.support.workers import Daemon, eventually, freeze, gone, live, run, status
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:.*is not answering")]
 
@@ -88,10 +88,8 @@ def test_a_frozen_worker_draws_a_warning_then_an_error_and_loses_nothing(fragile
         x = tt.asarray(1) + 1
         x.numpy()
         pid = status(fragile.address)["pid"]
-        os.kill(pid, signal.SIGSTOP)
+        freeze(pid)
         try:
-            # Its other threads run on until the first has been scheduled to take the signal.
-            eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
             with (
                 pytest.warns(RuntimeWarning, match="not answering"),
                 pytest.raises(tt.errors.WorkerUnreachableError, match=fragile.address),

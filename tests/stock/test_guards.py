@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from teletensor_server.frontends.stock import stock_pb2 as spb
-from tests.support.workers import Daemon, eventually, run, status
+from tests.support.workers import Daemon, eventually, freeze, run, status
 
 # It evaluates each line in the scope of the first worker.
 CLIENT = """
@@ -176,7 +176,7 @@ def test_a_client_that_is_there_outlasts_its_lease_and_one_that_is_not_does_not(
 @pytest.mark.long
 def test_a_frozen_peer_is_given_up(client, workers):
     client("(far := on(1, lambda: tf.Variable(1.0)), read := tf.function(lambda: far + 1), read())")
-    os.kill(pid := status(workers[1].address)["pid"], signal.SIGSTOP)
+    freeze(pid := status(workers[1].address)["pid"])
     try:
         assert "UnavailableError" in client("read()  # alone, as a wait would ask the frozen one")
     finally:

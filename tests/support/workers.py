@@ -86,6 +86,12 @@ def eventually(condition, seconds=20):
         time.sleep(0.02)
 
 
+def freeze(pid):
+    """Stops a process. It waits, as threads run on until one has taken the signal."""
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+
+
 def unused_address():
     """An address where nothing listens, and which nothing is about to be given."""
     for port in _PORTS:
