@@ -19,11 +19,11 @@ MAX_RANK = 64  # NumPy's limit.
 ALIGNMENT = 64  # TensorFlow adopts a buffer with this alignment, and copies any other.
 
 
-def aligned_array(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    """Makes an uninitialised array that TensorFlow can adopt with no copy."""
+def aligned_array(shape: Sequence[int], dtype: np.dtype[Any], alignment: int = ALIGNMENT) -> Array:
+    """Makes an uninitialised array, which by default TensorFlow can adopt with no copy."""
     size = math.prod(shape) * dtype.itemsize
-    padded = np.empty(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, padded.data, -padded.ctypes.data % ALIGNMENT)
+    padded = np.empty(size + alignment, np.uint8)
+    return np.ndarray(shape, dtype, padded.data, -padded.ctypes.data % alignment)
 
 
 def wire_size(array: Array, dtype: DType) -> int:

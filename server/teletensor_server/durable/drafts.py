@@ -33,6 +33,7 @@ class Draft(NamedTuple):
     history: History
     snapshot: sp.Snapshot
     saver: Saver
+    sizes: Sizes
     finished_executors: Sequence[Place] = ()
 
 
@@ -69,7 +70,7 @@ class Drafter:
                     drafts.append(self._draft_of(member, shared))
             if shared is not None:
                 drafts.append(self._draft_of_shared(shared))
-            if (sizes := Sizes.total(x.saver.sizes() for x in drafts)).to_write > most_bytes:
+            if (sizes := Sizes.total(x.sizes for x in drafts)).to_write > most_bytes:
                 raise TooMuch(sizes)
             for draft in drafts:
                 draft.history.next_generation()
@@ -95,7 +96,7 @@ class Drafter:
             for x in progress.places()
             if x.context == mark and x.executor not in context.executors
         ]
-        return Draft(context.ledger.history, snapshot, saver, finished)
+        return Draft(context.ledger.history, snapshot, saver, saver.sizes(), finished)
 
     def _draft_of_shared(self, shared: DurableShared) -> Draft:
         snapshot = sp.Snapshot(user=shared.user)
@@ -103,14 +104,14 @@ class Drafter:
         encoder = Encoder(saver, snapshot.slots, lambda _: True)
         shared.save(snapshot.shared, encoder)
         encoder.finish()
-        return Draft(shared.history, snapshot, saver)
+        return Draft(shared.history, snapshot, saver, saver.sizes())
 
     def commit(self, group: Group, drafts: Sequence[Draft]) -> None:
         """Writes the snapshots. The members' count once the last, of what they share, is there."""
         for member in group.members:  # Turns that it has passed must not be lost in a power cut.
             member.context.ledger.shared.history.flush()
-        for history, snapshot, saver, _ in drafts:
-            history.write_snapshot(snapshot, saver.blocks)
+        for draft in drafts:
+            draft.history.write_snapshot(draft.snapshot, draft.saver.blocks)
         for draft in drafts:
             draft.history.drop_earlier()
             for place in draft.finished_executors:

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from teletensor._wire.codec import Bytes
+from teletensor._wire.codec import Bytes, aligned_array
 
 DIRECT_ALIGNMENT = 4096  # Of an address, an offset and a size.
 _DIRECT = getattr(os, "O_DIRECT", 0)  # macOS has none.
@@ -50,8 +50,8 @@ def _aligned_for(data: Bytes) -> Bytes:
     """Returns memory that the disk can reach, for all of `data` but an uneven end."""
     size = data.size - data.size % DIRECT_ALIGNMENT if _DIRECT else 0
     if data.ctypes.data % DIRECT_ALIGNMENT or not size:
-        data = np.empty(size + DIRECT_ALIGNMENT, np.uint8)
-    return data[-data.ctypes.data % DIRECT_ALIGNMENT :][:size]
+        return aligned_array((size,), data.dtype, DIRECT_ALIGNMENT)
+    return data[:size]
 
 
 @contextmanager

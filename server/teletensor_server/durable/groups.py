@@ -48,7 +48,7 @@ class Group(NamedTuple):
         accounts = [each.context.meter.account for each in self.members]
         if self.shared is not None:
             accounts.append(self.shared.account)
-        return {pool for x in accounts for pool in (x.own, x.user, x.total, *x.memories)}
+        return {pool for x in accounts for pool in x.all_pools}
 
     def has_room_for(self, size: int) -> bool:
         """Whether each member could take so many bytes more, on any device."""

@@ -128,13 +128,17 @@ class Saver:
         charges = (x for x in self._wanted if isinstance(x, Charge))
         return Sizes.total(_sizes_of(x, self._wanted[x]) for x in charges)
 
-    def copy_out(self, buffer: CopyBuffer) -> None:
-        """Copies as many of the values that are worth it as fit, and lets go of those."""
+    def copy_out(self, buffer: CopyBuffer) -> Sizes:
+        """Copies and lets go of the values that are worth it and fit. Measures those left."""
+        left = []
         for charge in [x for x in self._wanted if isinstance(x, Charge)]:
-            size = _sizes_of(charge, self._wanted[charge]).to_copy
-            if size and buffer.has_room_for(size):
+            sizes = _sizes_of(charge, self._wanted[charge])
+            if sizes.to_copy and buffer.has_room_for(sizes.to_copy):
                 for memory, uses in self._blocks_for(self._wanted.pop(charge)):
                     self._copied.append(_Unwritten(buffer.copy(memory), uses))
+            else:
+                left.append(sizes)
+        return Sizes.total(left)
 
     def write(self, *, past_cache: bool = False) -> None:
         """Writes all that has been added. What has no room is described as lost."""

@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from teletensor._wire.bell import Bell
 from teletensor_server.durable.context import DurableContext
 from teletensor_server.durable.disk import reason_of
-from teletensor_server.durable.drafts import Drafter, TooMuch
+from teletensor_server.durable.drafts import Draft, Drafter, TooMuch
 from teletensor_server.durable.gate import Pause
 from teletensor_server.durable.groups import Group
 from teletensor_server.durable.history import History
 from teletensor_server.durable.queued_work import NotNow
-from teletensor_server.durable.saving import Saver, Sizes
+from teletensor_server.durable.saving import Sizes
 from teletensor_server.durable.services import Services
 from teletensor_server.engine.engine import Engine
 
@@ -231,7 +231,7 @@ class Snapshots:
             listed = time.monotonic() - began
             schedule.not_before = began + listed / _TIME_SHARE
             schedule.changed_since, schedule.logged_bytes = None, 0
-            cost = listed + self._write(group, schedule, [each.saver for each in drafts])
+            cost = listed + self._write(group, schedule, drafts)
         except TooMuch as refusal:
             self._put_off(schedule, began, refusal.sizes)
             return
@@ -258,25 +258,23 @@ class Snapshots:
             with self._spiller.keeping_memory():
                 self._spiller.copy_buffer.grow(sizes.to_copy)
 
-    def _write(self, group: Group, schedule: _Schedule, savers: list[Saver]) -> float:
+    def _write(self, group: Group, schedule: _Schedule, drafts: list[Draft]) -> float:
         """Writes the values, and lets the ops go on as soon as it can. Returns what that cost."""
-        whole, buffer = Sizes.total(x.sizes() for x in savers), self._spiller.copy_buffer
+        whole, buffer = Sizes.total(x.sizes for x in drafts), self._spiller.copy_buffer
         is_busy = time.monotonic() < schedule.busy_at + _QUIET_SECONDS
         with self._spiller.keeping_memory(group.pools) if whole.held else nullcontext():
             left = whole
             if is_busy and whole.to_copy:
                 buffer.rewind()
-                for saver in savers:
-                    saver.copy_out(buffer)
-                left = Sizes.total(x.sizes() for x in savers)
+                left = Sizes.total([each.saver.copy_out(buffer) for each in drafts])
             copied = whole.to_copy - left.to_copy
             schedule.needs_copy_buffer = copied > buffer.size / 4
             # An update of what is still held needs room for a copy, so with none the ops must wait.
             if has_room := group.has_room_for(2 * left.held):
                 self._end_pause(schedule)
             worked = time.thread_time()
-            for saver in savers:
-                saver.write(past_cache=is_busy and has_room)
+            for draft in drafts:
+                draft.saver.write(past_cache=is_busy and has_room)
         self._end_pause(schedule)
         self._engine.release_arrays()
         # What an update pays for its copy cannot be timed from here.

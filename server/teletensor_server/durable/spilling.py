@@ -109,8 +109,7 @@ class Spiller:
         return [
             pool
             for pool in self.starved.copy()
-            if pool in (account.own, account.user, account.total, *account.memories)
-            if brings_back or _uses_much_of(pool, account)
+            if pool in account.all_pools and (brings_back or _uses_much_of(pool, account))
         ]
 
     def await_fed(self, pools: Collection[Pool]) -> None:

@@ -91,6 +91,11 @@ class Account:
     def pools(self, memory: int) -> tuple[Pool, ...]:
         return self.own, self.user, self.total, self.memories[memory]
 
+    @property
+    def all_pools(self) -> tuple[Pool, ...]:
+        """Those in which its charges may count, whatever their memory."""
+        return self.own, self.user, self.total, *self.memories
+
     def used_in(self, pool: Pool) -> int:
         """The bytes of a pool that are this account's."""
         if pool in self.memories:
